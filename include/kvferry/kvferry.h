@@ -1,0 +1,353 @@
+/* kvferry moves batches of memory blocks between processes and hosts.
+ *
+ * These rules hold for every call unless its comment says otherwise:
+ *  - Any thread may call, at any time. Only a handle's destroy call must be the last to use it.
+ *  - Arguments are copied; the library keeps no pointer to them, registered memory aside.
+ *  - Outputs come last and are untouched on failure. kvf_last_error() then says what went wrong.
+ *  - A struct that begins with `size` wants sizeof as the caller compiled it. In options, zero
+ *    means the default, and a NULL pointer means all defaults.
+ *  - `backends` is a comma-separated list of backend names, best first. NULL or "" means all of
+ *    the agent's, UCX first.
+ *  - A negative timeout means no limit.
+ */
+#ifndef KVFERRY_KVFERRY_H
+#define KVFERRY_KVFERRY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVF_API __attribute__((visibility("default")))
+
+/* Limits. Input past one of them is refused with KVF_ERR_LIMIT. */
+#define KVF_MAX_NAME_BYTES 255
+#define KVF_MAX_NOTIFICATION_BYTES ((size_t)64 << 20)
+#define KVF_MAX_METADATA_BYTES ((size_t)256 << 20)
+
+typedef enum kvf_status {
+    KVF_OK = 0,
+    KVF_IN_PROGRESS = 1,
+    KVF_ERR_INVALID = -1,      /* an argument makes no sense */
+    KVF_ERR_NOT_FOUND = -2,    /* no such peer, backend or registered memory */
+    KVF_ERR_MISMATCH = -3,     /* bytes from a peer are damaged or of another version */
+    KVF_ERR_NOT_POSTED = -4,   /* the request has never been posted */
+    KVF_ERR_ACTIVE = -5,       /* the request is still running */
+    KVF_ERR_UNSUPPORTED = -6,  /* this build or backend cannot do that */
+    KVF_ERR_BACKEND = -7,      /* a backend or the system failed, or refused an option */
+    KVF_ERR_DISCONNECTED = -8, /* the peer is gone or cannot be reached */
+    KVF_ERR_STALLED = -9,      /* the peer made no progress within the stall timeout */
+    KVF_ERR_CANCELED = -10,
+    KVF_ERR_BUSY = -11, /* hardware still uses the memory; try again */
+    KVF_ERR_LIMIT = -12,
+    KVF_ERR_NO_MEMORY = -13,
+    KVF_ERR_CLOSED = -14, /* the agent has been closed */
+} kvf_status;
+
+/* No backend takes anything but KVF_MEM_DRAM yet; the others give KVF_ERR_NOT_FOUND. */
+typedef enum kvf_mem_type {
+    KVF_MEM_DRAM = 0,
+    KVF_MEM_VRAM = 1,
+    KVF_MEM_BLOCK = 2,
+    KVF_MEM_OBJECT = 3,
+    KVF_MEM_FILE = 4,
+} kvf_mem_type;
+
+typedef enum kvf_op {
+    KVF_READ = 0,  /* from the peer's memory into ours */
+    KVF_WRITE = 1, /* from our memory into the peer's */
+} kvf_op;
+
+typedef enum kvf_route {
+    KVF_ROUTE_NONE = 0,          /* no connection was made */
+    KVF_ROUTE_SELF = 1,          /* a copy inside one agent */
+    KVF_ROUTE_SHARED_MEMORY = 2, /* the relay through a ring on one host */
+    KVF_ROUTE_RELAY = 3,         /* the relay over the backend's network */
+    KVF_ROUTE_DIRECT = 4,        /* hardware put or get, for at least one block */
+} kvf_route;
+
+typedef struct kvf_agent kvf_agent;
+typedef struct kvf_list kvf_list;
+typedef struct kvf_xfer kvf_xfer;
+
+/* One block. `device` is a label that must equal the one given at registration.
+ * A descriptor of length zero is skipped unchecked. */
+struct kvf_desc {
+    uint64_t address;
+    uint64_t length;
+    uint64_t device;
+};
+
+/* `count` blocks of `length` bytes whose starts lie `stride` bytes apart. */
+struct kvf_strided_desc {
+    uint64_t address;
+    uint64_t length;
+    uint64_t device;
+    uint64_t stride;
+    uint64_t count;
+};
+
+/* ---- The library ---- */
+
+/* These return static strings. */
+KVF_API const char *kvf_version(void);
+KVF_API const char *kvf_status_name(kvf_status status); /* "KVF_ERR_INVALID" */
+KVF_API const char *kvf_route_name(kvf_route route);    /* "shared_memory" */
+
+/* Describes the calling thread's latest failure, until its next call into the library. */
+KVF_API const char *kvf_last_error(void);
+
+/* Frees an output that a call handed to the caller. NULL is ignored. */
+KVF_API void kvf_free(void *output);
+
+/* ---- Backends ---- */
+
+/* The strings in these two live as long as the process. */
+struct kvf_backend_info {
+    uint32_t size;
+    uint32_t mem_types; /* bit N: kvf_mem_type N */
+    const char *name;
+    const char *summary;
+    const char *version;
+    const char *unavailable; /* NULL, or why the backend cannot be used */
+};
+
+struct kvf_option_info {
+    uint32_t size;
+    const char *name;
+    const char *default_value;
+    const char *accepts; /* "1 to 64", "peer|none" or "text" */
+    const char *help;
+};
+
+/* Both count `index` from zero, and give KVF_ERR_NOT_FOUND past the end. */
+KVF_API kvf_status kvf_backend_describe(size_t index, struct kvf_backend_info *info);
+KVF_API kvf_status kvf_backend_option(const char *backend, size_t index,
+                                      struct kvf_option_info *info);
+
+/* The devices that the backend can use, one to a line. The caller frees *text_out. */
+KVF_API kvf_status kvf_backend_devices(const char *backend, char **text_out);
+
+/* ---- Agents ---- */
+
+enum {
+    /* Start no threads. Requests, ours and our peers', then advance only inside calls that test,
+     * wait, receive or make progress. */
+    KVF_AGENT_NO_THREADS = 1U << 0,
+    /* Start without backends. The default is UCX where it is installed, and TCP. */
+    KVF_AGENT_NO_BACKENDS = 1U << 1,
+};
+
+struct kvf_agent_opts {
+    uint32_t size;
+    uint32_t flags;
+    int64_t stall_timeout_ms; /* 0: KVFERRY_STALL_TIMEOUT_MS, else 30000; negative: never */
+};
+
+struct kvf_param {
+    const char *name;
+    const char *value;
+};
+
+KVF_API kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *opts,
+                                    kvf_agent **agent_out);
+
+/* Add backends before registering memory and adding peers: they apply to what comes later.
+ * KVF_ERR_NOT_FOUND: no such backend. KVF_ERR_INVALID: added twice.
+ * KVF_ERR_BACKEND: an unknown option, a bad value, or the backend cannot start. */
+KVF_API kvf_status kvf_agent_add_backend(kvf_agent *agent, const char *backend,
+                                         const struct kvf_param *params, size_t param_count);
+
+/* The name of the agent's index-th backend, or NULL past the end. A static string. */
+KVF_API const char *kvf_agent_backend(kvf_agent *agent, size_t index);
+
+/* A descriptor for poll() or epoll that turns readable when a request ends or a notification
+ * arrives, and without threads when there is work to do. The agent owns it. When it is readable,
+ * call kvf_agent_progress(), and then test requests and receive notifications. */
+KVF_API kvf_status kvf_agent_fd(kvf_agent *agent, int *fd_out);
+
+/* Clears the descriptor's readiness. Without threads it also does some pending work. */
+KVF_API void kvf_agent_progress(kvf_agent *agent);
+
+/* Ends all requests, gives queued notifications a second to leave, and deregisters all memory.
+ * Later calls give KVF_ERR_CLOSED. It may be repeated, and does nothing in a forked child. */
+KVF_API void kvf_agent_close(kvf_agent *agent);
+
+/* Closes the agent and drops the handle. Its lists and requests may be destroyed afterwards. */
+KVF_API void kvf_agent_destroy(kvf_agent *agent);
+
+/* ---- Registration ---- */
+
+struct kvf_register_opts {
+    uint32_t size;
+    const char *backends;
+};
+
+/* Lets requests, ours and our peers', use the memory, which must stay mapped until it is
+ * deregistered. Regions may overlap or repeat; each repeat needs its own deregistration. All or
+ * nothing. */
+KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,
+                                       const struct kvf_desc *regions, size_t count,
+                                       const struct kvf_register_opts *opts);
+
+/* Takes regions exactly as they were registered. All or nothing. After success neither a peer nor
+ * a request of ours touches the memory, unless another registration covers it.
+ * KVF_ERR_BUSY: hardware did not let go in time, and the regions stay registered. */
+KVF_API kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
+                                         const struct kvf_desc *regions, size_t count);
+
+/* ---- Metadata and peers ---- */
+
+enum {
+    KVF_METADATA_PARTIAL = 1U << 0,      /* list only `regions`, each exactly as registered */
+    KVF_METADATA_NO_ADDRESSES = 1U << 1, /* for a peer that already knows how to reach us */
+};
+
+struct kvf_metadata_opts {
+    uint32_t size;
+    uint32_t flags;
+    const char *backends;
+    const struct kvf_desc *regions;
+    size_t region_count;
+    kvf_mem_type type;
+};
+
+/* Whoever holds the blob can read and write the regions in it. The caller frees *blob_out. */
+KVF_API kvf_status kvf_metadata_export(kvf_agent *agent, const struct kvf_metadata_opts *opts,
+                                       void **blob_out, size_t *length_out);
+
+/* Adds a peer or updates it, without touching the network. A full blob also drops the regions
+ * that the peer has deregistered. A blob from a new process under a known name replaces the old
+ * peer, as if it had been removed. name_out may be NULL; the caller frees *name_out.
+ * KVF_ERR_MISMATCH: a damaged blob. KVF_ERR_INVALID: our own. KVF_ERR_BACKEND: no shared backend.
+ * KVF_ERR_NOT_FOUND: an unknown peer, and no addresses in the blob. */
+KVF_API kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char **name_out);
+
+/* Fails the peer's running requests. Its lists and requests give KVF_ERR_NOT_FOUND from then on.
+ * Notifications that were already sent still leave. */
+KVF_API kvf_status kvf_peer_remove(kvf_agent *agent, const char *peer);
+
+/* KVF_OK when the peer is known and its metadata covers all `count` descriptors.
+ * KVF_ERR_DISCONNECTED: its last connection broke, and it has not been reached or added since. */
+KVF_API kvf_status kvf_peer_check(kvf_agent *agent, const char *peer, kvf_mem_type type,
+                                  const struct kvf_desc *descs, size_t count);
+
+/* Starts connecting and returns. Optional: the first request connects by itself. */
+KVF_API kvf_status kvf_peer_connect(kvf_agent *agent, const char *peer, const char *backends);
+
+/* ---- Prepared lists ---- */
+
+/* Checks blocks once, so that requests can pick them by index. `peer` is NULL for the local side
+ * of a request; the agent's own name makes it the target. A block may span adjacent regions.
+ * Indices count blocks across all strided descriptors, in order. */
+KVF_API kvf_status kvf_list_prepare(kvf_agent *agent, const char *peer, kvf_mem_type type,
+                                    const struct kvf_desc *descs, size_t count,
+                                    kvf_list **list_out);
+KVF_API kvf_status kvf_list_prepare_strided(kvf_agent *agent, const char *peer, kvf_mem_type type,
+                                            const struct kvf_strided_desc *descs, size_t count,
+                                            kvf_list **list_out);
+
+/* The number of blocks. */
+KVF_API uint64_t kvf_list_length(const kvf_list *list);
+
+/* Requests that were made from the list stay valid. NULL is ignored. */
+KVF_API void kvf_list_destroy(kvf_list *list);
+
+/* ---- Requests ---- */
+
+enum {
+    KVF_XFER_NO_MERGE = 1U << 0, /* keep blocks apart that are neighbours on both sides */
+};
+
+struct kvf_xfer_opts {
+    uint32_t size;
+    uint32_t flags;
+    const char *backends;
+};
+
+/* Pairs block local_indices[i] of `local` with block remote_indices[i] of `remote`. */
+KVF_API kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_indices,
+                                 const kvf_list *remote, const int64_t *remote_indices,
+                                 size_t count, const struct kvf_xfer_opts *opts,
+                                 kvf_xfer **xfer_out);
+
+/* A one-off request that pairs local[i] with remote[i]. */
+KVF_API kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
+                                   const struct kvf_desc *local, const char *peer,
+                                   kvf_mem_type remote_type, const struct kvf_desc *remote,
+                                   size_t count, const struct kvf_xfer_opts *opts,
+                                   kvf_xfer **xfer_out);
+
+/* Each later post delivers this message to the peer, once, after all its data has arrived.
+ * Length zero removes it. KVF_ERR_ACTIVE: the request is running. */
+KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length);
+
+/* Starts the request, or starts it again once it has ended, and returns without waiting. Returns
+ * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. */
+KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
+
+/* KVF_IN_PROGRESS, KVF_OK once every byte is at its destination, or the error that ended the
+ * request. The result stays until the next post. An ended request no longer touches its local
+ * memory. Neither this nor posting allocates, once the peer is connected. */
+KVF_API kvf_status kvf_xfer_test(kvf_xfer *xfer);
+
+/* As kvf_xfer_test(), but KVF_IN_PROGRESS only after the timeout. */
+KVF_API kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms);
+
+/* Ends a running request as KVF_ERR_CANCELED, and drops its notification. One that has ended, or
+ * whose notification has begun to leave, keeps its result. See `fenced` for the peer's memory.
+ * KVF_ERR_BUSY: hardware has not drained yet; the request ends when it has. */
+KVF_API kvf_status kvf_xfer_cancel(kvf_xfer *xfer);
+
+/* Cancels and frees. NULL is ignored. After KVF_ERR_BUSY the handle is still valid. */
+KVF_API kvf_status kvf_xfer_destroy(kvf_xfer *xfer);
+
+struct kvf_xfer_info {
+    uint32_t size;
+    uint32_t worker;
+    const char *backend;  /* a static string */
+    uint64_t bytes;       /* in the request */
+    uint64_t descriptors; /* after merging */
+
+    /* The rest describes the latest post. It is zero until that has ended. */
+    uint64_t start_ns;     /* CLOCK_MONOTONIC at the post */
+    uint64_t post_ns;      /* spent inside the post */
+    uint64_t transfer_ns;  /* from the post to the end, however late that was noticed */
+    uint64_t operations;   /* relay frames, puts and gets that carried the data */
+    uint64_t direct_bytes; /* moved by put or get */
+    kvf_route route;
+    /* Nonzero when the request can no longer change the peer's memory. After a WRITE failed or was
+     * cancelled it is zero, meaning unknown, until the peer has confirmed. */
+    uint32_t fenced;
+    char route_reason[160];
+};
+
+KVF_API kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info);
+
+/* ---- Notifications ---- */
+
+/* The library allocates these, and may add fields at the end. */
+struct kvf_notification {
+    const char *sender;
+    const char *backend;
+    const void *message;
+    size_t length;
+};
+
+/* Queues a message and returns. Messages from one thread to one peer keep their order.
+ * KVF_ERR_LIMIT: it is too long, or too much is already waiting for that peer. */
+KVF_API kvf_status kvf_notification_send(kvf_agent *agent, const char *peer, const void *message,
+                                         size_t length, const char *backends);
+
+/* Takes the oldest notification, which the caller frees with kvf_free().
+ * KVF_IN_PROGRESS: none came within the timeout. */
+KVF_API kvf_status kvf_notification_receive(kvf_agent *agent, int64_t timeout_ms,
+                                            struct kvf_notification **notification_out);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
