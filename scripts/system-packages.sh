@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Installs the system packages that a job needs, if any are missing.
+# Usage: system-packages.sh build|test|guest...
+source "$(dirname "$0")/common.sh"
+
+missing=()
+
+# Probing for the thing itself accepts it from any source, on any distribution.
+need() {
+    local package=$1
+    shift
+    "$@" >/dev/null 2>&1 || missing+=("$package")
+}
+
+has_header() {
+    cc -E -include "$1" -x c /dev/null
+}
+
+has_static_busybox() {
+    have busybox && ! ldd "$(command -v busybox)"
+}
+
+for job in "$@"; do
+    case $job in
+    build)
+        need gcc have cc
+        need libc6-dev has_header stdio.h
+        need pkg-config have pkg-config
+        ;;
+    test)
+        need gcc have gcc
+        need libcmocka-dev pkg-config --exists cmocka
+        ;;
+    guest)
+        need qemu-system-x86 have qemu-system-x86_64
+        need busybox-static has_static_busybox
+        need kmod have depmod
+        need cpio have cpio
+        need iproute2 have rdma
+        ;;
+    *) die "unknown job '$job'; the jobs are build, test and guest" ;;
+    esac
+done
+
+((${#missing[@]} == 0)) || apt_install "${missing[@]}"
