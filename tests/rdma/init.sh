@@ -19,6 +19,7 @@ mount -t tmpfs shm /host/dev/shm
 mount -t tmpfs run /host/run
 ln -s /proc/self/fd /host/dev/fd
 
+# rxe loops packets to its own address back above d0, so only its hw_counters see them.
 chroot /host bash -ec '
     ip link set lo up
     ip link add d0 mtu 9000 type dummy # room for the largest RDMA MTU
