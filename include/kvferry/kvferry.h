@@ -296,8 +296,8 @@ KVF_API kvf_status kvf_xfer_test(kvf_xfer *xfer);
 /* As kvf_xfer_test(), but KVF_IN_PROGRESS only after the timeout. */
 KVF_API kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms);
 
-/* Ends a running request as KVF_ERR_CANCELED, and drops its notification. One that has ended, or
- * whose notification has begun to leave, keeps its result. See `fenced` for the peer's memory.
+/* Ends a running request as KVF_ERR_CANCELED, and drops its notification. One that has ended
+ * keeps its result. See `fenced` for what may still happen to the peer's memory.
  * KVF_ERR_BUSY: hardware has not drained yet; the request ends when it has. */
 KVF_API kvf_status kvf_xfer_cancel(kvf_xfer *xfer);
 

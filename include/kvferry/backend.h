@@ -1,0 +1,190 @@
+/* The interface between kvferry and its backends.
+ *
+ * A network backend is a carrier: it moves opaque frames, and the library's relay does the rest.
+ * Where its hardware can put and get, it may offer that too.
+ *
+ *   backend  one for each agent that added it; holds registrations
+ *   port     one for each worker of the backend; has an address, which travels in the metadata
+ *   channel  one connection of a port; the library's side of it is a link
+ *
+ * Everything on a port and its channels runs under the worker's lock, on any thread, and must not
+ * block. The kvf_port_*, kvf_link_* and kvf_direct_* calls are for that context only. They may
+ * call frame_begin and frame_send, but never disconnect.
+ *
+ * A plugin is a file named libkvferry_plugin_<name in lower case>.so, beside the library or in
+ * KVFERRY_PLUGIN_DIR, that exports kvf_plugin_v1. Tables begin with their size and only grow.
+ */
+#ifndef KVFERRY_BACKEND_H
+#define KVFERRY_BACKEND_H
+
+#include <kvferry/kvferry.h>
+
+#include <stdbool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVF_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+
+/* The longest frame that a payload of that size needs, and the range of payloads. */
+#define KVF_FRAME_BYTES(payload) ((payload) + (payload) / 16 + 128)
+#define KVF_MIN_PAYLOAD ((size_t)4 << 10)
+#define KVF_MAX_PAYLOAD ((size_t)256 << 10)
+#define KVF_MAX_WINDOW 64
+#define KVF_MAX_DIRECT_BLOCKS 64
+
+typedef struct kvf_options kvf_options;
+typedef struct kvf_port kvf_port;
+typedef struct kvf_link kvf_link;
+
+struct kvf_bytes {
+    const void *data;
+    size_t length;
+};
+
+/* The library checks values before the backend sees them. A value comes from the caller's
+ * parameters, else from the variable KVFERRY_<BACKEND>_<NAME>, else from the default. */
+struct kvf_option_spec {
+    const char *name;
+    const char *default_value;
+    const char *accepts; /* "<low> to <high>", choices as in "peer|none", "boolean" or "text" */
+    const char *help;
+};
+
+struct kvf_channel_traits {
+    uint32_t size;
+    uint32_t payload_bytes;    /* the channel takes frames of KVF_FRAME_BYTES(payload_bytes) */
+    uint32_t window;           /* data frames to keep in flight */
+    uint64_t direct_threshold; /* blocks of this size and more go to direct_post; 0: none do */
+    const char *description;   /* ends up in a request's route_reason */
+};
+
+/* Puts or gets between one local and one remote region. It stays valid until kvf_direct_done(),
+ * except for remote_key, which is valid during direct_post alone. */
+struct kvf_direct_batch {
+    kvf_op op;
+    uint32_t count;
+    void *local_handle;     /* from memory_register */
+    uint64_t remote_key_id; /* the same for the same key */
+    struct kvf_bytes remote_key;
+    void *const *local;
+    const uint64_t *remote;
+    const size_t *lengths;
+};
+
+struct kvf_carrier_ops {
+    uint32_t size;
+
+    /* The address must stay valid until port_close, which comes after every disconnect. */
+    kvf_status (*port_open)(void *backend, kvf_port *port, void **state_out,
+                            struct kvf_bytes *address_out);
+    void (*port_close)(void *state);
+    /* Optional, for work that no watched descriptor announces while the worker is awake.
+     * Returns whether it did any. */
+    bool (*port_progress)(void *state);
+    /* Optional. The worker is about to sleep: make sure that a watched descriptor wakes it, or
+     * return false when there is work already. */
+    bool (*port_arm)(void *state);
+    /* Optional. Called some 50 ms after kvf_port_request_tick(). */
+    void (*port_tick)(void *state, uint64_t now_ns);
+
+    /* Starts connecting. kvf_link_ready() or kvf_link_break() follows, in this call or later.
+     * The address comes from a peer: check it. */
+    kvf_status (*connect)(void *state, struct kvf_bytes address, kvf_link *link,
+                          void **channel_out);
+    /* The last call on a channel, whose link is gone. With `abandon` the peer is not responding:
+     * drop what is queued. Direct batches still end through kvf_direct_done(). */
+    void (*disconnect)(void *channel, bool abandon);
+
+    /* Room for a frame, or NULL when the channel is full. The library may leave the room unused.
+     * Ordered frames must arrive in order among themselves; others may overtake. */
+    void *(*frame_begin)(void *channel, size_t capacity, bool ordered);
+    void (*frame_send)(void *channel, size_t length);
+
+    /* Needed where a channel has a direct_threshold. Each call is answered by one
+     * kvf_direct_done(), once the hardware has let go of the batch's local memory, whether or not
+     * all of it could be posted. A flush, an empty batch, ends when all earlier puts have landed.
+     */
+    void (*direct_post)(void *channel, struct kvf_direct_batch *batch);
+    void (*direct_flush)(void *channel, struct kvf_direct_batch *batch);
+};
+
+struct kvf_backend_ops {
+    uint32_t size;
+    uint32_t mem_types; /* bit N: kvf_mem_type N */
+    const char *name;
+    const char *summary;
+    const struct kvf_option_spec *options; /* ends with a NULL name */
+    const struct kvf_carrier_ops *carrier;
+
+    /* Optional. Sets a static version string, and fails where the backend cannot work. */
+    kvf_status (*probe)(const char **version_out);
+    /* Optional. One device to a line, in memory from malloc. */
+    kvf_status (*devices)(char **text_out);
+
+    /* The options outlive the backend. close comes after its ports and registrations are gone. */
+    kvf_status (*open)(const kvf_options *options, void **backend_out);
+    void (*close)(void *backend);
+
+    /* Optional. NULL, or a static string that says which setting forbids shared memory. */
+    const char *(*same_host_veto)(void *backend);
+
+    /* Optional, as a pair; called one at a time, but not under a worker's lock. The key travels in
+     * the metadata and must stay valid until memory_deregister, which also revokes it. */
+    kvf_status (*memory_register)(void *backend, kvf_mem_type type, const struct kvf_desc *region,
+                                  void **handle_out, struct kvf_bytes *key_out);
+    void (*memory_deregister)(void *backend, void *handle);
+};
+
+/* The one symbol that a plugin exports. */
+KVF_API const struct kvf_backend_ops *kvf_plugin_v1(void);
+
+/* ---- What the library offers a backend ---- */
+
+typedef enum kvf_log_level {
+    KVF_LOG_ERROR = 0,
+    KVF_LOG_WARN = 1,
+    KVF_LOG_INFO = 2,
+    KVF_LOG_DEBUG = 3,
+} kvf_log_level;
+
+KVF_API void kvf_log(kvf_log_level level, const char *format, ...) KVF_PRINTF(2);
+
+/* Sets the text of kvf_last_error(), which may itself be an argument. */
+KVF_API void kvf_set_error(const char *format, ...) KVF_PRINTF(1);
+#define KVF_FAIL(status, ...) (kvf_set_error(__VA_ARGS__), (status))
+
+/* For declared options. A choice comes in its declared spelling, a boolean as the number 0 or 1. */
+KVF_API const char *kvf_option_text(const kvf_options *options, const char *name);
+KVF_API uint64_t kvf_option_number(const kvf_options *options, const char *name);
+
+/* Embed one in whatever owns the descriptor. The handler returns whether it did any work. */
+struct kvf_watch {
+    bool (*handle)(struct kvf_watch *watch, uint32_t epoll_events);
+    int fd;
+    uint32_t events; /* the library's; start it at zero */
+};
+
+/* Starts or changes a level-triggered watch. Zero events end it, which cannot fail and must come
+ * before the descriptor is closed. */
+KVF_API kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events);
+KVF_API void kvf_port_request_tick(kvf_port *port);
+
+/* Makes a link for a channel that a peer opened. kvf_link_ready() must follow. */
+KVF_API kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out);
+
+KVF_API void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits);
+/* The frame is needed during the call alone, and may be in memory that the peer can change. */
+KVF_API void kvf_link_receive(kvf_link *link, const void *frame, size_t length);
+/* The library disconnects the channel soon after. Only the first reason counts. */
+KVF_API void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
+    KVF_PRINTF(3);
+/* On failure, kvf_last_error() must hold the reason. */
+KVF_API void kvf_direct_done(struct kvf_direct_batch *batch, kvf_status status);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,20 @@
+#ifndef KVF_BASE_ERROR_H
+#define KVF_BASE_ERROR_H
+
+#include <kvferry/backend.h>
+
+#include <errno.h>
+
+#define ERROR_TEXT_BYTES 640
+
+/* As kvf_set_error(), followed by the text of errno. */
+void set_errno_error(const char *format, ...) KVF_PRINTF(1);
+
+/* The system's words for an errno value, until the thread's next call. */
+const char *errno_text(int number);
+
+#define FAIL_ERRNO(status, ...) (set_errno_error(__VA_ARGS__), (status))
+#define FAIL_NO_MEMORY(what) KVF_FAIL(KVF_ERR_NO_MEMORY, "out of memory for %s", what)
+#define FAIL_NULL(argument) KVF_FAIL(KVF_ERR_INVALID, "%s is NULL", #argument)
+
+#endif

@@ -1,0 +1,158 @@
+#include "base/options.h"
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct option_value {
+    const char *name;
+    char *text;
+    uint64_t number;
+};
+
+struct kvf_options {
+    size_t count;
+    struct option_value values[];
+};
+
+const struct kvf_option_spec *option_at(struct option_tables tables, size_t index)
+{
+    const struct kvf_option_spec *both[] = {tables.own, tables.common};
+    for (size_t table = 0; table < 2; table++) {
+        for (const struct kvf_option_spec *spec = both[table]; spec && spec->name; spec++) {
+            if (index-- == 0)
+                return spec;
+        }
+    }
+    return NULL;
+}
+
+static bool find_choice(const char *choices, const char *text, struct word *choice_out)
+{
+    while (next_word(&choices, '|', choice_out)) {
+        if (word_is(*choice_out, text))
+            return true;
+    }
+    return false;
+}
+
+static bool is_accepted(const char *accepts, const char *text, struct word *spelling,
+                        uint64_t *number_out)
+{
+    if (strchr(accepts, '|'))
+        return find_choice(accepts, text, spelling);
+    if (strcmp(accepts, "boolean") == 0) {
+        bool value = false;
+        bool parsed = parse_boolean(text, &value);
+        *number_out = value;
+        return parsed;
+    }
+    const char *to = strstr(accepts, " to ");
+    return !to || (parse_number(text, number_out) && *number_out >= strtoull(accepts, NULL, 10) &&
+                   *number_out <= strtoull(to + strlen(" to "), NULL, 10));
+}
+
+static kvf_status resolve(const char *backend, const struct kvf_option_spec *spec,
+                          const struct kvf_param *params, size_t param_count,
+                          struct option_value *value)
+{
+    char variable[128];
+    snprintf(variable, sizeof variable, "KVFERRY_%s_%s", backend, spec->name);
+    for (char *at = variable; *at; at++)
+        *at = (char)toupper((unsigned char)*at);
+
+    const char *source = variable;
+    const char *text = getenv(variable);
+    if (!text || !*text)
+        text = spec->default_value;
+    for (size_t i = 0; i < param_count; i++) {
+        if (strcmp(params[i].name, spec->name) == 0) {
+            source = spec->name;
+            text = params[i].value;
+        }
+    }
+
+    struct word spelling = {text, (int)strlen(text)};
+    if (!is_accepted(spec->accepts, text, &spelling, &value->number))
+        return KVF_FAIL(KVF_ERR_BACKEND, "option %s of backend %s is '%s'; it takes %s", source,
+                        backend, text, spec->accepts);
+    value->name = spec->name;
+    value->text = strndup(spelling.text, (size_t)spelling.length);
+    return value->text ? KVF_OK : FAIL_NO_MEMORY("an option");
+}
+
+static kvf_status check_declared(const char *backend, struct option_tables tables,
+                                 const struct kvf_param *param)
+{
+    if (!param->name || !param->value)
+        return KVF_FAIL(KVF_ERR_INVALID, "a parameter of backend %s has a NULL name or value",
+                        backend);
+    const struct kvf_option_spec *spec;
+    for (size_t i = 0; (spec = option_at(tables, i)); i++) {
+        if (strcmp(spec->name, param->name) == 0)
+            return KVF_OK;
+    }
+    return KVF_FAIL(KVF_ERR_BACKEND, "backend %s has no option '%s'; `kvferry info` lists them",
+                    backend, param->name);
+}
+
+kvf_status options_parse(const char *backend, struct option_tables tables,
+                         const struct kvf_param *params, size_t param_count,
+                         kvf_options **options_out)
+{
+    for (size_t i = 0; i < param_count; i++) {
+        kvf_status status = check_declared(backend, tables, &params[i]);
+        if (status)
+            return status;
+    }
+
+    size_t count = 0;
+    while (option_at(tables, count))
+        count++;
+    kvf_options *options = calloc(1, sizeof *options + count * sizeof options->values[0]);
+    if (!options)
+        return FAIL_NO_MEMORY("options");
+    options->count = count;
+    for (size_t i = 0; i < count; i++) {
+        kvf_status status =
+            resolve(backend, option_at(tables, i), params, param_count, &options->values[i]);
+        if (status) {
+            options_free(options);
+            return status;
+        }
+    }
+    *options_out = options;
+    return KVF_OK;
+}
+
+void options_free(kvf_options *options)
+{
+    for (size_t i = 0; options && i < options->count; i++)
+        free(options->values[i].text);
+    free(options);
+}
+
+static const struct option_value *find_value(const kvf_options *options, const char *name)
+{
+    static const struct option_value undeclared = {.text = ""};
+    for (size_t i = 0; i < options->count; i++) {
+        if (strcmp(options->values[i].name, name) == 0)
+            return &options->values[i];
+    }
+    kvf_log(KVF_LOG_ERROR, "a backend read the option '%s', which it does not declare", name);
+    return &undeclared;
+}
+
+const char *kvf_option_text(const kvf_options *options, const char *name)
+{
+    return find_value(options, name)->text;
+}
+
+uint64_t kvf_option_number(const kvf_options *options, const char *name)
+{
+    return find_value(options, name)->number;
+}

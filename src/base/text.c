@@ -1,0 +1,84 @@
+#include "base/text.h"
+
+#include "base/error.h"
+#include "base/util.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+bool next_word(const char **list, char separator, struct word *word_out)
+{
+    const char *start = *list;
+    if (!start)
+        return false;
+    while (*start && (*start == separator || isspace((unsigned char)*start)))
+        start++;
+    const char *end = strchrnul(start, separator);
+    *list = end;
+    while (end > start && isspace((unsigned char)end[-1]))
+        end--;
+    *word_out = (struct word){start, (int)(end - start)};
+    return end > start;
+}
+
+bool word_is(struct word word, const char *text)
+{
+    size_t length = (size_t)word.length;
+    return strlen(text) == length && strncasecmp(word.text, text, length) == 0;
+}
+
+bool parse_number(const char *text, uint64_t *number_out)
+{
+    struct word digits;
+    if (!next_word(&text, '\0', &digits))
+        return false;
+    uint64_t number = 0;
+    for (int i = 0; i < digits.length; i++) {
+        if (!isdigit((unsigned char)digits.text[i]) ||
+            __builtin_mul_overflow(number, 10, &number) ||
+            __builtin_add_overflow(number, digits.text[i] - '0', &number))
+            return false;
+    }
+    *number_out = number;
+    return true;
+}
+
+bool parse_boolean(const char *text, bool *value_out)
+{
+    static const char *const no_and_yes[] = {"0",   "1",  "n",     "y",    "no",      "yes",
+                                             "off", "on", "false", "true", "disable", "enable"};
+    struct word word;
+    if (!next_word(&text, '\0', &word))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(no_and_yes); i++) {
+        if (word_is(word, no_and_yes[i])) {
+            *value_out = i % 2 == 1;
+            return true;
+        }
+    }
+    return false;
+}
+
+kvf_status env_number(const char *name, uint64_t highest, uint64_t *value)
+{
+    const char *text = getenv(name);
+    if (!text || !*text)
+        return KVF_OK;
+    uint64_t number;
+    if (!parse_number(text, &number) || number > highest)
+        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a whole number from 0 to %" PRIu64,
+                        name, text, highest);
+    *value = number;
+    return KVF_OK;
+}
+
+kvf_status env_boolean(const char *name, bool *value)
+{
+    const char *text = getenv(name);
+    if (text && *text && !parse_boolean(text, value))
+        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes 0 or 1", name, text);
+    return KVF_OK;
+}

@@ -1,0 +1,27 @@
+#ifndef KVF_BASE_TEXT_H
+#define KVF_BASE_TEXT_H
+
+#include <kvferry/kvferry.h>
+
+#include <stdbool.h>
+
+struct word {
+    const char *text; /* not terminated */
+    int length;
+};
+
+/* Takes the next word that is not empty from a list, without the blanks round it. The list may be
+ * NULL. Returns false at its end. */
+bool next_word(const char **list, char separator, struct word *word_out);
+
+/* Ignores letter case. */
+bool word_is(struct word word, const char *text);
+
+bool parse_number(const char *text, uint64_t *number_out);
+bool parse_boolean(const char *text, bool *value_out);
+
+/* An unset or empty variable leaves the value alone. */
+kvf_status env_number(const char *name, uint64_t highest, uint64_t *value);
+kvf_status env_boolean(const char *name, bool *value);
+
+#endif

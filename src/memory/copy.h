@@ -1,0 +1,21 @@
+/* Gathering blocks into a frame and scattering them out of one. */
+#ifndef KVF_MEMORY_COPY_H
+#define KVF_MEMORY_COPY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct span {
+    char *data;
+    size_t length;
+};
+
+/* With `bypass_cache` the destination is written with non-temporal stores, which neither read it
+ * first nor evict anything. Either way the bytes are ordered before the caller's next store. */
+void gather(void *frame, const struct span *spans, size_t count, bool bypass_cache);
+void scatter(const void *frame, const struct span *spans, size_t count, bool bypass_cache);
+
+/* The two may overlap. */
+void copy_block(void *to, const void *from, size_t length, bool bypass_cache);
+
+#endif

@@ -1,0 +1,40 @@
+/* What a request moves. A plan holds addresses only: regions are looked up as the data goes, so
+ * a block may span several, and one that was deregistered is simply not found. */
+#ifndef KVF_MEMORY_PLAN_H
+#define KVF_MEMORY_PLAN_H
+
+#include <kvferry/kvferry.h>
+
+#include <stdbool.h>
+
+enum side {
+    LOCAL,
+    REMOTE,
+    SIDES
+};
+
+struct segment {
+    uint64_t length; /* never zero */
+    uint64_t address[SIDES];
+    uint64_t device[SIDES];
+};
+
+struct plan {
+    kvf_mem_type type[SIDES];
+    uint64_t bytes;
+    uint64_t shortest, longest; /* bounds on the segments' lengths */
+    size_t count;
+    struct segment *segments;
+};
+
+struct cursor {
+    size_t index;
+    uint64_t offset;
+};
+
+static inline bool cursor_is_before(struct cursor a, struct cursor b)
+{
+    return a.index != b.index ? a.index < b.index : a.offset < b.offset;
+}
+
+#endif

@@ -1,0 +1,94 @@
+/* Registered regions, ours or a peer's, found by address or by key. */
+#ifndef KVF_MEMORY_REGION_H
+#define KVF_MEMORY_REGION_H
+
+#include <kvferry/backend.h>
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* What one backend's hardware knows a region by. A peer's regions have no handle. */
+struct hardware_key {
+    void *handle;
+    struct kvf_bytes packed;
+};
+
+struct place {
+    kvf_mem_type type;
+    uint64_t device;
+    uint64_t address;
+};
+
+struct region {
+    struct place start;
+    uint64_t end;
+    uint64_t key;      /* random; a frame must name it */
+    uint64_t serial;   /* the order of registration at the owner */
+    uint32_t backends; /* bit N: the local agent's backend N may use it */
+    bool read_only;
+    uint64_t registrations;
+    uint64_t listed_in; /* the latest load of a peer's metadata that had it */
+    atomic_uint hardware_users;
+
+    /* The map's. */
+    uint64_t stamp;
+    struct region *left, *right, *next_in_bucket;
+    const struct region *furthest; /* the one in this subtree that ends last */
+
+    unsigned hardware_count;
+    struct hardware_key hardware[]; /* by backend */
+};
+
+/* Copying to or from a region happens under the read lock, so that whoever takes the write lock
+ * knows that no copy is under way. Callers lock; the counters can be read without. */
+struct region_map {
+    pthread_rwlock_t lock;
+    atomic_uint_least64_t insertions, removals;
+    struct region *root;
+    struct region **buckets;
+    size_t bucket_count, count;
+};
+
+/* The regions that a request may use: its backend's, and none that entered the map after it was
+ * posted, since those may be other memory at the same address. */
+struct region_filter {
+    uint32_t backends;
+    uint64_t last_stamp;
+};
+
+/* `extra_bytes` follow the hardware keys. Free it with free(). NULL when out of memory. */
+struct region *region_new(unsigned hardware_count, size_t extra_bytes);
+
+static inline bool region_holds(const struct region *region, uint64_t device, uint64_t address)
+{
+    return region && address >= region->start.address && address < region->end &&
+           device == region->start.device;
+}
+
+void region_map_init(struct region_map *map);
+void region_map_destroy(struct region_map *map); /* frees its regions */
+
+/* Makes room for `more` insertions, which then cannot fail. */
+kvf_status region_map_reserve(struct region_map *map, size_t more);
+void region_map_insert(struct region_map *map, struct region *region);
+void region_map_remove(struct region_map *map, struct region *region);
+
+/* Each of these returns NULL when there is none, and the newest when there are several. */
+struct region *region_map_at(const struct region_map *map, struct place place,
+                             struct region_filter filter);
+struct region *region_map_by_key(const struct region_map *map, uint64_t key);
+/* Still registered, with exactly this range, and exactly these backends unless they are zero. */
+struct region *region_map_exact(const struct region_map *map, struct place start, uint64_t end,
+                                uint32_t backends);
+
+/* Visits all regions in no order, starting from NULL. Fetch the next before removing one. */
+struct region *region_map_next(const struct region_map *map, const struct region *region);
+
+/* Whether regions cover every byte of a range that does not wrap. *hint carries the last region
+ * from call to call, and starts as NULL. */
+bool region_map_covers(const struct region_map *map, struct place start, uint64_t length,
+                       struct region_filter filter, const struct region **hint);
+
+const char *mem_type_name(kvf_mem_type type);
+
+#endif

@@ -1,0 +1,28 @@
+/* A listening socket on a worker's port. */
+#ifndef KVF_SYS_LISTENER_H
+#define KVF_SYS_LISTENER_H
+
+#include <kvferry/backend.h>
+
+#include <sys/socket.h>
+
+struct listener {
+    struct kvf_watch watch;
+    kvf_port *port;
+    void (*accepted)(void *owner, int fd); /* takes over a non-blocking descriptor */
+    void *owner;
+    bool warned;
+};
+
+/* Set port, accepted and owner first. The address is updated with what the kernel chose.
+ * On failure there is nothing to close. */
+kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length);
+void listener_close(struct listener *listener);
+
+/* Call it on each tick: a listener that ran out of descriptors pauses until then. */
+void listener_resume(struct listener *listener);
+
+/* Ends the watch and closes its descriptor, if it has one. */
+void watch_close(kvf_port *port, struct kvf_watch *watch);
+
+#endif
