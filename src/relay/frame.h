@@ -1,0 +1,97 @@
+/* The relay's wire format. Every field is little-endian.
+ *
+ * A frame is one or more messages, each a header and a body. READ has its table as body, and ACK,
+ * REJECT, WELCOME, FENCE and FENCED have none, so others may follow these. The other kinds take
+ * the rest of the frame. */
+#ifndef KVF_RELAY_FRAME_H
+#define KVF_RELAY_FRAME_H
+
+#include "base/codec.h"
+#include "base/util.h"
+
+#define RELAY_VERSION 1
+#define HEADER_BYTES ((size_t)32)
+#define ENTRY_BYTES ((size_t)16)
+#define PAYLOAD_PER_ENTRY 256
+#define MOST_ENTRIES (KVF_MAX_PAYLOAD / PAYLOAD_PER_ENTRY + 2)
+
+enum message_kind {
+    /* From the initiator. */
+    MESSAGE_HELLO = 1, /* code: version, count: payload size, tag: its instance, value: the
+                          target's instance, epoch; body: its name */
+    MESSAGE_WRITE,     /* count: entries, tag, epoch, value: bytes; body: table, then payload */
+    MESSAGE_READ,      /* as WRITE, without the payload */
+    MESSAGE_NOTE,      /* tag: offset, value: whole length; body: that part of a notification */
+    MESSAGE_FENCE,     /* epoch */
+
+    /* From the target. */
+    MESSAGE_WELCOME = 64, /* code: version, count: payload size */
+    MESSAGE_ACK,          /* tag */
+    MESSAGE_DATA,         /* tag, value: bytes; body: payload */
+    MESSAGE_REJECT,       /* tag, code: enum rejection, value: the key at fault */
+    MESSAGE_FENCED,       /* epoch */
+    MESSAGE_GOODBYE,      /* code: minus the status; body: the reason */
+};
+
+enum {
+    FLAG_BYPASS_CACHE = 1U << 0, /* part of a request too large to stay in the cache */
+    FLAG_MORE = 1U << 1,         /* more of the request follows, so the ACK may wait for company */
+};
+
+enum rejection {
+    REJECT_NONE = 0,
+    REJECT_OLD_EPOCH,
+    REJECT_UNKNOWN_KEY,
+    REJECT_OUT_OF_RANGE,
+    REJECT_READ_ONLY,
+    REJECT_MALFORMED, /* never sent: it ends the connection */
+};
+
+struct header {
+    uint8_t kind, flags;
+    uint16_t code;
+    uint32_t count;
+    uint64_t tag, epoch, value;
+};
+
+static inline void header_store(char *to, const struct header *header)
+{
+    store_u32(to, header->kind | (uint32_t)header->flags << 8 | (uint32_t)header->code << 16);
+    store_u32(to + 4, header->count);
+    store_u64(to + 8, header->tag);
+    store_u64(to + 16, header->epoch);
+    store_u64(to + 24, header->value);
+}
+
+static inline struct header header_load(const char *from)
+{
+    uint32_t first = load_u32(from);
+    return (struct header){.kind = (uint8_t)first,
+                           .flags = (uint8_t)(first >> 8),
+                           .code = (uint16_t)(first >> 16),
+                           .count = load_u32(from + 4),
+                           .tag = load_u64(from + 8),
+                           .epoch = load_u64(from + 16),
+                           .value = load_u64(from + 24)};
+}
+
+/* A table entry is two 64-bit words: an offset and a length within the current region, or a key
+ * and zero to make that region current. */
+static inline void entry_store(char *table, size_t index, uint64_t offset_or_key, uint64_t length)
+{
+    store_u64(table + index * ENTRY_BYTES, offset_or_key);
+    store_u64(table + index * ENTRY_BYTES + 8, length);
+}
+
+static inline size_t entries_for(size_t payload_bytes)
+{
+    return payload_bytes / PAYLOAD_PER_ENTRY + 2;
+}
+
+/* A payload starts on a cache line of its frame. */
+static inline size_t payload_offset(size_t entries)
+{
+    return align_to_line(HEADER_BYTES + entries * ENTRY_BYTES);
+}
+
+#endif

@@ -1,0 +1,320 @@
+/* A link's life: opening, falling back to another carrier, stalling, breaking and closing. */
+#include "relay/link.h"
+
+#include "sys/clock.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static kvf_link *link_new(struct relay *relay, bool inbound)
+{
+    kvf_link *link = calloc(1, sizeof *link);
+    if (!link)
+        return NULL;
+    link->relay = relay;
+    link->inbound = inbound;
+    link->advanced = true;
+    link->direct_threshold = UINT64_MAX;
+    list_init(&link->active_node);
+    list_append(&relay->links, &link->node);
+    relay->tick_wanted = true;
+    return link;
+}
+
+static void link_free(kvf_link *link)
+{
+    list_remove(&link->node);
+    list_remove(&link->active_node);
+    free(link);
+}
+
+void link_activate(kvf_link *link)
+{
+    if (!list_is_linked(&link->active_node))
+        list_append(&link->relay->active_links, &link->active_node);
+    link->relay->tick_wanted |= !link->inbound;
+}
+
+bool link_is_ready(const kvf_link *link)
+{
+    return link->state == LINK_READY;
+}
+
+static void connect_by(kvf_link *link, struct way way)
+{
+    link->port = way.port;
+    link->state = LINK_CONNECTING;
+    link->failure = KVF_OK;
+    way.port->link_count++;
+    kvf_status status =
+        way.port->carrier.connect(way.port->state, way.address, link, &link->channel);
+    if (status)
+        kvf_link_break(link, status, "%s", kvf_last_error());
+}
+
+static void disconnect(kvf_link *link, bool abandon)
+{
+    if (link->channel)
+        link->port->carrier.disconnect(link->channel, abandon);
+    link->channel = NULL;
+}
+
+kvf_status link_open(struct relay *relay, struct relay_peer *peer,
+                     const struct itinerary *itinerary, kvf_link **slot)
+{
+    kvf_link *link = link_new(relay, false);
+    if (!link)
+        return FAIL_NO_MEMORY("a connection");
+
+    struct initiator *out = &link->out;
+    struct list *lists[] = {&out->jobs,      &out->notes,       &out->short_jobs,
+                            &out->bulk_jobs, &out->direct_jobs, &out->direct_done};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    for (unsigned i = 0; i < KVF_MAX_WINDOW; i++)
+        out->free_flights[i] = (uint8_t)i;
+    relay_peer_hold(peer);
+    out->peer = peer;
+    out->slot = slot;
+    out->fallback = itinerary->fallback;
+    *slot = link;
+
+    if (itinerary->why_not_shared)
+        snprintf(out->reason, sizeof out->reason, "%s; ", itinerary->why_not_shared);
+    if (itinerary->first.port) {
+        connect_by(link, itinerary->first);
+    } else {
+        snprintf(out->reason, sizeof out->reason, "the peer is this agent");
+        link->state = LINK_READY;
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
+{
+    kvf_link *link = link_new(port->relay, true);
+    if (!link)
+        return FAIL_NO_MEMORY("a connection");
+    list_init(&link->in.waiting_reads);
+    link->port = port;
+    link->channel = channel;
+    port->link_count++;
+    *link_out = link;
+    return KVF_OK;
+}
+
+kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events)
+{
+    return poller_watch(&port->relay->poller, watch, epoll_events);
+}
+
+void kvf_port_request_tick(kvf_port *port)
+{
+    port->tick_wanted = true;
+    port->relay->tick_wanted = true;
+}
+
+void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
+{
+    if (link->state != LINK_CONNECTING)
+        return;
+    link->payload_bytes =
+        (uint32_t)min_u64(max_u64(traits->payload_bytes, KVF_MIN_PAYLOAD), KVF_MAX_PAYLOAD);
+    link->window = (uint32_t)min_u64(max_u64(traits->window, 1), KVF_MAX_WINDOW);
+    link->direct_threshold = traits->direct_threshold ? traits->direct_threshold : UINT64_MAX;
+    link->state = LINK_GREETING;
+    if (!link->inbound) {
+        size_t used = strlen(link->out.reason);
+        snprintf(link->out.reason + used, sizeof link->out.reason - used, "%s",
+                 traits->description);
+        link_activate(link);
+    }
+}
+
+void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
+{
+    if (link->state == LINK_BROKEN)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(link->error, sizeof link->error, format, arguments);
+    va_end(arguments);
+    link->failure = status;
+    link->state = LINK_BROKEN;
+    link_activate(link);
+}
+
+void link_malformed(kvf_link *link, const char *what)
+{
+    kvf_link_break(link, KVF_ERR_MISMATCH, "the other side broke the relay's protocol: %s", what);
+}
+
+void kvf_link_receive(kvf_link *link, const void *frame, size_t length)
+{
+    struct reader reader = {.data = frame, .left = length};
+    while (reader.left && link->state != LINK_BROKEN) {
+        const uint8_t *encoded = read_raw(&reader, HEADER_BYTES);
+        if (!encoded || link->state == LINK_CONNECTING) {
+            link_malformed(link, "a message is cut short or comes too early");
+            return;
+        }
+        struct header header = header_load((const char *)encoded);
+        if (link->inbound)
+            target_receive(link, &header, &reader);
+        else
+            initiator_receive(link, &header, &reader);
+    }
+}
+
+bool link_send_message(kvf_link *link, const struct header *header, const void *body,
+                       size_t body_length)
+{
+    char *frame = link_frame_begin(link, HEADER_BYTES + body_length, true);
+    if (!frame)
+        return false;
+    header_store(frame, header);
+    if (body_length)
+        memcpy(frame + HEADER_BYTES, body, body_length);
+    link_frame_send(link, HEADER_BYTES + body_length);
+    return true;
+}
+
+static void stop_taking_work(kvf_link *link)
+{
+    if (link->out.slot)
+        *link->out.slot = NULL;
+    link->out.slot = NULL;
+}
+
+void link_retire(kvf_link *link, kvf_status status, const char *reason)
+{
+    stop_taking_work(link);
+    link->out.retired = true;
+    link_fail_jobs(link, status, reason);
+    link_activate(link);
+}
+
+static bool fall_back(kvf_link *link)
+{
+    struct initiator *out = &link->out;
+    if (out->welcomed || !out->fallback.port || link->failure == KVF_ERR_STALLED ||
+        link->failure == KVF_ERR_CLOSED)
+        return false;
+
+    snprintf(out->reason, sizeof out->reason, "shared memory failed (%.70s); ", link->error);
+    struct way way = out->fallback;
+    out->fallback.port = NULL;
+    out->fell_back = true;
+    disconnect(link, false);
+    link->port->link_count--;
+    connect_by(link, way);
+    return true;
+}
+
+/* Returns whether the link is gone. It stays while hardware has not let go of a job. */
+static bool close_outbound(kvf_link *link)
+{
+    struct initiator *out = &link->out;
+    if (!out->closing) {
+        out->closing = true;
+        stop_taking_work(link);
+        if (link->failure != KVF_ERR_CLOSED) {
+            atomic_store(&out->peer->broken, true);
+            kvf_log(KVF_LOG_INFO, "lost peer '%s': %s", out->peer->name, link->error);
+        }
+        link_fail_jobs(link, link->failure, link->error);
+        notes_drop(link);
+        disconnect(link, link->failure == KVF_ERR_STALLED || out->batches_out);
+    }
+    direct_reap(link);
+    if (out->batches_out)
+        return false;
+    free(out->direct);
+    relay_peer_drop(out->peer);
+    return true;
+}
+
+static bool close_broken(kvf_link *link)
+{
+    if (link->inbound) {
+        target_close(link);
+        disconnect(link, false);
+    } else if (fall_back(link)) {
+        return true;
+    } else if (!close_outbound(link)) {
+        return false;
+    }
+    if (link->port)
+        link->port->link_count--;
+    link_free(link);
+    return true;
+}
+
+bool link_progress(kvf_link *link)
+{
+    if (link->state == LINK_BROKEN)
+        return close_broken(link);
+    bool worked = link->inbound ? target_progress(link) : initiator_progress(link);
+    if (link->state == LINK_BROKEN)
+        return true;
+    if (link->inbound ? target_is_idle(link) : initiator_is_idle(link))
+        list_remove(&link->active_node);
+    return worked;
+}
+
+bool relay_progress(struct relay *relay)
+{
+    bool worked = false;
+    LIST_FOR_EACH (node, &relay->active_links)
+        worked |= link_progress(CONTAINER_OF(node, kvf_link, active_node));
+    return worked;
+}
+
+static bool awaits_the_other_side(const kvf_link *link)
+{
+    if (link->state != LINK_READY)
+        return link->state != LINK_BROKEN;
+    return !link->inbound && link->port && !initiator_is_idle(link);
+}
+
+void relay_tick(struct relay *relay)
+{
+    uint64_t limit = relay->agent->stall_ns;
+    /* A long gap means that this process was not running, which is no fault of the peer's. */
+    uint64_t elapsed = min_u64(relay->now_ns - relay->last_tick_ns, limit / 4);
+    relay->last_tick_ns = relay->now_ns;
+    if (!limit)
+        return;
+
+    LIST_FOR_EACH (node, &relay->links) {
+        kvf_link *link = CONTAINER_OF(node, kvf_link, node);
+        bool waiting = awaits_the_other_side(link);
+        link->stalled_ns = waiting && !link->advanced ? link->stalled_ns + elapsed : 0;
+        link->advanced = !waiting;
+        relay->tick_wanted |= waiting;
+        if (waiting)
+            link_activate(link); /* a fence may be due to another worker's link */
+        if (link->stalled_ns >= limit)
+            kvf_link_break(link, KVF_ERR_STALLED,
+                           "no progress for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)%s",
+                           limit / MILLISECOND, link_is_ready(link) ? "" : " while connecting");
+    }
+}
+
+bool relay_is_lingering(const struct relay *relay)
+{
+    LIST_FOR_EACH (node, &relay->links) {
+        const kvf_link *link = CONTAINER_OF(node, kvf_link, node);
+        if (!link->inbound && link->out.retired)
+            return true;
+    }
+    return false;
+}
+
+void relay_break_all(struct relay *relay)
+{
+    LIST_FOR_EACH (node, &relay->links)
+        kvf_link_break(CONTAINER_OF(node, kvf_link, node), KVF_ERR_CLOSED, "the agent was closed");
+}

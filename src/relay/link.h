@@ -1,0 +1,205 @@
+/* What the relay's own files share. */
+#ifndef KVF_RELAY_LINK_H
+#define KVF_RELAY_LINK_H
+
+#include "relay/relay.h"
+
+/* How many ACKs or READs share a frame in the middle of a large request. */
+#define MESSAGES_PER_FRAME 4
+
+/* A request above this size neither overtakes others nor stays in the cache. */
+#define BULK_BYTES (1 * MIB)
+
+enum link_state {
+    LINK_CONNECTING, /* the carrier is not ready */
+    LINK_GREETING,   /* HELLO is still to be sent, or to be received */
+    LINK_GREETED,    /* WELCOME is still to be received */
+    LINK_READY,
+    LINK_BROKEN,
+};
+
+/* A data frame that the target has yet to answer. */
+struct flight {
+    uint64_t tag;    /* 0: free */
+    struct job *job; /* NULL once the job has been abandoned */
+    kvf_op op;
+    struct cursor start;
+    uint64_t bytes;
+};
+
+struct initiator {
+    struct relay_peer *peer;
+    kvf_link **slot;
+    struct way fallback;
+    bool welcomed, fell_back, retired, closing;
+    bool notes_unconfirmed;
+    char reason[ROUTE_REASON_BYTES];
+
+    struct list jobs, notes;
+    struct list short_jobs, bulk_jobs; /* with frames left to send */
+    bool bulk_goes_next;
+
+    struct flight flights[KVF_MAX_WINDOW];
+    uint8_t free_flights[KVF_MAX_WINDOW];
+    unsigned flights_out;
+    uint64_t frames_sent;
+
+    uint64_t announced_epoch;
+    bool fence_out;
+
+    struct direct_pool *direct; /* NULL without such hardware */
+    struct list direct_jobs, direct_done;
+    unsigned batches_out;
+};
+
+struct target {
+    struct origin *origin;
+    char name[KVF_MAX_NAME_BYTES + 1];
+
+    struct header replies[KVF_MAX_WINDOW + 2]; /* a window of frames, WELCOME and FENCED */
+    unsigned reply_count;
+    uint64_t replies_due_ns;
+
+    struct list waiting_reads;
+    unsigned waiting_read_count;
+
+    struct letter *letter; /* partly received */
+    size_t letter_filled;
+};
+
+struct kvf_link {
+    struct relay *relay;
+    kvf_port *port; /* NULL on a link to the agent itself */
+    void *channel;
+    struct list node, active_node;
+    enum link_state state;
+    uint32_t payload_bytes, window;
+    uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
+
+    bool advanced; /* since the last tick */
+    uint64_t stalled_ns;
+    kvf_status failure;
+    char error[ERROR_TEXT_BYTES];
+
+    bool inbound;
+    union {
+        struct initiator out;
+        struct target in;
+    };
+};
+
+/* link.c */
+void link_activate(kvf_link *link);
+void link_malformed(kvf_link *link, const char *what);
+/* Returns false when the channel is full. */
+bool link_send_message(kvf_link *link, const struct header *header, const void *body,
+                       size_t body_length);
+
+static inline char *link_frame_begin(kvf_link *link, size_t capacity, bool ordered)
+{
+    return link->port->carrier.frame_begin(link->channel, capacity, ordered);
+}
+
+static inline void link_frame_send(kvf_link *link, size_t length)
+{
+    link->port->carrier.frame_send(link->channel, length);
+}
+
+/* initiator.c and target.c. A `receive` takes one message from the reader. */
+bool initiator_progress(kvf_link *link);
+bool initiator_is_idle(const kvf_link *link);
+void initiator_receive(kvf_link *link, const struct header *header, struct reader *body);
+bool target_progress(kvf_link *link);
+bool target_is_idle(const kvf_link *link);
+void target_receive(kvf_link *link, const struct header *header, struct reader *body);
+void target_close(kvf_link *link);
+
+/* job.c */
+void job_divide(struct job *job);       /* between frames and hardware, once the link is ready */
+void job_queue_frames(struct job *job); /* may be repeated */
+void job_settle(struct job *job);       /* after any change; the job may be gone afterwards */
+void job_finish(struct job *job);
+void job_note_failure(struct job *job, kvf_status status); /* only the first counts */
+void link_fail_jobs(kvf_link *link, kvf_status status, const char *reason);
+/* The caller holds the map's read lock. NULL, with the error set, when the job cannot use it. */
+struct region *job_find_region(const struct job *job, enum side side, uint64_t device,
+                               uint64_t address, kvf_status *status_out);
+
+/* packed.c */
+bool packed_progress(kvf_link *link);
+void packed_receive(kvf_link *link, const struct header *header, struct reader *body);
+
+/* direct.c */
+kvf_status direct_open(kvf_link *link);
+bool direct_post_next(kvf_link *link);
+bool direct_reap(kvf_link *link);
+void direct_flush(struct job *job);
+
+/* notes.c */
+void note_done(kvf_link *link, struct note *note); /* finishes its job, or frees it */
+bool notes_progress(kvf_link *link);
+void notes_drop(kvf_link *link);
+kvf_status notes_receive(kvf_link *link, const struct header *header, struct reader *body);
+
+/* self.c */
+bool self_progress(kvf_link *link);
+
+/* Walks a job's plan in pieces that each lie within one region on the sides that are wanted. */
+struct walk {
+    const struct job *job;
+    struct cursor at;
+    uint64_t shortest, longest; /* segments of other lengths are passed over */
+    struct region *region[SIDES];
+    uint64_t address[SIDES];
+    kvf_status status;
+};
+
+static inline bool walk_place(struct walk *walk, const struct segment *segment, enum side side,
+                              uint64_t *length)
+{
+    uint64_t address = segment->address[side] + walk->at.offset;
+    if (!region_holds(walk->region[side], segment->device[side], address)) {
+        kvf_status status = KVF_OK;
+        walk->region[side] =
+            job_find_region(walk->job, side, segment->device[side], address, &status);
+        walk->status = status;
+        if (!walk->region[side])
+            return false;
+    }
+    walk->address[side] = address;
+    *length = min_u64(*length, walk->region[side]->end - address);
+    return true;
+}
+
+/* The length of the next piece, up to `most`. Zero at the plan's end, and on failure. */
+static inline uint64_t walk_peek(struct walk *walk, uint64_t most, bool local, bool remote)
+{
+    const struct plan *plan = &walk->job->plan;
+    for (; walk->at.index < plan->count; walk->at.index++) {
+        const struct segment *segment = &plan->segments[walk->at.index];
+        if (segment->length < walk->shortest || segment->length > walk->longest)
+            continue;
+        uint64_t length = min_u64(segment->length - walk->at.offset, most);
+        if ((local && !walk_place(walk, segment, LOCAL, &length)) ||
+            (remote && !walk_place(walk, segment, REMOTE, &length)))
+            return 0;
+        return length;
+    }
+    return 0;
+}
+
+static inline void walk_advance(struct walk *walk, uint64_t length)
+{
+    walk->at.offset += length;
+    if (walk->at.offset == walk->job->plan.segments[walk->at.index].length)
+        walk->at = (struct cursor){.index = walk->at.index + 1};
+}
+
+static inline void raise_to(atomic_uint_least64_t *counter, uint64_t value)
+{
+    uint64_t seen = atomic_load(counter);
+    while (seen < value && !atomic_compare_exchange_weak(counter, &seen, value)) {
+    }
+}
+
+#endif

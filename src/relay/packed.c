@@ -1,0 +1,234 @@
+/* The initiator's data frames: packing blocks into them, and taking the target's answers. */
+#include "relay/link.h"
+
+#include <stdlib.h>
+
+static struct walk walk_packed(const struct job *job, struct cursor from)
+{
+    return (struct walk){.job = job, .at = from, .longest = job->link->direct_threshold - 1};
+}
+
+static uint64_t start_flight(kvf_link *link, struct job *job, uint64_t bytes)
+{
+    struct initiator *out = &link->out;
+    unsigned index = out->free_flights[out->flights_out++];
+    uint64_t tag = ++out->frames_sent * KVF_MAX_WINDOW + index;
+    out->flights[index] = (struct flight){tag, job, job->op, job->packed, bytes};
+    job->frames_out++;
+    job->operations++;
+    return tag;
+}
+
+/* Fills the table, and for a WRITE the relay's spans. Returns how many spans there are. */
+static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing, char *table,
+                                 struct header *header)
+{
+    struct span *spans = link->relay->spans;
+    const size_t most_entries = entries_for(link->payload_bytes);
+    const struct region *current = NULL;
+    uint64_t room = link->payload_bytes;
+    size_t entries = 0;
+    size_t pieces = 0;
+    for (uint64_t length;
+         room && entries + 2 <= most_entries && (length = walk_peek(walk, room, writing, true));) {
+        if (walk->region[REMOTE] != current) {
+            current = walk->region[REMOTE];
+            entry_store(table, entries++, current->key, 0);
+        }
+        entry_store(table, entries++, walk->address[REMOTE] - current->start.address, length);
+        if (writing)
+            spans[pieces++] = (struct span){(char *)(uintptr_t)walk->address[LOCAL], length};
+        room -= length;
+        walk_advance(walk, length);
+    }
+    header->count = (uint32_t)entries;
+    header->value = link->payload_bytes - room;
+    return pieces;
+}
+
+/* Encodes the job's next WRITE or READ. Returns its length: zero when nothing is left. */
+static size_t encode_message(kvf_link *link, struct job *job, char *message, kvf_status *status_out)
+{
+    struct region_map *local = &link->relay->agent->regions;
+    struct region_map *remote = link->out.peer->regions;
+    bool writing = job->op == KVF_WRITE;
+    struct header header = {.kind = writing ? MESSAGE_WRITE : MESSAGE_READ,
+                            .epoch = atomic_load(&link->out.peer->epoch)};
+    struct walk walk = walk_packed(job, job->packed);
+    size_t length;
+
+    if (writing) {
+        pthread_rwlock_rdlock(&local->lock);
+        pthread_rwlock_rdlock(&remote->lock);
+        size_t pieces = list_pieces(link, &walk, true, message + HEADER_BYTES, &header);
+        pthread_rwlock_unlock(&remote->lock);
+        size_t table_end = HEADER_BYTES + header.count * ENTRY_BYTES;
+        length = payload_offset(header.count);
+        memset(message + table_end, 0, length - table_end);
+        gather(message + length, link->relay->spans, pieces, false);
+        pthread_rwlock_unlock(&local->lock);
+        length += header.value;
+    } else {
+        pthread_rwlock_rdlock(&remote->lock);
+        list_pieces(link, &walk, false, message + HEADER_BYTES, &header);
+        pthread_rwlock_unlock(&remote->lock);
+        length = HEADER_BYTES + header.count * ENTRY_BYTES;
+    }
+
+    *status_out = walk.status;
+    if (walk.at.index == job->plan.count)
+        list_remove(&job->packed_node);
+    else if (link->window >= 2 * MESSAGES_PER_FRAME)
+        header.flags |= FLAG_MORE;
+    if (walk.status || !header.value)
+        return 0;
+    if (job->plan.bytes > BULK_BYTES)
+        header.flags |= FLAG_BYPASS_CACHE;
+    header.tag = start_flight(link, job, header.value);
+    job->packed = walk.at;
+    header_store(message, &header);
+    return length;
+}
+
+static bool send_frame(kvf_link *link, struct job *job)
+{
+    unsigned room = link->window - link->out.flights_out;
+    unsigned messages = 1;
+    size_t capacity = KVF_FRAME_BYTES(link->payload_bytes);
+    if (job->op == KVF_READ) {
+        /* A frame costs a system call on most carriers, so let READs that can wait share one. */
+        if (job->frames_out >= MESSAGES_PER_FRAME && room < MESSAGES_PER_FRAME)
+            return false;
+        messages = (unsigned)min_u64(room, MESSAGES_PER_FRAME);
+        capacity = messages * (HEADER_BYTES + entries_for(link->payload_bytes) * ENTRY_BYTES);
+    }
+    char *frame = link_frame_begin(link, capacity, false);
+    if (!frame)
+        return false;
+
+    kvf_status status = KVF_OK;
+    size_t length = 0;
+    while (messages-- && !status && list_is_linked(&job->packed_node))
+        length += encode_message(link, job, frame + length, &status);
+    if (status)
+        job_fail(job, status);
+    else
+        job_settle(job);
+    if (length)
+        link_frame_send(link, length);
+    return true;
+}
+
+/* Short and bulk jobs take turns, so that neither waits for the other to end. */
+bool packed_progress(kvf_link *link)
+{
+    struct initiator *out = &link->out;
+    if (out->flights_out == link->window)
+        return false;
+    for (int turn = 0; turn < 2; turn++) {
+        struct list *queue = out->bulk_goes_next ? &out->bulk_jobs : &out->short_jobs;
+        out->bulk_goes_next = !out->bulk_goes_next;
+        if (!list_is_empty(queue) &&
+            send_frame(link, CONTAINER_OF(queue->next, struct job, packed_node)))
+            return true;
+    }
+    return false;
+}
+
+/* Where the bytes go is decided by our own plan. The target has no say in it. */
+static kvf_status scatter_answer(kvf_link *link, const struct flight *flight, const char *payload)
+{
+    struct region_map *local = &link->relay->agent->regions;
+    struct span *spans = link->relay->spans;
+    struct walk walk = walk_packed(flight->job, flight->start);
+
+    pthread_rwlock_rdlock(&local->lock);
+    for (uint64_t left = flight->bytes; left && !walk.status;) {
+        const char *from = payload + (flight->bytes - left);
+        size_t count = 0;
+        for (uint64_t length;
+             left && count < MOST_ENTRIES && (length = walk_peek(&walk, left, true, false));) {
+            spans[count++] = (struct span){(char *)(uintptr_t)walk.address[LOCAL], length};
+            left -= length;
+            walk_advance(&walk, length);
+        }
+        scatter(from, spans, count, flight->job->plan.bytes > BULK_BYTES);
+    }
+    pthread_rwlock_unlock(&local->lock);
+    return walk.status;
+}
+
+/* Returns whether we knew it. Another region may still cover the same memory. */
+static bool forget_region(struct region_map *map, uint64_t key)
+{
+    pthread_rwlock_wrlock(&map->lock);
+    struct region *region = region_map_by_key(map, key);
+    if (region)
+        region_map_remove(map, region);
+    pthread_rwlock_unlock(&map->lock);
+    bool known = region != NULL;
+    free(region);
+    return known;
+}
+
+/* A frame that was merely overtaken by a new epoch, or that named a stale key, is sent again,
+ * with whatever followed it. That counts as no progress, so it cannot go on for ever. */
+static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
+                                 const struct header *reject)
+{
+    struct job *job = flight->job;
+    if (reject->code == REJECT_UNKNOWN_KEY)
+        link->advanced |= forget_region(link->out.peer->regions, reject->value);
+    else if (reject->code != REJECT_OLD_EPOCH)
+        return KVF_FAIL(KVF_ERR_INVALID, "the peer refused a block that %s",
+                        reject->code == REJECT_READ_ONLY ? "is read-only" : "is out of range");
+    if (cursor_is_before(flight->start, job->packed))
+        job->packed = flight->start;
+    job_queue_frames(job);
+    return KVF_OK;
+}
+
+static bool answers(const struct flight *flight, const struct header *header)
+{
+    if (!header->tag || flight->tag != header->tag)
+        return false;
+    return header->kind == MESSAGE_REJECT ||
+           header->kind == (flight->op == KVF_READ ? MESSAGE_DATA : MESSAGE_ACK);
+}
+
+void packed_receive(kvf_link *link, const struct header *header, struct reader *body)
+{
+    struct initiator *out = &link->out;
+    unsigned index = header->tag % KVF_MAX_WINDOW;
+    struct flight flight = out->flights[index];
+    if (!answers(&flight, header)) {
+        link_malformed(link, "a message answers nothing that was sent");
+        return;
+    }
+    const uint8_t *payload = NULL;
+    if (header->kind == MESSAGE_DATA) {
+        read_raw(body, payload_offset(0) - HEADER_BYTES);
+        payload = read_raw(body, flight.bytes);
+        if (!payload || body->left) {
+            link_malformed(link, "a READ was answered with the wrong number of bytes");
+            return;
+        }
+    }
+
+    out->flights[index] = (struct flight){0};
+    out->free_flights[--out->flights_out] = (uint8_t)index;
+    link->advanced |= header->kind != MESSAGE_REJECT;
+    if (!flight.job)
+        return;
+
+    flight.job->frames_out--;
+    kvf_status status = KVF_OK;
+    if (payload)
+        status = scatter_answer(link, &flight, (const char *)payload);
+    else if (header->kind == MESSAGE_REJECT)
+        status = take_rejection(link, &flight, header);
+    if (status)
+        job_fail(flight.job, status);
+    else
+        job_settle(flight.job);
+}

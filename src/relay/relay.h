@@ -1,0 +1,170 @@
+/* The relay: the one software protocol that runs over every carrier.
+ *
+ * A link joins an initiator to a target, and requests go one way on it. All calls here run under
+ * the lock of the worker that owns the relay. */
+#ifndef KVF_RELAY_RELAY_H
+#define KVF_RELAY_RELAY_H
+
+#include "base/error.h"
+#include "base/list.h"
+#include "memory/copy.h"
+#include "memory/plan.h"
+#include "memory/region.h"
+#include "relay/frame.h"
+#include "relay/inbox.h"
+#include "sys/poller.h"
+
+#define ROUTE_REASON_BYTES sizeof(((struct kvf_xfer_info *)0)->route_reason)
+
+/* What all the workers of an agent share. */
+struct relay_agent {
+    char name[KVF_MAX_NAME_BYTES + 1];
+    uint64_t instance;
+    uint64_t stall_ns; /* 0: never */
+    struct region_map regions;
+    struct list origins; /* under the write lock of `regions` */
+    struct inbox inbox;
+    atomic_uint_least64_t last_epoch;
+    atomic_bool warned_of_fallback;
+};
+
+/* A target, as all our links to it see it. */
+struct relay_peer {
+    char name[KVF_MAX_NAME_BYTES + 1];
+    uint64_t instance;
+    struct region_map *regions;
+    /* WRITE frames carry `epoch`, which rises whenever some are abandoned. The target has confirmed
+     * that it drops all frames older than `fenced_epoch`. */
+    atomic_uint_least64_t epoch, fenced_epoch;
+    atomic_bool broken;
+    atomic_size_t queued_note_bytes;
+    atomic_uint references;
+    void (*free)(struct relay_peer *peer);
+};
+
+/* A notification on its way out. */
+struct note {
+    struct list node;
+    struct job *job; /* NULL when standalone; it is then the start of a block that the link frees */
+    const char *message;
+    size_t length, sent;
+};
+
+struct direct_operation {
+    struct kvf_direct_batch batch;
+    struct list node;
+    kvf_link *link;
+    struct job *job;
+    struct region *region;
+};
+
+/* One post of a request. */
+struct job {
+    /* Set by the owner. */
+    kvf_op op;
+    struct plan plan;
+    uint64_t last_stamp[SIDES]; /* of the region maps when it was posted */
+    struct note note;
+    void (*finish)(struct job *job); /* the relay's last use of the job */
+
+    /* The result. */
+    kvf_status status;
+    kvf_route route;
+    uint64_t operations, direct_bytes;
+    uint64_t fence_epoch; /* the target is safe from it once fenced_epoch has reached this */
+    char reason[ROUTE_REASON_BYTES];
+    char error[ERROR_TEXT_BYTES];
+
+    /* The relay's. */
+    kvf_link *link;
+    struct list node, packed_node, direct_node;
+    struct cursor packed, direct; /* the next bytes to send in frames, and by hardware */
+    unsigned frames_out, batches_out;
+    bool needs_flush;
+    struct direct_operation flush;
+};
+
+struct relay {
+    struct relay_agent *agent;
+    const char *backend_name;
+    unsigned backend_index;
+    struct poller poller;
+    struct list links, active_links;
+    bool tick_wanted;
+    uint64_t now_ns, last_tick_ns;
+    struct span spans[MOST_ENTRIES]; /* scratch */
+};
+
+struct kvf_port {
+    struct relay *relay;
+    struct kvf_carrier_ops carrier;
+    kvf_route route;
+    void *state; /* NULL while closed */
+    struct kvf_bytes address;
+    size_t link_count;
+    bool tick_wanted;
+};
+
+struct way {
+    kvf_port *port;
+    struct kvf_bytes address; /* lives as long as the peer */
+};
+
+/* How to reach a peer. With no ports at all, the peer is the agent itself. */
+struct itinerary {
+    struct way first, fallback;
+    const char *why_not_shared; /* static; NULL when `first` is shared memory */
+};
+
+static inline void relay_peer_hold(struct relay_peer *peer)
+{
+    atomic_fetch_add(&peer->references, 1);
+}
+
+static inline void relay_peer_drop(struct relay_peer *peer)
+{
+    if (atomic_fetch_sub(&peer->references, 1) == 1)
+        peer->free(peer);
+}
+
+/* Starts connecting. *slot points at the link for as long as it takes new work. */
+kvf_status link_open(struct relay *relay, struct relay_peer *peer,
+                     const struct itinerary *itinerary, kvf_link **slot);
+
+bool link_is_ready(const kvf_link *link);
+
+/* Sends one frame at most. Returns whether it did any work. The link may be gone afterwards. */
+bool link_progress(kvf_link *link);
+
+/* Fails the link's jobs, and closes it once its notifications have arrived. */
+void link_retire(kvf_link *link, kvf_status status, const char *reason);
+
+void link_send_note(kvf_link *link, struct note *note);
+
+/* What a standalone note adds to queued_note_bytes, until it is freed. */
+static inline size_t note_footprint(size_t length)
+{
+    return sizeof(struct note) + length;
+}
+
+void note_free(struct relay_peer *peer, struct note *note);
+
+void job_start(kvf_link *link, struct job *job);
+
+/* Ends a job, with kvf_last_error() as the reason, as soon as hardware has let go of it. */
+void job_fail(struct job *job, kvf_status status);
+
+/* Ends a job that no link would take, with kvf_last_error() as the reason. */
+void job_refuse(struct job *job, kvf_status status);
+
+bool relay_progress(struct relay *relay);
+
+/* Breaks the links that have stalled, and sets tick_wanted while others might. */
+void relay_tick(struct relay *relay);
+
+/* Whether a retired link is still delivering, or draining its hardware. */
+bool relay_is_lingering(const struct relay *relay);
+
+void relay_break_all(struct relay *relay);
+
+#endif

@@ -1,0 +1,59 @@
+/* A link from an agent to itself: one copy, with no frames. */
+#include "relay/link.h"
+
+static bool deliver_note(kvf_link *link)
+{
+    if (list_is_empty(&link->out.notes))
+        return false;
+    struct note *note = CONTAINER_OF(link->out.notes.next, struct note, node);
+    struct relay_agent *agent = link->relay->agent;
+    struct letter *letter;
+    kvf_status status =
+        letter_new(&agent->inbox, agent->name, link->relay->backend_name, note->length, &letter);
+    if (status) {
+        kvf_link_break(link, status, "%s", kvf_last_error());
+        return true;
+    }
+    memcpy(letter->message, note->message, note->length);
+    inbox_put(&agent->inbox, letter);
+    note_done(link, note);
+    return true;
+}
+
+static bool copy_some(kvf_link *link, struct list *queue)
+{
+    if (list_is_empty(queue))
+        return false;
+    struct job *job = CONTAINER_OF(queue->next, struct job, packed_node);
+    struct region_map *regions = &link->relay->agent->regions;
+    struct walk walk = {.job = job, .at = job->packed, .longest = UINT64_MAX};
+    enum side to = job->op == KVF_READ ? LOCAL : REMOTE;
+    enum side from = job->op == KVF_READ ? REMOTE : LOCAL;
+
+    pthread_rwlock_rdlock(&regions->lock);
+    for (uint64_t room = KVF_MAX_PAYLOAD, length;
+         room && (length = walk_peek(&walk, room, true, true)); room -= length) {
+        copy_block((void *)(uintptr_t)walk.address[to], (void *)(uintptr_t)walk.address[from],
+                   length, job->plan.bytes > BULK_BYTES);
+        walk_advance(&walk, length);
+    }
+    pthread_rwlock_unlock(&regions->lock);
+
+    job->packed = walk.at;
+    job->operations++;
+    if (walk.status) {
+        job_fail(job, walk.status);
+    } else if (walk.at.index == job->plan.count) {
+        list_remove(&job->packed_node);
+        job_settle(job);
+    }
+    return true;
+}
+
+bool self_progress(kvf_link *link)
+{
+    bool worked = copy_some(link, &link->out.short_jobs);
+    worked |= copy_some(link, &link->out.bulk_jobs);
+    worked |= deliver_note(link);
+    return worked;
+}

@@ -1,0 +1,311 @@
+/* The target's side of a link. Nothing in a frame is trusted, and each field is read once, since
+ * the sender may still be able to change it. */
+#include "relay/link.h"
+
+#include "sys/clock.h"
+
+#include <stdlib.h>
+
+#define LONGEST_REPLY_DELAY (200 * MICROSECOND)
+
+/* One initiator, over all its links to this agent. The lock of the agent's regions guards it, so
+ * no older frame is still being written once the epoch has been raised. */
+struct origin {
+    struct list node;
+    uint64_t instance;
+    uint64_t epoch;
+    size_t links;
+};
+
+struct waiting_read {
+    struct list node;
+    struct header header;
+    uint8_t table[];
+};
+
+static struct origin *join_origin(struct relay_agent *agent, uint64_t instance)
+{
+    struct origin *origin = NULL;
+    pthread_rwlock_wrlock(&agent->regions.lock);
+    LIST_FOR_EACH (node, &agent->origins) {
+        if (CONTAINER_OF(node, struct origin, node)->instance == instance)
+            origin = CONTAINER_OF(node, struct origin, node);
+    }
+    if (!origin && (origin = calloc(1, sizeof *origin))) {
+        origin->instance = instance;
+        list_append(&agent->origins, &origin->node);
+    }
+    if (origin)
+        origin->links++;
+    pthread_rwlock_unlock(&agent->regions.lock);
+    return origin;
+}
+
+static void leave_origin(struct relay_agent *agent, struct origin *origin)
+{
+    pthread_rwlock_wrlock(&agent->regions.lock);
+    if (--origin->links == 0) {
+        list_remove(&origin->node);
+        free(origin);
+    }
+    pthread_rwlock_unlock(&agent->regions.lock);
+}
+
+static void raise_epoch(kvf_link *link, uint64_t epoch)
+{
+    pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
+    pthread_rwlock_wrlock(lock);
+    link->in.origin->epoch = max_u64(link->in.origin->epoch, epoch);
+    pthread_rwlock_unlock(lock);
+}
+
+static bool send_replies(kvf_link *link)
+{
+    struct target *in = &link->in;
+    char *frame = link_frame_begin(link, in->reply_count * HEADER_BYTES, false);
+    if (!frame)
+        return false;
+    for (size_t i = 0; i < in->reply_count; i++)
+        header_store(frame + i * HEADER_BYTES, &in->replies[i]);
+    link_frame_send(link, in->reply_count * HEADER_BYTES);
+    in->reply_count = 0;
+    return true;
+}
+
+static void reply(kvf_link *link, struct header header, bool may_wait)
+{
+    struct target *in = &link->in;
+    if (in->reply_count == COUNT_OF(in->replies)) {
+        link_malformed(link, "more frames are in flight than the window allows");
+        return;
+    }
+    may_wait = may_wait && (!in->reply_count || in->replies_due_ns);
+    in->replies[in->reply_count++] = header;
+    may_wait = may_wait && in->reply_count < MESSAGES_PER_FRAME;
+    in->replies_due_ns = may_wait ? link->relay->now_ns + LONGEST_REPLY_DELAY : 0;
+    if (may_wait || !send_replies(link))
+        link_activate(link);
+}
+
+static void receive_hello(kvf_link *link, const struct header *hello, struct reader *body)
+{
+    struct relay_agent *agent = link->relay->agent;
+    struct target *in = &link->in;
+    size_t name_length = body->left;
+    if (hello->kind != MESSAGE_HELLO || !name_length || name_length > KVF_MAX_NAME_BYTES ||
+        hello->count < KVF_MIN_PAYLOAD) {
+        link_malformed(link, "the first message is no greeting");
+        return;
+    }
+    memcpy(in->name, read_raw(body, name_length), name_length);
+    /* A newer initiator is answered in our version, and decides whether it still speaks that. */
+    if (hello->code < RELAY_VERSION) {
+        kvf_link_break(link, KVF_ERR_MISMATCH, "the initiator's relay version %u is too old",
+                       hello->code);
+    } else if (hello->value != agent->instance) {
+        kvf_link_break(link, KVF_ERR_DISCONNECTED, "this is not the agent that the metadata names");
+    } else if (!(in->origin = join_origin(agent, hello->tag))) {
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a connection");
+    } else {
+        raise_epoch(link, hello->epoch);
+        link->payload_bytes = (uint32_t)min_u64(link->payload_bytes, hello->count);
+        link->state = LINK_READY;
+        reply(link,
+              (struct header){
+                  .kind = MESSAGE_WELCOME, .code = RELAY_VERSION, .count = link->payload_bytes},
+              false);
+    }
+}
+
+struct blocks {
+    size_t count; /* of the relay's spans */
+    uint64_t key; /* the last one named */
+};
+
+/* Turns a table into spans, if every block lies in a region whose key it names. */
+static enum rejection check_table(kvf_link *link, const struct header *header, const uint8_t *table,
+                                  struct blocks *blocks)
+{
+    const struct region *region = NULL;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < header->count; i++) {
+        uint64_t offset = load_u64(table + i * ENTRY_BYTES);
+        uint64_t length = load_u64(table + i * ENTRY_BYTES + 8);
+        atomic_signal_fence(memory_order_seq_cst); /* the compiler must not read them again */
+        if (!length) {
+            blocks->key = offset;
+            region = region_map_by_key(&link->relay->agent->regions, offset);
+            if (!region)
+                return REJECT_UNKNOWN_KEY;
+            if (region->read_only && header->kind == MESSAGE_WRITE)
+                return REJECT_READ_ONLY;
+            continue;
+        }
+        if (!region || length > header->value - bytes)
+            return REJECT_MALFORMED;
+        uint64_t size = region->end - region->start.address;
+        if (offset > size || length > size - offset)
+            return REJECT_OUT_OF_RANGE;
+        link->relay->spans[blocks->count++] =
+            (struct span){(char *)(uintptr_t)(region->start.address + offset), length};
+        bytes += length;
+    }
+    return bytes == header->value ? REJECT_NONE : REJECT_MALFORMED;
+}
+
+static void reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t key)
+{
+    if (why == REJECT_MALFORMED)
+        link_malformed(link, "a table of blocks does not match its payload");
+    else
+        reply(link, (struct header){.kind = MESSAGE_REJECT, .code = why, .tag = tag, .value = key},
+              false);
+}
+
+static void serve_write(kvf_link *link, const struct header *header, const uint8_t *table,
+                        const uint8_t *payload)
+{
+    pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
+    pthread_rwlock_rdlock(lock);
+    if (header->epoch > link->in.origin->epoch) {
+        pthread_rwlock_unlock(lock);
+        raise_epoch(link, header->epoch);
+        pthread_rwlock_rdlock(lock);
+    }
+    struct blocks blocks = {0};
+    enum rejection why = header->epoch < link->in.origin->epoch
+                             ? REJECT_OLD_EPOCH
+                             : check_table(link, header, table, &blocks);
+    if (!why)
+        scatter(payload, link->relay->spans, blocks.count, header->flags & FLAG_BYPASS_CACHE);
+    pthread_rwlock_unlock(lock);
+
+    if (why)
+        reject(link, header->tag, why, blocks.key);
+    else
+        reply(link, (struct header){.kind = MESSAGE_ACK, .tag = header->tag},
+              header->flags & FLAG_MORE);
+}
+
+/* Returns false when the channel is full. */
+static bool serve_read(kvf_link *link, const struct header *header, const uint8_t *table)
+{
+    size_t length = payload_offset(0) + header->value;
+    char *frame = link_frame_begin(link, length, false);
+    if (!frame)
+        return false;
+
+    pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
+    pthread_rwlock_rdlock(lock);
+    struct blocks blocks = {0};
+    enum rejection why = check_table(link, header, table, &blocks);
+    if (!why)
+        gather(frame + payload_offset(0), link->relay->spans, blocks.count, false);
+    pthread_rwlock_unlock(lock);
+
+    if (why) {
+        reject(link, header->tag, why, blocks.key);
+        return true;
+    }
+    header_store(
+        frame, &(struct header){.kind = MESSAGE_DATA, .tag = header->tag, .value = header->value});
+    memset(frame + HEADER_BYTES, 0, payload_offset(0) - HEADER_BYTES);
+    link_frame_send(link, length);
+    return true;
+}
+
+static void defer_read(kvf_link *link, const struct header *header, const uint8_t *table)
+{
+    struct target *in = &link->in;
+    if (in->waiting_read_count == KVF_MAX_WINDOW) {
+        link_malformed(link, "more frames are in flight than the window allows");
+        return;
+    }
+    struct waiting_read *read = malloc(sizeof *read + header->count * ENTRY_BYTES);
+    if (!read) {
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a READ");
+        return;
+    }
+    read->header = *header;
+    memcpy(read->table, table, header->count * ENTRY_BYTES);
+    list_append(&in->waiting_reads, &read->node);
+    in->waiting_read_count++;
+    link_activate(link);
+}
+
+static void receive_blocks(kvf_link *link, const struct header *header, struct reader *body)
+{
+    size_t table_bytes = header->count * ENTRY_BYTES;
+    const uint8_t *table = read_raw(body, table_bytes);
+    const uint8_t *payload = NULL;
+    if (header->kind == MESSAGE_WRITE) {
+        read_raw(body, payload_offset(header->count) - HEADER_BYTES - table_bytes);
+        payload = read_raw(body, header->value);
+    }
+    if (body->failed || header->count > entries_for(link->payload_bytes) ||
+        header->value > link->payload_bytes)
+        link_malformed(link, "a frame is cut short or too long");
+    else if (payload)
+        serve_write(link, header, table, payload);
+    else if (body->left || link->in.waiting_read_count || !serve_read(link, header, table))
+        defer_read(link, header, table);
+}
+
+void target_receive(kvf_link *link, const struct header *header, struct reader *body)
+{
+    if (link->state != LINK_READY) {
+        receive_hello(link, header, body);
+    } else if (header->kind == MESSAGE_WRITE || header->kind == MESSAGE_READ) {
+        receive_blocks(link, header, body);
+    } else if (header->kind == MESSAGE_NOTE) {
+        kvf_status status = notes_receive(link, header, body);
+        if (status)
+            kvf_link_break(link, status, "%s", kvf_last_error());
+    } else if (header->kind == MESSAGE_FENCE) {
+        raise_epoch(link, header->epoch);
+        reply(link, (struct header){.kind = MESSAGE_FENCED, .epoch = header->epoch}, false);
+    } else {
+        link_malformed(link, "a message is of no known kind");
+    }
+}
+
+bool target_progress(kvf_link *link)
+{
+    struct target *in = &link->in;
+    /* Waiting counts as work, so that the worker does not go to sleep on a reply. */
+    bool worked =
+        in->reply_count && (link->relay->now_ns < in->replies_due_ns || send_replies(link));
+    if (!in->waiting_read_count)
+        return worked;
+
+    struct waiting_read *read = CONTAINER_OF(in->waiting_reads.next, struct waiting_read, node);
+    if (!serve_read(link, &read->header, read->table))
+        return worked;
+    list_remove(&read->node);
+    in->waiting_read_count--;
+    free(read);
+    return true;
+}
+
+bool target_is_idle(const kvf_link *link)
+{
+    return !link->in.reply_count && !link->in.waiting_read_count;
+}
+
+void target_close(kvf_link *link)
+{
+    struct target *in = &link->in;
+    bool ordinary = link->failure == KVF_ERR_DISCONNECTED || link->failure == KVF_ERR_CLOSED;
+    kvf_log(ordinary ? KVF_LOG_DEBUG : KVF_LOG_WARN, "dropped the connection from '%s': %s",
+            in->name, link->error);
+    if (link->payload_bytes)
+        link_send_message(
+            link, &(struct header){.kind = MESSAGE_GOODBYE, .code = (uint16_t)-link->failure},
+            link->error, strlen(link->error));
+
+    for (struct list *node; (node = list_pop(&in->waiting_reads));)
+        free(CONTAINER_OF(node, struct waiting_read, node));
+    free(in->letter);
+    if (in->origin)
+        leave_origin(link->relay->agent, in->origin);
+}
