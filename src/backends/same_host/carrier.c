@@ -1,0 +1,269 @@
+/* The carrier for one host. Frames go through rings. An abstract Unix socket brings the two sides
+ * together, wakes one that sleeps, and tells when one has gone. */
+#include "backends/builtin.h"
+#include "backends/same_host/segment.h"
+#include "base/error.h"
+#include "base/list.h"
+#include "sys/identity.h"
+#include "sys/listener.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define NAME_FORMAT "kvferry-%016" PRIx64
+
+struct ring_port {
+    struct listener listener;
+    uint64_t name;
+    struct list channels; /* those that have their memory */
+    bool armed;
+};
+
+struct ring_channel {
+    struct list node;
+    struct ring_port *port;
+    kvf_link *link;
+    struct kvf_watch socket;
+    struct shared_segment *segment;
+    struct ring_writer out;
+    struct ring_reader in;
+    atomic_uint *our_wishes, *their_wishes;
+    bool full, hung_up;
+};
+
+static socklen_t make_address(uint64_t name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1, NAME_FORMAT, name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static void begin(struct ring_channel *channel, unsigned side)
+{
+    struct shared_segment *segment = channel->segment;
+    channel->out.memory = &segment->rings[side];
+    channel->in.memory = &segment->rings[!side];
+    channel->our_wishes = &segment->sleepers[side].wishes;
+    channel->their_wishes = &segment->sleepers[!side].wishes;
+    list_append(&channel->port->channels, &channel->node);
+    kvf_link_ready(channel->link, &(struct kvf_channel_traits){
+                                      .size = sizeof(struct kvf_channel_traits),
+                                      .payload_bytes = RING_PAYLOAD,
+                                      .window = RING_WINDOW,
+                                      .description = "the peer is on this host",
+                                  });
+}
+
+/* Pairs with port_arm(): the sleeper sees the change to the ring, or we see its wish. */
+static void wake_peer(struct ring_channel *channel, unsigned occasion)
+{
+    if ((atomic_load(channel->their_wishes) & occasion) &&
+        atomic_exchange(channel->their_wishes, 0))
+        send(channel->socket.fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+static bool receive_frame(struct ring_channel *channel)
+{
+    struct kvf_bytes frame;
+    enum ring_state state = ring_peek(&channel->in, &frame);
+    if (state == RING_FRAME) {
+        kvf_link_receive(channel->link, frame.data, frame.length);
+        ring_release(&channel->in);
+        wake_peer(channel, WAKE_FOR_ROOM);
+    } else if (state == RING_DAMAGED) {
+        kvf_link_break(channel->link, KVF_ERR_MISMATCH, "the shared ring is damaged");
+    } else if (channel->hung_up) { /* only now, since its last words count */
+        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "the peer has closed or died");
+    }
+    return state != RING_EMPTY;
+}
+
+static bool socket_ready(struct kvf_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct ring_channel *channel = CONTAINER_OF(watch, struct ring_channel, socket);
+    if (!channel->segment) {
+        kvf_status status = segment_take(watch->fd, &channel->segment);
+        if (status == KVF_OK)
+            begin(channel, 1);
+        else if (status != KVF_IN_PROGRESS)
+            kvf_link_break(channel->link, status, "%s", kvf_last_error());
+        return true;
+    }
+    char bells[64];
+    ssize_t received = recv(watch->fd, bells, sizeof bells, MSG_DONTWAIT);
+    channel->hung_up |= received == 0 || (received < 0 && errno != EAGAIN);
+    return true;
+}
+
+static void disconnect(void *state, bool abandon)
+{
+    (void)abandon;
+    struct ring_channel *channel = state;
+    list_remove(&channel->node);
+    shutdown(channel->socket.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
+    watch_close(channel->port->listener.port, &channel->socket);
+    segment_unmap(channel->segment);
+    free(channel);
+}
+
+/* Takes over the socket, even on failure. */
+static kvf_status channel_new(struct ring_port *port, int socket, struct ring_channel **channel_out)
+{
+    struct ring_channel *channel = calloc(1, sizeof *channel);
+    if (!channel) {
+        close(socket);
+        return FAIL_NO_MEMORY("a connection");
+    }
+    list_init(&channel->node);
+    channel->port = port;
+    channel->socket = (struct kvf_watch){.handle = socket_ready, .fd = socket};
+    kvf_status status = kvf_port_watch(port->listener.port, &channel->socket, EPOLLIN);
+    if (status)
+        disconnect(channel, true);
+    else
+        *channel_out = channel;
+    return status;
+}
+
+static void accepted(void *owner, int socket)
+{
+    struct ring_port *port = owner;
+    struct ring_channel *channel;
+    kvf_status status = channel_new(port, socket, &channel);
+    if (!status && (status = kvf_port_accept(port->listener.port, channel, &channel->link)))
+        disconnect(channel, true);
+    if (status)
+        kvf_log(KVF_LOG_WARN, "cannot accept a peer on this host: %s", kvf_last_error());
+}
+
+static kvf_status connect_to(void *state, struct kvf_bytes address, kvf_link *link,
+                             void **channel_out)
+{
+    uint64_t name;
+    if (address.length != sizeof name)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed");
+    memcpy(&name, address.data, sizeof name);
+    struct sockaddr_un target;
+    socklen_t length = make_address(name, &target);
+
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot create a socket");
+    if (connect(fd, (struct sockaddr *)&target, length)) {
+        set_errno_error("cannot reach the peer's local socket");
+        close(fd);
+        return KVF_ERR_DISCONNECTED;
+    }
+    struct ring_channel *channel;
+    kvf_status status = channel_new(state, fd, &channel);
+    if (status)
+        return status;
+    status = segment_offer(fd, &channel->segment);
+    if (status) {
+        disconnect(channel, true);
+        return status;
+    }
+    channel->link = link;
+    *channel_out = channel;
+    begin(channel, 0);
+    return KVF_OK;
+}
+
+static void *frame_begin(void *state, size_t capacity, bool ordered)
+{
+    (void)ordered;
+    struct ring_channel *channel = state;
+    void *frame = ring_reserve(&channel->out, capacity);
+    channel->full |= !frame;
+    return frame;
+}
+
+static void frame_send(void *state, size_t length)
+{
+    struct ring_channel *channel = state;
+    ring_commit(&channel->out, length);
+    wake_peer(channel, WAKE_FOR_FRAMES);
+}
+
+static bool port_progress(void *state)
+{
+    struct ring_port *port = state;
+    bool worked = false;
+    LIST_FOR_EACH (node, &port->channels) {
+        struct ring_channel *channel = CONTAINER_OF(node, struct ring_channel, node);
+        if (port->armed)
+            atomic_store_explicit(channel->our_wishes, 0, memory_order_relaxed);
+        channel->full = false; /* whoever still wants room asks again in this round */
+        worked |= receive_frame(channel);
+    }
+    port->armed = false;
+    return worked;
+}
+
+static bool port_arm(void *state)
+{
+    struct ring_port *port = state;
+    port->armed = true;
+    LIST_FOR_EACH (node, &port->channels) {
+        struct ring_channel *channel = CONTAINER_OF(node, struct ring_channel, node);
+        atomic_store(channel->our_wishes, WAKE_FOR_FRAMES | (channel->full ? WAKE_FOR_ROOM : 0));
+        if (ring_has_frames(&channel->in) || (channel->full && ring_was_drained(&channel->out)))
+            return false;
+    }
+    return true;
+}
+
+static void port_tick(void *state, uint64_t now_ns)
+{
+    (void)now_ns;
+    listener_resume(&((struct ring_port *)state)->listener);
+}
+
+static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
+                            struct kvf_bytes *address_out)
+{
+    (void)backend;
+    struct ring_port *port = calloc(1, sizeof *port);
+    if (!port)
+        return FAIL_NO_MEMORY("a port");
+    list_init(&port->channels);
+    port->listener = (struct listener){.port = host, .accepted = accepted, .owner = port};
+    kvf_status status = random_id(&port->name);
+    if (!status) {
+        struct sockaddr_un address;
+        socklen_t length = make_address(port->name, &address);
+        status = listener_open(&port->listener, (struct sockaddr *)&address, length);
+    }
+    if (status) {
+        free(port);
+        return status;
+    }
+    *state_out = port;
+    *address_out = (struct kvf_bytes){&port->name, sizeof port->name};
+    return KVF_OK;
+}
+
+static void port_close(void *state)
+{
+    listener_close(&((struct ring_port *)state)->listener);
+    free(state);
+}
+
+const struct kvf_carrier_ops same_host_carrier = {
+    .size = sizeof same_host_carrier,
+    .port_open = port_open,
+    .port_close = port_close,
+    .port_progress = port_progress,
+    .port_arm = port_arm,
+    .port_tick = port_tick,
+    .connect = connect_to,
+    .disconnect = disconnect,
+    .frame_begin = frame_begin,
+    .frame_send = frame_send,
+};

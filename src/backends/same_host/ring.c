@@ -1,0 +1,87 @@
+/* A record is a cache line that holds the frame's length, and then the frame. One that would not
+ * fit before the end starts at the beginning, and leaves SKIP_TO_START behind. */
+#include "backends/same_host/ring.h"
+
+#define SKIP_TO_START UINT32_MAX
+
+static atomic_uint *length_at(struct ring_memory *memory, uint64_t position)
+{
+    return (void *)(memory->records + position % RING_BYTES);
+}
+
+static size_t record_bytes(size_t length)
+{
+    return CACHE_LINE + align_to_line(length);
+}
+
+static size_t bytes_to_end(uint64_t position)
+{
+    return RING_BYTES - position % RING_BYTES;
+}
+
+void *ring_reserve(struct ring_writer *ring, size_t capacity)
+{
+    uint64_t start = ring->written;
+    if (record_bytes(capacity) > bytes_to_end(start))
+        start += bytes_to_end(start);
+    uint64_t end = start + record_bytes(capacity);
+    if (end - ring->read > RING_BYTES) {
+        /* Pairs with ring_release(): the reader is done with what we will overwrite. */
+        ring->read = atomic_load(&ring->memory->read);
+        if (end - ring->read > RING_BYTES)
+            return NULL;
+    }
+    ring->reserved = start;
+    return ring->memory->records + start % RING_BYTES + CACHE_LINE;
+}
+
+void ring_commit(struct ring_writer *ring, size_t length)
+{
+    if (ring->reserved != ring->written)
+        atomic_store_explicit(length_at(ring->memory, ring->written), SKIP_TO_START,
+                              memory_order_relaxed);
+    atomic_store_explicit(length_at(ring->memory, ring->reserved), (unsigned)length,
+                          memory_order_relaxed);
+    ring->written = ring->reserved + record_bytes(length);
+    /* Pairs with ring_peek(). */
+    atomic_store(&ring->memory->written, ring->written);
+}
+
+bool ring_was_drained(const struct ring_writer *ring)
+{
+    return atomic_load(&ring->memory->read) != ring->read;
+}
+
+bool ring_has_frames(const struct ring_reader *ring)
+{
+    return atomic_load(&ring->memory->written) != ring->read;
+}
+
+enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out)
+{
+    if (ring->written == ring->read) {
+        ring->written = atomic_load(&ring->memory->written);
+        if (ring->written == ring->read)
+            return RING_EMPTY;
+    }
+    uint64_t start = ring->read;
+    size_t length = atomic_load_explicit(length_at(ring->memory, start), memory_order_relaxed);
+    if (length == SKIP_TO_START) {
+        start += bytes_to_end(start);
+        length = atomic_load_explicit(length_at(ring->memory, start), memory_order_relaxed);
+    }
+    ring->frame_end = start + record_bytes(length);
+    uint64_t filled = ring->written - ring->read;
+    if (record_bytes(length) > bytes_to_end(start) || filled > RING_BYTES ||
+        ring->frame_end - ring->read > filled)
+        return RING_DAMAGED;
+    *frame_out =
+        (struct kvf_bytes){ring->memory->records + start % RING_BYTES + CACHE_LINE, length};
+    return RING_FRAME;
+}
+
+void ring_release(struct ring_reader *ring)
+{
+    ring->read = ring->frame_end;
+    atomic_store(&ring->memory->read, ring->read);
+}

@@ -1,0 +1,51 @@
+/* One direction of a shared-memory channel: a queue of frames with one writer and one reader.
+ * The other process can change anything that is shared, so each side keeps its own position and
+ * checks what it reads. */
+#ifndef KVF_SAME_HOST_RING_H
+#define KVF_SAME_HOST_RING_H
+
+#include "base/util.h"
+
+#include <kvferry/backend.h>
+
+#include <stdatomic.h>
+
+#define RING_PAYLOAD (64 * KIB)
+#define RING_WINDOW 16
+#define RING_BYTES (1280 * KIB)
+
+/* Two lines apart, since processors fetch lines in pairs. */
+struct ring_memory {
+    _Alignas(2 * CACHE_LINE) atomic_uint_least64_t written;
+    _Alignas(2 * CACHE_LINE) atomic_uint_least64_t read;
+    _Alignas(4096) char records[RING_BYTES];
+};
+
+struct ring_writer {
+    struct ring_memory *memory;
+    uint64_t written, read;
+    uint64_t reserved; /* where the frame that is being filled starts */
+};
+
+struct ring_reader {
+    struct ring_memory *memory;
+    uint64_t read, written;
+    uint64_t frame_end;
+};
+
+enum ring_state {
+    RING_EMPTY,
+    RING_FRAME,
+    RING_DAMAGED
+};
+
+/* NULL when there is no room. Frames start on a cache line. */
+void *ring_reserve(struct ring_writer *ring, size_t capacity);
+void ring_commit(struct ring_writer *ring, size_t length);
+bool ring_was_drained(const struct ring_writer *ring); /* since a reservation last failed */
+
+bool ring_has_frames(const struct ring_reader *ring);
+enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out);
+void ring_release(struct ring_reader *ring);
+
+#endif

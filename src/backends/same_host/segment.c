@@ -1,0 +1,105 @@
+#include "backends/same_host/segment.h"
+
+#include "base/error.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#define LAYOUT_VERSION 1
+
+struct offer {
+    char version;
+    struct iovec data;
+    struct msghdr header;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+};
+
+static void offer_init(struct offer *offer)
+{
+    memset(offer, 0, sizeof *offer);
+    offer->version = LAYOUT_VERSION;
+    offer->data = (struct iovec){&offer->version, 1};
+    offer->header = (struct msghdr){.msg_iov = &offer->data,
+                                    .msg_iovlen = 1,
+                                    .msg_control = offer->control,
+                                    .msg_controllen = CMSG_LEN(sizeof(int))};
+}
+
+static kvf_status map(int fd, struct shared_segment **segment_out)
+{
+    void *segment = mmap(NULL, sizeof **segment_out, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (segment == MAP_FAILED)
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot map shared memory");
+    madvise(segment, sizeof **segment_out, MADV_DONTFORK);
+    *segment_out = segment;
+    return KVF_OK;
+}
+
+static bool send_descriptor(int socket, int fd)
+{
+    struct offer offer;
+    offer_init(&offer);
+    struct cmsghdr *rights = (void *)offer.control;
+    *rights = (struct cmsghdr){
+        .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+    return sendmsg(socket, &offer.header, MSG_NOSIGNAL) == 1;
+}
+
+kvf_status segment_offer(int socket, struct shared_segment **segment_out)
+{
+    int fd = memfd_create("kvferry", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0)
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot create shared memory");
+    kvf_status status;
+    if (ftruncate(fd, sizeof **segment_out) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) || !send_descriptor(socket, fd))
+        status = FAIL_ERRNO(KVF_ERR_BACKEND, "cannot share memory");
+    else
+        status = map(fd, segment_out);
+    close(fd);
+    return status;
+}
+
+/* A file that can shrink, or whose pages can run out, would end in SIGBUS. */
+static bool is_safe_to_map(int fd)
+{
+    struct stat file;
+    struct statfs system;
+    int seals = fcntl(fd, F_GET_SEALS);
+    return seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &file) == 0 &&
+           file.st_size == sizeof(struct shared_segment) && fstatfs(fd, &system) == 0 &&
+           system.f_type == TMPFS_MAGIC;
+}
+
+kvf_status segment_take(int socket, struct shared_segment **segment_out)
+{
+    struct offer offer;
+    offer_init(&offer);
+    ssize_t received = recvmsg(socket, &offer.header, MSG_CMSG_CLOEXEC);
+    if (received < 0 && errno == EAGAIN)
+        return KVF_IN_PROGRESS;
+    struct cmsghdr *rights = received == 1 ? CMSG_FIRSTHDR(&offer.header) : NULL;
+    if (!rights || rights->cmsg_type != SCM_RIGHTS || rights->cmsg_len != CMSG_LEN(sizeof(int)))
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "no shared memory came with the connection");
+
+    int fd;
+    memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    kvf_status status = offer.version == LAYOUT_VERSION && is_safe_to_map(fd)
+                            ? map(fd, segment_out)
+                            : KVF_FAIL(KVF_ERR_MISMATCH, "its shared memory has another layout");
+    close(fd);
+    return status;
+}
+
+void segment_unmap(struct shared_segment *segment)
+{
+    if (segment)
+        munmap(segment, sizeof *segment);
+}

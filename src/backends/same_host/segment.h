@@ -1,0 +1,29 @@
+/* The memory that two processes share, and how one hands it to the other. It has no name, so it
+ * is private to the two and goes when they do. */
+#ifndef KVF_SAME_HOST_SEGMENT_H
+#define KVF_SAME_HOST_SEGMENT_H
+
+#include "backends/same_host/ring.h"
+
+enum {
+    WAKE_FOR_FRAMES = 1U << 0,
+    WAKE_FOR_ROOM = 1U << 1
+};
+
+/* Index 0 belongs to the side that connected, and index 1 to the side that accepted. */
+struct shared_segment {
+    struct {
+        _Alignas(2 * CACHE_LINE) atomic_uint wishes; /* of a side that sleeps */
+    } sleepers[2];
+    struct ring_memory rings[2]; /* written by that side */
+};
+
+/* Creates a segment and sends it over the socket. */
+kvf_status segment_offer(int socket, struct shared_segment **segment_out);
+
+/* KVF_IN_PROGRESS: it has not come yet. */
+kvf_status segment_take(int socket, struct shared_segment **segment_out);
+
+void segment_unmap(struct shared_segment *segment);
+
+#endif

@@ -1,0 +1,333 @@
+/* Opening a channel. The initiator tries the peer's addresses, starting another every so often,
+ * and the first to answer wins. More streams then join it. Each stream begins with a greeting and
+ * its answer: a magic number, the port's token, and the channel's id, zero to ask for a new one. */
+#include "backends/tcp/tcp.h"
+#include "sys/clock.h"
+#include "sys/identity.h"
+
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define MAGIC UINT64_C(0x313050435446564B) /* "KVFTCP01" */
+#define NEXT_ADDRESS_NS (100 * MILLISECOND)
+#define STRANGER_PATIENCE_NS (60 * SECOND)
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof value);
+}
+
+/* Takes over the socket, even on failure. */
+static struct stream *stream_new(struct tcp_port *port, int fd, struct list *list,
+                                 bool (*handle)(struct kvf_watch *, uint32_t), uint32_t events)
+{
+    struct stream *stream = calloc(1, sizeof *stream);
+    if (!stream) {
+        close(fd);
+        kvf_set_error("out of memory for a connection");
+        return NULL;
+    }
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    /* So that a target, which never asks anything, still notices a host that has vanished. */
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+    stream->port = port;
+    stream->watch = (struct kvf_watch){.handle = handle, .fd = fd};
+    list_append(list, &stream->node);
+    if (kvf_port_watch(port->host, &stream->watch, events) == KVF_OK)
+        return stream;
+    stream_free(stream);
+    return NULL;
+}
+
+static kvf_status send_greeting(struct stream *stream, uint64_t token, uint64_t channel_id)
+{
+    char greeting[GREETING_BYTES];
+    store_u64(greeting, MAGIC);
+    store_u64(greeting + 8, token);
+    store_u64(greeting + 16, channel_id);
+    if (send(stream->watch.fd, greeting, sizeof greeting, MSG_NOSIGNAL) != sizeof greeting)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "%s", errno_text(errno));
+    return KVF_OK;
+}
+
+static kvf_status receive_greeting(struct stream *stream, uint64_t token, uint64_t *channel_id_out)
+{
+    ssize_t received = recv(stream->watch.fd, stream->greeting + stream->greeting_length,
+                            GREETING_BYTES - stream->greeting_length, 0);
+    if (received < 0 && errno != EAGAIN)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "%s", errno_text(errno));
+    stream->greeting_length += received > 0 ? (size_t)received : 0;
+    if (received && stream->greeting_length < GREETING_BYTES)
+        return KVF_IN_PROGRESS;
+    if (!received || load_u64(stream->greeting) != MAGIC || load_u64(stream->greeting + 8) != token)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there");
+    *channel_id_out = load_u64(stream->greeting + 16);
+    return KVF_OK;
+}
+
+static void join(struct tcp_channel *channel, struct stream *stream)
+{
+    list_remove(&stream->node);
+    stream->channel = channel;
+    channel->streams[channel->stream_count++] = stream;
+    if (stream_begin_frames(stream) != KVF_OK)
+        kvf_link_break(channel->link, KVF_ERR_BACKEND, "%s", kvf_last_error());
+}
+
+static void announce(struct tcp_channel *channel, const char *description)
+{
+    kvf_link_ready(channel->link, &(struct kvf_channel_traits){
+                                      .size = sizeof(struct kvf_channel_traits),
+                                      .payload_bytes = TCP_PAYLOAD,
+                                      .window = TCP_WINDOW,
+                                      .description = description,
+                                  });
+}
+
+static struct tcp_channel *channel_new(struct tcp_port *port)
+{
+    struct tcp_channel *channel = calloc(1, sizeof *channel);
+    if (channel) {
+        channel->port = port;
+        list_init(&channel->handshakes);
+        list_append(&port->channels, &channel->node);
+    }
+    return channel;
+}
+
+static void drop_handshakes(struct tcp_channel *channel)
+{
+    for (struct list *node; (node = list_pop(&channel->handshakes));)
+        stream_free(CONTAINER_OF(node, struct stream, node));
+}
+
+void tcp_disconnect(void *state, bool abandon)
+{
+    struct tcp_channel *channel = state;
+    drop_handshakes(channel);
+    for (unsigned i = 0; i < channel->stream_count; i++) {
+        struct linger discard = {.l_onoff = 1, .l_linger = 0};
+        if (abandon)
+            setsockopt(channel->streams[i]->watch.fd, SOL_SOCKET, SO_LINGER, &discard,
+                       sizeof discard);
+        stream_free(channel->streams[i]);
+    }
+    list_remove(&channel->node);
+    free(channel->dialer);
+    free(channel);
+}
+
+/* ---- The initiator ---- */
+
+static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events);
+
+static kvf_status dial(struct tcp_channel *channel, const union ip_address *address)
+{
+    int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s", errno_text(errno));
+    if (connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS) {
+        kvf_set_error("%s", errno_text(errno));
+        close(fd);
+        return KVF_ERR_DISCONNECTED;
+    }
+    struct stream *stream =
+        stream_new(channel->port, fd, &channel->handshakes, dialed_stream_ready, EPOLLOUT);
+    if (!stream)
+        return KVF_ERR_BACKEND;
+    stream->channel = channel;
+    stream->address = *address;
+    return KVF_OK;
+}
+
+static void note_failure(struct tcp_channel *channel, const union ip_address *address)
+{
+    char text[ADDRESS_TEXT_BYTES];
+    address_text(address, text);
+    if (!channel->dialer) {
+        kvf_log(KVF_LOG_WARN, "going on with fewer streams to %s: %s", text, kvf_last_error());
+        return;
+    }
+    char *failures = channel->dialer->failures;
+    size_t used = strlen(failures);
+    snprintf(failures + used, sizeof channel->dialer->failures - used, "%s%s (%s)",
+             used ? ", " : "", text, kvf_last_error());
+}
+
+static void try_next_address(struct tcp_channel *channel)
+{
+    struct dialer *dialer = channel->dialer;
+    dialer->next_try_ns = clock_ns() + NEXT_ADDRESS_NS;
+    while (dialer->tried < dialer->card.count) {
+        const union ip_address *address = &dialer->card.addresses[dialer->tried++];
+        if (dial(channel, address) == KVF_OK) {
+            kvf_port_request_tick(channel->port->host);
+            return;
+        }
+        note_failure(channel, address);
+    }
+    if (list_is_empty(&channel->handshakes))
+        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "cannot connect to %s",
+                       dialer->card.count ? dialer->failures
+                                          : "a peer that listens only on another host's loopback");
+}
+
+static void open_first_stream(struct tcp_channel *channel, struct stream *stream, uint64_t id)
+{
+    join(channel, stream);
+    drop_handshakes(channel);
+    free(channel->dialer);
+    channel->dialer = NULL;
+    channel->id = id;
+    for (unsigned i = 1; i < channel->port->backend->streams; i++) {
+        if (dial(channel, &stream->address) != KVF_OK)
+            note_failure(channel, &stream->address);
+    }
+    char text[ADDRESS_TEXT_BYTES];
+    char description[ADDRESS_TEXT_BYTES + 16];
+    snprintf(description, sizeof description, "TCP to %s", address_text(&stream->address, text));
+    announce(channel, description);
+}
+
+static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
+    struct tcp_channel *channel = stream->channel;
+    uint64_t id = 0;
+    kvf_status status;
+    if (watch->events & EPOLLOUT) {
+        status = send_greeting(stream, channel->peer_token, channel->id);
+        if (!status)
+            status = kvf_port_watch(stream->port->host, watch, EPOLLIN);
+        if (!status)
+            return true;
+    } else {
+        status = receive_greeting(stream, channel->peer_token, &id);
+    }
+
+    if (status == KVF_OK && channel->dialer) {
+        open_first_stream(channel, stream, id);
+    } else if (status == KVF_OK) {
+        join(channel, stream);
+    } else if (status != KVF_IN_PROGRESS) {
+        note_failure(channel, &stream->address);
+        stream_free(stream);
+        if (channel->dialer)
+            try_next_address(channel);
+    }
+    return true;
+}
+
+kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out)
+{
+    struct tcp_port *port = state;
+    struct tcp_channel *channel = channel_new(port);
+    if (!channel)
+        return FAIL_NO_MEMORY("a connection");
+    struct dialer *dialer = channel->dialer = calloc(1, sizeof *dialer);
+    if (!dialer || !card_read(address, &dialer->card)) {
+        kvf_status status = dialer ? KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed")
+                                   : FAIL_NO_MEMORY("a connection");
+        tcp_disconnect(channel, true);
+        return status;
+    }
+    card_rank(&dialer->card, &port->backend->interfaces, port->backend->network);
+    channel->link = link;
+    channel->peer_token = dialer->card.token;
+    *channel_out = channel;
+    try_next_address(channel);
+    return KVF_OK;
+}
+
+/* ---- The target ---- */
+
+static struct tcp_channel *open_inbound(struct tcp_port *port)
+{
+    struct tcp_channel *channel = channel_new(port);
+    if (!channel)
+        return NULL;
+    channel->inbound = true;
+    if (random_id(&channel->id) == KVF_OK &&
+        kvf_port_accept(port->host, channel, &channel->link) == KVF_OK)
+        return channel;
+    tcp_disconnect(channel, true);
+    return NULL;
+}
+
+static struct tcp_channel *find_inbound(struct tcp_port *port, uint64_t id)
+{
+    LIST_FOR_EACH (node, &port->channels) {
+        struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
+        if (channel->inbound && channel->id == id && channel->stream_count < MOST_STREAMS)
+            return channel;
+    }
+    return NULL;
+}
+
+static bool stranger_ready(struct kvf_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
+    struct tcp_port *port = stream->port;
+    uint64_t id = 0;
+    kvf_status status = receive_greeting(stream, port->token, &id);
+    if (status == KVF_IN_PROGRESS)
+        return false;
+    struct tcp_channel *channel = NULL;
+    if (status == KVF_OK)
+        channel = id ? find_inbound(port, id) : open_inbound(port);
+    if (!channel) {
+        stream_free(stream);
+        return false;
+    }
+    join(channel, stream);
+    announce(channel, "TCP");
+    /* If this fails, reading the stream will too. */
+    send_greeting(stream, port->token, channel->id);
+    return true;
+}
+
+void tcp_accepted(void *state, int fd)
+{
+    struct tcp_port *port = state;
+    struct stream *stream = stream_new(port, fd, &port->strangers, stranger_ready, EPOLLIN);
+    if (!stream) {
+        kvf_log(KVF_LOG_WARN, "cannot accept a TCP connection: %s", kvf_last_error());
+        return;
+    }
+    stream->deadline_ns = clock_ns() + STRANGER_PATIENCE_NS;
+    kvf_port_request_tick(port->host);
+}
+
+void tcp_tick(void *state, uint64_t now_ns)
+{
+    struct tcp_port *port = state;
+    for (size_t i = 0; i < port->listener_count; i++)
+        listener_resume(&port->listeners[i]);
+
+    LIST_FOR_EACH (node, &port->strangers) {
+        struct stream *stream = CONTAINER_OF(node, struct stream, node);
+        if (now_ns >= stream->deadline_ns)
+            stream_free(stream);
+    }
+    bool again = !list_is_empty(&port->strangers);
+
+    LIST_FOR_EACH (node, &port->channels) {
+        struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
+        struct dialer *dialer = channel->dialer;
+        bool more_to_try = dialer && dialer->tried < dialer->card.count;
+        if (more_to_try && now_ns >= dialer->next_try_ns)
+            try_next_address(channel);
+        if (channel->break_at_ns && now_ns >= channel->break_at_ns)
+            kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
+        again |= more_to_try || channel->break_at_ns;
+    }
+    if (again)
+        kvf_port_request_tick(port->host);
+}

@@ -1,0 +1,90 @@
+/* The TCP backend. A channel is one or more streams; the first carries the ordered frames. */
+#ifndef KVF_TCP_TCP_H
+#define KVF_TCP_TCP_H
+
+#include "backends/tcp/address.h"
+#include "base/error.h"
+#include "base/list.h"
+#include "sys/listener.h"
+
+#define TCP_PAYLOAD KVF_MAX_PAYLOAD
+#define TCP_WINDOW 32
+#define MOST_STREAMS 16
+#define GREETING_BYTES 24
+#define PREFIX_BYTES 4 /* a frame's length */
+
+struct tcp_backend {
+    struct interfaces interfaces;
+    unsigned streams;
+    uint64_t network;
+};
+
+struct tcp_port {
+    const struct tcp_backend *backend;
+    kvf_port *host;
+    uint64_t token;
+    struct writer card;
+    size_t listener_count;
+    struct listener listeners[MOST_ADDRESSES];
+    struct list channels;
+    struct list strangers; /* accepted streams that have not said who they are */
+
+    /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
+    size_t spare_count;
+    char *spare_buffers[8];
+};
+
+struct stream {
+    struct kvf_watch watch;
+    struct tcp_port *port;
+    struct tcp_channel *channel; /* NULL for a stranger */
+
+    /* During the handshake. */
+    struct list node;
+    union ip_address address;
+    uint64_t deadline_ns;
+    size_t greeting_length;
+    char greeting[GREETING_BYTES];
+
+    /* Afterwards. Without a buffer, `prefix` holds the `received` bytes. */
+    char *in, *out;
+    char prefix[PREFIX_BYTES];
+    size_t received, sent, to_send;
+};
+
+/* The search for an address that leads to the peer. */
+struct dialer {
+    struct port_card card;
+    size_t tried;
+    uint64_t next_try_ns;
+    char failures[320];
+};
+
+struct tcp_channel {
+    struct list node;
+    struct tcp_port *port;
+    kvf_link *link;
+    bool inbound;
+    uint64_t id, peer_token;
+    struct dialer *dialer; /* NULL once the first stream is open */
+    struct list handshakes;
+
+    unsigned stream_count, turn;
+    struct stream *streams[MOST_STREAMS];
+    struct stream *filling;
+    uint64_t break_at_ns; /* nonzero once a stream other than the first has ended */
+};
+
+/* handshake.c */
+kvf_status tcp_connect(void *port, struct kvf_bytes address, kvf_link *link, void **channel_out);
+void tcp_accepted(void *port, int fd);
+void tcp_disconnect(void *channel, bool abandon);
+void tcp_tick(void *port, uint64_t now_ns);
+
+/* stream.c */
+kvf_status stream_begin_frames(struct stream *stream);
+void stream_free(struct stream *stream);
+void *tcp_frame_begin(void *channel, size_t capacity, bool ordered);
+void tcp_frame_send(void *channel, size_t length);
+
+#endif

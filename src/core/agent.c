@@ -1,0 +1,180 @@
+#include "core/agent.h"
+
+#include "base/sized.h"
+#include "base/text.h"
+#include "core/peer.h"
+#include "sys/clock.h"
+#include "sys/identity.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define DEFAULT_STALL_MS 30000
+#define LONGEST_STALL_MS (NEVER / 2 / MILLISECOND)
+#define LINGER_NS SECOND
+
+kvf_status agent_check_open(const kvf_agent *agent)
+{
+    if (!agent)
+        return FAIL_NULL(agent);
+    if (atomic_load(&agent->closed))
+        return KVF_FAIL(KVF_ERR_CLOSED, "agent '%s' has been closed", agent->shared.name);
+    return KVF_OK;
+}
+
+kvf_status agent_lock_setup(kvf_agent *agent)
+{
+    if (!agent)
+        return FAIL_NULL(agent);
+    pthread_mutex_lock(&agent->setup_lock);
+    kvf_status status = agent_check_open(agent);
+    if (status)
+        pthread_mutex_unlock(&agent->setup_lock);
+    return status;
+}
+
+bool agent_is_inherited(const kvf_agent *agent)
+{
+    return agent->pid != getpid();
+}
+
+void agent_hold(kvf_agent *agent)
+{
+    atomic_fetch_add(&agent->references, 1);
+}
+
+void agent_drop(kvf_agent *agent)
+{
+    if (atomic_fetch_sub(&agent->references, 1) != 1)
+        return;
+    if (agent->self)
+        peer_drop(agent->self);
+    for (unsigned i = 0; i < agent->backend_count; i++)
+        backend_free(agent->backends[i]);
+    close_fd(&agent->epoll_fd);
+    inbox_destroy(&agent->shared.inbox);
+    region_map_destroy(&agent->shared.regions);
+    pthread_mutex_destroy(&agent->peers_lock);
+    pthread_mutex_destroy(&agent->setup_lock);
+    free(agent);
+}
+
+static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
+{
+    uint64_t stall_ms = DEFAULT_STALL_MS;
+    kvf_status status = KVF_OK;
+    if (opts->stall_timeout_ms)
+        stall_ms = opts->stall_timeout_ms < 0 ? 0 : (uint64_t)opts->stall_timeout_ms;
+    else
+        status = env_number("KVFERRY_STALL_TIMEOUT_MS", LONGEST_STALL_MS, &stall_ms);
+    agent->shared.stall_ns = min_u64(stall_ms, LONGEST_STALL_MS) * MILLISECOND;
+    agent->threaded = !(opts->flags & KVF_AGENT_NO_THREADS);
+    agent->same_host = true;
+    agent->host = host_id();
+    if (!status)
+        status = env_boolean("KVFERRY_SAME_HOST", &agent->same_host);
+    if (!status)
+        status = random_id(&agent->shared.instance);
+    return status;
+}
+
+static kvf_status add_default_backends(kvf_agent *agent)
+{
+    const struct backend_type *ucx;
+    kvf_status status = catalog_find("UCX", &ucx);
+    if (status)
+        kvf_log(status == KVF_ERR_NOT_FOUND ? KVF_LOG_INFO : KVF_LOG_WARN, "using TCP alone: %s",
+                kvf_last_error());
+    else if ((status = kvf_agent_add_backend(agent, "UCX", NULL, 0)))
+        return status;
+    return kvf_agent_add_backend(agent, "TCP", NULL, 0);
+}
+
+static kvf_status check_name(const char *name)
+{
+    if (!name || !*name)
+        return KVF_FAIL(KVF_ERR_INVALID, "an agent needs a name");
+    if (strlen(name) > KVF_MAX_NAME_BYTES)
+        return KVF_FAIL(KVF_ERR_LIMIT, "the agent name '%.40s...' has over %d bytes", name,
+                        KVF_MAX_NAME_BYTES);
+    return KVF_OK;
+}
+
+kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_opts,
+                            kvf_agent **agent_out)
+{
+    struct kvf_agent_opts opts;
+    kvf_status status = agent_out ? check_name(name) : FAIL_NULL(agent_out);
+    if (!status)
+        status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status)
+        status = check_flags(opts.flags, KVF_AGENT_NO_THREADS | KVF_AGENT_NO_BACKENDS);
+    if (status)
+        return status;
+
+    kvf_agent *agent = calloc(1, sizeof *agent);
+    if (!agent)
+        return FAIL_NO_MEMORY("an agent");
+    memcpy(agent->shared.name, name, strlen(name) + 1);
+    agent->references = 1;
+    agent->pid = getpid();
+    agent->epoll_fd = -1;
+    pthread_mutex_init(&agent->setup_lock, NULL);
+    pthread_mutex_init(&agent->peers_lock, NULL);
+    list_init(&agent->peers);
+    list_init(&agent->shared.origins);
+    region_map_init(&agent->shared.regions);
+    inbox_init(&agent->shared.inbox);
+
+    status = configure(agent, &opts);
+    if (!status)
+        status = peer_new_self(agent, &agent->self);
+    if (!status && !(opts.flags & KVF_AGENT_NO_BACKENDS))
+        status = add_default_backends(agent);
+    if (status) {
+        kvf_agent_destroy(agent);
+        return status;
+    }
+    *agent_out = agent;
+    return KVF_OK;
+}
+
+static bool is_lingering(kvf_agent *agent)
+{
+    bool lingering = false;
+    struct worker_walk walk = {0};
+    for (struct worker *worker; !lingering && (worker = agent_next_worker(agent, &walk));) {
+        worker_lock(worker);
+        lingering = relay_is_lingering(&worker->relay);
+        worker_unlock(worker);
+    }
+    return lingering;
+}
+
+void kvf_agent_close(kvf_agent *agent)
+{
+    if (!agent || agent_is_inherited(agent))
+        return;
+    pthread_mutex_lock(&agent->setup_lock);
+    if (!atomic_exchange(&agent->closed, true)) {
+        agent_retire_peers(agent);
+        for (uint64_t deadline = clock_ns() + LINGER_NS;
+             is_lingering(agent) && clock_ns() < deadline;)
+            agent_pause(agent, deadline);
+        for (unsigned i = 0; i < agent->backend_count; i++)
+            backend_stop(agent->backends[i]);
+        agent_deregister_all(agent);
+        for (unsigned i = 0; i < agent->backend_count; i++)
+            backend_close(agent->backends[i]);
+        inbox_wake(&agent->shared.inbox);
+    }
+    pthread_mutex_unlock(&agent->setup_lock);
+}
+
+void kvf_agent_destroy(kvf_agent *agent)
+{
+    if (!agent || agent_is_inherited(agent))
+        return;
+    kvf_agent_close(agent);
+    agent_drop(agent);
+}

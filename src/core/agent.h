@@ -1,0 +1,89 @@
+/* Locks are taken in this order: a request's, the agent's setup_lock, its peers_lock, a worker's,
+ * the local region map's, a peer's region map's. */
+#ifndef KVF_CORE_AGENT_H
+#define KVF_CORE_AGENT_H
+
+#include "core/worker.h"
+#include "metadata/blob.h"
+
+#include <sys/types.h>
+
+struct backend {
+    const struct backend_type *type;
+    unsigned index;
+    kvf_options *options;
+    void *state;
+    bool opened;
+    const char *same_host_veto;
+
+    /* The last `pool_size` workers take requests of `pool_threshold` descriptors and more. */
+    struct worker *workers;
+    unsigned worker_count, pool_size;
+    uint64_t pool_threshold;
+    atomic_uint pool_turn;
+};
+
+struct kvf_agent {
+    struct relay_agent shared;
+    atomic_uint references; /* the handle, lists and requests */
+    atomic_bool closed;
+    pid_t pid;
+    uint64_t host;
+    bool threaded, same_host;
+
+    /* Held to add a backend, register, deregister, export and close. */
+    pthread_mutex_t setup_lock;
+    struct backend *backends[MOST_BACKENDS];
+    atomic_uint backend_count; /* publishes the entries below it */
+    uint64_t last_serial;
+    int epoll_fd;
+
+    pthread_mutex_t peers_lock;
+    struct list peers;
+    struct peer *self;
+};
+
+/* Indices into the agent's backends, best first. */
+struct backend_choice {
+    unsigned count;
+    uint8_t order[MOST_BACKENDS];
+    uint32_t mask;
+};
+
+/* agent.c */
+kvf_status agent_check_open(const kvf_agent *agent);
+kvf_status agent_lock_setup(kvf_agent *agent); /* fails, unlocked, when it is closed */
+/* A forked child has none of the threads, and shares the descriptors with its parent. */
+bool agent_is_inherited(const kvf_agent *agent);
+void agent_hold(kvf_agent *agent);
+void agent_drop(kvf_agent *agent);
+
+/* backend.c */
+kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,
+                                 struct backend_choice *choice);
+void backend_stop(struct backend *backend);
+void backend_close(struct backend *backend); /* once its registrations are gone */
+void backend_free(struct backend *backend);
+unsigned backend_pick_worker(struct backend *backend, uint64_t descriptors);
+
+/* Visits every worker of every backend. Start with a zeroed walk. */
+struct worker_walk {
+    unsigned backend, worker;
+};
+struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk);
+
+/* registration.c */
+void agent_deregister_all(kvf_agent *agent);
+
+/* notification.c */
+kvf_status check_notification(const void *message, size_t length);
+
+/* progress.c */
+kvf_status agent_watch_backend(kvf_agent *agent, const struct backend *backend);
+bool agent_help(kvf_agent *agent);
+void agent_hand_back(kvf_agent *agent);
+/* Lets workers get on for a moment. Without threads it does their work, or sleeps until there is
+ * some, but never past the deadline. */
+void agent_pause(kvf_agent *agent, uint64_t deadline_ns);
+
+#endif

@@ -1,0 +1,172 @@
+/* An agent's backends, and which of them and of their workers gets a piece of work. */
+#include "base/text.h"
+#include "core/agent.h"
+#include "core/peer.h"
+
+#include <stdlib.h>
+
+void backend_stop(struct backend *backend)
+{
+    for (unsigned i = 0; i < backend->worker_count; i++)
+        worker_close(&backend->workers[i]);
+}
+
+void backend_close(struct backend *backend)
+{
+    if (backend->opened)
+        backend->type->ops.close(backend->state);
+}
+
+void backend_free(struct backend *backend)
+{
+    for (unsigned i = 0; i < backend->worker_count; i++)
+        worker_destroy(&backend->workers[i]);
+    free(backend->workers);
+    options_free(backend->options);
+    free(backend);
+}
+
+static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
+{
+    backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
+    backend->pool_threshold = kvf_option_number(backend->options, "split_batch_size");
+    size_t count =
+        max_u64(kvf_option_number(backend->options, "num_workers"), backend->pool_size + 1);
+    backend->workers = aligned_alloc(_Alignof(struct worker), count * sizeof(struct worker));
+    if (!backend->workers)
+        return FAIL_NO_MEMORY("workers");
+
+    if (!agent->same_host)
+        backend->same_host_veto = "KVFERRY_SAME_HOST is off";
+    else if (backend->type->ops.same_host_veto)
+        backend->same_host_veto = backend->type->ops.same_host_veto(backend->state);
+    struct worker_config config = {.agent = &agent->shared,
+                                   .type = backend->type,
+                                   .backend = backend->state,
+                                   .backend_index = backend->index,
+                                   .same_host = !backend->same_host_veto,
+                                   .threaded = agent->threaded};
+    kvf_status status = KVF_OK;
+    while (!status && backend->worker_count < count)
+        status = worker_open(&backend->workers[backend->worker_count++], &config);
+    return status;
+}
+
+static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
+                              const struct kvf_param *params, size_t param_count)
+{
+    unsigned index = agent->backend_count;
+    for (unsigned i = 0; i < index; i++) {
+        if (agent->backends[i]->type == type)
+            return KVF_FAIL(KVF_ERR_INVALID, "agent '%s' already has backend %s",
+                            agent->shared.name, type->ops.name);
+    }
+    if (index == MOST_BACKENDS)
+        return KVF_FAIL(KVF_ERR_LIMIT, "an agent can have %d backends", MOST_BACKENDS);
+
+    struct backend *backend = calloc(1, sizeof *backend);
+    if (!backend)
+        return FAIL_NO_MEMORY("a backend");
+    backend->type = type;
+    backend->index = index;
+    kvf_status status =
+        options_parse(type->ops.name, type->options, params, param_count, &backend->options);
+    if (!status)
+        status = type->ops.open(backend->options, &backend->state);
+    backend->opened = !status;
+    if (!status)
+        status = open_workers(agent, backend);
+    if (!status)
+        status = agent_watch_backend(agent, backend);
+    if (!status)
+        status = peer_add_lanes(agent->self, backend, NULL);
+    if (status) {
+        backend_stop(backend);
+        backend_close(backend);
+        backend_free(backend);
+        return status;
+    }
+    agent->backends[index] = backend;
+    atomic_store(&agent->backend_count, index + 1);
+    return KVF_OK;
+}
+
+kvf_status kvf_agent_add_backend(kvf_agent *agent, const char *backend,
+                                 const struct kvf_param *params, size_t param_count)
+{
+    if (param_count && !params)
+        return FAIL_NULL(params);
+    const struct backend_type *type;
+    kvf_status status = catalog_find(backend, &type);
+    if (!status)
+        status = agent_lock_setup(agent);
+    if (status)
+        return status;
+    status = add_backend(agent, type, params, param_count);
+    pthread_mutex_unlock(&agent->setup_lock);
+    return status;
+}
+
+const char *kvf_agent_backend(kvf_agent *agent, size_t index)
+{
+    return agent && index < agent->backend_count ? agent->backends[index]->type->ops.name : NULL;
+}
+
+static void choose(struct backend_choice *choice, unsigned index)
+{
+    if (choice->mask & (1U << index))
+        return;
+    choice->mask |= 1U << index;
+    choice->order[choice->count++] = (uint8_t)index;
+}
+
+kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,
+                                 struct backend_choice *choice)
+{
+    unsigned count = agent->backend_count;
+    *choice = (struct backend_choice){0};
+    for (struct word name; next_word(&names, ',', &name);) {
+        unsigned index = 0;
+        while (index < count && !word_is(name, agent->backends[index]->type->ops.name))
+            index++;
+        if (index == count)
+            return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend '%.*s'",
+                            agent->shared.name, name.length, name.text);
+        choose(choice, index);
+    }
+    if (choice->count)
+        return KVF_OK;
+
+    for (unsigned index = 0; index < count; index++) {
+        if (strcmp(agent->backends[index]->type->ops.name, "UCX") == 0)
+            choose(choice, index);
+    }
+    for (unsigned index = 0; index < count; index++)
+        choose(choice, index);
+    return KVF_OK;
+}
+
+unsigned backend_pick_worker(struct backend *backend, uint64_t descriptors)
+{
+    static atomic_uint threads_seen;
+    static _Thread_local unsigned thread_number;
+
+    unsigned shared = backend->worker_count - backend->pool_size;
+    if (backend->pool_size && descriptors >= backend->pool_threshold)
+        return shared + atomic_fetch_add(&backend->pool_turn, 1) % backend->pool_size;
+    if (shared == 1)
+        return 0;
+    if (!thread_number)
+        thread_number = atomic_fetch_add(&threads_seen, 1) + 1;
+    return (thread_number - 1) % shared;
+}
+
+struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk)
+{
+    for (; walk->backend < agent->backend_count; walk->backend++, walk->worker = 0) {
+        const struct backend *backend = agent->backends[walk->backend];
+        if (walk->worker < backend->worker_count)
+            return &backend->workers[walk->worker++];
+    }
+    return NULL;
+}

@@ -1,0 +1,219 @@
+#include "core/catalog.h"
+
+#include "backends/builtin.h"
+#include "base/error.h"
+#include "base/sized.h"
+#include "base/text.h"
+#include "base/util.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define PLUGIN_PREFIX "libkvferry_plugin_"
+#define PLUGIN_SUFFIX ".so"
+
+struct entry {
+    char name[32];
+    char *path; /* NULL when built in */
+    bool loaded;
+    const char *version;
+    char unavailable[ERROR_TEXT_BYTES];
+    struct backend_type type;
+};
+
+static const struct kvf_option_spec worker_options[] = {
+    {"num_workers", "1", "1 to 64", "Workers, each with its own connections and progress thread"},
+    {"num_threads", "0", "0 to 63", "Workers set aside for requests with many descriptors"},
+    {"split_batch_size", "1024", "1 to 4294967295", "How many descriptors that takes"},
+    {NULL, NULL, NULL, NULL},
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct entry entries[32];
+static size_t entry_count;
+
+static struct entry *find_entry(const char *name)
+{
+    for (size_t i = 0; i < entry_count; i++) {
+        if (strcasecmp(entries[i].name, name) == 0)
+            return &entries[i];
+    }
+    return NULL;
+}
+
+static void add_plugin(struct word directory, const char *file)
+{
+    size_t length = strlen(file);
+    size_t affixes = strlen(PLUGIN_PREFIX PLUGIN_SUFFIX);
+    struct entry entry = {.path = NULL};
+    if (length <= affixes || length - affixes >= sizeof entry.name ||
+        strncmp(file, PLUGIN_PREFIX, strlen(PLUGIN_PREFIX)) != 0 ||
+        strcmp(file + length - strlen(PLUGIN_SUFFIX), PLUGIN_SUFFIX) != 0)
+        return;
+    for (size_t i = 0; i < length - affixes; i++)
+        entry.name[i] = (char)toupper((unsigned char)file[strlen(PLUGIN_PREFIX) + i]);
+    if (find_entry(entry.name))
+        return;
+    if (entry_count == COUNT_OF(entries) ||
+        asprintf(&entry.path, "%.*s/%s", directory.length, directory.text, file) < 0) {
+        kvf_log(KVF_LOG_WARN, "there is no room for the plugin %s", file);
+        return;
+    }
+    entries[entry_count++] = entry;
+}
+
+static void scan_directory(struct word directory)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%.*s", directory.length, directory.text);
+    struct dirent **files;
+    int count = scandir(path, &files, NULL, alphasort);
+    if (count < 0) {
+        kvf_log(KVF_LOG_WARN, "cannot look for plugins in %s: %s", path, errno_text(errno));
+        return;
+    }
+    for (int i = 0; i < count; i++) {
+        add_plugin(directory, files[i]->d_name);
+        free(files[i]);
+    }
+    free(files);
+}
+
+static void scan(void)
+{
+    snprintf(entries[entry_count++].name, sizeof entries[0].name, "%s", tcp_backend.name);
+
+    const char *directories = secure_getenv("KVFERRY_PLUGIN_DIR");
+    for (struct word directory; next_word(&directories, ':', &directory);)
+        scan_directory(directory);
+
+    Dl_info library;
+    char path[PATH_MAX];
+    if (dladdr(entries, &library) && realpath(library.dli_fname, path))
+        scan_directory((struct word){path, (int)(strrchr(path, '/') - path)});
+}
+
+static void scan_once(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, scan);
+}
+
+/* Plugins are never unloaded: their libraries may own threads and hooks. Binding is lazy, so that
+ * a plugin can say for itself that its library is too old. */
+static kvf_status open_plugin(const char *path, const struct kvf_backend_ops **ops_out)
+{
+    void *plugin = dlopen(path, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    void *symbol = plugin ? dlsym(plugin, "kvf_plugin_v1") : NULL;
+    if (!symbol)
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s", dlerror());
+    const struct kvf_backend_ops *(*describe)(void);
+    memcpy(&describe, &symbol, sizeof describe);
+    *ops_out = describe();
+    return KVF_OK;
+}
+
+static kvf_status load(struct entry *entry)
+{
+    const struct kvf_backend_ops *ops = &tcp_backend;
+    struct backend_type *type = &entry->type;
+    kvf_status status = entry->path ? open_plugin(entry->path, &ops) : KVF_OK;
+    if (!status)
+        status = sized_read(&type->ops, sizeof type->ops, ops);
+    if (!status)
+        status = sized_read(&type->carrier, sizeof type->carrier, type->ops.carrier);
+    if (status)
+        return status;
+
+    const struct kvf_carrier_ops *carrier = &type->carrier;
+    if (!type->ops.name || strcasecmp(type->ops.name, entry->name) != 0)
+        return KVF_FAIL(KVF_ERR_BACKEND, "its file is named after another backend");
+    if (!type->ops.open || !type->ops.close || !carrier->port_open || !carrier->port_close ||
+        !carrier->connect || !carrier->disconnect || !carrier->frame_begin || !carrier->frame_send)
+        return KVF_FAIL(KVF_ERR_BACKEND, "it lacks a required operation");
+    type->options = (struct option_tables){type->ops.options, worker_options};
+    entry->version = kvf_version();
+    return type->ops.probe ? type->ops.probe(&entry->version) : KVF_OK;
+}
+
+static const struct entry *loaded(struct entry *entry)
+{
+    pthread_mutex_lock(&lock);
+    if (!entry->loaded && load(entry) != KVF_OK)
+        snprintf(entry->unavailable, sizeof entry->unavailable, "%s", kvf_last_error());
+    entry->loaded = true;
+    pthread_mutex_unlock(&lock);
+    return entry;
+}
+
+kvf_status catalog_find(const char *name, const struct backend_type **type_out)
+{
+    if (!name)
+        return FAIL_NULL(backend);
+    scan_once();
+    struct entry *entry = find_entry(name);
+    if (!entry)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "there is no backend '%s'; `kvferry info` lists them",
+                        name);
+    if (loaded(entry)->unavailable[0])
+        return KVF_FAIL(KVF_ERR_BACKEND, "backend %s cannot be used: %s", entry->name,
+                        entry->unavailable);
+    *type_out = &entry->type;
+    return KVF_OK;
+}
+
+kvf_status kvf_backend_describe(size_t index, struct kvf_backend_info *info)
+{
+    scan_once();
+    if (index >= entry_count)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "there are only %zu backends", entry_count);
+    const struct entry *entry = loaded(&entries[index]);
+    struct kvf_backend_info ours = {
+        .mem_types = entry->type.ops.mem_types,
+        .name = entry->name,
+        .summary = entry->type.ops.summary ? entry->type.ops.summary : "",
+        .version = entry->version ? entry->version : "",
+        .unavailable = entry->unavailable[0] ? entry->unavailable : NULL,
+    };
+    return sized_write(info, &ours, sizeof ours);
+}
+
+kvf_status kvf_backend_option(const char *backend, size_t index, struct kvf_option_info *info)
+{
+    const struct backend_type *type;
+    kvf_status status = catalog_find(backend, &type);
+    if (status)
+        return status;
+    const struct kvf_option_spec *spec = option_at(type->options, index);
+    if (!spec)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "backend %s has no option number %zu", backend, index);
+    struct kvf_option_info ours = {.name = spec->name,
+                                   .default_value = spec->default_value,
+                                   .accepts = spec->accepts,
+                                   .help = spec->help};
+    return sized_write(info, &ours, sizeof ours);
+}
+
+kvf_status kvf_backend_devices(const char *backend, char **text_out)
+{
+    if (!text_out)
+        return FAIL_NULL(text_out);
+    const struct backend_type *type;
+    kvf_status status = catalog_find(backend, &type);
+    if (status)
+        return status;
+    if (type->ops.devices)
+        return type->ops.devices(text_out);
+    char *none = strdup("");
+    if (!none)
+        return FAIL_NO_MEMORY("a list of devices");
+    *text_out = none;
+    return KVF_OK;
+}

@@ -1,0 +1,17 @@
+/* The backends that this process can use: built in, or loaded from plugins. */
+#ifndef KVF_CORE_CATALOG_H
+#define KVF_CORE_CATALOG_H
+
+#include "base/options.h"
+
+struct backend_type {
+    struct kvf_backend_ops ops;
+    struct kvf_carrier_ops carrier;
+    struct option_tables options;
+};
+
+/* Letter case is ignored. The type lives as long as the process.
+ * KVF_ERR_NOT_FOUND: there is none. KVF_ERR_BACKEND: it is there, but cannot be used. */
+kvf_status catalog_find(const char *name, const struct backend_type **type_out);
+
+#endif

@@ -1,0 +1,129 @@
+/* An agent's description of itself, as a metadata blob. */
+#include "base/sized.h"
+#include "core/agent.h"
+#include "core/descriptor.h"
+
+#include <stdlib.h>
+
+static void describe_backends(const kvf_agent *agent, const struct backend_choice *choice,
+                              bool with_addresses, struct blob *blob)
+{
+    blob->backend_count = choice->count;
+    for (unsigned i = 0; i < choice->count; i++) {
+        const struct backend *backend = agent->backends[choice->order[i]];
+        struct blob_backend *entry = &blob->backends[i];
+        entry->name = (struct kvf_bytes){backend->type->ops.name, strlen(backend->type->ops.name)};
+        entry->port_count = with_addresses ? backend->worker_count : 0;
+        for (unsigned worker = 0; worker < entry->port_count; worker++) {
+            const kvf_port *ports = backend->workers[worker].ports;
+            entry->ports[worker] =
+                (struct port_addresses){ports[PORT_NETWORK].address, ports[PORT_SAME_HOST].address};
+        }
+    }
+}
+
+static void write_region(struct writer *writer, const struct backend_choice *choice,
+                         const struct region *region)
+{
+    struct blob_region entry = {.start = region->start,
+                                .end = region->end,
+                                .key = region->key,
+                                .serial = region->serial,
+                                .read_only = region->read_only};
+    for (unsigned i = 0; i < choice->count; i++) {
+        if (region->backends & (1U << choice->order[i])) {
+            entry.backends |= 1U << i;
+            entry.hardware_keys[i] = region->hardware[choice->order[i]].packed;
+        }
+    }
+    blob_write_region(writer, &entry);
+}
+
+static kvf_status list_regions(const kvf_agent *agent, const struct kvf_metadata_opts *opts,
+                               uint32_t backends, const struct region **listed, uint64_t *count)
+{
+    const struct region_map *map = &agent->shared.regions;
+    if (!(opts->flags & KVF_METADATA_PARTIAL)) {
+        for (const struct region *region = NULL; (region = region_map_next(map, region));) {
+            if (region->backends & backends)
+                listed[(*count)++] = region;
+        }
+        return KVF_OK;
+    }
+    for (size_t i = 0; i < opts->region_count; i++) {
+        struct kvf_desc desc = opts->regions[i];
+        if (!desc.length)
+            continue;
+        const struct region *region =
+            region_map_exact(map, desc_start(opts->type, desc), desc.address + desc.length, 0);
+        if (!region || !(region->backends & backends))
+            return KVF_FAIL(KVF_ERR_NOT_FOUND, "cannot export %s region %zu " DESC_FORMAT ": %s",
+                            mem_type_name(opts->type), i, DESC_FIELDS(desc),
+                            region ? "it is registered with other backends"
+                                   : "no registration has exactly that range");
+        listed[(*count)++] = region;
+    }
+    return KVF_OK;
+}
+
+static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts *opts,
+                         struct writer *writer)
+{
+    struct backend_choice choice;
+    kvf_status status = agent_choose_backends(agent, opts->backends, &choice);
+    if (status)
+        return status;
+    if (!choice.count)
+        return KVF_FAIL(KVF_ERR_INVALID, "agent '%s' has no backend that can reach peers",
+                        agent->shared.name);
+
+    bool partial = opts->flags & KVF_METADATA_PARTIAL;
+    size_t most = partial ? opts->region_count : agent->shared.regions.count;
+    const struct region **listed = calloc(most ? most : 1, sizeof(struct region *));
+    struct blob *blob = calloc(1, sizeof *blob);
+    status = listed && blob ? list_regions(agent, opts, choice.mask, listed, &blob->region_count)
+                            : FAIL_NO_MEMORY("metadata");
+    if (!status) {
+        memcpy(blob->name, agent->shared.name, sizeof blob->name);
+        blob->instance = agent->shared.instance;
+        blob->host = agent->host;
+        if (!partial && choice.count == agent->backend_count)
+            blob->complete_to = agent->last_serial;
+        describe_backends(agent, &choice, !(opts->flags & KVF_METADATA_NO_ADDRESSES), blob);
+        blob_write_head(writer, blob);
+        for (size_t i = 0; i < blob->region_count; i++)
+            write_region(writer, &choice, listed[i]);
+        status = blob_finish(writer);
+    }
+    free(blob);
+    free(listed);
+    return status;
+}
+
+kvf_status kvf_metadata_export(kvf_agent *agent, const struct kvf_metadata_opts *user_opts,
+                               void **blob_out, size_t *length_out)
+{
+    if (!blob_out || !length_out)
+        return KVF_FAIL(KVF_ERR_INVALID, "blob_out or length_out is NULL");
+    struct kvf_metadata_opts opts;
+    kvf_status status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status)
+        status = check_flags(opts.flags, KVF_METADATA_PARTIAL | KVF_METADATA_NO_ADDRESSES);
+    if (!status && opts.region_count && (!opts.regions || !(opts.flags & KVF_METADATA_PARTIAL)))
+        status = KVF_FAIL(KVF_ERR_INVALID, "region_count needs regions and KVF_METADATA_PARTIAL");
+    if (!status)
+        status = agent_lock_setup(agent);
+    if (status)
+        return status;
+
+    struct writer writer = {0};
+    status = encode(agent, &opts, &writer);
+    pthread_mutex_unlock(&agent->setup_lock);
+    if (status) {
+        free(writer.data);
+        return status;
+    }
+    *blob_out = writer.data;
+    *length_out = writer.length;
+    return KVF_OK;
+}

@@ -1,0 +1,212 @@
+/* Adding or updating a peer from its metadata blob. */
+#include "base/text.h"
+#include "core/peer.h"
+
+#include <stdlib.h>
+
+struct import {
+    struct blob blob;
+    struct backend *ours[MOST_BACKENDS]; /* for each of the blob's backends; NULL if we lack it */
+    unsigned backend_count;
+    struct region **regions; /* each NULL once the peer's map owns one */
+    size_t region_count;
+};
+
+static kvf_status match_backends(const kvf_agent *agent, struct import *import)
+{
+    bool any = false;
+    import->backend_count = agent->backend_count;
+    for (size_t theirs = 0; theirs < import->blob.backend_count; theirs++) {
+        struct kvf_bytes name = import->blob.backends[theirs].name;
+        for (unsigned i = 0; i < import->backend_count; i++) {
+            if (word_is((struct word){name.data, (int)name.length},
+                        agent->backends[i]->type->ops.name)) {
+                import->ours[theirs] = agent->backends[i];
+                any = true;
+            }
+        }
+    }
+    if (any)
+        return KVF_OK;
+    struct kvf_bytes first = import->blob.backends[0].name;
+    return KVF_FAIL(KVF_ERR_BACKEND, "agent '%s' has no backend of peer '%s', such as %.*s",
+                    agent->shared.name, import->blob.name, (int)first.length,
+                    first.data ? (const char *)first.data : "");
+}
+
+static struct region *make_region(const struct import *import, const struct blob_region *entry)
+{
+    size_t key_bytes = 0;
+    for (size_t i = 0; i < MOST_BACKENDS; i++)
+        key_bytes += entry->hardware_keys[i].length;
+    struct region *region = region_new(import->backend_count, key_bytes);
+    if (!region)
+        return NULL;
+    region->start = entry->start;
+    region->end = entry->end;
+    region->key = entry->key;
+    region->serial = entry->serial;
+    region->read_only = entry->read_only;
+    region->registrations = 1;
+
+    char *storage = (char *)(region->hardware + region->hardware_count);
+    for (size_t i = 0; i < MOST_BACKENDS; i++) {
+        if (!import->ours[i] || !(entry->backends & (1U << i)))
+            continue;
+        region->backends |= 1U << import->ours[i]->index;
+        region->hardware[import->ours[i]->index].packed =
+            keep_bytes(&storage, entry->hardware_keys[i]);
+    }
+    return region;
+}
+
+static kvf_status make_regions(struct import *import)
+{
+    import->regions = calloc(import->blob.region_count + 1, sizeof(struct region *));
+    for (size_t i = 0; import->regions && i < import->blob.region_count; i++) {
+        struct blob_region entry;
+        blob_read_region(&import->blob.regions, &entry);
+        if (!(import->regions[i] = make_region(import, &entry)))
+            break;
+        import->region_count++;
+    }
+    if (!import->regions || import->region_count < import->blob.region_count)
+        return FAIL_NO_MEMORY("a peer's regions");
+    return KVF_OK;
+}
+
+static void drop_region(struct region_map *map, struct region *region)
+{
+    region_map_remove(map, region);
+    free(region);
+}
+
+/* Returns whether the map took it. What is already known stays, so running requests go on. */
+static bool merge_region(struct region_map *map, struct region *region, uint64_t load)
+{
+    if (!region->backends)
+        return false;
+    struct region *known = region_map_by_key(map, region->key);
+    if (!known)
+        known = region_map_exact(map, region->start, region->end, region->backends);
+    if (known && known->serial >= region->serial && !(region->backends & ~known->backends)) {
+        known->listed_in = load;
+        return false;
+    }
+    if (known)
+        drop_region(map, known);
+    region->listed_in = load;
+    region_map_insert(map, region);
+    return true;
+}
+
+static kvf_status merge_regions(struct peer *peer, struct import *import)
+{
+    struct region_map *map = &peer->regions;
+    uint64_t load = ++peer->loads;
+    pthread_rwlock_wrlock(&map->lock);
+    kvf_status status = region_map_reserve(map, import->region_count);
+    for (size_t i = 0; !status && i < import->region_count; i++) {
+        if (merge_region(map, import->regions[i], load))
+            import->regions[i] = NULL;
+    }
+    struct region *next = !status && import->blob.complete_to ? region_map_next(map, NULL) : NULL;
+    for (struct region *region; (region = next);) {
+        next = region_map_next(map, region);
+        if (region->listed_in != load && region->serial <= import->blob.complete_to)
+            drop_region(map, region);
+    }
+    pthread_rwlock_unlock(&map->lock);
+    return status;
+}
+
+static kvf_status update_peer(struct peer *peer, struct import *import)
+{
+    for (size_t i = 0; i < import->blob.backend_count; i++) {
+        struct backend *backend = import->ours[i];
+        if (!backend || !import->blob.backends[i].port_count || peer->lanes[backend->index])
+            continue;
+        kvf_status status = peer_add_lanes(peer, backend, &import->blob.backends[i]);
+        if (status)
+            return status;
+    }
+    if (!peer->backends)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND,
+                        "peer '%s' is new, and its metadata was exported without addresses",
+                        import->blob.name);
+    atomic_store(&peer->shared.broken, false);
+    return merge_regions(peer, import);
+}
+
+/* Under peers_lock. A predecessor of the same name leaves the table only if all goes well. */
+static kvf_status enter_peer(kvf_agent *agent, struct import *import, struct peer **replaced_out)
+{
+    const struct blob *blob = &import->blob;
+    struct peer *known = agent_find_peer(agent, blob->name);
+    if (known && known->shared.instance == blob->instance)
+        return update_peer(known, import);
+
+    struct peer *peer;
+    kvf_status status = peer_new(agent, blob->name, blob->instance, &peer);
+    if (status)
+        return status;
+    peer->on_this_host = blob->host == agent->host;
+    status = update_peer(peer, import);
+    if (status) {
+        peer_drop(peer);
+        return status;
+    }
+    if (known)
+        list_remove(&known->node);
+    list_append(&agent->peers, &peer->node);
+    *replaced_out = known;
+    return KVF_OK;
+}
+
+static kvf_status add_peer(kvf_agent *agent, struct import *import)
+{
+    if (strcmp(import->blob.name, agent->shared.name) == 0)
+        return KVF_FAIL(KVF_ERR_INVALID, "the metadata names '%s', which is this agent's own name",
+                        import->blob.name);
+    kvf_status status = match_backends(agent, import);
+    if (!status)
+        status = make_regions(import);
+    if (status)
+        return status;
+
+    struct peer *replaced = NULL;
+    pthread_mutex_lock(&agent->peers_lock);
+    status = agent_check_open(agent);
+    if (!status)
+        status = enter_peer(agent, import, &replaced);
+    pthread_mutex_unlock(&agent->peers_lock);
+    if (replaced)
+        peer_retire(replaced, "has restarted, so what was prepared for it must be made again");
+    return status;
+}
+
+kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char **name_out)
+{
+    kvf_status status = length && !blob ? FAIL_NULL(blob) : agent_check_open(agent);
+    if (status)
+        return status;
+    struct import *import = calloc(1, sizeof *import);
+    if (!import)
+        return FAIL_NO_MEMORY("metadata");
+
+    char *name = NULL;
+    status = blob_parse((struct kvf_bytes){blob, length}, &import->blob);
+    if (!status && name_out && !(name = strdup(import->blob.name)))
+        status = FAIL_NO_MEMORY("a peer's name");
+    if (!status)
+        status = add_peer(agent, import);
+    for (size_t i = 0; i < import->region_count; i++)
+        free(import->regions[i]);
+    free(import->regions);
+    free(import);
+    if (!status && name_out)
+        *name_out = name;
+    else
+        free(name);
+    return status;
+}

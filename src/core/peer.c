@@ -1,0 +1,193 @@
+/* The table of peers. */
+#include "core/peer.h"
+
+#include "core/descriptor.h"
+
+#include <stdlib.h>
+
+static const char agent_closed[] = "is out of reach, since the agent was closed";
+
+static void peer_free(struct relay_peer *shared)
+{
+    struct peer *peer = CONTAINER_OF(shared, struct peer, shared);
+    for (size_t i = 0; i < MOST_BACKENDS; i++)
+        free(peer->lanes[i]);
+    region_map_destroy(&peer->regions);
+    free(peer);
+}
+
+kvf_status peer_new(kvf_agent *agent, const char *name, uint64_t instance, struct peer **peer_out)
+{
+    struct peer *peer = calloc(1, sizeof *peer);
+    if (!peer)
+        return FAIL_NO_MEMORY("a peer");
+    memcpy(peer->shared.name, name, strlen(name) + 1);
+    peer->shared.instance = instance;
+    peer->shared.regions = &peer->regions;
+    /* Above all earlier ones, in case it was known before and still holds frames from then. */
+    peer->shared.epoch = atomic_fetch_add(&agent->shared.last_epoch, 1) + 1;
+    peer->shared.references = 1;
+    peer->shared.free = peer_free;
+    list_init(&peer->node);
+    region_map_init(&peer->regions);
+    *peer_out = peer;
+    return KVF_OK;
+}
+
+kvf_status peer_new_self(kvf_agent *agent, struct peer **peer_out)
+{
+    kvf_status status = peer_new(agent, agent->shared.name, agent->shared.instance, peer_out);
+    if (status)
+        return status;
+    (*peer_out)->is_self = true;
+    (*peer_out)->shared.regions = &agent->shared.regions;
+    return KVF_OK;
+}
+
+/* Initiators start at different ports, so that they spread over the target's workers. */
+static struct port_addresses addresses_for(const struct blob_backend *addresses,
+                                           const struct backend *backend, unsigned worker)
+{
+    if (!addresses)
+        return (struct port_addresses){{NULL, 0}, {NULL, 0}};
+    uint64_t first = backend->workers->relay.agent->instance % addresses->port_count;
+    return addresses->ports[(first + worker) % addresses->port_count];
+}
+
+kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
+                          const struct blob_backend *addresses)
+{
+    size_t bytes = backend->worker_count * sizeof(struct lane);
+    for (unsigned i = 0; i < backend->worker_count; i++) {
+        struct port_addresses port = addresses_for(addresses, backend, i);
+        bytes += port.network.length + port.same_host.length;
+    }
+    struct lane *lanes = malloc(bytes + 1);
+    if (!lanes)
+        return FAIL_NO_MEMORY("a peer's addresses");
+
+    char *storage = (char *)(lanes + backend->worker_count);
+    for (unsigned i = 0; i < backend->worker_count; i++) {
+        struct port_addresses port = addresses_for(addresses, backend, i);
+        lanes[i] = (struct lane){.peer = peer, .backend = backend, .worker = &backend->workers[i]};
+        lanes[i].addresses.network = keep_bytes(&storage, port.network);
+        lanes[i].addresses.same_host = keep_bytes(&storage, port.same_host);
+    }
+    peer->lanes[backend->index] = lanes;
+    atomic_fetch_or(&peer->backends, 1U << backend->index);
+    return KVF_OK;
+}
+
+struct peer *agent_find_peer(kvf_agent *agent, const char *name)
+{
+    LIST_FOR_EACH (node, &agent->peers) {
+        struct peer *peer = CONTAINER_OF(node, struct peer, node);
+        if (strcmp(peer->shared.name, name) == 0)
+            return peer;
+    }
+    return NULL;
+}
+
+static kvf_status unknown_peer(const kvf_agent *agent, const char *name)
+{
+    return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no metadata of peer '%s'",
+                    agent->shared.name, name);
+}
+
+kvf_status agent_hold_peer(kvf_agent *agent, const char *name, struct peer **peer_out)
+{
+    kvf_status status = name ? agent_check_open(agent) : FAIL_NULL(peer);
+    if (status)
+        return status;
+    pthread_mutex_lock(&agent->peers_lock);
+    struct peer *peer =
+        strcmp(name, agent->shared.name) == 0 ? agent->self : agent_find_peer(agent, name);
+    if (peer)
+        relay_peer_hold(&peer->shared);
+    pthread_mutex_unlock(&agent->peers_lock);
+    if (!peer)
+        return unknown_peer(agent, name);
+    *peer_out = peer;
+    return KVF_OK;
+}
+
+kvf_status peer_check_present(const struct peer *peer)
+{
+    const char *gone = atomic_load(&peer->gone);
+    if (!gone)
+        return KVF_OK;
+    return KVF_FAIL(gone == agent_closed ? KVF_ERR_CLOSED : KVF_ERR_NOT_FOUND, "peer '%s' %s",
+                    peer->shared.name, gone);
+}
+
+static void retire_lanes(struct peer *peer, const char *why)
+{
+    atomic_store(&peer->gone, why);
+    for (size_t backend = 0; backend < MOST_BACKENDS; backend++) {
+        struct lane *lanes = peer->lanes[backend];
+        for (unsigned i = 0; lanes && i < lanes->backend->worker_count; i++) {
+            worker_lock(lanes[i].worker);
+            lanes[i].retired = true;
+            if (lanes[i].link) {
+                char reason[ERROR_TEXT_BYTES];
+                kvf_status status = peer_check_present(peer);
+                memcpy(reason, kvf_last_error(), sizeof reason);
+                link_retire(lanes[i].link, status, reason);
+            }
+            worker_unlock(lanes[i].worker);
+        }
+    }
+}
+
+void peer_retire(struct peer *peer, const char *why)
+{
+    retire_lanes(peer, why);
+    peer_drop(peer);
+}
+
+void agent_retire_peers(kvf_agent *agent)
+{
+    pthread_mutex_lock(&agent->peers_lock);
+    for (struct list *node; (node = list_pop(&agent->peers));)
+        peer_retire(CONTAINER_OF(node, struct peer, node), agent_closed);
+    pthread_mutex_unlock(&agent->peers_lock);
+    if (agent->self)
+        retire_lanes(agent->self, agent_closed);
+}
+
+kvf_status kvf_peer_remove(kvf_agent *agent, const char *name)
+{
+    kvf_status status = name ? agent_check_open(agent) : FAIL_NULL(peer);
+    if (status)
+        return status;
+    pthread_mutex_lock(&agent->peers_lock);
+    struct peer *peer = agent_find_peer(agent, name);
+    if (peer)
+        list_remove(&peer->node);
+    pthread_mutex_unlock(&agent->peers_lock);
+    if (!peer)
+        return unknown_peer(agent, name);
+    peer_retire(peer, "was removed");
+    return KVF_OK;
+}
+
+kvf_status kvf_peer_check(kvf_agent *agent, const char *name, kvf_mem_type type,
+                          const struct kvf_desc *descs, size_t count)
+{
+    struct peer *peer;
+    kvf_status status = count && !descs ? FAIL_NULL(descs) : check_mem_type(type);
+    if (!status)
+        status = agent_hold_peer(agent, name, &peer);
+    if (status)
+        return status;
+
+    if (atomic_load(&peer->shared.broken))
+        status = KVF_FAIL(KVF_ERR_DISCONNECTED, "the connection to peer '%s' broke", name);
+    struct coverage coverage = {peer->shared.regions, name, type, peer->backends, NULL};
+    pthread_rwlock_rdlock(&peer->shared.regions->lock);
+    for (size_t i = 0; !status && i < count; i++)
+        status = coverage_check(&coverage, descs[i], i);
+    pthread_rwlock_unlock(&peer->shared.regions->lock);
+    peer_drop(peer);
+    return status;
+}

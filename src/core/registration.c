@@ -1,0 +1,252 @@
+#include "base/sized.h"
+#include "core/agent.h"
+#include "core/descriptor.h"
+#include "sys/clock.h"
+#include "sys/identity.h"
+#include "sys/pages.h"
+
+#include <stdlib.h>
+
+#define HARDWARE_PATIENCE_NS (2 * SECOND)
+
+/* Only a holder of setup_lock changes the agent's map, so it reads the map without its lock. */
+static struct region *find_exact(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
+                                 uint32_t backends)
+{
+    return region_map_exact(&agent->shared.regions, desc_start(type, desc),
+                            desc.address + desc.length, backends);
+}
+
+static void release_region(kvf_agent *agent, struct region *region)
+{
+    for (unsigned i = 0; i < region->hardware_count; i++) {
+        const struct backend *backend = agent->backends[i];
+        if ((region->backends & (1U << i)) && backend->type->ops.memory_deregister)
+            backend->type->ops.memory_deregister(backend->state, region->hardware[i].handle);
+    }
+    free(region);
+}
+
+static kvf_status create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
+                                uint32_t backends, struct region **region_out)
+{
+    enum page_access access = probe_pages(desc.address, desc.length);
+    if (access == PAGES_UNUSABLE)
+        return KVF_FAIL(KVF_ERR_INVALID, "it is not mapped, readable host memory");
+    struct region *region = region_new(agent->backend_count, 0);
+    if (!region)
+        return FAIL_NO_MEMORY("a region");
+    region->start = desc_start(type, desc);
+    region->end = desc.address + desc.length;
+    region->read_only = access == PAGES_READ_ONLY;
+    region->serial = ++agent->last_serial;
+
+    kvf_status status = random_id(&region->key);
+    for (unsigned i = 0; !status && i < region->hardware_count; i++) {
+        const struct backend *backend = agent->backends[i];
+        if ((backends & (1U << i)) && backend->type->ops.memory_register)
+            status = backend->type->ops.memory_register(backend->state, type, &desc,
+                                                        &region->hardware[i].handle,
+                                                        &region->hardware[i].packed);
+        region->backends |= status ? 0 : backends & (1U << i);
+    }
+    if (status) {
+        release_region(agent, region);
+        return status;
+    }
+    *region_out = region;
+    return KVF_OK;
+}
+
+static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
+                               uint32_t backends)
+{
+    if (desc_wraps(desc))
+        return KVF_FAIL(KVF_ERR_INVALID, "it overflows the address space");
+    struct region *region = find_exact(agent, type, desc, backends);
+    if (region) {
+        region->registrations++;
+        return KVF_OK;
+    }
+    kvf_status status = create_region(agent, type, desc, backends, &region);
+    if (status)
+        return status;
+    region->registrations = 1;
+
+    struct region_map *map = &agent->shared.regions;
+    pthread_rwlock_wrlock(&map->lock);
+    status = region_map_reserve(map, 1);
+    if (!status)
+        region_map_insert(map, region);
+    pthread_rwlock_unlock(&map->lock);
+    if (status)
+        release_region(agent, region);
+    return status;
+}
+
+static void remove_now(kvf_agent *agent, struct region *region)
+{
+    pthread_rwlock_wrlock(&agent->shared.regions.lock);
+    region_map_remove(&agent->shared.regions, region);
+    pthread_rwlock_unlock(&agent->shared.regions.lock);
+}
+
+/* Returns the index of a region that hardware still uses at the deadline, or `count`. */
+static size_t await_hardware(kvf_agent *agent, struct region **regions, size_t count)
+{
+    uint64_t deadline = clock_ns() + HARDWARE_PATIENCE_NS;
+    for (size_t i = 0; i < count; i++) {
+        while (atomic_load(&regions[i]->hardware_users)) {
+            if (clock_ns() >= deadline)
+                return i;
+            agent_pause(agent, deadline);
+        }
+    }
+    return count;
+}
+
+static void undo_registrations(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *descs,
+                               size_t count, uint32_t backends)
+{
+    for (size_t i = 0; i < count; i++) {
+        struct region *region =
+            descs[i].length ? find_exact(agent, type, descs[i], backends) : NULL;
+        if (!region || --region->registrations)
+            continue;
+        remove_now(agent, region);
+        while (!await_hardware(agent, &region, 1)) {
+            /* Another thread's request was quick to use it. The stall timeout ends this. */
+        }
+        release_region(agent, region);
+    }
+}
+
+static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *descs,
+                               size_t count, const char *backend_names)
+{
+    struct backend_choice choice;
+    kvf_status status = agent_choose_backends(agent, backend_names, &choice);
+    if (status)
+        return status;
+    uint32_t backends = 0;
+    for (unsigned i = 0; i < choice.count; i++) {
+        if (agent->backends[choice.order[i]]->type->ops.mem_types & (1U << type))
+            backends |= 1U << choice.order[i];
+    }
+    if (!backends)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend for %s memory",
+                        agent->shared.name, mem_type_name(type));
+
+    for (size_t i = 0; i < count; i++) {
+        if (descs[i].length && (status = register_one(agent, type, descs[i], backends))) {
+            kvf_set_error("cannot register region %zu " DESC_FORMAT ": %s", i,
+                          DESC_FIELDS(descs[i]), kvf_last_error());
+            undo_registrations(agent, type, descs, i, backends);
+            return status;
+        }
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *regions,
+                               size_t count, const struct kvf_register_opts *user_opts)
+{
+    struct kvf_register_opts opts;
+    kvf_status status = count && !regions ? FAIL_NULL(regions) : check_mem_type(type);
+    if (!status)
+        status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status)
+        status = agent_lock_setup(agent);
+    if (status)
+        return status;
+    status = register_all(agent, type, regions, count, opts.backends);
+    pthread_mutex_unlock(&agent->setup_lock);
+    return status;
+}
+
+/* Takes one registration from each region that it lists in `found`. */
+static kvf_status claim(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *descs,
+                        size_t count, struct region **found, size_t *found_count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!descs[i].length)
+            continue;
+        struct region *region = find_exact(agent, type, descs[i], 0);
+        if (!region)
+            return KVF_FAIL(KVF_ERR_NOT_FOUND,
+                            "cannot deregister %s region %zu " DESC_FORMAT
+                            ": no registration has exactly that range",
+                            mem_type_name(type), i, DESC_FIELDS(descs[i]));
+        region->registrations--;
+        found[(*found_count)++] = region;
+    }
+    return KVF_OK;
+}
+
+/* Of the claimed regions, moves those that have no registration left to the front, once each. */
+static size_t remove_unregistered(kvf_agent *agent, struct region **found, size_t count)
+{
+    struct region_map *map = &agent->shared.regions;
+    size_t removed = 0;
+    pthread_rwlock_wrlock(&map->lock);
+    for (size_t i = 0; i < count; i++) {
+        struct region *region = found[i];
+        if (region->registrations || region_map_by_key(map, region->key) != region)
+            continue;
+        region_map_remove(map, region);
+        found[i] = found[removed];
+        found[removed++] = region;
+    }
+    pthread_rwlock_unlock(&map->lock);
+    return removed;
+}
+
+static kvf_status drop_unregistered(kvf_agent *agent, struct region **found, size_t count)
+{
+    size_t removed = remove_unregistered(agent, found, count);
+    size_t busy = await_hardware(agent, found, removed);
+    if (busy == removed) {
+        for (size_t i = 0; i < removed; i++)
+            release_region(agent, found[i]);
+        return KVF_OK;
+    }
+
+    pthread_rwlock_wrlock(&agent->shared.regions.lock);
+    for (size_t i = 0; i < removed; i++)
+        region_map_insert(&agent->shared.regions, found[i]);
+    pthread_rwlock_unlock(&agent->shared.regions.lock);
+    return KVF_FAIL(KVF_ERR_BUSY,
+                    "cannot deregister the region at 0x%" PRIx64
+                    ": hardware has not finished a request that uses it",
+                    found[busy]->start.address);
+}
+
+kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
+                                 const struct kvf_desc *regions, size_t count)
+{
+    kvf_status status = count && !regions ? FAIL_NULL(regions) : check_mem_type(type);
+    if (!status)
+        status = agent_lock_setup(agent);
+    if (status)
+        return status;
+
+    size_t found_count = 0;
+    struct region **found = calloc(count ? count : 1, sizeof(struct region *));
+    status = found ? claim(agent, type, regions, count, found, &found_count)
+                   : FAIL_NO_MEMORY("a deregistration");
+    if (!status)
+        status = drop_unregistered(agent, found, found_count);
+    for (size_t i = 0; status && i < found_count; i++)
+        found[i]->registrations++;
+    free(found);
+    pthread_mutex_unlock(&agent->setup_lock);
+    return status;
+}
+
+void agent_deregister_all(kvf_agent *agent)
+{
+    for (struct region *region; (region = agent->shared.regions.root);) {
+        remove_now(agent, region);
+        release_region(agent, region);
+    }
+}

@@ -1,0 +1,91 @@
+/* Which backend and which carrier reach a peer. */
+#include "core/peer.h"
+
+kvf_status peer_pick_backend(const kvf_agent *agent, const struct peer *peer,
+                             const struct backend_choice *choice, uint32_t usable,
+                             struct backend **backend_out)
+{
+    uint32_t shared = atomic_load(&peer->backends) & choice->mask;
+    for (unsigned i = 0; i < choice->count; i++) {
+        if (shared & usable & (1U << choice->order[i])) {
+            *backend_out = agent->backends[choice->order[i]];
+            return KVF_OK;
+        }
+    }
+    if (!choice->count)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend", agent->shared.name);
+    return KVF_FAIL(KVF_ERR_NOT_FOUND, "backend %s%s %s peer '%s'",
+                    agent->backends[choice->order[0]]->type->ops.name,
+                    choice->count > 1 ? ", like the others," : "",
+                    shared ? "does not cover the memory on both sides of a request to"
+                           : "is not in the metadata of",
+                    peer->shared.name);
+}
+
+kvf_status agent_hold_first_lane(kvf_agent *agent, const char *name, const char *backends,
+                                 struct lane **lane_out)
+{
+    struct peer *peer;
+    kvf_status status = agent_hold_peer(agent, name, &peer);
+    if (status)
+        return status;
+    struct backend_choice choice;
+    struct backend *backend;
+    status = agent_choose_backends(agent, backends, &choice);
+    if (!status)
+        status = peer_pick_backend(agent, peer, &choice, choice.mask, &backend);
+    if (status) {
+        peer_drop(peer);
+        return status;
+    }
+    *lane_out = peer->lanes[backend->index];
+    return KVF_OK;
+}
+
+static const char *why_not_shared(const struct lane *lane)
+{
+    if (!lane->peer->on_this_host)
+        return "the peer is on another host";
+    if (lane->backend->same_host_veto)
+        return lane->backend->same_host_veto;
+    if (!lane->worker->ports[PORT_SAME_HOST].state)
+        return "shared memory is not available here";
+    return lane->addresses.same_host.length ? NULL : "the peer offers no shared memory";
+}
+
+kvf_status lane_connect(struct lane *lane)
+{
+    if (lane->retired || atomic_load(&lane->worker->closed)) {
+        kvf_status status = peer_check_present(lane->peer);
+        return status ? status : KVF_FAIL(KVF_ERR_CLOSED, "the agent has been closed");
+    }
+    if (lane->link)
+        return KVF_OK;
+
+    struct itinerary itinerary = {.why_not_shared = NULL};
+    if (!lane->peer->is_self) {
+        kvf_port *ports = lane->worker->ports;
+        itinerary.why_not_shared = why_not_shared(lane);
+        itinerary.first = (struct way){&ports[PORT_NETWORK], lane->addresses.network};
+        if (!itinerary.why_not_shared) {
+            itinerary.fallback = itinerary.first;
+            itinerary.first = (struct way){&ports[PORT_SAME_HOST], lane->addresses.same_host};
+        }
+    }
+    return link_open(&lane->worker->relay, &lane->peer->shared, &itinerary, &lane->link);
+}
+
+kvf_status kvf_peer_connect(kvf_agent *agent, const char *peer, const char *backends)
+{
+    struct lane *lanes;
+    kvf_status status = agent_hold_first_lane(agent, peer, backends, &lanes);
+    if (status)
+        return status;
+    for (unsigned i = 0; !status && i < lanes->backend->worker_count; i++) {
+        worker_lock(lanes[i].worker);
+        status = lane_connect(&lanes[i]);
+        worker_unlock(lanes[i].worker);
+    }
+    peer_drop(lanes->peer);
+    return status;
+}

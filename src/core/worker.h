@@ -1,0 +1,75 @@
+/* A worker owns ports and links, and advances them under its lock: on its progress thread, or on
+ * a caller that polls. */
+#ifndef KVF_CORE_WORKER_H
+#define KVF_CORE_WORKER_H
+
+#include "core/catalog.h"
+#include "relay/relay.h"
+
+enum {
+    PORT_NETWORK,
+    PORT_SAME_HOST,
+    PORTS
+};
+
+/* Work that any thread hands over without the lock. `take` runs under it. */
+struct submission {
+    struct submission *next;
+    void (*take)(struct submission *submission);
+};
+
+struct worker {
+    /* Touched by callers without the lock. */
+    _Atomic(struct submission *) submissions;
+    atomic_uint_least64_t helped_ns; /* when a caller last did the thread's work */
+    atomic_uint lock_waiters;
+    atomic_uint standby; /* a futex; nonzero while the thread stands back */
+    atomic_bool asleep, stopping, closed;
+    bool has_thread, wants_help;
+    int wake_fd;
+
+    _Alignas(CACHE_LINE) pthread_mutex_t lock;
+    pthread_t thread;
+    struct kvf_watch timer;
+    bool timer_running;
+    uint64_t polled_ns;
+    struct kvf_port ports[PORTS];
+    struct relay relay;
+};
+
+struct worker_config {
+    struct relay_agent *agent;
+    const struct backend_type *type;
+    void *backend;
+    unsigned backend_index;
+    bool same_host, threaded;
+};
+
+/* Whatever the result, worker_close() and then worker_destroy() must follow. */
+kvf_status worker_open(struct worker *worker, const struct worker_config *config);
+/* Afterwards it still takes submissions, which find it closed. */
+void worker_close(struct worker *worker);
+void worker_destroy(struct worker *worker);
+
+/* Locking takes all earlier submissions. Unlocking wakes the thread to see to what changed. */
+void worker_lock(struct worker *worker);
+void worker_unlock(struct worker *worker);
+
+/* Where `start_now` points at a link that is ready, and the worker is free, this sends a frame. */
+void worker_submit(struct worker *worker, struct submission *submission,
+                   kvf_link *const *start_now);
+
+/* Whether the calling thread polls in a tight loop, which a post begins. */
+bool caller_is_spinning(void);
+
+/* Does one round of the worker's work, if it wants help and is free. Returns whether any was done.
+ */
+bool worker_help(struct worker *worker);
+
+/* The caller stops helping. */
+void worker_hand_back(struct worker *worker);
+
+/* For a worker without a thread: leaves wake_fd or the poller readable whenever there is work. */
+void worker_step_and_arm(struct worker *worker);
+
+#endif

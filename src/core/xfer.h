@@ -1,0 +1,42 @@
+#ifndef KVF_CORE_XFER_H
+#define KVF_CORE_XFER_H
+
+#include "core/peer.h"
+
+/* A request's state is a status, offset to be positive, and a bit for sleeping waiters. */
+#define STATE_OF(status) ((unsigned)((status) + 128))
+#define STATE_WAITERS 0x100U
+
+struct kvf_xfer {
+    atomic_uint state;    /* a futex. While it is KVF_IN_PROGRESS, `job` is the worker's */
+    pthread_mutex_t lock; /* orders posting, cancelling, describing and changing */
+    kvf_agent *agent;
+    struct peer *peer;
+    struct lane *lane;
+    uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
+    uint64_t start_ns, post_ns, end_ns;
+    char *message;
+    char short_message[64];
+    struct submission submission;
+    struct job job;
+    struct segment segments[];
+};
+
+static inline kvf_status xfer_status(kvf_xfer *xfer)
+{
+    /* Pairs with the exchange that ends a request: whoever sees the result sees the data. */
+    unsigned state = atomic_load_explicit(&xfer->state, memory_order_acquire);
+    return (kvf_status)((int)(state & ~STATE_WAITERS) - 128);
+}
+
+static inline struct region_map *xfer_regions(const kvf_xfer *xfer, enum side side)
+{
+    return side == LOCAL ? &xfer->agent->shared.regions : xfer->peer->shared.regions;
+}
+
+/* Checks the plan again, if regions have gone since it last was. Narrows *backends. */
+kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends);
+
+void xfer_free(kvf_xfer *xfer);
+
+#endif

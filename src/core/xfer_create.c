@@ -1,0 +1,236 @@
+/* Turning descriptors or indices into a request's plan. */
+#include "base/sized.h"
+#include "core/descriptor.h"
+#include "core/prepared.h"
+#include "core/xfer.h"
+
+#include <stdlib.h>
+
+struct draft {
+    kvf_xfer *xfer;
+    struct backend_choice choice;
+    bool merge;
+};
+
+void xfer_free(kvf_xfer *xfer)
+{
+    if (xfer->message != xfer->short_message)
+        free(xfer->message);
+    pthread_mutex_destroy(&xfer->lock);
+    peer_drop(xfer->peer);
+    agent_drop(xfer->agent);
+    free(xfer);
+}
+
+static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, size_t count,
+                              const struct kvf_xfer_opts *user_opts, struct draft *draft)
+{
+    struct kvf_xfer_opts opts;
+    kvf_status status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status)
+        status = check_flags(opts.flags, KVF_XFER_NO_MERGE);
+    if (!status)
+        status = peer_check_present(peer);
+    if (!status)
+        status = agent_choose_backends(agent, opts.backends, &draft->choice);
+    if (status)
+        return status;
+    if (op != KVF_READ && op != KVF_WRITE)
+        return KVF_FAIL(KVF_ERR_INVALID, "%d is neither KVF_READ nor KVF_WRITE", (int)op);
+    if (!count)
+        return KVF_FAIL(KVF_ERR_INVALID, "a request needs at least one descriptor");
+
+    kvf_xfer *xfer = count < SIZE_MAX / 2 / sizeof(struct segment)
+                         ? malloc(sizeof *xfer + count * sizeof(struct segment))
+                         : NULL;
+    if (!xfer)
+        return FAIL_NO_MEMORY("a request");
+    memset(xfer, 0, sizeof *xfer);
+    atomic_init(&xfer->state, STATE_OF(KVF_ERR_NOT_POSTED));
+    pthread_mutex_init(&xfer->lock, NULL);
+    agent_hold(agent);
+    relay_peer_hold(&peer->shared);
+    xfer->agent = agent;
+    xfer->peer = peer;
+    xfer->job.op = op;
+    xfer->job.plan = (struct plan){.segments = xfer->segments, .shortest = UINT64_MAX};
+    draft->xfer = xfer;
+    draft->merge = !(opts.flags & KVF_XFER_NO_MERGE);
+    return KVF_OK;
+}
+
+static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t backends,
+                            kvf_xfer **xfer_out)
+{
+    kvf_xfer *xfer = draft->xfer;
+    struct backend *backend;
+    if (!status)
+        status = peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &backend);
+    if (status) {
+        xfer_free(xfer);
+        return status;
+    }
+    xfer->lane =
+        &xfer->peer->lanes[backend->index][backend_pick_worker(backend, xfer->job.plan.count)];
+    *xfer_out = xfer;
+    return KVF_OK;
+}
+
+static inline bool continues(const struct segment *last, enum side side, struct kvf_desc desc)
+{
+    return last->address[side] + last->length == desc.address && last->device[side] == desc.device;
+}
+
+static inline kvf_status add_pair(struct plan *plan, bool merge, size_t position,
+                                  struct kvf_desc local, struct kvf_desc remote)
+{
+    if (local.length != remote.length)
+        return KVF_FAIL(KVF_ERR_INVALID,
+                        "pair %zu has %" PRIu64 " bytes on the local side and %" PRIu64
+                        " on the remote side",
+                        position, local.length, remote.length);
+    if (!local.length)
+        return KVF_OK;
+    if (__builtin_add_overflow(plan->bytes, local.length, &plan->bytes))
+        return KVF_FAIL(KVF_ERR_INVALID, "the request's length overflows at pair %zu", position);
+
+    struct segment *next = plan->segments + plan->count;
+    if (merge && plan->count && continues(next - 1, LOCAL, local) &&
+        continues(next - 1, REMOTE, remote)) {
+        (--next)->length += local.length;
+    } else {
+        *next = (struct segment){
+            local.length, {local.address, remote.address}, {local.device, remote.device}};
+        plan->count++;
+    }
+    plan->shortest = min_u64(plan->shortest, local.length);
+    plan->longest = max_u64(plan->longest, next->length);
+    return KVF_OK;
+}
+
+/* Checks the caller's descriptors, or with NULL the plan's. */
+static kvf_status check_side(kvf_xfer *xfer, enum side side, const struct kvf_desc *descs,
+                             size_t count, uint32_t *backends)
+{
+    struct region_map *map = xfer_regions(xfer, side);
+    struct coverage coverage = {map, side == LOCAL ? NULL : xfer->peer->shared.name,
+                                xfer->job.plan.type[side], *backends, NULL};
+    kvf_status status = KVF_OK;
+    pthread_rwlock_rdlock(&map->lock);
+    for (size_t i = 0; !status && i < count; i++) {
+        const struct segment *segment = &xfer->segments[i];
+        status = coverage_check(&coverage,
+                                descs ? descs[i]
+                                      : (struct kvf_desc){segment->address[side], segment->length,
+                                                          segment->device[side]},
+                                i);
+    }
+    if (!status)
+        xfer->removals[side] = atomic_load(&map->removals);
+    pthread_rwlock_unlock(&map->lock);
+    *backends = coverage.backends;
+    return status;
+}
+
+kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends)
+{
+    kvf_status status = KVF_OK;
+    for (enum side side = LOCAL; !status && side < SIDES; side++) {
+        if (atomic_load(&xfer_regions(xfer, side)->removals) != xfer->removals[side])
+            status = check_side(xfer, side, NULL, xfer->job.plan.count, backends);
+    }
+    return status;
+}
+
+static kvf_status bad_index(const char *side, size_t position, int64_t index, const kvf_list *list)
+{
+    return KVF_FAIL(KVF_ERR_INVALID,
+                    "%s index %" PRId64 ", at position %zu, is out of range for a list of %" PRIu64,
+                    side, index, position, list->length);
+}
+
+static kvf_status pick_pairs(struct draft *draft, const kvf_list *local,
+                             const int64_t *local_indices, const kvf_list *remote,
+                             const int64_t *remote_indices, size_t count)
+{
+    /* Copies, which the compiler can keep in registers across the stores to the segments. */
+    struct plan plan = draft->xfer->job.plan;
+    const kvf_list lists[SIDES] = {*local, *remote};
+    for (size_t i = 0; i < count; i++) {
+        int64_t here = local_indices[i];
+        int64_t there = remote_indices[i];
+        if ((uint64_t)here >= lists[LOCAL].length)
+            return bad_index("local", i, here, local);
+        if ((uint64_t)there >= lists[REMOTE].length)
+            return bad_index("remote", i, there, remote);
+        kvf_status status =
+            add_pair(&plan, draft->merge, i, list_block(&lists[LOCAL], (uint64_t)here),
+                     list_block(&lists[REMOTE], (uint64_t)there));
+        if (status)
+            return status;
+    }
+    draft->xfer->job.plan = plan;
+    return KVF_OK;
+}
+
+kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_indices,
+                         const kvf_list *remote, const int64_t *remote_indices, size_t count,
+                         const struct kvf_xfer_opts *opts, kvf_xfer **xfer_out)
+{
+    if (!local || !remote || !xfer_out || (count && (!local_indices || !remote_indices)))
+        return KVF_FAIL(KVF_ERR_INVALID, "a list, its indices or xfer_out is NULL");
+    if (local->peer || !remote->peer)
+        return KVF_FAIL(KVF_ERR_INVALID, "the %s list was prepared for the other side",
+                        local->peer ? "local" : "remote");
+    if (local->agent != remote->agent)
+        return KVF_FAIL(KVF_ERR_INVALID, "the two lists belong to different agents");
+    struct draft draft;
+    kvf_status status = begin_draft(local->agent, remote->peer, op, count, opts, &draft);
+    if (status)
+        return status;
+
+    kvf_xfer *xfer = draft.xfer;
+    xfer->job.plan.type[LOCAL] = local->type;
+    xfer->job.plan.type[REMOTE] = remote->type;
+    xfer->removals[LOCAL] = local->removals;
+    xfer->removals[REMOTE] = remote->removals;
+    uint32_t backends = local->backends & remote->backends;
+    status = pick_pairs(&draft, local, local_indices, remote, remote_indices, count);
+    if (!status)
+        status = xfer_recheck(xfer, &backends);
+    return end_draft(&draft, status, backends, xfer_out);
+}
+
+kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
+                           const struct kvf_desc *local, const char *peer_name,
+                           kvf_mem_type remote_type, const struct kvf_desc *remote, size_t count,
+                           const struct kvf_xfer_opts *opts, kvf_xfer **xfer_out)
+{
+    if (!xfer_out || (count && (!local || !remote)))
+        return KVF_FAIL(KVF_ERR_INVALID, "the descriptors or xfer_out is NULL");
+    struct peer *peer;
+    kvf_status status = check_mem_type(local_type);
+    if (!status)
+        status = check_mem_type(remote_type);
+    if (!status)
+        status = agent_hold_peer(agent, peer_name, &peer);
+    if (status)
+        return status;
+    struct draft draft;
+    status = begin_draft(agent, peer, op, count, opts, &draft);
+    uint32_t backends = peer->backends;
+    peer_drop(peer);
+    if (status)
+        return status;
+
+    struct plan *plan = &draft.xfer->job.plan;
+    plan->type[LOCAL] = local_type;
+    plan->type[REMOTE] = remote_type;
+    for (size_t i = 0; !status && i < count; i++)
+        status = add_pair(plan, draft.merge, i, local[i], remote[i]);
+    if (!status)
+        status = check_side(draft.xfer, LOCAL, local, count, &backends);
+    if (!status)
+        status = check_side(draft.xfer, REMOTE, remote, count, &backends);
+    return end_draft(&draft, status, backends, xfer_out);
+}

@@ -1,0 +1,216 @@
+/* Posting a request, and seeing it to its end. */
+#include "base/sized.h"
+#include "core/xfer.h"
+#include "sys/clock.h"
+#include "sys/thread.h"
+
+#include <stdlib.h>
+
+/* Up to this size, sending from the caller takes less time than waking a thread. */
+#define INLINE_BYTES (32 * KIB)
+#define WAIT_SPIN_NS (100 * MICROSECOND)
+#define DRAIN_PATIENCE_MS 2000
+
+static void finish(struct job *job)
+{
+    kvf_xfer *xfer = CONTAINER_OF(job, kvf_xfer, job);
+    struct inbox *inbox = &xfer->agent->shared.inbox;
+    atomic_uint *state = &xfer->state;
+    xfer->end_ns = clock_ns();
+    /* The owner may free the request from here on. */
+    if (atomic_exchange(state, STATE_OF(job->status)) & STATE_WAITERS)
+        futex_wake(state);
+    inbox_raise_event(inbox);
+}
+
+static void start(struct submission *submission)
+{
+    kvf_xfer *xfer = CONTAINER_OF(submission, kvf_xfer, submission);
+    kvf_status status = lane_connect(xfer->lane);
+    if (status)
+        job_refuse(&xfer->job, status);
+    else
+        job_start(xfer->lane->link, &xfer->job);
+}
+
+static kvf_status report(kvf_xfer *xfer)
+{
+    kvf_status status = xfer_status(xfer);
+    if (status >= KVF_OK)
+        return status;
+    pthread_mutex_lock(&xfer->lock);
+    status = xfer_status(xfer); /* another thread may have posted it again */
+    if (status < KVF_OK)
+        kvf_set_error("%s", status == KVF_ERR_NOT_POSTED ? "the request has not been posted"
+                                                         : xfer->job.error);
+    pthread_mutex_unlock(&xfer->lock);
+    return status;
+}
+
+static kvf_status lock_idle(kvf_xfer *xfer)
+{
+    if (!xfer)
+        return FAIL_NULL(xfer);
+    pthread_mutex_lock(&xfer->lock);
+    if (xfer_status(xfer) != KVF_IN_PROGRESS)
+        return KVF_OK;
+    pthread_mutex_unlock(&xfer->lock);
+    return KVF_FAIL(KVF_ERR_ACTIVE, "the request to peer '%s' is still running",
+                    xfer->peer->shared.name);
+}
+
+kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length)
+{
+    kvf_status status = check_notification(message, length);
+    if (!status)
+        status = lock_idle(xfer);
+    if (status)
+        return status;
+    char *copy = length <= sizeof xfer->short_message ? xfer->short_message : malloc(length);
+    if (copy) {
+        if (xfer->message != xfer->short_message)
+            free(xfer->message);
+        xfer->message = length ? memcpy(copy, message, length) : NULL;
+        xfer->job.note = (struct note){.job = &xfer->job, .message = copy, .length = length};
+    }
+    pthread_mutex_unlock(&xfer->lock);
+    return copy ? KVF_OK : FAIL_NO_MEMORY("a notification");
+}
+
+kvf_status kvf_xfer_post(kvf_xfer *xfer)
+{
+    kvf_status status = lock_idle(xfer);
+    if (status)
+        return status;
+    struct job *job = &xfer->job;
+    struct lane *lane = xfer->lane;
+    xfer->start_ns = clock_ns();
+    job->finish = finish;
+    for (enum side side = LOCAL; side < SIDES; side++)
+        job->last_stamp[side] = atomic_load(&xfer_regions(xfer, side)->insertions);
+    atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));
+
+    uint32_t backends = 1U << lane->backend->index;
+    status = peer_check_present(xfer->peer);
+    if (!status)
+        status = xfer_recheck(xfer, &backends);
+    if (status) {
+        job_refuse(job, status);
+    } else {
+        xfer->submission.take = start;
+        worker_submit(lane->worker, &xfer->submission,
+                      job->plan.bytes <= INLINE_BYTES ? &lane->link : NULL);
+    }
+    xfer->post_ns = clock_ns() - xfer->start_ns;
+    pthread_mutex_unlock(&xfer->lock);
+    return report(xfer);
+}
+
+static bool help(kvf_xfer *xfer)
+{
+    return xfer->agent->threaded ? worker_help(xfer->lane->worker) : agent_help(xfer->agent);
+}
+
+kvf_status kvf_xfer_test(kvf_xfer *xfer)
+{
+    if (!xfer)
+        return FAIL_NULL(xfer);
+    if (xfer_status(xfer) == KVF_IN_PROGRESS && (!xfer->agent->threaded || caller_is_spinning()))
+        help(xfer);
+    return report(xfer);
+}
+
+static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
+{
+    if (!xfer->agent->threaded) {
+        agent_pause(xfer->agent, deadline_ns);
+        return;
+    }
+    worker_hand_back(xfer->lane->worker);
+    unsigned state = STATE_OF(KVF_IN_PROGRESS);
+    unsigned awaited = state | STATE_WAITERS;
+    if (atomic_compare_exchange_strong(&xfer->state, &state, awaited) || state == awaited)
+        futex_wait(&xfer->state, awaited, deadline_ns);
+}
+
+static void await_end(kvf_xfer *xfer, uint64_t deadline_ns)
+{
+    uint64_t worked_ns = clock_ns();
+    while (xfer_status(xfer) == KVF_IN_PROGRESS) {
+        bool worked = help(xfer);
+        uint64_t now = clock_ns();
+        if (now >= deadline_ns || xfer_status(xfer) != KVF_IN_PROGRESS)
+            return;
+        if (worked)
+            worked_ns = now;
+        else if (now - worked_ns < WAIT_SPIN_NS)
+            cpu_relax();
+        else
+            sleep_on(xfer, deadline_ns);
+    }
+}
+
+kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms)
+{
+    if (!xfer)
+        return FAIL_NULL(xfer);
+    await_end(xfer, deadline_after_ms(timeout_ms));
+    return report(xfer);
+}
+
+kvf_status kvf_xfer_cancel(kvf_xfer *xfer)
+{
+    if (!xfer)
+        return FAIL_NULL(xfer);
+    if (xfer_status(xfer) != KVF_IN_PROGRESS || agent_is_inherited(xfer->agent))
+        return KVF_OK;
+
+    pthread_mutex_lock(&xfer->lock);
+    worker_lock(xfer->lane->worker);
+    if (xfer_status(xfer) == KVF_IN_PROGRESS)
+        job_fail(&xfer->job, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
+    worker_unlock(xfer->lane->worker);
+    await_end(xfer, deadline_after_ms(DRAIN_PATIENCE_MS));
+    bool draining = xfer_status(xfer) == KVF_IN_PROGRESS;
+    pthread_mutex_unlock(&xfer->lock);
+    if (draining)
+        return KVF_FAIL(KVF_ERR_BUSY, "hardware has not finished the request to peer '%s' yet",
+                        xfer->peer->shared.name);
+    return KVF_OK;
+}
+
+kvf_status kvf_xfer_destroy(kvf_xfer *xfer)
+{
+    if (!xfer)
+        return KVF_OK;
+    kvf_status status = kvf_xfer_cancel(xfer);
+    if (!status)
+        xfer_free(xfer);
+    return status;
+}
+
+kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
+{
+    if (!xfer)
+        return FAIL_NULL(xfer);
+    const struct job *job = &xfer->job;
+    struct kvf_xfer_info ours = {
+        .worker = (uint32_t)(xfer->lane->worker - xfer->lane->backend->workers),
+        .backend = xfer->lane->backend->type->ops.name,
+        .bytes = job->plan.bytes,
+        .descriptors = job->plan.count,
+    };
+    pthread_mutex_lock(&xfer->lock);
+    if (xfer->start_ns && xfer_status(xfer) != KVF_IN_PROGRESS) {
+        ours.start_ns = xfer->start_ns;
+        ours.post_ns = xfer->post_ns;
+        ours.transfer_ns = max_u64(xfer->end_ns - xfer->start_ns, xfer->post_ns);
+        ours.operations = job->operations;
+        ours.direct_bytes = job->direct_bytes;
+        ours.route = job->route;
+        ours.fenced = atomic_load(&xfer->peer->shared.fenced_epoch) >= job->fence_epoch;
+        memcpy(ours.route_reason, job->reason, strlen(job->reason));
+    }
+    pthread_mutex_unlock(&xfer->lock);
+    return sized_write(info, &ours, sizeof ours);
+}
