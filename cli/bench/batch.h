@@ -1,0 +1,26 @@
+/* One thread's blocks in one row, and the requests that move them. */
+#ifndef CLI_BENCH_BATCH_H
+#define CLI_BENCH_BATCH_H
+
+#include "bench/side.h"
+
+struct batch {
+    const struct side *side;
+    const struct row *row;
+    struct kvf_desc *local;
+    struct kvf_desc *remote;
+
+    /* Only with --prepared_xfer. */
+    kvf_list *local_list;
+    kvf_list *remote_list;
+    int64_t *indices;
+};
+
+struct batch batch_create(const struct side *side, const struct row *row, uint64_t target_address,
+                          uint64_t thread);
+void batch_destroy(struct batch *batch);
+
+/* A request for all the blocks, with the row's number as its notification. */
+kvf_xfer *batch_request(const struct batch *batch);
+
+#endif

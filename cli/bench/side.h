@@ -1,0 +1,34 @@
+/* What the initiator and the target have in common: an agent, its buffer, and keeping in step. */
+#ifndef CLI_BENCH_SIDE_H
+#define CLI_BENCH_SIDE_H
+
+#include "bench/buffer.h"
+#include "bench/channel.h"
+
+struct side {
+    const struct flags *flags;
+    struct channel channel;
+    bool is_source; /* of the bytes that move */
+    kvf_agent *agent;
+    struct buffer buffer;
+};
+
+/* The target sends this, and then its metadata. */
+struct introduction {
+    uint64_t buffer_address;
+    uint64_t metadata_length;
+};
+
+/* The caller has set flags, channel and is_source. */
+void side_open(struct side *side, const char *name);
+void side_close(struct side *side);
+
+/* Each returns once both sides have called it. */
+void side_begin_row(struct side *side, const struct row *row);
+void side_end_row(struct side *side, const struct row *row);
+
+/* The two processes' whole lives. */
+void initiator_run(const struct flags *flags, struct channel to_target);
+void target_run(const struct flags *flags, struct channel to_initiator);
+
+#endif

@@ -1,0 +1,29 @@
+"""Runs the `kvferry` command that was installed beside this interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+COMMAND = Path(sys.executable).with_name("kvferry")
+TIMEOUT_S = 60
+
+
+def environment(**overrides):
+    return {**os.environ, "UCX_NET_DEVICES": "lo", "KVFERRY_TCP_INTERFACES": "lo", **overrides}
+
+
+def run(line, **variables):
+    return subprocess.run(
+        [COMMAND, *line.split()],
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_S,
+    )
+
+
+def output_of(line, **variables):
+    result = run(line, **variables)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
