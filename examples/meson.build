@@ -1,0 +1,7 @@
+test(
+  'example_transfer',
+  executable('transfer', 'transfer.c', dependencies: kvferry_dep),
+  env: {'UCX_NET_DEVICES': 'lo', 'KVFERRY_TCP_INTERFACES': 'lo'},
+  suite: 'examples',
+  timeout: 120,
+)
