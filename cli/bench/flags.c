@@ -180,8 +180,9 @@ static void decode_text_flags(struct flags *flags)
     if (strchr(flags->device_list, ','))
         refuse("--device_list must name one device, not '%s'; give the backend several by --param",
                flags->device_list);
+    const char *option = equal(flags->backend, "TCP") ? "interfaces" : "device_list";
     if (!equal(flags->device_list, "all"))
-        add_param(flags, "device_list", flags->device_list);
+        add_param(flags, option, flags->device_list);
 }
 
 struct flags flags_parse(int argc, char **argv)

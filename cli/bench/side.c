@@ -10,7 +10,7 @@ void side_open(struct side *side, const char *name)
     kvf_status status =
         kvf_agent_add_backend(side->agent, flags->backend, flags->params, flags->param_count);
     if (status != KVF_OK)
-        refuse("cannot use --backend %s: %s; see kvferry info", flags->backend, kvf_last_error());
+        refuse("cannot use --backend %s: %s", flags->backend, kvf_last_error());
 
     side->buffer = buffer_create(flags);
     struct kvf_desc region = buffer_region(&side->buffer);

@@ -64,6 +64,13 @@ def test_every_route_moves_the_right_bytes(op, backend, same_host, route):
     assert [row["Route"] for row in rows] == [route] * 15
 
 
+@pytest.mark.parametrize("backend", ["UCX", "TCP"])
+def test_a_device_and_backend_options_are_accepted(backend):
+    line = f"{ONE_ROW} --backend {backend} --device_list lo --param num_workers=2"
+    (row,) = table(line, KVFERRY_SAME_HOST="0")
+    assert row["Route"] == "relay"
+
+
 def test_batch_sizes_double_inside_block_sizes():
     rows = table(
         f"{SHORT} --start_block_size 1000 --max_block_size 3999 --start_batch_size 3"

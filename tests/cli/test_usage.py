@@ -67,6 +67,7 @@ def test_bench_has_the_defaults_of_nixlbench():
         ("bench --target_seg_type VRAM", "--target_seg_type"),
         ("bench --device_list=lo,lo", "--device_list"),
         ("bench --device_list=lo --param device_list=lo", "device_list is given twice"),
+        ("bench --backend=TCP --device_list=absent0", "absent0"),
         ("bench --max_block_size=512", "--start_block_size (4096) exceeds"),
         ("bench --start_batch_size=2", "--start_batch_size (2) exceeds"),
         ("bench --max_batch_size=256", "--total_buffer_size"),
