@@ -1,0 +1,21 @@
+/* _core.List: a prepared list. */
+#ifndef KVFERRY_PYTHON_LIST_H
+#define KVFERRY_PYTHON_LIST_H
+
+#include "agent.h"
+#include "guard.h"
+
+struct list {
+    PyObject base;
+    struct agent *agent;
+    kvf_list *handle;
+    uint64_t length;
+    struct guard guard;
+};
+
+extern PyTypeObject *list_type;
+
+bool list_type_add(PyObject *module);
+PyObject *list_prepare(struct agent *agent, PyObject *args);
+
+#endif

@@ -1,0 +1,79 @@
+#include "peers.h"
+
+#include "arguments.h"
+#include "rows.h"
+
+PyObject *peer_add(struct agent *agent, PyObject *args)
+{
+    Py_buffer blob;
+    if (!agent_check_usable(agent) || !PyArg_ParseTuple(args, "y*", &blob)) {
+        return NULL;
+    }
+    char *name = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_peer_add(agent->handle, blob.buf, (size_t)blob.len, &name);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&blob);
+    if (status != KVF_OK) {
+        return agent_raise_last(agent, status);
+    }
+    PyObject *result = text_to_str(name);
+    kvf_free(name);
+    return result;
+}
+
+PyObject *peer_remove(struct agent *agent, PyObject *name)
+{
+    struct text peer;
+    if (!agent_check_usable(agent) || !text_read(name, "a peer's name", &peer)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_peer_remove(agent->handle, peer.chars);
+    PyEval_RestoreThread(thread);
+    text_release(&peer);
+    return agent_result(agent, status);
+}
+
+PyObject *peer_check(struct agent *agent, PyObject *args)
+{
+    PyObject *name = NULL;
+    int type = 0;
+    PyObject *rows_object = NULL;
+    struct text peer;
+    if (!agent_check_usable(agent) || !PyArg_ParseTuple(args, "OiO", &name, &type, &rows_object) ||
+        !text_read(name, "a peer's name", &peer)) {
+        return NULL;
+    }
+    struct rows rows;
+    if (!rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
+        text_release(&peer);
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status =
+        kvf_peer_check(agent->handle, peer.chars, (kvf_mem_type)type, rows.view.buf, rows.count);
+    PyEval_RestoreThread(thread);
+    rows_release(&rows);
+    text_release(&peer);
+    if (status == KVF_OK || status == KVF_ERR_NOT_FOUND || status == KVF_ERR_DISCONNECTED) {
+        return PyBool_FromLong(status == KVF_OK);
+    }
+    return agent_raise_last(agent, status);
+}
+
+PyObject *peer_connect(struct agent *agent, PyObject *args)
+{
+    PyObject *name = NULL;
+    const char *backends = NULL;
+    struct text peer;
+    if (!agent_check_usable(agent) || !PyArg_ParseTuple(args, "Oz", &name, &backends) ||
+        !text_read(name, "a peer's name", &peer)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_peer_connect(agent->handle, peer.chars, backends);
+    PyEval_RestoreThread(thread);
+    text_release(&peer);
+    return agent_result(agent, status);
+}

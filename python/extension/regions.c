@@ -1,0 +1,76 @@
+#include "regions.h"
+
+#include "rows.h"
+
+PyObject *regions_register(struct agent *agent, PyObject *args)
+{
+    int type = 0;
+    PyObject *rows_object = NULL;
+    struct kvf_register_opts opts = {.size = sizeof(opts)};
+    struct rows rows;
+    if (!agent_check_usable(agent) ||
+        !PyArg_ParseTuple(args, "iOz", &type, &rows_object, &opts.backends) ||
+        !rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status =
+        kvf_memory_register(agent->handle, (kvf_mem_type)type, rows.view.buf, rows.count, &opts);
+    PyEval_RestoreThread(thread);
+    rows_release(&rows);
+    return agent_result(agent, status);
+}
+
+PyObject *regions_deregister(struct agent *agent, PyObject *args)
+{
+    int type = 0;
+    PyObject *rows_object = NULL;
+    struct rows rows;
+    if (!agent_check_usable(agent) || !PyArg_ParseTuple(args, "iO", &type, &rows_object) ||
+        !rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status =
+        kvf_memory_deregister(agent->handle, (kvf_mem_type)type, rows.view.buf, rows.count);
+    PyEval_RestoreThread(thread);
+    rows_release(&rows);
+    return agent_result(agent, status);
+}
+
+PyObject *regions_export_metadata(struct agent *agent, PyObject *args)
+{
+    int type = 0;
+    PyObject *rows_object = NULL;
+    int with_addresses = 0;
+    struct kvf_metadata_opts opts = {.size = sizeof(opts)};
+    if (!agent_check_usable(agent) ||
+        !PyArg_ParseTuple(args, "iOpz", &type, &rows_object, &with_addresses, &opts.backends)) {
+        return NULL;
+    }
+    struct rows rows = {0};
+    if (rows_object != Py_None) {
+        if (!rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
+            return NULL;
+        }
+        opts.flags |= KVF_METADATA_PARTIAL;
+        opts.type = (kvf_mem_type)type;
+        opts.regions = rows.view.buf;
+        opts.region_count = rows.count;
+    }
+    if (!with_addresses) {
+        opts.flags |= KVF_METADATA_NO_ADDRESSES;
+    }
+    void *blob = NULL;
+    size_t length = 0;
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_metadata_export(agent->handle, &opts, &blob, &length);
+    PyEval_RestoreThread(thread);
+    rows_release(&rows);
+    if (status != KVF_OK) {
+        return agent_raise_last(agent, status);
+    }
+    PyObject *bytes = PyBytes_FromStringAndSize(blob, (Py_ssize_t)length);
+    kvf_free(blob);
+    return bytes;
+}

@@ -1,0 +1,230 @@
+#include "xfer.h"
+
+#include "arguments.h"
+#include "deadline.h"
+#include "guard.h"
+
+struct xfer {
+    PyObject base;
+    struct agent *agent;
+    kvf_xfer *handle;
+    struct guard guard;
+};
+
+static PyTypeObject *xfer_type;
+
+PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle)
+{
+    struct xfer *xfer = PyObject_New(struct xfer, xfer_type);
+    if (!xfer) {
+        (void)kvf_xfer_destroy(handle); /* never posted, so never busy */
+        return NULL;
+    }
+    Py_INCREF(&agent->base);
+    xfer->agent = agent;
+    xfer->handle = handle;
+    guard_init(&xfer->guard);
+    return &xfer->base;
+}
+
+/* Gives up the GIL and protects the handle until end_call(). NULL with an exception set. */
+static PyThreadState *begin_call(struct xfer *xfer)
+{
+    if (!agent_check_usable(xfer->agent)) {
+        return NULL;
+    }
+    if (!guard_enter(&xfer->guard)) {
+        agent_raise(xfer->agent, KVF_ERR_CLOSED, "the request has been released");
+        return NULL;
+    }
+    return PyEval_SaveThread();
+}
+
+static void end_call(struct xfer *xfer, PyThreadState *thread)
+{
+    guard_leave(&xfer->guard);
+    PyEval_RestoreThread(thread);
+}
+
+static PyObject *is_done(const struct xfer *xfer, kvf_status status)
+{
+    if (status < KVF_OK) {
+        return agent_raise_last(xfer->agent, status);
+    }
+    return Py_NewRef(status == KVF_OK ? Py_True : Py_False);
+}
+
+static PyObject *xfer_post(struct xfer *xfer, PyObject *message_object)
+{
+    Py_buffer message;
+    if (!message_read(message_object, &message)) {
+        return NULL;
+    }
+    PyObject *result = NULL;
+    PyThreadState *thread = begin_call(xfer);
+    if (thread) {
+        kvf_status status = KVF_OK;
+        if (message.len != 0) {
+            status = kvf_xfer_set_notification(xfer->handle, message.buf, (size_t)message.len);
+        }
+        if (status == KVF_OK) {
+            status = kvf_xfer_post(xfer->handle);
+        }
+        end_call(xfer, thread);
+        result = is_done(xfer, status);
+    }
+    PyBuffer_Release(&message);
+    return result;
+}
+
+static PyObject *xfer_test(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    PyThreadState *thread = begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = kvf_xfer_test(xfer->handle);
+    end_call(xfer, thread);
+    return is_done(xfer, status);
+}
+
+static PyObject *xfer_wait(struct xfer *xfer, PyObject *timeout)
+{
+    struct deadline deadline;
+    if (!deadline_read(timeout, &deadline)) {
+        return NULL;
+    }
+    /* Handlers run outside the guard, so that one of them may release this request. */
+    do {
+        int64_t slice_ms = deadline_slice_ms(&deadline);
+        PyThreadState *thread = begin_call(xfer);
+        if (!thread) {
+            return NULL;
+        }
+        kvf_status status = kvf_xfer_wait(xfer->handle, slice_ms);
+        end_call(xfer, thread);
+        if (status != KVF_IN_PROGRESS || slice_ms == 0) {
+            return is_done(xfer, status);
+        }
+    } while (PyErr_CheckSignals() == 0);
+    return NULL;
+}
+
+static PyObject *xfer_cancel(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    if (atomic_load(&xfer->guard.state) == GUARD_DESTROYED) {
+        Py_RETURN_NONE;
+    }
+    PyThreadState *thread = begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = kvf_xfer_cancel(xfer->handle);
+    end_call(xfer, thread);
+    return agent_result(xfer->agent, status);
+}
+
+static PyObject *xfer_describe(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    struct kvf_xfer_info info = {.size = sizeof(info)};
+    PyThreadState *thread = begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = kvf_xfer_describe(xfer->handle, &info);
+    end_call(xfer, thread);
+    if (status != KVF_OK) {
+        return agent_raise_last(xfer->agent, status);
+    }
+    typedef unsigned long long word;
+    return Py_BuildValue("{sssssNsKsKsKsKsKsKsN}", "backend", info.backend, "route",
+                         kvf_route_name(info.route), "route_reason", text_to_str(info.route_reason),
+                         "nbytes", (word)info.bytes, "descriptors", (word)info.descriptors,
+                         "operations", (word)info.operations, "start_ns", (word)info.start_ns,
+                         "post_ns", (word)info.post_ns, "transfer_ns", (word)info.transfer_ns,
+                         "fenced", PyBool_FromLong(info.fenced != 0));
+}
+
+static kvf_status destroy(struct xfer *xfer)
+{
+    if (agent_is_inherited(xfer->agent) || !guard_claim(&xfer->guard)) {
+        return KVF_OK;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    /* Cancelling wakes a waiter. It is repeated because another user may be about to post. */
+    while (guard_in_use(&xfer->guard)) {
+        (void)kvf_xfer_cancel(xfer->handle);
+        guard_pause();
+    }
+    kvf_status status = kvf_xfer_destroy(xfer->handle);
+    guard_settle(&xfer->guard, status == KVF_OK);
+    PyEval_RestoreThread(thread);
+    return status;
+}
+
+static PyObject *xfer_release(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    return agent_result(xfer->agent, destroy(xfer));
+}
+
+/* A deallocator may run while an exception is pending, and cannot raise one. */
+static void warn_from_dealloc(const char *text)
+{
+    PyObject *type = NULL;
+    PyObject *value = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, text, 1) < 0) {
+        PyErr_WriteUnraisable(NULL);
+    }
+    PyErr_Restore(type, value, traceback);
+}
+
+static void abandon(struct xfer *xfer)
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    bool running = kvf_xfer_test(xfer->handle) == KVF_IN_PROGRESS;
+    kvf_status status = kvf_xfer_destroy(xfer->handle);
+    PyEval_RestoreThread(thread);
+    if (status != KVF_OK) {
+        warn_from_dealloc("a request was dropped while hardware still used its memory");
+    } else if (running) {
+        warn_from_dealloc("a running request was dropped, which cancelled it");
+    }
+}
+
+static void xfer_dealloc(struct xfer *xfer)
+{
+    if (atomic_load(&xfer->guard.state) == GUARD_OPEN && !agent_is_inherited(xfer->agent)) {
+        abandon(xfer);
+    }
+    Py_DECREF(&xfer->agent->base);
+    object_free(&xfer->base);
+}
+
+static PyMethodDef methods[] = {
+    {"post", AS_METHOD(xfer_post), METH_O, NULL},
+    {"test", AS_METHOD(xfer_test), METH_NOARGS, NULL},
+    {"wait", AS_METHOD(xfer_wait), METH_O, NULL},
+    {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},
+    {"describe", AS_METHOD(xfer_describe), METH_NOARGS, NULL},
+    {"release", AS_METHOD(xfer_release), METH_NOARGS, NULL},
+    {0},
+};
+
+bool xfer_type_add(PyObject *module)
+{
+    PyType_Slot slots[] = {
+        {Py_tp_dealloc, AS_SLOT(xfer_dealloc)},
+        {Py_tp_methods, methods},
+        {0},
+    };
+    PyType_Spec spec = {
+        .name = "kvferry._core.Xfer",
+        .basicsize = sizeof(struct xfer),
+        .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+        .slots = slots,
+    };
+    xfer_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return xfer_type && PyModule_AddType(module, xfer_type) == 0;
+}

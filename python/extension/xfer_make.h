@@ -1,0 +1,11 @@
+/* The two ways to make a request. */
+#ifndef KVFERRY_PYTHON_XFER_MAKE_H
+#define KVFERRY_PYTHON_XFER_MAKE_H
+
+#include "agent.h"
+#include "list.h"
+
+PyObject *xfer_pick(struct list *local, PyObject *const *args, Py_ssize_t arg_count);
+PyObject *xfer_create(struct agent *agent, PyObject *args);
+
+#endif

@@ -1,0 +1,32 @@
+py.extension_module(
+  '_core',
+  files(
+    'extension/agent.c',
+    'extension/arguments.c',
+    'extension/backends.c',
+    'extension/deadline.c',
+    'extension/guard.c',
+    'extension/indices.c',
+    'extension/list.c',
+    'extension/module.c',
+    'extension/notifications.c',
+    'extension/peers.c',
+    'extension/regions.c',
+    'extension/rows.c',
+    'extension/xfer.c',
+    'extension/xfer_make.c',
+  ),
+  dependencies: [kvferry_dep, dependency('threads'), py.dependency().as_system()],
+  limited_api: '3.11',
+  install: true,
+  install_rpath: '$ORIGIN',
+  subdir: 'kvferry',
+)
+
+install_subdir(
+  'kvferry',
+  install_dir: package_dir,
+  install_tag: 'python-runtime',
+  strip_directory: true,
+  exclude_directories: ['__pycache__', 'nixl/__pycache__'],
+)
