@@ -1,0 +1,55 @@
+"""Moves KV caches between processes and hosts. `kvferry.nixl` offers NIXL's interface instead."""
+
+import atexit
+
+from kvferry import _core
+from kvferry._agent import Agent, Notification
+from kvferry._backends import Backend, BackendOption, backends
+from kvferry._blocks import Blocks
+from kvferry._errors import (
+    BackendError,
+    BusyError,
+    CanceledError,
+    ClosedError,
+    DisconnectedError,
+    Error,
+    InvalidError,
+    LimitError,
+    MismatchError,
+    NotFoundError,
+    StalledError,
+    UnsupportedError,
+)
+from kvferry._prepared import PreparedList
+from kvferry._registration import Registration
+from kvferry._request import Report, Request
+
+__all__ = [
+    "Agent",
+    "Backend",
+    "BackendError",
+    "BackendOption",
+    "Blocks",
+    "BusyError",
+    "CanceledError",
+    "ClosedError",
+    "DisconnectedError",
+    "Error",
+    "InvalidError",
+    "LimitError",
+    "MismatchError",
+    "NotFoundError",
+    "Notification",
+    "PreparedList",
+    "Registration",
+    "Report",
+    "Request",
+    "StalledError",
+    "UnsupportedError",
+    "backends",
+]
+
+__version__ = _core.VERSION
+
+# Progress threads must stop before the interpreter frees the buffers that peers write to.
+atexit.register(_core.close_all)

@@ -1,0 +1,176 @@
+"""The agent: a named endpoint with registered memory and peers."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+from kvferry import _core
+from kvferry._backends import until_none
+from kvferry._blocks import Blocks, is_strided, plain_rows
+from kvferry._errors import InvalidError, make_error
+from kvferry._prepared import PreparedList
+from kvferry._registration import Registration
+from kvferry._request import Request
+from kvferry._watcher import Watcher
+
+BackendChoice: TypeAlias = Iterable[str] | Mapping[str, Mapping[str, str | int]]
+
+
+@dataclass(frozen=True)
+class Notification:
+    sender: str
+    message: bytes
+
+
+class Agent:
+    """Any thread may call any method. Peers are served in the background, with no call from us.
+
+    `backends` holds names, or maps names to options; the default is UCX, where it is installed,
+    and TCP. `stall_timeout` is the seconds for which a peer may make no progress before its
+    requests fail: by default KVFERRY_STALL_TIMEOUT_MS or 30, and `math.inf` for no limit.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        backends: BackendChoice | None = None,
+        stall_timeout: float | None = None,
+    ) -> None:
+        chosen = {} if backends is None else _options_by_backend(backends)
+        self._name = name
+        self._core = _core.Agent(name, make_error, backends is None, _stall_ms(stall_timeout))
+        self._watcher = Watcher(self._core)
+        try:
+            for backend, options in chosen.items():
+                self._core.add_backend(backend, options)
+        except BaseException:
+            self._core.close()
+            raise
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return tuple(until_none(self._core.backend))
+
+    def register(self, *buffers: object) -> Registration:
+        """Opens arrays, tensors or buffers to requests, ours and our peers', and keeps them alive.
+
+        Peers learn of them from the next `metadata()`.
+        """
+        return Registration(self._core, buffers)
+
+    def metadata(self, *only: Registration) -> bytes:
+        """What a peer needs for `add_peer()`. Whoever holds it can read and write the memory.
+
+        It lists all registered memory, or only the given registrations.
+        """
+        for registration in only:
+            if not isinstance(registration, Registration):
+                raise TypeError(f"expected a Registration, not {type(registration).__name__}")
+        rows = bytearray().join(registration._rows for registration in only) if only else None
+        return self._core.export_metadata(_core.DRAM, rows, True, None)
+
+    def add_peer(self, metadata: bytes) -> str:
+        """Adds or updates a peer, and returns its name. The first request connects."""
+        return self._core.add_peer(metadata)
+
+    def remove_peer(self, peer: str) -> None:
+        """Forgets the peer, and fails its running requests."""
+        self._core.remove_peer(peer)
+
+    def prepare(self, blocks: Blocks, *, peer: str | None = None) -> PreparedList:
+        """Checks blocks once: our own for the local side of requests, or else those of `peer`."""
+        _require_blocks("blocks", blocks)
+        prepared = self._core.prepare(peer, _core.DRAM, blocks.rows, is_strided(blocks))
+        return PreparedList(prepared, self._watcher)
+
+    def read(
+        self,
+        local: object,
+        peer: str,
+        remote: Blocks,
+        *,
+        notify: bytes = b"",
+        backend: str | None = None,
+    ) -> Request:
+        """Starts copying each of the peer's `remote` blocks to the `local` one in its position.
+
+        `local` is Blocks, or a buffer that counts as one block. The peer receives `notify`,
+        unless it is empty, once all the data has arrived.
+        """
+        return self._start(_core.READ, local, peer, remote, notify, backend)
+
+    def write(
+        self,
+        local: object,
+        peer: str,
+        remote: Blocks,
+        *,
+        notify: bytes = b"",
+        backend: str | None = None,
+    ) -> Request:
+        """As `read()`, in the other direction."""
+        return self._start(_core.WRITE, local, peer, remote, notify, backend)
+
+    def _start(
+        self, op: int, local: object, peer: str, remote: Blocks, notify: bytes, backend: str | None
+    ) -> Request:
+        _require_blocks("remote", remote)
+        ours = plain_rows(local if isinstance(local, Blocks) else Blocks.of(local))
+        xfer = self._core.create_xfer(
+            op, _core.DRAM, ours, peer, _core.DRAM, plain_rows(remote), notify, backend, False
+        )
+        return Request(xfer, self._watcher)
+
+    def notify(self, peer: str, message: bytes) -> None:
+        """Queues a message. Those from one thread to one peer keep their order."""
+        self._core.send(peer, message, None)
+
+    def receive(self, timeout: float | None = None) -> Notification | None:
+        """Takes the oldest notification, or gives None if none came within `timeout` seconds."""
+        received = self._core.receive(timeout)
+        return None if received is None else Notification(*received[:2])
+
+    def close(self) -> None:
+        """Ends all requests and deregisters all memory. It also happens at interpreter exit."""
+        self._core.close()
+        self._watcher.wake_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Agent {self._name!r}>"
+
+
+def _require_blocks(argument: str, value: object) -> None:
+    if not isinstance(value, Blocks):
+        raise TypeError(f"{argument} must be Blocks, not {type(value).__name__}; see Blocks.of()")
+
+
+def _options_by_backend(backends: BackendChoice) -> dict[str, tuple[tuple[str, str], ...]]:
+    if isinstance(backends, str):
+        raise TypeError(f"backends must be a list of names, such as [{backends!r}]")
+    options = backends if isinstance(backends, Mapping) else {name: {} for name in backends}
+    if not options:
+        raise InvalidError("backends is empty; None chooses the default")
+    return {
+        backend: tuple((name, str(value)) for name, value in values.items())
+        for backend, values in options.items()
+    }
+
+
+def _stall_ms(seconds: float | None) -> int:
+    if seconds is None:
+        return 0
+    if not seconds > 0:
+        raise InvalidError(f"stall_timeout must be above 0, not {seconds}")
+    return -1 if seconds == math.inf else math.ceil(seconds * 1000)

@@ -1,0 +1,77 @@
+"""A posted request, and what it can tell about itself."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from kvferry import _core
+from kvferry._watcher import Watcher
+
+
+@dataclass(frozen=True)
+class Report:
+    """The fields from `route` on describe the latest post, and are empty until it has ended."""
+
+    backend: str
+    nbytes: int
+    descriptors: int
+    """Blocks, after neighbours were merged."""
+    route: str
+    """One of "self", "shared_memory", "relay", "direct" and "none"."""
+    route_reason: str
+    operations: int
+    """Frames, puts and gets that carried the data."""
+    start_ns: int
+    """time.monotonic_ns() at the post."""
+    post_ns: int
+    transfer_ns: int
+    """From the post to the end, however late that was noticed."""
+    fenced: bool
+    """Whether the request can no longer change the peer's memory."""
+
+
+class Request:
+    """Made, and posted, by `read()` and `write()`. Closing or dropping it cancels it.
+
+    `await request` waits for it, and cancelling the waiting task cancels the request.
+    """
+
+    __slots__ = ("_watcher", "_xfer")
+
+    def __init__(self, xfer: _core.Xfer, watcher: Watcher) -> None:
+        self._xfer = xfer
+        self._watcher = watcher
+        xfer.post(b"")
+
+    def done(self) -> bool:
+        """Whether every byte is at its destination. Raises the error of a failed request."""
+        return self._xfer.test()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Blocks until done. TimeoutError, after `timeout` seconds, leaves the request running."""
+        if not self._xfer.wait(timeout):
+            raise TimeoutError(f"the request is still running after {timeout} s")
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._watcher.until_done(self._xfer).__await__()
+
+    def repost(self) -> None:
+        """Runs an ended request again, notification included."""
+        self._xfer.post(b"")
+
+    def cancel(self) -> None:
+        """Stops a running request and drops its notification. An ended one keeps its result."""
+        self._xfer.cancel()
+
+    def report(self) -> Report:
+        return Report(**self._xfer.describe())
+
+    def close(self) -> None:
+        """Cancels and frees. Afterwards the request no longer touches local memory."""
+        self._xfer.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._xfer.release()
