@@ -1,0 +1,24 @@
+"""Ways to observe the interpreter."""
+
+import itertools
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+
+
+def run_script(source):
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def peak_allocation(poll):
+    tracemalloc.start()
+    try:
+        rounds = itertools.repeat(None, 1000)
+        tracemalloc.clear_traces()
+        for _ in rounds:
+            poll()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
