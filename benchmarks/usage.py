@@ -1,0 +1,23 @@
+"""What this process uses."""
+
+import time
+from pathlib import Path
+
+SETTLE_S = 0.5
+IDLE_S = 3.0
+
+
+def resident_bytes() -> int:
+    """All resident pages, shared ones and library code included."""
+    for line in Path("/proc/self/smaps_rollup").read_text().splitlines():
+        if line.startswith("Rss:"):
+            return int(line.split()[1]) * 1024
+    raise RuntimeError("/proc/self/smaps_rollup has no Rss line")
+
+
+def idle_share() -> float:
+    """The share of a core that all threads use while this one sleeps."""
+    time.sleep(SETTLE_S)
+    cpu, start = time.process_time(), time.monotonic()
+    time.sleep(IDLE_S)
+    return (time.process_time() - cpu) / (time.monotonic() - start)
