@@ -68,3 +68,23 @@ kvferry_dep = declare_dependency(
   include_directories: public_includes,
   dependencies: dependency('threads'),
 )
+
+# Plugins are built here, since the library looks for them beside itself.
+subdir('backends/ucx')
+plugins = []
+if ucx_dep.found()
+  plugins += shared_library(
+    'kvferry_plugin_ucx', ucx_sources, 'base/codec.c', 'base/text.c', 'sys/identity.c',
+    c_args: [
+      '-DKVFERRY_ENABLE_RCACHE=@0@'.format(get_option('enable_rcache').to_int()),
+      '-Dasm=__asm__',  # UCX's headers use the GNU keyword
+    ],
+    include_directories: internal_includes,
+    dependencies: [kvferry_dep, ucx_dep],
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: library_dir,
+    install_rpath: ucx_rpath == '' ? '$ORIGIN' : '$ORIGIN:' + ucx_rpath,
+  )
+endif
+summary('UCX backend', ucx_dep.found(), bool_yn: true)

@@ -52,6 +52,13 @@ struct kvf_option_spec {
     const char *help;
 };
 
+/* The library may add fields at the end of this and of kvf_direct_batch. */
+struct kvf_memory {
+    kvf_mem_type type;
+    bool read_only;
+    struct kvf_desc desc;
+};
+
 struct kvf_channel_traits {
     uint32_t size;
     uint32_t payload_bytes;    /* the channel takes frames of KVF_FRAME_BYTES(payload_bytes) */
@@ -71,6 +78,7 @@ struct kvf_direct_batch {
     void *const *local;
     const uint64_t *remote;
     const size_t *lengths;
+    uint64_t scratch[16]; /* for the backend, so that posting need not allocate */
 };
 
 struct kvf_carrier_ops {
@@ -132,8 +140,8 @@ struct kvf_backend_ops {
 
     /* Optional, as a pair; called one at a time, but not under a worker's lock. The key travels in
      * the metadata and must stay valid until memory_deregister, which also revokes it. */
-    kvf_status (*memory_register)(void *backend, kvf_mem_type type, const struct kvf_desc *region,
-                                  void **handle_out, struct kvf_bytes *key_out);
+    kvf_status (*memory_register)(void *backend, const struct kvf_memory *memory, void **handle_out,
+                                  struct kvf_bytes *key_out);
     void (*memory_deregister)(void *backend, void *handle);
 };
 

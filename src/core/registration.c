@@ -41,13 +41,13 @@ static kvf_status create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_
     region->read_only = access == PAGES_READ_ONLY;
     region->serial = ++agent->last_serial;
 
+    const struct kvf_memory memory = {type, region->read_only, desc};
     kvf_status status = random_id(&region->key);
     for (unsigned i = 0; !status && i < region->hardware_count; i++) {
         const struct backend *backend = agent->backends[i];
         if ((backends & (1U << i)) && backend->type->ops.memory_register)
-            status = backend->type->ops.memory_register(backend->state, type, &desc,
-                                                        &region->hardware[i].handle,
-                                                        &region->hardware[i].packed);
+            status = backend->type->ops.memory_register(
+                backend->state, &memory, &region->hardware[i].handle, &region->hardware[i].packed);
         region->backends |= status ? 0 : backends & (1U << i);
     }
     if (status) {

@@ -14,7 +14,7 @@ kvf_status random_id(uint64_t *id_out)
     uint64_t id = 0;
     while (!id) {
         if (getrandom(&id, sizeof id, 0) < 0 && errno != EINTR)
-            return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot get random bytes");
+            return KVF_FAIL(KVF_ERR_BACKEND, "getrandom failed with error %d", errno);
     }
     *id_out = id;
     return KVF_OK;

@@ -1,0 +1,197 @@
+/* UCX's settings. From the strongest: device_list, the user's UCX_* variables, engine_config, and
+ * our defaults. */
+#include "backends/ucx/ucx.h"
+#include "base/text.h"
+
+#include <net/if.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucs/sys/string.h>
+#include <unistd.h>
+
+#define TCP_SEGMENT "276K" /* a whole frame, so that it takes one system call */
+#define UCX_TCP_SEGMENT (64 * KIB)
+
+const struct kvf_option_spec ucx_options[] = {
+    {"device_list", "", "text", "Network devices to use, with commas; overrides UCX_NET_DEVICES"},
+    {"engine_config", "", "text", "KEY=VALUE,... of UCX settings, without the UCX_ prefix"},
+    {"ucx_error_handling_mode", "peer", "peer|none", "With none, UCX does not report dead peers"},
+    {"ucx_ep_close_force", "false", "boolean", "On closing, do not wait for the last messages"},
+    {"direct_threshold", "16384", "0 to 9223372036854775807",
+     "On RDMA lanes, blocks of this size and more go by put or get; 0 for none"},
+    {NULL, NULL, NULL, NULL},
+};
+
+static const struct {
+    const char *name, *value;
+} defaults[] = {
+    {"RNDV_THRESH", "inf"},          {"MAX_RMA_RAILS", "2"},   {"IB_PCI_RELAXED_ORDERING", "try"},
+    {"PROTO_EMULATION_ENABLE", "n"}, {"TCP_CONN_NB", "y"}, /* or a peer that does not answer would
+                                                              block the worker */
+#if !KVFERRY_ENABLE_RCACHE
+    {"RCACHE_ENABLE", "n"},          {"GDR_COPY_RCACHE", "n"}, {"ROCM_COPY_RCACHE", "n"},
+#endif
+};
+
+/* engine_config, cut into names and values. */
+struct settings {
+    char *text;
+    size_t count;
+    struct kvf_param entries[64];
+};
+
+/* A value may hold commas itself, as in TLS=tcp,self: an entry ends where the next KEY= begins. */
+static char *cut_value(char *value)
+{
+    char *next_equals = strchr(value, '=');
+    char *end = next_equals ? memrchr(value, ',', (size_t)(next_equals - value)) : NULL;
+    char *rest = end ? end + 1 : value + strlen(value);
+    for (end = end ? end : rest; end > value && strchr(", ", end[-1]);)
+        end--;
+    *end = '\0';
+    return rest;
+}
+
+static kvf_status parse_settings(struct settings *settings)
+{
+    for (char *rest = settings->text; *(rest += strspn(rest, ", "));) {
+        size_t name_length = strcspn(rest, "=, ");
+        char *equals = rest + name_length + strspn(rest + name_length, " ");
+        if (!name_length || *equals != '=')
+            return KVF_FAIL(KVF_ERR_BACKEND, "engine_config needs KEY=VALUE where it has '%s'",
+                            rest);
+        if (settings->count == COUNT_OF(settings->entries))
+            return KVF_FAIL(KVF_ERR_LIMIT, "engine_config has over %zu entries", settings->count);
+        char *value = equals + 1 + strspn(equals + 1, " ");
+        rest[name_length] = '\0';
+        settings->entries[settings->count++] = (struct kvf_param){rest, value};
+        rest = cut_value(value);
+    }
+    return KVF_OK;
+}
+
+static const char *from_environment(const char *name)
+{
+    char variable[128];
+    snprintf(variable, sizeof variable, "UCX_%s", name);
+    return getenv(variable);
+}
+
+static const char *user_setting(const struct settings *settings, const char *name)
+{
+    const char *value = from_environment(name);
+    for (size_t i = settings->count; !value && i--;) {
+        if (strcmp(settings->entries[i].name, name) == 0)
+            value = settings->entries[i].value;
+    }
+    return value;
+}
+
+static kvf_status apply_settings(const struct settings *settings, ucp_config_t *config)
+{
+    /* UCX refuses a default that belongs to a module or version which is not installed. */
+    for (size_t i = 0; i < COUNT_OF(defaults); i++) {
+        if (user_setting(settings, defaults[i].name))
+            continue;
+        ucs_status_t result = ucp_config_modify(config, defaults[i].name, defaults[i].value);
+        kvf_log(KVF_LOG_DEBUG, "UCX setting %s=%s: %s", defaults[i].name, defaults[i].value,
+                ucs_status_string(result));
+    }
+    for (const struct kvf_param *one = settings->entries; one < settings->entries + settings->count;
+         one++) {
+        if (!from_environment(one->name) && ucp_config_modify(config, one->name, one->value))
+            return KVF_FAIL(KVF_ERR_BACKEND, "UCX refuses %s=%s in engine_config", one->name,
+                            one->value);
+    }
+    return KVF_OK;
+}
+
+/* UCX wants the two sizes to agree, so ours apply only where the user has set neither. */
+static kvf_status size_tcp_segments(const struct settings *settings, struct ucx_backend *backend,
+                                    ucp_config_t *config)
+{
+    const char *receive = user_setting(settings, "TCP_RX_SEG_SIZE");
+    if (!receive && !user_setting(settings, "TCP_TX_SEG_SIZE") &&
+        ucp_config_modify(config, "TCP_RX_SEG_SIZE", TCP_SEGMENT) == UCS_OK &&
+        ucp_config_modify(config, "TCP_TX_SEG_SIZE", TCP_SEGMENT) == UCS_OK)
+        receive = TCP_SEGMENT;
+    size_t bytes = UCX_TCP_SEGMENT;
+    if (receive && ucs_str_to_memunits(receive, &bytes) != UCS_OK)
+        return KVF_FAIL(KVF_ERR_BACKEND, "UCX's TCP_RX_SEG_SIZE is '%s', which is no size",
+                        receive);
+    backend->tcp_segment = bytes;
+    return KVF_OK;
+}
+
+static kvf_status choose_devices(const char *list, ucp_config_t *config)
+{
+    struct writer devices = {0};
+    for (struct word name; next_word(&list, ',', &name) && !word_is(name, "all");) {
+        const char *port = memchr(name.text, ':', (size_t)name.length);
+        char path[128];
+        int directory = snprintf(path, sizeof path, "/sys/class/infiniband/");
+        snprintf(path + directory, sizeof path - (size_t)directory, "%.*s",
+                 port ? (int)(port - name.text) : name.length, name.text);
+        bool is_rdma = access(path, F_OK) == 0;
+        if (!is_rdma && !if_nametoindex(path + directory)) {
+            free(devices.data);
+            return KVF_FAIL(KVF_ERR_BACKEND, "device_list names '%.*s', which this host lacks",
+                            name.length, name.text);
+        }
+        write_raw(&devices, ",", devices.length ? 1 : 0);
+        write_raw(&devices, name.text, (size_t)name.length);
+        write_raw(&devices, ":1", is_rdma && !port ? 2 : 0);
+    }
+    char *text;
+    kvf_status status = writer_take_text(&devices, &text);
+    if (status)
+        return status;
+    ucs_status_t result = *text ? ucp_config_modify(config, "NET_DEVICES", text) : UCS_OK;
+    free(text);
+    return result ? FAIL_UCX(result, "use device_list") : KVF_OK;
+}
+
+static bool allows_shared_memory(const char *transports)
+{
+    if (!transports || !*transports)
+        return true;
+    bool excluding = *transports == '^';
+    bool posix = false;
+    bool sysv = false;
+    bool other = false;
+    transports += excluding;
+    for (struct word name; next_word(&transports, ',', &name);) {
+        bool both = word_is(name, "all") || word_is(name, "sm") || word_is(name, "shm") ||
+                    word_is(name, "mm");
+        posix |= both || word_is(name, "posix");
+        sysv |= both || word_is(name, "sysv");
+        other |= word_is(name, "xpmem") || word_is(name, "cma") || word_is(name, "knem");
+    }
+    return excluding ? !(posix && sysv) : posix || sysv || other;
+}
+
+kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend,
+                         ucp_config_t *config)
+{
+    backend->reports_peers =
+        strcmp(kvf_option_text(options, "ucx_error_handling_mode"), "peer") == 0;
+    backend->force_close = kvf_option_number(options, "ucx_ep_close_force");
+    backend->direct_threshold = kvf_option_number(options, "direct_threshold");
+    backend->slow_registration_ms = 5000;
+
+    struct settings settings = {.text = strdup(kvf_option_text(options, "engine_config"))};
+    kvf_status status = settings.text ? parse_settings(&settings) : FAIL_NO_MEMORY("engine_config");
+    if (!status)
+        status = env_number("NIXL_UCX_WARNING_TIMEOUT", UINT32_MAX, &backend->slow_registration_ms);
+    if (!status)
+        status = apply_settings(&settings, config);
+    if (!status)
+        status = size_tcp_segments(&settings, backend, config);
+    if (!status)
+        status = choose_devices(kvf_option_text(options, "device_list"), config);
+    if (!status && !allows_shared_memory(user_setting(&settings, "TLS")))
+        backend->same_host_veto = from_environment("TLS") ? "UCX_TLS excludes shared memory"
+                                                          : "engine_config excludes shared memory";
+    free(settings.text);
+    return status;
+}

@@ -1,0 +1,169 @@
+/* A UCX worker: its address, its progress and its end. */
+#include "backends/ucx/ucx.h"
+#include "sys/clock.h"
+#include "sys/identity.h"
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+
+#define LAST_WORDS_NS (100 * MILLISECOND)
+#define DRAIN_NS (2 * SECOND)
+
+static bool close_endpoints(struct ucx_port *port, bool all)
+{
+    bool any = port->endpoint_failed;
+    port->endpoint_failed = false;
+    if (!any && !all)
+        return false;
+    LIST_FOR_EACH (node, &port->endpoints) {
+        struct ucx_endpoint *endpoint = CONTAINER_OF(node, struct ucx_endpoint, node);
+        if (all || endpoint->failure)
+            endpoint_close(endpoint);
+    }
+    return true;
+}
+
+static bool port_progress(void *state)
+{
+    struct ucx_port *port = state;
+    port->had_events = false;
+    bool worked = ucp_worker_progress(port->worker) != 0;
+    worked |= close_endpoints(port, false);
+    worked |= ucx_serve_openings(port);
+    return worked || port->had_events;
+}
+
+static bool port_arm(void *state)
+{
+    struct ucx_port *port = state;
+    /* UCX has been seen to miss wake-ups, so a port that has peers sleeps a tick at most. */
+    if (!list_is_empty(&port->endpoints))
+        kvf_port_request_tick(port->host);
+    return !port_progress(port) && ucp_worker_arm(port->worker) == UCS_OK;
+}
+
+static bool events_ready(struct kvf_watch *watch, uint32_t events)
+{
+    (void)watch;
+    (void)events;
+    return false; /* waking the worker was all; port_progress() does the rest */
+}
+
+static void drain(struct ucx_port *port, uint64_t patience_ns)
+{
+    for (uint64_t deadline = clock_ns() + patience_ns;
+         !list_is_empty(&port->operations) && clock_ns() < deadline;)
+        ucp_worker_progress(port->worker);
+}
+
+static void port_close(void *state)
+{
+    struct ucx_port *port = state;
+    kvf_port_watch(port->host, &port->events, 0);
+    drain(port, port->backend->force_close ? 0 : LAST_WORDS_NS);
+    close_endpoints(port, true);
+    drain(port, DRAIN_NS);
+    ucp_worker_destroy(port->worker);
+    /* Only without error reporting can any be left. Their queues went with the worker. */
+    port->worker = NULL;
+    while (!list_is_empty(&port->operations)) {
+        struct operation *operation = CONTAINER_OF(port->operations.next, struct operation, node);
+        operation->status = UCS_ERR_CANCELED;
+        operation_end(operation);
+    }
+    ucx_drop_openings(port);
+    buffers_free(port);
+    free(port->card.data);
+    free(port);
+}
+
+static kvf_status write_card(struct ucx_port *port)
+{
+    ucp_worker_attr_t about = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    ucs_status_t result = ucp_worker_query(port->worker, &about);
+    if (result != UCS_OK)
+        return FAIL_UCX(result, "tell its address");
+    write_u64(&port->card, port->id);
+    write_u32(&port->card, port->backend->reports_peers);
+    write_u64(&port->card, port->backend->tcp_segment);
+    write_bytes(&port->card, (struct kvf_bytes){about.address, about.address_length});
+    ucp_worker_release_address(port->worker, about.address);
+    return port->card.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+}
+
+bool card_parse(struct kvf_bytes encoded, struct ucx_card *card)
+{
+    struct reader reader = {.data = encoded.data, .left = encoded.length};
+    card->id = read_u64(&reader);
+    card->reports_peers = read_u32(&reader);
+    card->tcp_segment = read_u64(&reader);
+    card->worker = read_bytes(&reader);
+    return card->worker.length && !reader.left;
+}
+
+static kvf_status start_listening(struct ucx_port *port)
+{
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = MESSAGE_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = ucx_receive,
+        .arg = port,
+    };
+    ucs_status_t result = ucp_worker_set_am_recv_handler(port->worker, &handler);
+    if (result == UCS_OK)
+        result = ucp_worker_get_efd(port->worker, &port->events.fd);
+    if (result != UCS_OK)
+        return FAIL_UCX(result, "listen for messages");
+    port->events.handle = events_ready;
+    return kvf_port_watch(port->host, &port->events, EPOLLIN);
+}
+
+static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
+                            struct kvf_bytes *address_out)
+{
+    struct ucx_port *port = calloc(1, sizeof *port);
+    if (!port)
+        return FAIL_NO_MEMORY("a port");
+    port->backend = backend;
+    port->host = host;
+    list_init(&port->endpoints);
+    list_init(&port->operations);
+    list_init(&port->openings);
+    list_init(&port->spare_buffers);
+
+    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucs_status_t result = ucp_worker_create(port->backend->context, &params, &port->worker);
+    if (result != UCS_OK) {
+        free(port);
+        return FAIL_UCX(result, "create a worker");
+    }
+    kvf_status status = random_id(&port->id);
+    if (!status)
+        status = write_card(port);
+    if (!status)
+        status = start_listening(port);
+    if (status) {
+        port_close(port);
+        return status;
+    }
+    *state_out = port;
+    *address_out = (struct kvf_bytes){port->card.data, port->card.length};
+    return KVF_OK;
+}
+
+const struct kvf_carrier_ops ucx_carrier = {
+    .size = sizeof ucx_carrier,
+    .port_open = port_open,
+    .port_close = port_close,
+    .port_progress = port_progress,
+    .port_arm = port_arm,
+    .connect = ucx_connect,
+    .disconnect = ucx_disconnect,
+    .frame_begin = ucx_frame_begin,
+    .frame_send = ucx_frame_send,
+    .direct_post = ucx_direct_post,
+    .direct_flush = ucx_direct_flush,
+};

@@ -1,0 +1,163 @@
+/* The UCX backend: relay frames as active messages, and put and get on RDMA lanes.
+ *
+ * UCX pairs up the endpoints that two workers create towards each other, so closing one would
+ * break the other's traffic. Two ports therefore share one endpoint, for the channels of both
+ * directions, and keep it until it fails. */
+#ifndef KVF_UCX_UCX_H
+#define KVF_UCX_UCX_H
+
+#include "base/codec.h"
+#include "base/error.h"
+#include "base/list.h"
+
+#include <stdatomic.h>
+#include <ucp/api/ucp.h>
+
+#define MESSAGE_ID 17
+#define ENVELOPE_BYTES 24
+
+struct ucx_backend {
+    ucp_context_h context;
+    bool reports_peers, force_close;
+    uint64_t direct_threshold;
+    uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
+    uint64_t slow_registration_ms;
+    const char *same_host_veto;
+    atomic_bool warned_of_tcp;
+};
+
+/* A port's address. */
+struct ucx_card {
+    uint64_t id;
+    bool reports_peers;
+    uint64_t tcp_segment;
+    struct kvf_bytes worker;
+};
+
+struct ucx_port {
+    struct ucx_backend *backend;
+    kvf_port *host;
+    ucp_worker_h worker;
+    struct kvf_watch events;
+    uint64_t id;
+    struct writer card;
+
+    struct list endpoints;
+    struct list operations; /* all that UCX has yet to complete */
+    struct list openings;   /* requests for a channel, until progress has returned */
+    struct list spare_buffers;
+    size_t spare_count;
+    bool endpoint_failed, had_events;
+};
+
+/* Something that UCX completes later. It holds a reference to its endpoint. */
+struct operation {
+    struct list node;
+    struct ucx_endpoint *endpoint;
+    void (*ended)(struct operation *operation);
+    unsigned pending;
+    ucs_status_t status;
+};
+
+struct ucx_endpoint {
+    struct list node;
+    struct ucx_port *port;
+    ucp_ep_h ep; /* not to be used once `failure` is set */
+    size_t references;
+    uint64_t peer_id;
+    uint64_t nonce, peer_nonce; /* tell one endpoint between two ports from the next */
+    ucs_status_t failure;
+    bool reports_peer, rdma;
+    uint32_t payload_bytes;
+    char description[96];
+    struct list channels;
+    struct remote_key **keys; /* a cache; NULL until it is needed */
+    struct operation closing;
+};
+
+struct ucx_channel {
+    struct list node;
+    struct ucx_endpoint *endpoint;
+    kvf_link *link;
+    uint64_t id;
+    uint32_t next_to_send, next_to_receive;
+    struct list early_messages;
+    size_t early_bytes;
+    struct list sending;
+    unsigned sending_count;
+    struct send_buffer *filling;
+};
+
+#define FAIL_UCX(result, what)                                                                     \
+    KVF_FAIL(KVF_ERR_BACKEND, "UCX cannot %s: %s", what, ucs_status_string(result))
+
+/* config.c */
+extern const struct kvf_option_spec ucx_options[];
+kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend,
+                         ucp_config_t *config);
+
+/* devices.c */
+kvf_status ucx_list_devices(char **text_out);
+bool host_has_rdma_device(void);
+
+/* plugin.c */
+ucs_status_t ucx_map(const struct ucx_backend *backend, void *address, size_t length, bool writable,
+                     ucp_mem_h *handle_out);
+
+/* port.c */
+extern const struct kvf_carrier_ops ucx_carrier;
+bool card_parse(struct kvf_bytes encoded, struct ucx_card *card);
+
+/* endpoint.c */
+struct ucx_endpoint *endpoint_find(struct ucx_port *port, uint64_t peer_id);
+kvf_status endpoint_get(struct ucx_port *port, const struct ucx_card *card,
+                        struct ucx_endpoint **endpoint_out);
+void endpoint_drop(struct ucx_endpoint *endpoint);
+/* Safe inside UCX's callbacks. The endpoint is closed after the current round of progress. */
+void endpoint_fail(struct ucx_endpoint *endpoint, ucs_status_t why);
+void endpoint_close(struct ucx_endpoint *endpoint);
+
+/* Begin, then pass the parameters to any number of calls and track each result, then seal. */
+ucp_request_param_t operation_begin(struct operation *operation, struct ucx_endpoint *endpoint,
+                                    void (*ended)(struct operation *));
+void operation_track(struct operation *operation, ucs_status_ptr_t result);
+void operation_seal(struct operation *operation);
+void operation_end(struct operation *operation);
+
+/* buffer.c */
+struct send_buffer {
+    struct operation operation;
+    struct list node; /* among the spare ones, or its channel's */
+    struct ucx_channel *channel;
+    ucp_mem_h handle;
+    size_t capacity;
+    char envelope[ENVELOPE_BYTES];
+    char *data;
+};
+kvf_status buffer_borrow(struct ucx_port *port, size_t capacity, struct send_buffer **buffer_out);
+void buffer_return(struct ucx_port *port, struct send_buffer *buffer);
+void buffer_send(struct ucx_channel *channel, struct send_buffer *buffer, size_t length);
+void buffers_free(struct ucx_port *port);
+
+/* channel.c */
+kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *link, void **channel_out);
+void ucx_disconnect(void *channel, bool abandon);
+void *ucx_frame_begin(void *channel, size_t capacity, bool ordered);
+void ucx_frame_send(void *channel, size_t length);
+ucs_status_t ucx_receive(void *port, const void *envelope, size_t envelope_length, void *data,
+                         size_t length, const ucp_am_recv_param_t *param);
+bool ucx_serve_openings(struct ucx_port *port);
+void ucx_drop_openings(struct ucx_port *port);
+
+/* rma.c */
+void ucx_direct_post(void *channel, struct kvf_direct_batch *batch);
+void ucx_direct_flush(void *channel, struct kvf_direct_batch *batch);
+void endpoint_forget_keys(struct ucx_endpoint *endpoint);
+
+/* What memory_register hands out. */
+struct ucx_registration {
+    ucp_mem_h handle;
+    void *packed_key;
+};
+
+#endif
