@@ -21,7 +21,7 @@ COLUMNS = [
     "P99 Tx (us)",
     "Route",
 ]
-SHORT = "bench --num_iter=16 --warmup_iter=0"
+SHORT = "bench --backend=TCP --num_iter=16 --warmup_iter=0"
 ONE_ROW = f"{SHORT} --max_block_size=4096 --start_batch_size=4 --max_batch_size=4"
 
 
@@ -91,7 +91,7 @@ def test_bandwidth_and_latency_come_from_one_wall_time(threads):
 
 def test_iterations_are_rounded_up_and_divided_for_large_blocks(spy):
     line = (
-        f"bench --start_block_size={1 << 20} --max_block_size={2 << 20}"
+        f"bench --backend=TCP --start_block_size={1 << 20} --max_block_size={2 << 20}"
         " --num_iter=17 --warmup_iter=1 --num_threads=2 --large_blk_iter_ftr=4"
     )
     posted = calls(spy, line)

@@ -24,7 +24,7 @@ def child_of(pid):
 def endless_run():
     """The initiator, and a pidfd for the target."""
     with subprocess.Popen(
-        [COMMAND, "bench", "--max_block_size=4096", "--warmup_iter=2000000000"],
+        [COMMAND, "bench", "--backend=TCP", "--max_block_size=4096", "--warmup_iter=2000000000"],
         env=environment(KVFERRY_STALL_TIMEOUT_MS="0"),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
