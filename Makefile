@@ -53,7 +53,7 @@ lint: build/lint/.configured
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_includes.py
-	$(MESON) compile -C build/lint build.ninja
+	$(BIN)/ninja -C build/lint build.ninja
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
 		xargs -n 4 -P "$$(nproc)" $(BIN)/clang-tidy --quiet -p build/lint
 
