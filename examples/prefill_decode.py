@@ -53,7 +53,7 @@ def prefill(pipe: Connection, model_name: str, prompt: list[int]) -> None:
     output = load_model(model_name)(torch.tensor([prompt]), use_cache=True)
     tensors = [
         tensor.contiguous()
-        for layer in output.past_key_values.layers
+        for layer in output.cache.layers
         for tensor in (layer.keys, layer.values)
     ]
     shapes = [tuple(tensor.shape) for tensor in tensors]
@@ -85,7 +85,7 @@ def decode(model: Any, tensors: list[Any], first_token: int, count: int) -> list
         cache.update(keys, values, layer)
     tokens = [first_token]
     while len(tokens) < count:
-        logits = model(torch.tensor([tokens[-1:]]), past_key_values=cache, use_cache=True).logits
+        logits = model(torch.tensor([tokens[-1:]]), cache=cache, use_cache=True).logits
         tokens.append(int(logits[0, -1].argmax()))
     return tokens
 
