@@ -32,11 +32,11 @@ if not get_option('python')
   import('pkgconfig').generate(kvferry, description: 'Moves KV caches between processes and hosts')
 endif
 
-foreach folder : ['cli'] + (get_option('tests') ? ['examples', 'tests/c'] : [])
-  if fs.exists(folder / 'meson.build')
-    subdir(folder)
-  endif
-endforeach
+subdir('cli')
+if get_option('tests')
+  subdir('examples')
+  subdir('tests/c')
+endif
 if get_option('python')
   subdir('python')
 endif

@@ -11,9 +11,8 @@
 #define SPIN_NS (100 * MICROSECOND)     /* after work, before the thread sleeps */
 #define IDLE_POLL_NS (10 * MICROSECOND) /* between looks at ports that have no links */
 #define TICK_NS (50 * MILLISECOND)
-#define TIGHT_LOOP_NS                                                                              \
-    (30 * MICROSECOND) /* the longest gap between polls that counts as spinning                    \
-                        */
+/* The longest gap between polls that counts as spinning. */
+#define TIGHT_LOOP_NS (30 * MICROSECOND)
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
 #define LONGEST_STANDBY_NS (640 * MICROSECOND)
 #define SCARCE_CPUS 4

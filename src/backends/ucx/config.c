@@ -25,11 +25,18 @@ const struct kvf_option_spec ucx_options[] = {
 static const struct {
     const char *name, *value;
 } defaults[] = {
-    {"RNDV_THRESH", "inf"},          {"MAX_RMA_RAILS", "2"},   {"IB_PCI_RELAXED_ORDERING", "try"},
-    {"PROTO_EMULATION_ENABLE", "n"}, {"TCP_CONN_NB", "y"}, /* or a peer that does not answer would
-                                                              block the worker */
+    {"RNDV_THRESH", "inf"},
+    {"MAX_RMA_RAILS", "2"},
+    {"IB_PCI_RELAXED_ORDERING", "try"},
+    {"PROTO_EMULATION_ENABLE", "n"},
+    /* Or a peer that does not answer would block the worker. */
+    {"TCP_CONN_NB", "y"},
+    /* Soft-RoCE takes UCX's 7 to mean for ever, and a full send queue cannot be cancelled. */
+    {"RC_RETRY_COUNT", "6"},
 #if !KVFERRY_ENABLE_RCACHE
-    {"RCACHE_ENABLE", "n"},          {"GDR_COPY_RCACHE", "n"}, {"ROCM_COPY_RCACHE", "n"},
+    {"RCACHE_ENABLE", "n"},
+    {"GDR_COPY_RCACHE", "n"},
+    {"ROCM_COPY_RCACHE", "n"},
 #endif
 };
 
@@ -43,10 +50,13 @@ struct settings {
 /* A value may hold commas itself, as in TLS=tcp,self: an entry ends where the next KEY= begins. */
 static char *cut_value(char *value)
 {
-    char *next_equals = strchr(value, '=');
-    char *end = next_equals ? memrchr(value, ',', (size_t)(next_equals - value)) : NULL;
-    char *rest = end ? end + 1 : value + strlen(value);
-    for (end = end ? end : rest; end > value && strchr(", ", end[-1]);)
+    char *end = value + strcspn(value, "=");
+    while (*end && end > value && *end != ',')
+        end--;
+    if (*end != ',')
+        end = value + strlen(value);
+    char *rest = *end ? end + 1 : end;
+    while (end > value && strchr(", ", end[-1]))
         end--;
     *end = '\0';
     return rest;

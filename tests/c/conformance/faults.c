@@ -1,0 +1,198 @@
+/* A frozen target keeps a request of small blocks unfinished. Hardware would carry on. */
+#include "conformance/suites.h"
+#include "support/pair.h"
+
+static kvf_xfer *start_against_frozen_target(struct pair *pair, kvf_op op)
+{
+    kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, SMALL);
+    expect_ok(run_xfer(xfer)); /* connects the worker that it was given */
+    pair_refill(pair);
+    target_freeze(&pair->target);
+    expect_ok(kvf_xfer_set_notification(xfer, "never", 5));
+    post_xfer(xfer);
+    assert_int_equal(kvf_xfer_wait(xfer, 0), KVF_IN_PROGRESS);
+    assert_int_equal(kvf_xfer_wait(xfer, 200), KVF_IN_PROGRESS);
+    return xfer;
+}
+
+static void destroy_until_done(kvf_xfer *xfer)
+{
+    kvf_status status;
+    while ((status = kvf_xfer_destroy(xfer)) == KVF_ERR_BUSY) {
+    }
+    expect_ok(status);
+}
+
+static void a_running_request_refuses_to_be_posted_or_changed(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_xfer *xfer = start_against_frozen_target(pair, KVF_READ);
+    expect_error(kvf_xfer_post(xfer), KVF_ERR_ACTIVE, "still running");
+    expect_error(kvf_xfer_set_notification(xfer, "x", 1), KVF_ERR_ACTIVE, "still running");
+    assert_int_equal(describe_xfer(xfer).transfer_ns, 0);
+    target_thaw(&pair->target);
+    expect_ok(kvf_xfer_wait(xfer, PATIENCE_MS));
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
+static void a_cancelled_read_writes_nothing_more(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_xfer *xfer = start_against_frozen_target(pair, KVF_READ);
+    expect_ok(kvf_xfer_cancel(xfer));
+    expect_error(kvf_xfer_test(xfer), KVF_ERR_CANCELED, "READ from peer 'target'");
+    expect_ok(kvf_xfer_destroy(xfer));
+    target_thaw(&pair->target);
+    expect_ok(pair_move(pair, KVF_READ, POOL_BYTES / 2, POOL_BYTES / 2, SMALL));
+    assert_int_equal(count_bytes(pair->memory, POOL_BYTES / 2, OURS), POOL_BYTES / 2);
+    expect_no_message(pair);
+}
+
+static void a_cancelled_write_is_fenced_and_never_overwrites_a_later_one(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    for (size_t block = SMALL; block <= LARGE; block *= LARGE / SMALL) {
+        kvf_xfer *cancelled = start_against_frozen_target(pair, KVF_WRITE);
+        expect_ok(kvf_xfer_cancel(cancelled));
+        assert_false(describe_xfer(cancelled).fenced);
+
+        memset(pair->memory, 7, POOL_BYTES);
+        kvf_xfer *later = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, block);
+        post_xfer(later);
+        pair_idle(pair, 50);
+        target_thaw(&pair->target);
+        expect_ok(kvf_xfer_wait(later, PATIENCE_MS));
+        for (int waited = 0; !describe_xfer(cancelled).fenced; waited += 10) {
+            assert_true(waited < PATIENCE_MS);
+            pair_idle(pair, 10);
+        }
+        expect_no_message(pair);
+        assert_int_equal(count_bytes(pair->target.memory, POOL_BYTES, 7), POOL_BYTES);
+        expect_ok(kvf_xfer_destroy(later));
+        expect_ok(kvf_xfer_destroy(cancelled));
+    }
+}
+
+static void releasing_at_any_moment_leaves_the_buffer_alone(void **state)
+{
+    struct pair *pair = *state;
+    for (int round = 0; round < 8; round++) {
+        kvf_xfer *xfer = pair_xfer(pair, KVF_READ, 0, POOL_BYTES, round % 2 ? LARGE : SMALL);
+        post_xfer(xfer);
+        for (int polls = 0; polls < round * round; polls++)
+            kvf_xfer_test(xfer);
+        destroy_until_done(xfer);
+        memset(pair->memory, 7, POOL_BYTES);
+        expect_ok(pair_move(pair, KVF_WRITE, 0, SMALL, SMALL));
+        pair_idle(pair, 20);
+        assert_int_equal(count_bytes(pair->memory, POOL_BYTES, 7), POOL_BYTES);
+    }
+}
+
+static void a_dead_peer_fails_its_requests_and_can_return_under_its_name(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_xfer *xfer = start_against_frozen_target(pair, KVF_WRITE);
+    target_kill(&pair->target);
+    expect_error(kvf_xfer_wait(xfer, PATIENCE_MS), KVF_ERR_DISCONNECTED, "peer 'target'");
+    assert_false(describe_xfer(xfer).fenced);
+    expect_error(kvf_peer_check(pair->agent, "target", KVF_MEM_DRAM, NULL, 0), KVF_ERR_DISCONNECTED,
+                 "'target'");
+
+    target_stop(&pair->target);
+    pair->target = pair_add_target(pair, "target");
+    expect_error(kvf_xfer_post(xfer), KVF_ERR_NOT_FOUND, "restarted");
+    expect_ok(kvf_xfer_destroy(xfer));
+    expect_ok(kvf_peer_check(pair->agent, "target", KVF_MEM_DRAM, NULL, 0));
+    expect_ok(pair_move(pair, KVF_WRITE, 0, MIB, LARGE));
+    assert_int_equal(count_bytes(pair->target.memory, 2 * MIB, OURS), MIB);
+}
+
+static void use_stall_timeout(struct pair *pair)
+{
+    kvf_agent_destroy(pair->agent);
+    bool emulated = pair->setup->large_route == KVF_ROUTE_DIRECT;
+    pair->agent = setup_agent(pair->setup, "initiator", emulated ? 10000 : 1500);
+    register_block(pair->agent, pair->memory, POOL_BYTES);
+    target_introduce(&pair->target, pair->agent);
+}
+
+static void a_peer_that_died_before_the_first_request_is_an_error(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    use_stall_timeout(pair);
+    target_kill(&pair->target);
+    kvf_status status = pair_move(pair, KVF_READ, 0, LARGE, LARGE);
+    assert_true(status == KVF_ERR_DISCONNECTED || status == KVF_ERR_STALLED);
+    expect_text(kvf_last_error(), "peer 'target'");
+}
+
+static void a_frozen_peer_stalls_alone_and_is_reached_again_later(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    use_stall_timeout(pair);
+    struct pair healthy = *pair;
+    healthy.target = pair_add_target(pair, "healthy");
+    kvf_xfer *xfer = start_against_frozen_target(pair, KVF_WRITE);
+    expect_ok(pair_move(&healthy, KVF_WRITE, 0, MIB, SMALL));
+    target_stop(&healthy.target);
+    expect_error(kvf_xfer_wait(xfer, PATIENCE_MS), KVF_ERR_STALLED, "KVFERRY_STALL_TIMEOUT_MS");
+    assert_false(describe_xfer(xfer).fenced);
+
+    /* The old connection's frames wait at the target while the new one opens. */
+    memset(pair->memory, 7, POOL_BYTES);
+    kvf_xfer *later = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, SMALL);
+    post_xfer(later);
+    target_thaw(&pair->target);
+    expect_ok(kvf_xfer_wait(later, PATIENCE_MS));
+    assert_true(describe_xfer(xfer).fenced);
+    expect_no_message(pair);
+    assert_int_equal(count_bytes(pair->target.memory, POOL_BYTES, 7), POOL_BYTES);
+    expect_ok(kvf_xfer_destroy(later));
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
+static void removing_a_peer_ends_its_requests_for_good(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_xfer *xfer = start_against_frozen_target(pair, KVF_READ);
+    expect_ok(kvf_peer_remove(pair->agent, "target"));
+    expect_error(kvf_xfer_test(xfer), KVF_ERR_NOT_FOUND, "was removed");
+    target_thaw(&pair->target);
+    target_introduce(&pair->target, pair->agent);
+    expect_error(kvf_xfer_post(xfer), KVF_ERR_NOT_FOUND, "was removed");
+    expect_ok(kvf_xfer_destroy(xfer));
+    expect_ok(pair_move(pair, KVF_READ, 0, LARGE, LARGE));
+    assert_int_equal(count_bytes(pair->memory, POOL_BYTES, THEIRS), LARGE);
+}
+
+static void a_request_may_outlive_its_agent(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_xfer *direct = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, LARGE);
+    kvf_xfer *xfer = start_against_frozen_target(pair, KVF_READ);
+    post_xfer(direct);
+    kvf_agent_destroy(pair->agent);
+    pair->agent = NULL;
+    assert_int_not_equal(kvf_xfer_test(direct), KVF_IN_PROGRESS);
+    expect_error(kvf_xfer_test(xfer), KVF_ERR_CLOSED, "closed");
+    expect_error(kvf_xfer_post(xfer), KVF_ERR_CLOSED, "closed");
+    expect_ok(kvf_xfer_destroy(direct));
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
+int test_faults(void)
+{
+    const struct CMUnitTest tests[] = {
+        PAIR_TEST(a_running_request_refuses_to_be_posted_or_changed),
+        PAIR_TEST(a_cancelled_read_writes_nothing_more),
+        PAIR_TEST(a_cancelled_write_is_fenced_and_never_overwrites_a_later_one),
+        PAIR_TEST(releasing_at_any_moment_leaves_the_buffer_alone),
+        PAIR_TEST(a_dead_peer_fails_its_requests_and_can_return_under_its_name),
+        PAIR_TEST(a_peer_that_died_before_the_first_request_is_an_error),
+        PAIR_TEST(a_frozen_peer_stalls_alone_and_is_reached_again_later),
+        PAIR_TEST(removing_a_peer_ends_its_requests_for_good),
+        PAIR_TEST(a_request_may_outlive_its_agent),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,28 @@
+test_deps = [kvferry_dep, dependency('cmocka')]
+test_includes = [internal_includes, include_directories('.')]
+support = static_library(
+  'support', 'support/testing.c', 'support/target.c', 'support/pair.c',
+  include_directories: test_includes,
+  dependencies: test_deps,
+)
+test_program = {'include_directories': test_includes, 'dependencies': test_deps, 'link_with': support}
+
+conformance = executable(
+  'test_conformance',
+  'conformance/main.c',
+  'conformance/transfers.c',
+  'conformance/registration.c',
+  'conformance/notifications.c',
+  'conformance/faults.c',
+  kwargs: test_program,
+)
+setups = ['self', 'shared_memory_no_threads', 'tcp4', 'tcp6', 'tcp_no_threads']
+if ucx_dep.found()
+  setups += ['shared_memory', 'ucx', 'ucx_workers', 'ucx_no_threads']
+endif
+foreach setup : setups
+  test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)
+endforeach
+
+# `make test-rdma` runs this one in its guest.
+executable('test_rdma', 'test_rdma.c', kwargs: test_program)

@@ -1,0 +1,61 @@
+/* cmocka, and what all C tests share. */
+#ifndef KVF_TESTS_TESTING_H
+#define KVF_TESTS_TESTING_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+#include <kvferry/kvferry.h>
+
+#include "base/util.h"
+
+/* Only a hang takes this long, even in an emulator. */
+#define PATIENCE_MS 120000
+
+#define expect_ok(call) check_status(call, KVF_OK, "", __FILE__, __LINE__)
+/* The error's text must contain `naming`. */
+#define expect_error(call, status, naming) check_status(call, status, naming, __FILE__, __LINE__)
+#define expect_text(text, part) check_text(text, part, __FILE__, __LINE__)
+#define require(condition) ((condition) ? (void)0 : give_up(#condition, __FILE__, __LINE__))
+
+void check_status(kvf_status got, kvf_status wanted, const char *naming, const char *file,
+                  int line);
+void check_text(const char *text, const char *part, const char *file, int line);
+_Noreturn void give_up(const char *why, const char *file, int line);
+
+/* A seeded generator: the same state gives the same numbers. */
+uint64_t random_below(uint64_t *state, uint64_t bound);
+void fill_random(void *memory, size_t length, uint64_t seed);
+size_t count_bytes(const void *memory, size_t length, int value);
+void sleep_ms(long milliseconds);
+
+static inline struct kvf_desc block_at(const void *address, size_t length)
+{
+    return (struct kvf_desc){(uintptr_t)address, length, 0};
+}
+
+/* With one backend, and that on loopback. `params` ends with a NULL name, or is NULL. */
+kvf_agent *make_agent(const char *name, const struct kvf_agent_opts *opts, const char *backend,
+                      const struct kvf_param *params);
+void keep_to_loopback(void);
+void introduce(kvf_agent *newcomer, kvf_agent *to);
+void register_block(kvf_agent *agent, const void *address, size_t length);
+
+kvf_xfer *make_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
+                    struct kvf_desc remote);
+void post_xfer(kvf_xfer *xfer);
+kvf_status run_xfer(kvf_xfer *xfer); /* posts and waits */
+struct kvf_xfer_info describe_xfer(kvf_xfer *xfer);
+
+/* What the process writes to stderr in between, until the next capture. */
+void capture_log(void);
+const char *captured_log(void);
+
+#endif

@@ -1,0 +1,105 @@
+/* What only Soft-RoCE's own counters can show. It runs inside the guest of tests/rdma. */
+#include "support/pair.h"
+
+#define COUNTERS "/sys/class/infiniband/rxe0/ports/1/hw_counters/"
+#define MTU 4096
+
+static uint64_t counter(const char *name)
+{
+    char text[128];
+    snprintf(text, sizeof text, COUNTERS "%s", name);
+    sleep_ms(50); /* the kernel caches them for a moment */
+    FILE *file = fopen(text, "re");
+    require(file);
+    bool got = fgets(text, sizeof text, file);
+    fclose(file);
+    require(got);
+    return strtoull(text, NULL, 10);
+}
+
+struct traffic {
+    struct kvf_xfer_info info;
+    uint64_t packets;  /* of every kind, in both directions */
+    uint64_t messages; /* sends that were received; puts and gets are none */
+};
+
+static struct traffic measure(struct pair *pair, kvf_op op, size_t block)
+{
+    expect_ok(pair_move(pair, op, 0, block, block));
+    fill_random(op == KVF_READ ? pair->target.memory : pair->memory, POOL_BYTES, block + op);
+    kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, block);
+    uint64_t packets = counter("rcvd_pkts");
+    uint64_t messages = counter("rdma_recvs");
+    expect_ok(run_xfer(xfer));
+    struct traffic traffic = {describe_xfer(xfer), counter("rcvd_pkts") - packets,
+                              counter("rdma_recvs") - messages};
+    assert_true(memcmp(pair->memory, pair->target.memory, POOL_BYTES) == 0);
+    expect_route(pair, xfer, block);
+    expect_ok(kvf_xfer_destroy(xfer));
+    print_message("%s of %zu blocks of %zu B: %zu operations, %zu packets, %zu sends\n",
+                  op == KVF_READ ? "READ" : "WRITE", POOL_BYTES / block, block,
+                  (size_t)traffic.info.operations, (size_t)traffic.packets,
+                  (size_t)traffic.messages);
+    return traffic;
+}
+
+static void large_blocks_cross_the_device_by_put_and_get(void **state)
+{
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        struct traffic traffic = measure(*state, op, LARGE);
+        assert_int_equal(traffic.info.direct_bytes, POOL_BYTES);
+        assert_int_equal(traffic.info.operations, POOL_BYTES / LARGE);
+        assert_in_range(traffic.packets, POOL_BYTES / MTU, 2 * POOL_BYTES / MTU);
+        assert_in_range(traffic.messages, 0, 16);
+    }
+}
+
+static void small_blocks_cross_it_in_far_fewer_operations_than_blocks(void **state)
+{
+    const size_t blocks = POOL_BYTES / SMALL;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        struct traffic traffic = measure(*state, op, SMALL);
+        assert_int_equal(traffic.info.direct_bytes, 0);
+        assert_in_range(traffic.info.operations, 1, blocks / 100);
+        assert_in_range(traffic.packets, POOL_BYTES / MTU, blocks / 2);
+        assert_in_range(traffic.messages, traffic.info.operations, blocks / 8);
+    }
+}
+
+static void large_blocks_need_nothing_from_the_targets_process(void **state)
+{
+    struct pair *pair = *state;
+    expect_ok(pair_move(pair, KVF_WRITE, 0, LARGE, LARGE));
+    target_freeze(&pair->target);
+    expect_ok(pair_move(pair, KVF_WRITE, 0, MIB, LARGE));
+    expect_ok(pair_move(pair, KVF_READ, MIB, MIB, LARGE));
+    assert_int_equal(count_bytes(pair->target.memory, POOL_BYTES, OURS), MIB);
+    assert_int_equal(count_bytes(pair->memory, POOL_BYTES, THEIRS), MIB);
+}
+
+static void a_death_under_puts_and_gets_is_an_error(void **state)
+{
+    struct pair *pair = *state;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, LARGE);
+        expect_ok(run_xfer(xfer));
+        target_kill(&pair->target);
+        expect_error(run_xfer(xfer), KVF_ERR_DISCONNECTED, "peer 'target'");
+        expect_ok(kvf_xfer_destroy(xfer));
+        target_stop(&pair->target);
+        pair->target = pair_add_target(pair, "target");
+    }
+}
+
+int main(int argc, char **argv)
+{
+    target_serve_if_asked(argc, argv);
+    pair_setup = setup_named("rdma");
+    const struct CMUnitTest tests[] = {
+        PAIR_TEST(large_blocks_cross_the_device_by_put_and_get),
+        PAIR_TEST(small_blocks_cross_it_in_far_fewer_operations_than_blocks),
+        PAIR_TEST(large_blocks_need_nothing_from_the_targets_process),
+        PAIR_TEST(a_death_under_puts_and_gets_is_an_error),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
