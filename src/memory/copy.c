@@ -11,9 +11,8 @@
 
 /* Below this, the partial lines at a block's ends outweigh the whole ones. */
 #define SHORTEST_STREAM 256
-/* The hardware prefetcher takes over within a block, but cannot guess where the next one is. */
-#define PREFETCH_BYTES 512
-#define PREFETCH_SPANS 4
+#define PAGE_BYTES ((size_t)4096)
+#define SCOUT_PAGES 16
 
 AVX2 static inline void copy_line(char *to, const char *from)
 {
@@ -54,31 +53,60 @@ AVX2 static inline void copy_streaming(char *to, const char *from, size_t length
         memcpy(to + at, from + at, length - at);
 }
 
-AVX2 static void gather_avx2(char *to, const struct span *spans, size_t count, bool bypass_cache)
+/* Runs ahead of a copy and touches each page, so that their translations are fetched together.
+ * The hardware prefetcher does the rest, but cannot guess where the next page is. */
+struct scout {
+    const struct span *span, *end;
+    size_t offset;
+};
+
+static inline void scout_next(struct scout *scout)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (i + PREFETCH_SPANS < count) {
-            const struct span *later = &spans[i + PREFETCH_SPANS];
-            for (size_t at = 0; at < min_u64(later->length, PREFETCH_BYTES); at += CACHE_LINE)
-                __builtin_prefetch(later->data + at);
+    if (scout->span == scout->end)
+        return;
+    __builtin_prefetch((const void *)((uintptr_t)scout->span->data + scout->offset));
+    scout->offset += PAGE_BYTES;
+    if (scout->offset >= scout->span->length)
+        *scout = (struct scout){scout->span + 1, scout->end, 0};
+}
+
+AVX2 static inline void copy_spans(char *frame, const struct span *spans, size_t count,
+                                   bool gathering, bool bypass_cache)
+{
+    /* A frame that is one piece of a block is usually followed by the next piece. */
+    struct span guess[1];
+    struct scout scout = {spans, spans + count, 0};
+    if (count == 1 && spans->length >= SCOUT_PAGES * PAGE_BYTES) {
+        *guess = (struct span){spans->data, SIZE_MAX};
+        scout = (struct scout){guess, guess + 1, 0};
+    }
+    for (int i = 0; i < SCOUT_PAGES; i++)
+        scout_next(&scout);
+
+    for (const struct span *span = spans; span < spans + count; span++) {
+        for (size_t at = 0, length; at < span->length; at += length, frame += length) {
+            char *to = gathering ? frame : span->data + at;
+            const char *from = gathering ? span->data + at : frame;
+            length = min_u64(span->length - at, PAGE_BYTES - (uintptr_t)to % CACHE_LINE);
+            scout_next(&scout);
+            if (bypass_cache)
+                copy_streaming(to, from, length);
+            else
+                copy_cached(to, from, length);
         }
-        if (bypass_cache)
-            copy_streaming(to, spans[i].data, spans[i].length);
-        else
-            copy_cached(to, spans[i].data, spans[i].length);
-        to += spans[i].length;
     }
     if (bypass_cache)
         _mm_sfence();
 }
 
-AVX2 static void scatter_avx2(const char *from, const struct span *spans, size_t count)
+AVX2 static void gather_avx2(char *frame, const struct span *spans, size_t count, bool bypass_cache)
 {
-    for (size_t i = 0; i < count; i++) {
-        copy_streaming(spans[i].data, from, spans[i].length);
-        from += spans[i].length;
-    }
-    _mm_sfence();
+    copy_spans(frame, spans, count, true, bypass_cache);
+}
+
+AVX2 static void scatter_avx2(const char *frame, const struct span *spans, size_t count)
+{
+    copy_spans((char *)frame, spans, count, false, true);
 }
 #endif
 

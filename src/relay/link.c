@@ -123,6 +123,7 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
     link->payload_bytes =
         (uint32_t)min_u64(max_u64(traits->payload_bytes, KVF_MIN_PAYLOAD), KVF_MAX_PAYLOAD);
     link->window = (uint32_t)min_u64(max_u64(traits->window, 1), KVF_MAX_WINDOW);
+    link->in_place = traits->in_place;
     link->direct_threshold = traits->direct_threshold ? traits->direct_threshold : UINT64_MAX;
     link->state = LINK_GREETING;
     if (!link->inbound) {

@@ -74,6 +74,7 @@ struct kvf_link {
     struct list node, active_node;
     enum link_state state;
     uint32_t payload_bytes, window;
+    bool in_place;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
 
     bool advanced; /* since the last tick */
@@ -103,6 +104,13 @@ static inline char *link_frame_begin(kvf_link *link, size_t capacity, bool order
 static inline void link_frame_send(kvf_link *link, size_t length)
 {
     link->port->carrier.frame_send(link->channel, length);
+}
+
+/* Between cores that share no cache, as most of a server's do not, handing over cached lines is
+ * five times slower than going through memory. Between the others it is about as fast. */
+static inline void link_gather(const kvf_link *link, char *payload, size_t spans, uint64_t bytes)
+{
+    gather(payload, link->relay->spans, spans, link->in_place && bytes > 16 * KIB);
 }
 
 /* initiator.c and target.c. A `receive` takes one message from the reader. */

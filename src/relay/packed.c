@@ -65,7 +65,7 @@ static size_t encode_message(kvf_link *link, struct job *job, char *message, kvf
         size_t table_end = HEADER_BYTES + header.count * ENTRY_BYTES;
         length = payload_offset(header.count);
         memset(message + table_end, 0, length - table_end);
-        gather(message + length, link->relay->spans, pieces, false);
+        link_gather(link, message + length, pieces, header.value);
         pthread_rwlock_unlock(&local->lock);
         length += header.value;
     } else {

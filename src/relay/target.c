@@ -200,7 +200,7 @@ static bool serve_read(kvf_link *link, const struct header *header, const uint8_
     struct blocks blocks = {0};
     enum rejection why = check_table(link, header, table, &blocks);
     if (!why)
-        gather(frame + payload_offset(0), link->relay->spans, blocks.count, false);
+        link_gather(link, frame + payload_offset(0), blocks.count, header->value);
     pthread_rwlock_unlock(lock);
 
     if (why) {

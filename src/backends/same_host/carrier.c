@@ -55,6 +55,7 @@ static void begin(struct ring_channel *channel, unsigned side)
                                       .size = sizeof(struct kvf_channel_traits),
                                       .payload_bytes = RING_PAYLOAD,
                                       .window = RING_WINDOW,
+.in_place = 1,
                                       .description = "the peer is on this host",
                                   });
 }
