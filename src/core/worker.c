@@ -9,7 +9,7 @@
 #include <sys/timerfd.h>
 
 #define SPIN_NS (100 * MICROSECOND)     /* after work, before the thread sleeps */
-#define IDLE_POLL_NS (10 * MICROSECOND) /* between looks at ports that have no links */
+#define IDLE_POLL_NS (40 * MICROSECOND) /* between looks at ports that have no links */
 #define TICK_NS (50 * MILLISECOND)
 /* The longest gap between polls that counts as spinning. */
 #define TIGHT_LOOP_NS (30 * MICROSECOND)

@@ -7,7 +7,8 @@
 #include "base/list.h"
 #include "sys/listener.h"
 
-#define TCP_PAYLOAD KVF_MAX_PAYLOAD
+/* With its table, just under four of the kernel's 64 KiB packets. Just over costs a tenth. */
+#define TCP_PAYLOAD (240 * KIB)
 #define TCP_WINDOW 32
 #define MOST_STREAMS 16
 #define GREETING_BYTES 24

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-#define WINDOW 32
+#define WINDOW KVF_MAX_WINDOW
 #define MOST_EARLY_BYTES (32 * MIB)
 #define MOST_OPENING_BYTES (64 * KIB)
 /* RDMA keeps a buffer for a round trip; a socket only until there is room. */

@@ -9,7 +9,7 @@
 #include <ucs/sys/string.h>
 #include <unistd.h>
 
-#define TCP_SEGMENT "276K" /* a whole frame, so that it takes one system call */
+#define TCP_SEGMENT "132K" /* a whole frame, so that it takes one system call */
 #define UCX_TCP_SEGMENT (64 * KIB)
 
 const struct kvf_option_spec ucx_options[] = {

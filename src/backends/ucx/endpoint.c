@@ -6,6 +6,8 @@
 #include <stdlib.h>
 
 #define RDMA_PAYLOAD (64 * KIB)
+/* With its table, just under two of the kernel's 64 KiB packets. Just over costs a quarter. */
+#define SOCKET_PAYLOAD (120 * KIB)
 #define UCX_HEADER_ROOM 256
 
 struct ucx_endpoint *endpoint_find(struct ucx_port *port, uint64_t peer_id)
@@ -95,10 +97,10 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
              named->transport_name, named->device_name, endpoint->rdma ? "" : ", without RDMA");
 
     /* A TCP segment longer than the peer's receive buffer would overrun it. */
-    endpoint->payload_bytes = endpoint->rdma ? RDMA_PAYLOAD : KVF_MAX_PAYLOAD;
+    endpoint->payload_bytes = endpoint->rdma ? RDMA_PAYLOAD : SOCKET_PAYLOAD;
     while (tcp && KVF_FRAME_BYTES(endpoint->payload_bytes) + UCX_HEADER_ROOM > card->tcp_segment) {
         if ((endpoint->payload_bytes /= 2) < KVF_MIN_PAYLOAD)
-            return KVF_FAIL(KVF_ERR_BACKEND, "the peer's UCX_TCP_RX_SEG_SIZE must be 5K or more");
+            return KVF_FAIL(KVF_ERR_BACKEND, "the peer's UCX_TCP_RX_SEG_SIZE must be 9K or more");
     }
     struct ucx_backend *backend = endpoint->port->backend;
     if (tcp && !endpoint->rdma && !atomic_exchange(&backend->warned_of_tcp, true) &&

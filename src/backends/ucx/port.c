@@ -30,6 +30,9 @@ static bool port_progress(void *state)
     bool worked = ucp_worker_progress(port->worker) != 0;
     worked |= close_endpoints(port, false);
     worked |= ucx_serve_openings(port);
+    /* While UCX's descriptor is watched, each packet pays for waking the watchers. */
+    if (port->had_events)
+        kvf_port_watch(port->host, &port->events, 0);
     return worked || port->had_events;
 }
 
@@ -39,7 +42,11 @@ static bool port_arm(void *state)
     /* UCX has been seen to miss wake-ups, so a port that has peers sleeps a tick at most. */
     if (!list_is_empty(&port->endpoints))
         kvf_port_request_tick(port->host);
-    return !port_progress(port) && ucp_worker_arm(port->worker) == UCS_OK;
+    if (port_progress(port) || ucp_worker_arm(port->worker) != UCS_OK)
+        return false;
+    if (kvf_port_watch(port->host, &port->events, EPOLLIN) != KVF_OK)
+        kvf_port_request_tick(port->host);
+    return true;
 }
 
 static bool events_ready(struct kvf_watch *watch, uint32_t events)
