@@ -63,7 +63,6 @@ struct kvf_channel_traits {
     uint32_t size;
     uint32_t payload_bytes;    /* the channel takes frames of KVF_FRAME_BYTES(payload_bytes) */
     uint32_t window;           /* data frames to keep in flight */
-    uint32_t in_place;         /* nonzero when the peer reads a frame from where it was written */
     uint64_t direct_threshold; /* blocks of this size and more go to direct_post; 0: none do */
     const char *description;   /* ends up in a request's route_reason */
 };

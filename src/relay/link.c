@@ -42,10 +42,16 @@ bool link_is_ready(const kvf_link *link)
     return link->state == LINK_READY;
 }
 
+void link_set_reader_distant(kvf_link *link, bool distant)
+{
+    link->reader_is_distant = distant;
+}
+
 static void connect_by(kvf_link *link, struct way way)
 {
     link->port = way.port;
     link->state = LINK_CONNECTING;
+    link->reader_is_distant = false;
     link->failure = KVF_OK;
     way.port->link_count++;
     kvf_status status =
@@ -123,7 +129,6 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
     link->payload_bytes =
         (uint32_t)min_u64(max_u64(traits->payload_bytes, KVF_MIN_PAYLOAD), KVF_MAX_PAYLOAD);
     link->window = (uint32_t)min_u64(max_u64(traits->window, 1), KVF_MAX_WINDOW);
-    link->in_place = traits->in_place;
     link->direct_threshold = traits->direct_threshold ? traits->direct_threshold : UINT64_MAX;
     link->state = LINK_GREETING;
     if (!link->inbound) {

@@ -74,7 +74,7 @@ struct kvf_link {
     struct list node, active_node;
     enum link_state state;
     uint32_t payload_bytes, window;
-    bool in_place;
+    bool reader_is_distant;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
 
     bool advanced; /* since the last tick */
@@ -106,11 +106,10 @@ static inline void link_frame_send(kvf_link *link, size_t length)
     link->port->carrier.frame_send(link->channel, length);
 }
 
-/* Between cores that share no cache, as most of a server's do not, handing over cached lines is
- * five times slower than going through memory. Between the others it is about as fast. */
 static inline void link_gather(const kvf_link *link, char *payload, size_t spans, uint64_t bytes)
 {
-    gather(payload, link->relay->spans, spans, link->in_place && bytes > 16 * KIB);
+    gather(payload, link->relay->spans, spans,
+           link->reader_is_distant && bytes > LARGE_FRAME_BYTES);
 }
 
 /* initiator.c and target.c. A `receive` takes one message from the reader. */

@@ -14,6 +14,7 @@
 #include "relay/inbox.h"
 #include "sys/poller.h"
 
+#define LARGE_FRAME_BYTES (16 * KIB)
 #define ROUTE_REASON_BYTES sizeof(((struct kvf_xfer_info *)0)->route_reason)
 
 /* What all the workers of an agent share. */
@@ -132,6 +133,10 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
                      const struct itinerary *itinerary, kvf_link **slot);
 
 bool link_is_ready(const kvf_link *link);
+
+/* For a carrier whose frames are read where they were written. A core that shares no cache with
+ * ours gets large frames five times faster through memory than out of our cache. */
+void link_set_reader_distant(kvf_link *link, bool distant);
 
 /* Sends one frame at most. Returns whether it did any work. The link may be gone afterwards. */
 bool link_progress(kvf_link *link);

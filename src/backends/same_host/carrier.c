@@ -4,6 +4,7 @@
 #include "backends/same_host/segment.h"
 #include "base/error.h"
 #include "base/list.h"
+#include "relay/relay.h"
 #include "sys/identity.h"
 #include "sys/listener.h"
 
@@ -16,6 +17,9 @@
 #include <unistd.h>
 
 #define NAME_FORMAT "kvferry-%016" PRIx64
+/* A line comes from a shared cache in less, and from another die or socket in more. */
+#define NEAR_NS 80
+#define NEAR_SIGHTINGS 4
 
 struct ring_port {
     struct listener listener;
@@ -34,6 +38,8 @@ struct ring_channel {
     struct ring_reader in;
     atomic_uint *our_wishes, *their_wishes;
     bool full, hung_up;
+    bool distance_matters; /* a large frame was sent since it was last measured */
+    unsigned near_sightings;
 };
 
 static socklen_t make_address(uint64_t name, struct sockaddr_un *address)
@@ -51,11 +57,11 @@ static void begin(struct ring_channel *channel, unsigned side)
     channel->our_wishes = &segment->sleepers[side].wishes;
     channel->their_wishes = &segment->sleepers[!side].wishes;
     list_append(&channel->port->channels, &channel->node);
+    link_set_reader_distant(channel->link, true);
     kvf_link_ready(channel->link, &(struct kvf_channel_traits){
                                       .size = sizeof(struct kvf_channel_traits),
                                       .payload_bytes = RING_PAYLOAD,
                                       .window = RING_WINDOW,
-.in_place = 1,
                                       .description = "the peer is on this host",
                                   });
 }
@@ -68,8 +74,24 @@ static void wake_peer(struct ring_channel *channel, unsigned occasion)
         send(channel->socket.fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
+/* Either side may be moved to another core at any time, in a virtual machine without knowing. */
+static void measure_distance(struct ring_channel *channel)
+{
+    uint64_t took_ns = ring_time_news(&channel->in);
+    if (!took_ns)
+        return;
+    channel->distance_matters = false;
+    if (took_ns > NEAR_NS)
+        channel->near_sightings = 0;
+    else if (channel->near_sightings < NEAR_SIGHTINGS)
+        channel->near_sightings++;
+    link_set_reader_distant(channel->link, channel->near_sightings < NEAR_SIGHTINGS);
+}
+
 static bool receive_frame(struct ring_channel *channel)
 {
+    if (channel->distance_matters)
+        measure_distance(channel);
     struct kvf_bytes frame;
     enum ring_state state = ring_peek(&channel->in, &frame);
     if (state == RING_FRAME) {
@@ -189,6 +211,7 @@ static void frame_send(void *state, size_t length)
 {
     struct ring_channel *channel = state;
     ring_commit(&channel->out, length);
+    channel->distance_matters |= length > LARGE_FRAME_BYTES;
     wake_peer(channel, WAKE_FOR_FRAMES);
 }
 

@@ -2,6 +2,8 @@
  * fit before the end starts at the beginning, and leaves SKIP_TO_START behind. */
 #include "backends/same_host/ring.h"
 
+#include "sys/clock.h"
+
 #define SKIP_TO_START UINT32_MAX
 
 static atomic_uint *length_at(struct ring_memory *memory, uint64_t position)
@@ -55,6 +57,22 @@ bool ring_was_drained(const struct ring_writer *ring)
 bool ring_has_frames(const struct ring_reader *ring)
 {
     return atomic_load(&ring->memory->written) != ring->read;
+}
+
+uint64_t ring_time_news(struct ring_reader *ring)
+{
+    if (ring->written != ring->read)
+        return 0;
+    uint64_t before = clock_ns();
+    uint64_t start = clock_ns();
+    /* The address depends on the clock, so that the load cannot begin early. */
+    ring->written = atomic_load(&ring->memory[start >> 63].written);
+    uint64_t took = clock_ns() - start;
+    uint64_t overhead = start - before;
+    /* Where reading the clock takes this long, the difference is noise. */
+    if (ring->written == ring->read || overhead > 100)
+        return 0;
+    return took > overhead ? took - overhead : 1;
 }
 
 enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out)

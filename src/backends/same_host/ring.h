@@ -45,6 +45,9 @@ void ring_commit(struct ring_writer *ring, size_t length);
 bool ring_was_drained(const struct ring_writer *ring); /* since a reservation last failed */
 
 bool ring_has_frames(const struct ring_reader *ring);
+/* Looks for new frames. Returns the nanoseconds that the news took from the writer's cache to ours,
+ * or zero when there was none. */
+uint64_t ring_time_news(struct ring_reader *ring);
 enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out);
 void ring_release(struct ring_reader *ring);
 
