@@ -19,6 +19,15 @@ static uint64_t start_flight(kvf_link *link, struct job *job, uint64_t bytes)
     return tag;
 }
 
+/* The two sides work at the same time only on a request of several frames. */
+static uint64_t payload_for(const kvf_link *link, const struct job *job)
+{
+    uint64_t bytes = link->payload_bytes;
+    while (bytes > 64 * KIB && 8 * bytes > job->plan.bytes)
+        bytes /= 2;
+    return bytes;
+}
+
 /* Fills the table, and for a WRITE the relay's spans. Returns how many spans there are. */
 static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing, char *table,
                                  struct header *header)
@@ -26,7 +35,8 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
     struct span *spans = link->relay->spans;
     const size_t most_entries = entries_for(link->payload_bytes);
     const struct region *current = NULL;
-    uint64_t room = link->payload_bytes;
+    const uint64_t most_bytes = payload_for(link, walk->job);
+    uint64_t room = most_bytes;
     size_t entries = 0;
     size_t pieces = 0;
     for (uint64_t length;
@@ -42,7 +52,7 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
         walk_advance(walk, length);
     }
     header->count = (uint32_t)entries;
-    header->value = link->payload_bytes - room;
+    header->value = most_bytes - room;
     return pieces;
 }
 

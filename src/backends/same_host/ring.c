@@ -5,6 +5,8 @@
 #include "sys/clock.h"
 
 #define SKIP_TO_START UINT32_MAX
+#define SHORT_FRAME_BYTES (32 * KIB)
+#define SHORT_LAP_BYTES (512 * KIB)
 
 static atomic_uint *length_at(struct ring_memory *memory, uint64_t position)
 {
@@ -21,10 +23,19 @@ static size_t bytes_to_end(uint64_t position)
     return RING_BYTES - position % RING_BYTES;
 }
 
+/* Short frames keep to the beginning, so the rest of the ring needs no memory until it is used. */
+static bool may_start_over(struct ring_writer *ring)
+{
+    if (ring->last_length > SHORT_FRAME_BYTES || ring->written % RING_BYTES < SHORT_LAP_BYTES)
+        return false;
+    ring->read = atomic_load(&ring->memory->read);
+    return ring->written - ring->read < SHORT_FRAME_BYTES;
+}
+
 void *ring_reserve(struct ring_writer *ring, size_t capacity)
 {
     uint64_t start = ring->written;
-    if (record_bytes(capacity) > bytes_to_end(start))
+    if (record_bytes(capacity) > bytes_to_end(start) || may_start_over(ring))
         start += bytes_to_end(start);
     uint64_t end = start + record_bytes(capacity);
     if (end - ring->read > RING_BYTES) {
@@ -45,6 +56,7 @@ void ring_commit(struct ring_writer *ring, size_t length)
     atomic_store_explicit(length_at(ring->memory, ring->reserved), (unsigned)length,
                           memory_order_relaxed);
     ring->written = ring->reserved + record_bytes(length);
+    ring->last_length = length;
     /* Pairs with ring_peek(). */
     atomic_store(&ring->memory->written, ring->written);
 }

@@ -10,9 +10,11 @@
 
 #include <stdatomic.h>
 
-#define RING_PAYLOAD (64 * KIB)
-#define RING_WINDOW 16
-#define RING_BYTES (1280 * KIB)
+/* Measured: frames of 64 KiB, or a ring that barely exceeds a core's own cache, each cost a fifth.
+ */
+#define RING_PAYLOAD (256 * KIB)
+#define RING_WINDOW 12
+#define RING_BYTES (4 * MIB)
 
 /* Two lines apart, since processors fetch lines in pairs. */
 struct ring_memory {
@@ -25,6 +27,7 @@ struct ring_writer {
     struct ring_memory *memory;
     uint64_t written, read;
     uint64_t reserved; /* where the frame that is being filled starts */
+    size_t last_length;
 };
 
 struct ring_reader {
