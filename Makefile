@@ -11,7 +11,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo
 WHEEL_UCX = $$($(BIN)/python -c 'import libucx; print(libucx.__path__[0])')
 
-C_FILES := $(shell find $(wildcard cli compat examples include python src tests) -name '*.[ch]')
+C_FILES := $(shell find $(wildcard benchmarks cli compat examples include python src tests) -name '*.[ch]')
 # Folders are listed too, because removing a file changes only its folder.
 PACKAGE_SOURCES := $(wildcard pyproject.toml meson.build meson.options) \
 	$(shell find $(wildcard cli compat include python src) -name __pycache__ -prune -o -print)
@@ -27,7 +27,9 @@ run: $(VENV)/.package
 demo: $(VENV)/.package $(VENV)/.demo
 	$(BIN)/python examples/prefill_decode.py --model "$(MODEL)"
 
-bench: $(VENV)/.package $(PEER)/.installed
+bench: $(VENV)/.package $(PEER)/.installed build/release/.configured
+	$(MESON) compile -C build/release limits
+	build/release/benchmarks/limits
 	$(BIN)/python benchmarks/marks.py --peer $(PEER)/bin/python
 
 test: lint test-c test-python
@@ -65,6 +67,8 @@ format: $(VENV)/.dev
 clean:
 	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
+include $(wildcard make/*.mk)
+
 # Set-up. Each hidden file records that a step succeeded.
 
 $(VENV)/.created $(PEER)/.created:
@@ -93,10 +97,11 @@ $(VERBS_UCX)/.installed: scripts/conda-ucx.sh
 build/lint/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Dpython=true
 build/sanitize/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Db_sanitize=address,undefined
 build/rcache/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Denable_rcache=true
+build/release/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Doptimization=3
 build/rdma/.configured: OPTIONS = -Ducx_path="$(CURDIR)/$(VERBS_UCX)"
 build/rdma/.configured: $(VERBS_UCX)/.installed
 
-$(foreach name,lint sanitize rcache rdma,build/$(name)/.configured): $(VENV)/.dev Makefile
+$(foreach name,lint sanitize rcache release rdma,build/$(name)/.configured): $(VENV)/.dev Makefile
 	scripts/system-packages.sh test
 	rm -rf $(@D)
 	CC=gcc $(MESON) setup $(@D) -Dbuildtype=debugoptimized -Dwerror=true -Dtests=true \

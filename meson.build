@@ -28,14 +28,18 @@ public_includes = include_directories('include')
 subdir('src')
 
 if not get_option('python')
-  install_headers('include/kvferry/kvferry.h', 'include/kvferry/backend.h', subdir: 'kvferry')
+  install_subdir('include/kvferry', install_dir: get_option('includedir'))
   import('pkgconfig').generate(kvferry, description: 'Moves KV caches between processes and hosts')
 endif
 
 subdir('cli')
+subdir('compat/capi')
 if get_option('tests')
+  subdir('benchmarks')
   subdir('examples')
   subdir('tests/c')
+  subdir('tests/exchange')
+  subdir('tests/capi')
 endif
 if get_option('python')
   subdir('python')

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-USER_HEADER = "include/kvferry/kvferry.h"
+USER_HEADERS = ("include/kvferry/kvferry.h", "include/kvferry/exchange.h")
 
 # What each part may include besides its own files. A name ending in a slash is a whole folder.
 BASE = ("include/", "src/base/")
@@ -21,11 +21,12 @@ ALLOWED = {
     "src/metadata/": MEMORY,
     "src/relay/": MEMORY,
     "src/spray/": BASE,
-    "src/core/": (*MEMORY, "src/relay/", "src/metadata/", "src/backends/builtin.h"),
-    "cli/": (USER_HEADER,),
-    "compat/": (USER_HEADER,),
-    "examples/": (USER_HEADER,),
-    "python/": (USER_HEADER,),
+    "src/telemetry/": SYS,
+    "src/core/": (*MEMORY, "src/relay/", "src/metadata/", "src/telemetry/", "src/backends/builtin.h"),
+    "cli/": USER_HEADERS,
+    "compat/": USER_HEADERS,
+    "examples/": USER_HEADERS,
+    "python/": USER_HEADERS,
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 

@@ -50,9 +50,11 @@ library_sources = files(
   'backends/tcp/stream.c',
 )
 
+subdir('metadata/exchange')
+
 version_script = meson.current_source_dir() / 'kvferry.map'
 kvferry = shared_library(
-  'kvferry', library_sources,
+  'kvferry', library_sources, exchange_sources,
   c_args: '-DKVFERRY_VERSION="@0@"'.format(meson.project_version()),
   include_directories: internal_includes,
   dependencies: system_deps,
@@ -87,4 +89,5 @@ if ucx_dep.found()
     install_rpath: ucx_rpath == '' ? '$ORIGIN' : '$ORIGIN:' + ucx_rpath,
   )
 endif
+subdir('metadata/etcd')
 summary('UCX backend', ucx_dep.found(), bool_yn: true)

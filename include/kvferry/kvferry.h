@@ -102,6 +102,10 @@ KVF_API const char *kvf_last_error(void);
 /* Frees an output that a call handed to the caller. NULL is ignored. */
 KVF_API void kvf_free(void *output);
 
+/* Looks one of NIXL's settings up: in the environment, else in its configuration file. The caller
+ * frees *value_out, which is NULL when neither has it. KVF_ERR_INVALID: the file is malformed. */
+KVF_API kvf_status kvf_setting(const char *name, char **value_out);
+
 /* ---- Backends ---- */
 
 /* The strings in these two live as long as the process. */
@@ -138,6 +142,8 @@ enum {
     KVF_AGENT_NO_THREADS = 1U << 0,
     /* Start without backends. The default is UCX where it is installed, and TCP. */
     KVF_AGENT_NO_BACKENDS = 1U << 1,
+    /* Turn telemetry on, unless NIXL_TELEMETRY_ENABLE says no. Settings choose its exporter. */
+    KVF_AGENT_TELEMETRY = 1U << 2,
 };
 
 struct kvf_agent_opts {
@@ -159,6 +165,12 @@ KVF_API kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opt
  * KVF_ERR_BACKEND: an unknown option, a bad value, or the backend cannot start. */
 KVF_API kvf_status kvf_agent_add_backend(kvf_agent *agent, const char *backend,
                                          const struct kvf_param *params, size_t param_count);
+
+/* It lives as long as the agent. */
+KVF_API const char *kvf_agent_name(const kvf_agent *agent);
+
+/* The flags in force: KVF_AGENT_TELEMETRY also follows NIXL_TELEMETRY_ENABLE. */
+KVF_API uint32_t kvf_agent_flags(const kvf_agent *agent);
 
 /* The name of the agent's index-th backend, or NULL past the end. A static string. */
 KVF_API const char *kvf_agent_backend(kvf_agent *agent, size_t index);
@@ -325,6 +337,11 @@ struct kvf_xfer_info {
 };
 
 KVF_API kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info);
+
+/* How long the request should take, and by how much that may be off. It goes by earlier requests
+ * to the same peer, and before the first by what is usual for the route. */
+KVF_API kvf_status kvf_xfer_estimate(kvf_xfer *xfer, uint64_t *duration_ns_out,
+                                     uint64_t *margin_ns_out);
 
 /* ---- Notifications ---- */
 
