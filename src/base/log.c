@@ -13,16 +13,28 @@ static kvf_log_level most_verbose = KVF_LOG_WARN;
 
 static void read_level(void)
 {
-    const char *wanted = getenv("KVFERRY_LOG_LEVEL");
+    const char *variable = "KVFERRY_LOG_LEVEL";
+    const char *wanted = getenv(variable);
+    if (!wanted || !*wanted)
+        wanted = getenv(variable = "NIXL_LOG_LEVEL");
     if (!wanted || !*wanted)
         return;
-    for (size_t level = 0; level < COUNT_OF(level_names); level++) {
-        if (strcasecmp(wanted, level_names[level]) == 0) {
-            most_verbose = (kvf_log_level)level;
+
+    static const struct {
+        const char *name;
+        kvf_log_level level;
+    } spellings[] = {
+        {"FATAL", KVF_LOG_ERROR},  {"ERROR", KVF_LOG_ERROR}, {"WARN", KVF_LOG_WARN},
+        {"WARNING", KVF_LOG_WARN}, {"INFO", KVF_LOG_INFO},   {"DEBUG", KVF_LOG_DEBUG},
+        {"TRACE", KVF_LOG_DEBUG},
+    };
+    for (size_t i = 0; i < COUNT_OF(spellings); i++) {
+        if (strcasecmp(wanted, spellings[i].name) == 0) {
+            most_verbose = spellings[i].level;
             return;
         }
     }
-    fprintf(stderr, "kvferry WARN: KVFERRY_LOG_LEVEL must be ERROR, WARN, INFO or DEBUG\n");
+    fprintf(stderr, "kvferry WARN: %s must be ERROR, WARN, INFO or DEBUG\n", variable);
 }
 
 void kvf_log(kvf_log_level level, const char *format, ...)

@@ -64,21 +64,24 @@ bool parse_boolean(const char *text, bool *value_out)
 
 kvf_status env_number(const char *name, uint64_t highest, uint64_t *value)
 {
-    const char *text = getenv(name);
-    if (!text || !*text)
-        return KVF_OK;
-    uint64_t number;
-    if (!parse_number(text, &number) || number > highest)
-        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a whole number from 0 to %" PRIu64,
-                        name, text, highest);
-    *value = number;
-    return KVF_OK;
+    char *text = NULL;
+    kvf_status status = kvf_setting(name, &text);
+    uint64_t number = *value;
+    if (text && *text && (!parse_number(text, &number) || number > highest))
+        status = KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a whole number from 0 to %" PRIu64,
+                          name, text, highest);
+    else
+        *value = number;
+    free(text);
+    return status;
 }
 
 kvf_status env_boolean(const char *name, bool *value)
 {
-    const char *text = getenv(name);
+    char *text = NULL;
+    kvf_status status = kvf_setting(name, &text);
     if (text && *text && !parse_boolean(text, value))
-        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes 0 or 1", name, text);
-    return KVF_OK;
+        status = KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes yes or no, or 1 or 0", name, text);
+    free(text);
+    return status;
 }

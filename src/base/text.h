@@ -20,7 +20,7 @@ bool word_is(struct word word, const char *text);
 bool parse_number(const char *text, uint64_t *number_out);
 bool parse_boolean(const char *text, bool *value_out);
 
-/* An unset or empty variable leaves the value alone. */
+/* Through kvf_setting(). One that is unset or empty leaves the value alone. */
 kvf_status env_number(const char *name, uint64_t highest, uint64_t *value);
 kvf_status env_boolean(const char *name, bool *value);
 

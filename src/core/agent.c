@@ -75,6 +75,11 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
         status = env_boolean("KVFERRY_SAME_HOST", &agent->same_host);
     if (!status)
         status = random_id(&agent->shared.instance);
+
+    bool telemetry = opts->flags & KVF_AGENT_TELEMETRY;
+    if (!status)
+        status = env_boolean("NIXL_TELEMETRY_ENABLE", &telemetry);
+    agent->flags = (opts->flags & ~KVF_AGENT_TELEMETRY) | (telemetry ? KVF_AGENT_TELEMETRY : 0);
     return status;
 }
 
@@ -108,7 +113,8 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     if (!status)
         status = sized_read(&opts, sizeof opts, user_opts);
     if (!status)
-        status = check_flags(opts.flags, KVF_AGENT_NO_THREADS | KVF_AGENT_NO_BACKENDS);
+        status = check_flags(opts.flags,
+                             KVF_AGENT_NO_THREADS | KVF_AGENT_NO_BACKENDS | KVF_AGENT_TELEMETRY);
     if (status)
         return status;
 
@@ -137,6 +143,16 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     }
     *agent_out = agent;
     return KVF_OK;
+}
+
+const char *kvf_agent_name(const kvf_agent *agent)
+{
+    return agent ? agent->shared.name : NULL;
+}
+
+uint32_t kvf_agent_flags(const kvf_agent *agent)
+{
+    return agent ? agent->flags : 0;
 }
 
 static bool is_lingering(kvf_agent *agent)

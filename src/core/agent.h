@@ -29,6 +29,7 @@ struct kvf_agent {
     atomic_bool closed;
     pid_t pid;
     uint64_t host;
+    uint32_t flags;
     bool threaded, same_host;
 
     /* Held to add a backend, register, deregister, export and close. */

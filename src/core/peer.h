@@ -3,6 +3,11 @@
 
 #include "core/agent.h"
 
+/* A running average of what requests have taken. Written under the worker's lock. */
+struct pace {
+    atomic_uint_least64_t mean, deviation;
+};
+
 /* One worker's way to one peer. Its link and `retired` are under the worker's lock. */
 struct lane {
     struct peer *peer;
@@ -11,6 +16,7 @@ struct lane {
     struct port_addresses addresses;
     kvf_link *link;
     bool retired;
+    struct pace latency_ns, picoseconds_per_byte;
 };
 
 struct peer {
@@ -51,6 +57,8 @@ kvf_status peer_pick_backend(const kvf_agent *agent, const struct peer *peer,
  * The caller drops the lane's peer. */
 kvf_status agent_hold_first_lane(kvf_agent *agent, const char *peer, const char *backends,
                                  struct lane **lane_out);
+/* NULL, or why the lane cannot use shared memory. */
+const char *lane_why_not_shared(const struct lane *lane);
 /* Under the worker's lock. Afterwards the lane has a link. */
 kvf_status lane_connect(struct lane *lane);
 

@@ -42,7 +42,7 @@ kvf_status agent_hold_first_lane(kvf_agent *agent, const char *name, const char 
     return KVF_OK;
 }
 
-static const char *why_not_shared(const struct lane *lane)
+const char *lane_why_not_shared(const struct lane *lane)
 {
     if (!lane->peer->on_this_host)
         return "the peer is on another host";
@@ -65,7 +65,7 @@ kvf_status lane_connect(struct lane *lane)
     struct itinerary itinerary = {.why_not_shared = NULL};
     if (!lane->peer->is_self) {
         kvf_port *ports = lane->worker->ports;
-        itinerary.why_not_shared = why_not_shared(lane);
+        itinerary.why_not_shared = lane_why_not_shared(lane);
         itinerary.first = (struct way){&ports[PORT_NETWORK], lane->addresses.network};
         if (!itinerary.why_not_shared) {
             itinerary.fallback = itinerary.first;

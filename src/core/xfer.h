@@ -15,6 +15,7 @@ struct kvf_xfer {
     struct lane *lane;
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t start_ns, post_ns, end_ns;
+    bool was_connected; /* when it was posted */
     char *message;
     char short_message[64];
     struct submission submission;
@@ -36,6 +37,9 @@ static inline struct region_map *xfer_regions(const kvf_xfer *xfer, enum side si
 
 /* Checks the plan again, if regions have gone since it last was. Narrows *backends. */
 kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends);
+
+/* Under the worker's lock, for a request that has succeeded. */
+void xfer_learn_pace(const kvf_xfer *xfer);
 
 void xfer_free(kvf_xfer *xfer);
 

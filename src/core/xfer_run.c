@@ -17,6 +17,8 @@ static void finish(struct job *job)
     struct inbox *inbox = &xfer->agent->shared.inbox;
     atomic_uint *state = &xfer->state;
     xfer->end_ns = clock_ns();
+    if (job->status == KVF_OK && xfer->was_connected)
+        xfer_learn_pace(xfer);
     /* The owner may free the request from here on. */
     if (atomic_exchange(state, STATE_OF(job->status)) & STATE_WAITERS)
         futex_wake(state);
@@ -26,6 +28,7 @@ static void finish(struct job *job)
 static void start(struct submission *submission)
 {
     kvf_xfer *xfer = CONTAINER_OF(submission, kvf_xfer, submission);
+    xfer->was_connected = xfer->lane->link && link_is_ready(xfer->lane->link);
     kvf_status status = lane_connect(xfer->lane);
     if (status)
         job_refuse(&xfer->job, status);

@@ -1,0 +1,218 @@
+/* Settings, from the environment or from NIXL's configuration file. */
+#include "base/error.h"
+#include "base/toml.h"
+#include "base/util.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define LONGEST_FILE MIB
+#define UTF8_MARK "\xEF\xBB\xBF"
+
+enum kind {
+    TEXT,
+    BOOLEAN,
+    NUMBER,
+    PORT,
+    ENVIRONMENT_ONLY
+};
+
+/* The file's values are checked here, where the line is still known. */
+static const struct known {
+    const char *name;
+    enum kind kind;
+} known[] = {
+    {"KVFERRY_LOG_LEVEL", ENVIRONMENT_ONLY},
+    {"KVFERRY_PLUGIN_DIR", ENVIRONMENT_ONLY},
+    {"KVFERRY_SAME_HOST", BOOLEAN},
+    {"KVFERRY_STALL_TIMEOUT_MS", NUMBER},
+    {"NIXL_CONFIG_FILE", ENVIRONMENT_ONLY},
+    {"NIXL_DEBUG_LOGGING", ENVIRONMENT_ONLY},
+    {"NIXL_ETCD_ENDPOINTS", TEXT},
+    {"NIXL_ETCD_NAMESPACE", TEXT},
+    {"NIXL_LOG_LEVEL", ENVIRONMENT_ONLY},
+    {"NIXL_TCPSTORE_ENDPOINT", TEXT},
+    {"NIXL_TCPSTORE_OP_TIMEOUT_MS", NUMBER},
+    {"NIXL_TCPSTORE_TIMEOUT_MS", NUMBER},
+    {"NIXL_TELEMETRY_BUFFER_SIZE", NUMBER},
+    {"NIXL_TELEMETRY_DIR", TEXT},
+    {"NIXL_TELEMETRY_ENABLE", BOOLEAN},
+    {"NIXL_TELEMETRY_ENABLED_METRICS", TEXT},
+    {"NIXL_TELEMETRY_EXPORTER", TEXT},
+    {"NIXL_TELEMETRY_HISTOGRAM_BUCKETS_US", TEXT},
+    {"NIXL_TELEMETRY_MP_STALE_TTL", NUMBER},
+    {"NIXL_TELEMETRY_MULTIPROC_DIR", TEXT},
+    {"NIXL_TELEMETRY_PROMETHEUS_LOCAL", BOOLEAN},
+    {"NIXL_TELEMETRY_PROMETHEUS_PORT", PORT},
+    {"NIXL_TELEMETRY_RANK_ENV", TEXT},
+    {"NIXL_TELEMETRY_RUN_INTERVAL", NUMBER},
+    {"NIXL_UCX_WARNING_TIMEOUT", NUMBER},
+};
+
+struct lookup {
+    const char *name;
+    char path[PATH_MAX];
+    bool warn;
+    unsigned known_lines[COUNT_OF(known)];
+    char *value;
+};
+
+static bool find_file(char path[PATH_MAX])
+{
+    const char *named = secure_getenv("NIXL_CONFIG_FILE");
+    if (named && *named)
+        return snprintf(path, PATH_MAX, "%s", named) > 0;
+    const char *home = secure_getenv("HOME");
+    if (home && snprintf(path, PATH_MAX, "%s/.nixl.cfg", home) > 0 && access(path, F_OK) == 0)
+        return true;
+    return snprintf(path, PATH_MAX, "/etc/nixl.cfg") > 0 && access(path, F_OK) == 0;
+}
+
+static kvf_status read_text(int fd, char **text_out)
+{
+    struct stat file;
+    if (fstat(fd, &file) || !(S_ISREG(file.st_mode) || S_ISCHR(file.st_mode)))
+        return KVF_FAIL(KVF_ERR_INVALID, "it is not a regular file");
+    if ((size_t)file.st_size > LONGEST_FILE)
+        return KVF_FAIL(KVF_ERR_LIMIT, "it has over %zu bytes", LONGEST_FILE);
+    char *text = *text_out = calloc((size_t)file.st_size + 1, 1);
+    if (!text)
+        return FAIL_NO_MEMORY("it");
+    ssize_t length = read(fd, text, (size_t)file.st_size);
+    if (length < 0)
+        return KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno));
+    if (strlen(text) != (size_t)length)
+        return KVF_FAIL(KVF_ERR_INVALID, "it holds zero bytes, as UTF-16 does; save it as UTF-8");
+    return KVF_OK;
+}
+
+/* TOML also writes whole numbers as +1_000, 0x3E8, 0o1750 and 0b1111101000. */
+static bool parse_toml_number(const char *text, uint64_t *number_out)
+{
+    char digits[80];
+    size_t length = 0;
+    for (text += *text == '+'; *text && length < sizeof digits - 1; text++) {
+        if (*text != '_')
+            digits[length++] = *text;
+    }
+    digits[length] = '\0';
+    static const char prefixes[] = "box";
+    const char *prefix = length > 2 && *digits == '0' ? strchr(prefixes, digits[1]) : NULL;
+    if (!prefix)
+        return !*text && parse_number(digits, number_out);
+    char *end;
+    errno = 0;
+    *number_out = strtoull(digits + 2, &end, (int[]){2, 8, 16}[prefix - prefixes]);
+    return !*text && !*end && !errno && digits[2] != '-';
+}
+
+static kvf_status check_value(const struct known *setting, struct writer *value)
+{
+    const char *text = (const char *)value->data;
+    bool yes;
+    if (setting->kind == BOOLEAN && !parse_boolean(text, &yes))
+        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes true or false", setting->name, text);
+    if (setting->kind != NUMBER && setting->kind != PORT)
+        return KVF_OK;
+
+    uint64_t number;
+    if (!parse_toml_number(text, &number) || (setting->kind == PORT && number > UINT16_MAX))
+        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes %s", setting->name, text,
+                        setting->kind == PORT ? "a port, up to 65535" : "a whole number");
+    char decimal[24];
+    value->length = 0;
+    write_raw(value, decimal,
+              (size_t)snprintf(decimal, sizeof decimal, "%llu", (unsigned long long)number) + 1);
+    return value->failed ? FAIL_NO_MEMORY("a setting") : KVF_OK;
+}
+
+static kvf_status ignore(const struct lookup *lookup, const struct toml *entry, const char *why)
+{
+    if (lookup->warn)
+        kvf_log(KVF_LOG_WARN, "%s, line %u: ignoring %.*s, which %s", lookup->path,
+                entry->entry_line, entry->key.length, entry->key.text, why);
+    return KVF_OK;
+}
+
+static kvf_status take_entry(struct lookup *lookup, struct toml *entry)
+{
+    size_t index = 0;
+    while (index < COUNT_OF(known) && !word_is(entry->key, known[index].name))
+        index++;
+    if (index == COUNT_OF(known))
+        return ignore(lookup, entry, "is no setting that kvferry reads");
+    if (entry->table.length)
+        return ignore(lookup, entry, "counts only above the first [table]");
+    if (known[index].kind == ENVIRONMENT_ONLY)
+        return ignore(lookup, entry, "can be set only in the environment");
+
+    entry->line = entry->entry_line;
+    if (lookup->known_lines[index])
+        return KVF_FAIL(KVF_ERR_INVALID, "%s was already set on line %u", known[index].name,
+                        lookup->known_lines[index]);
+    lookup->known_lines[index] = entry->entry_line;
+    kvf_status status = check_value(&known[index], &entry->value);
+    if (status || strcmp(known[index].name, lookup->name) != 0)
+        return status;
+    lookup->value = strdup((const char *)entry->value.data);
+    return lookup->value ? KVF_OK : FAIL_NO_MEMORY("a setting");
+}
+
+static kvf_status search_text(struct lookup *lookup, const char *text)
+{
+    bool marked = strncmp(text, UTF8_MARK, strlen(UTF8_MARK)) == 0;
+    struct toml toml = {.at = text + (marked ? strlen(UTF8_MARK) : 0), .line = 1};
+    kvf_status status;
+    while ((status = toml_next(&toml)) == KVF_OK) {
+        unsigned line = toml.line;
+        if ((status = take_entry(lookup, &toml)))
+            break;
+        toml.line = line;
+    }
+    free(toml.value.data);
+    if (status == KVF_IN_PROGRESS)
+        return KVF_OK;
+    return KVF_FAIL(status, "%s, line %u: %s", lookup->path, toml.line, kvf_last_error());
+}
+
+static kvf_status search_file(struct lookup *lookup)
+{
+    static atomic_bool warned;
+    lookup->warn = !atomic_exchange(&warned, true);
+    char *text = NULL;
+    int fd = open(lookup->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    kvf_status status =
+        fd < 0 ? KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno)) : read_text(fd, &text);
+    if (status)
+        kvf_set_error("cannot read the settings in %s: %s", lookup->path, kvf_last_error());
+    else
+        status = search_text(lookup, text);
+    if (fd >= 0)
+        close(fd);
+    free(text);
+    return status;
+}
+
+kvf_status kvf_setting(const char *name, char **value_out)
+{
+    if (!name || !value_out)
+        return KVF_FAIL(KVF_ERR_INVALID, "name or value_out is NULL");
+    struct lookup lookup = {.name = name};
+    const char *variable = getenv(name);
+    kvf_status status = KVF_OK;
+    if (variable && !(lookup.value = strdup(variable)))
+        status = FAIL_NO_MEMORY("a setting");
+    if (!variable && find_file(lookup.path))
+        status = search_file(&lookup);
+    if (status)
+        free(lookup.value);
+    else
+        *value_out = lookup.value;
+    return status;
+}
