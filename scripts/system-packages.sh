@@ -26,6 +26,8 @@ for job in "$@"; do
         need gcc have cc
         need libc6-dev has_header stdio.h
         need pkg-config have pkg-config
+        need libcurl4-openssl-dev pkg-config --exists libcurl
+        need libjansson-dev pkg-config --exists jansson
         ;;
     test)
         need gcc have gcc

@@ -1,9 +1,36 @@
+/* Which UCX was loaded, the devices that it drives, and the RDMA cards that it does not. */
 #include "backends/ucx/ucx.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
+#include <glob.h>
+#include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <uct/api/uct.h>
+
+#define RDMA_CARDS "/sys/class/infiniband"
+
+static char library_description[PATH_MAX + 64];
+
+static void describe_library(void)
+{
+    /* The string lies in libucp for certain. A function's address might be that of a stub. */
+    const char *version = ucp_get_version_string();
+    Dl_info library;
+    char path[PATH_MAX];
+    bool found = dladdr(version, &library) && realpath(library.dli_fname, path);
+    snprintf(library_description, sizeof library_description, "%s (%s)", version,
+             found ? path : "path unknown");
+}
+
+const char *ucx_describe_library(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, describe_library);
+    return library_description;
+}
 
 static void list_domain(uct_component_h component, const char *name, struct writer *lines)
 {
@@ -29,38 +56,117 @@ static void list_domain(uct_component_h component, const char *name, struct writ
     uct_md_close(domain);
 }
 
-static void list_component(uct_component_h component, struct writer *lines)
+struct survey {
+    const char *domain; /* the only one to open, or NULL for all */
+    bool has_verbs, found_domain;
+    struct writer lines;
+};
+
+static void survey_component(uct_component_h component, struct survey *survey)
 {
-    uct_component_attr_t about = {.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT};
-    if (uct_component_query(component, &about) != UCS_OK || !about.md_resource_count)
+    uct_component_attr_t about = {.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME |
+                                                UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT};
+    if (uct_component_query(component, &about) != UCS_OK)
+        return;
+    survey->has_verbs |= strcmp(about.name, "ib") == 0;
+    if (!about.md_resource_count)
         return;
     about.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
     about.md_resources = calloc(about.md_resource_count, sizeof *about.md_resources);
-    lines->failed |= !about.md_resources;
+    survey->lines.failed |= !about.md_resources;
     if (about.md_resources && uct_component_query(component, &about) == UCS_OK) {
-        for (unsigned i = 0; i < about.md_resource_count; i++)
-            list_domain(component, about.md_resources[i].md_name, lines);
+        for (unsigned i = 0; i < about.md_resource_count; i++) {
+            const char *name = about.md_resources[i].md_name;
+            if (survey->domain && strcmp(name, survey->domain) != 0)
+                continue;
+            survey->found_domain = true;
+            list_domain(component, name, &survey->lines);
+        }
     }
     free(about.md_resources);
 }
 
-kvf_status ucx_list_devices(char **text_out)
+static ucs_status_t take_survey(struct survey *survey)
 {
     uct_component_h *components;
     unsigned count;
     ucs_status_t result = uct_query_components(&components, &count);
     if (result != UCS_OK)
-        return FAIL_UCX(result, "list its components");
-    struct writer lines = {0};
+        return result;
     for (unsigned i = 0; i < count; i++)
-        list_component(components[i], &lines);
+        survey_component(components[i], survey);
     uct_release_component_list(components);
-    return writer_take_text(&lines, text_out);
+    return UCS_OK;
+}
+
+static bool has_active_port(const char *card)
+{
+    char pattern[PATH_MAX];
+    snprintf(pattern, sizeof pattern, RDMA_CARDS "/%s/ports/*/state", card);
+    glob_t states = {0};
+    bool active = false;
+    bool listed = glob(pattern, 0, NULL, &states) == 0;
+    for (size_t i = 0; listed && !active && i < states.gl_pathc; i++) {
+        FILE *file = fopen(states.gl_pathv[i], "re");
+        if (!file)
+            continue;
+        char state[32];
+        active = fgets(state, sizeof state, file) && strstr(state, "ACTIVE");
+        fclose(file);
+    }
+    globfree(&states);
+    return active;
+}
+
+/* UCX names a card's memory domain after the card. */
+static const char *why_undriven(const char *card)
+{
+    struct survey survey = {.domain = card};
+    bool surveyed = take_survey(&survey) == UCS_OK && !survey.lines.failed;
+    free(survey.lines.data);
+    if (!surveyed || survey.lines.length)
+        return NULL;
+    if (!survey.has_verbs)
+        return "it has no verbs module, or cannot load it. Install kvferry's release wheel, or "
+               "choose a UCX with verbs in KVFERRY_UCX";
+    if (!survey.found_domain)
+        return "its libibverbs has no provider for the card, or /dev/infiniband is not accessible";
+    return "it finds no transport on the card. Check `ulimit -l`; iWARP is not supported";
+}
+
+static void check_cards(void)
+{
+    glob_t cards = {0};
+    bool listed = glob(RDMA_CARDS "/*", 0, NULL, &cards) == 0;
+    for (size_t i = 0; listed && i < cards.gl_pathc; i++) {
+        const char *card = cards.gl_pathv[i] + strlen(RDMA_CARDS "/");
+        const char *why = has_active_port(card) ? why_undriven(card) : NULL;
+        if (why)
+            kvf_log(KVF_LOG_WARN, "UCX %s cannot drive the RDMA card %s: %s",
+                    ucx_describe_library(), card, why);
+    }
+    globfree(&cards);
+}
+
+void ucx_warn_of_undriven_cards(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, check_cards);
+}
+
+kvf_status ucx_list_devices(char **text_out)
+{
+    ucx_warn_of_undriven_cards();
+    struct survey survey = {.domain = NULL};
+    ucs_status_t result = take_survey(&survey);
+    if (result != UCS_OK)
+        return FAIL_UCX(result, "list its components");
+    return writer_take_text(&survey.lines, text_out);
 }
 
 bool host_has_rdma_device(void)
 {
-    DIR *directory = opendir("/sys/class/infiniband");
+    DIR *directory = opendir(RDMA_CARDS);
     if (!directory)
         return false;
     const struct dirent *entry;

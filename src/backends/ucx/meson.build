@@ -1,6 +1,6 @@
 ucx_feature = get_option('ucx')
 ucx_prefix = get_option('ucx_path')
-ucx_rpath = ucx_prefix == '' ? '' : ucx_prefix / 'lib'
+ucx_rpath = ''
 
 # The wheel runs with the libucx package that pip installs beside it.
 if ucx_prefix == '' and get_option('python') and ucx_feature.allowed()
@@ -13,15 +13,30 @@ endif
 
 if ucx_prefix == '' or ucx_feature.disabled()
   ucx_dep = dependency('ucx', version: '>=1.19', required: ucx_feature)
+elif ucx_prefix == 'system'
+  ucx_dep = dependency('ucx', version: '>=1.19')
 else
+  if not fs.is_absolute(ucx_prefix) or not fs.is_file(ucx_prefix / 'include/ucp/api/ucp.h')
+    error('ucx_path must be "system", or an absolute path with include/ucp/api/ucp.h under it:',
+          ucx_prefix)
+  endif
+  ucx_library_dir = ucx_prefix / (fs.exists(ucx_prefix / 'lib64/libucp.so') ? 'lib64' : 'lib')
   ucx_libraries = []
   foreach name : ['ucp', 'uct', 'ucs']
-    ucx_libraries += cc.find_library(name, dirs: ucx_prefix / 'lib', static: false)
+    ucx_libraries += cc.find_library(name, dirs: ucx_library_dir, static: false)
   endforeach
   ucx_dep = declare_dependency(
     compile_args: ['-isystem', ucx_prefix / 'include'],
     dependencies: ucx_libraries,
   )
+  if ucx_rpath == ''
+    ucx_rpath = ucx_library_dir
+  endif
+endif
+
+# Or the installed backend would run with another UCX than pkg-config found, or with none.
+if ucx_dep.found() and ucx_dep.type_name() == 'pkgconfig'
+  ucx_rpath = ucx_dep.get_variable('libdir', default_value: '')
 endif
 
 if ucx_dep.found()
