@@ -1,49 +1,13 @@
 """NIXL's Python interface, on kvferry. The names are NIXL's, spelling included."""
 
-from kvferry.nixl._agent import nixl_agent
-from kvferry.nixl._config import DEFAULT_COMM_PORT, nixl_agent_config, nixl_thread_sync_t
-from kvferry.nixl._descriptors import nixlRegDList, nixlXferDList
-from kvferry.nixl._enums import nixl_mem_t, nixl_xfer_op_t
-from kvferry.nixl._errors import (
-    nixlBackendError,
-    nixlCancelledError,
-    nixlInvalidParamError,
-    nixlMismatchError,
-    nixlNotAllowedError,
-    nixlNoTelemetryError,
-    nixlNotFoundError,
-    nixlNotPostedError,
-    nixlNotSupportedError,
-    nixlRemoteDisconnectError,
-    nixlRepostActiveError,
-    nixlUnknownError,
-)
-from kvferry.nixl._handles import nixl_backend_handle, nixl_prepped_dlist_handle, nixl_xfer_handle
-from kvferry.nixl._telemetry import nixlXferTelemetry
+# ruff: noqa: F403, I001
+from kvferry.nixl import _api as _api
+from kvferry.nixl import _bindings as _bindings
+from kvferry.nixl import _utils as _utils
+from kvferry.nixl import logging as logging
+from kvferry.nixl._bindings import *
+from kvferry.nixl._utils import *
+from kvferry.nixl.logging import *
 
-__all__ = [
-    "DEFAULT_COMM_PORT",
-    "nixlBackendError",
-    "nixlCancelledError",
-    "nixlInvalidParamError",
-    "nixlMismatchError",
-    "nixlNoTelemetryError",
-    "nixlNotAllowedError",
-    "nixlNotFoundError",
-    "nixlNotPostedError",
-    "nixlNotSupportedError",
-    "nixlRegDList",
-    "nixlRemoteDisconnectError",
-    "nixlRepostActiveError",
-    "nixlUnknownError",
-    "nixlXferDList",
-    "nixlXferTelemetry",
-    "nixl_agent",
-    "nixl_agent_config",
-    "nixl_backend_handle",
-    "nixl_mem_t",
-    "nixl_prepped_dlist_handle",
-    "nixl_thread_sync_t",
-    "nixl_xfer_handle",
-    "nixl_xfer_op_t",
-]
+# Last, because its nixl_thread_sync_t takes the place of the low-level one.
+from kvferry.nixl._api import *  # type: ignore[assignment]

@@ -1,7 +1,6 @@
 """NIXL's agent. Clients pass arguments by keyword, so their names are NIXL's too."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -29,13 +28,12 @@ from kvferry.nixl._inbox import Inbox
 from kvferry.nixl._inputs import DescList, UnusableDescriptors, mem_type_named, tensors_in, to_list
 from kvferry.nixl._serialization import deserialize, serialize
 from kvferry.nixl._telemetry import nixlXferTelemetry, telemetry_enabled, telemetry_of
+from kvferry.nixl.logging import logger
 
 Text: TypeAlias = str | bytes
 
 _LOCAL_SIDE = ("", "NIXL_INIT_AGENT", b"", b"NIXL_INIT_AGENT")
 _EXCHANGE = "a metadata listener or store; pass get_agent_metadata() to add_remote_agent()"
-
-logger = logging.getLogger("kvferry.nixl")
 
 
 class nixl_agent:
