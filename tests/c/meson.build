@@ -1,7 +1,7 @@
-test_deps = [kvferry_dep, dependency('cmocka')]
+test_deps = [kvferry_dep, dependency('cmocka'), dependency('dl')]
 test_includes = [internal_includes, include_directories('.')]
 support = static_library(
-  'support', 'support/testing.c', 'support/target.c', 'support/pair.c',
+  'support', 'support/testing.c', 'support/target.c', 'support/pair.c', 'support/neighbours.c',
   include_directories: test_includes,
   dependencies: test_deps,
 )
@@ -23,6 +23,15 @@ endif
 foreach setup : setups
   test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)
 endforeach
+
+if ucx_dep.found()
+  ucx_options = executable(
+    'test_ucx_options', 'test_ucx_options.c',
+    c_args: '-DKVFERRY_ENABLE_RCACHE=@0@'.format(get_option('enable_rcache').to_int()),
+    kwargs: test_program,
+  )
+  test('ucx_options', ucx_options, suite: 'ucx_options', depends: plugins, timeout: 600)
+endif
 
 # `make test-rdma` runs this one in its guest.
 executable('test_rdma', 'test_rdma.c', kwargs: test_program)

@@ -7,6 +7,15 @@
 
 #define OLDEST_MINOR 19
 
+#if !KVFERRY_ENABLE_RCACHE
+/* Merely loading UCX calls this, to patch mmap() and its kin whether or not a cache will listen.
+ * Ours comes first in the plugin's lookup order, so UCX installs hooks only once one is wanted. */
+KVF_API void ucm_mmap_init(void);
+void ucm_mmap_init(void)
+{
+}
+#endif
+
 static kvf_status probe(const char **version_out)
 {
     unsigned major;

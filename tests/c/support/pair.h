@@ -8,9 +8,6 @@
 #define SMALL 512
 #define LARGE (64 * KIB)
 
-#define OURS 1 /* what the pools hold at first */
-#define THEIRS 2
-
 struct pair {
     const struct setup *setup;
     kvf_agent *agent;

@@ -19,6 +19,12 @@
 /* Only a hang takes this long, even in an emulator. */
 #define PATIENCE_MS 120000
 
+#define OURS 1 /* what the pools hold at first */
+#define THEIRS 2
+
+/* A list of parameters for make_agent(). */
+#define PARAMS(...) ((const struct kvf_param[]){__VA_ARGS__, {NULL, NULL}})
+
 #define expect_ok(call) check_status(call, KVF_OK, "", __FILE__, __LINE__)
 /* The error's text must contain `naming`. */
 #define expect_error(call, status, naming) check_status(call, status, naming, __FILE__, __LINE__)
