@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a job needs, if any are missing.
-# Usage: system-packages.sh build|test|guest...
+# Usage: system-packages.sh build|test|namespaces|guest...
 source "$(dirname "$0")/common.sh"
 
 missing=()
@@ -31,7 +31,13 @@ for job in "$@"; do
         ;;
     test)
         need gcc have gcc
+        need git have git
         need libcmocka-dev pkg-config --exists cmocka
+        ;;
+    namespaces)
+        need iproute2 have ip
+        need util-linux have unshare
+        need mount have mount
         ;;
     guest)
         need qemu-system-x86 have qemu-system-x86_64
@@ -40,7 +46,7 @@ for job in "$@"; do
         need cpio have cpio
         need iproute2 have rdma
         ;;
-    *) die "unknown job '$job'; the jobs are build, test and guest" ;;
+    *) die "unknown job '$job'; the jobs are build, test, namespaces and guest" ;;
     esac
 done
 
