@@ -51,6 +51,7 @@ void agent_drop(kvf_agent *agent)
         peer_drop(agent->self);
     for (unsigned i = 0; i < agent->backend_count; i++)
         backend_free(agent->backends[i]);
+    telemetry_free(agent->telemetry);
     close_fd(&agent->epoll_fd);
     inbox_destroy(&agent->shared.inbox);
     region_map_destroy(&agent->shared.regions);
@@ -137,6 +138,8 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
         status = peer_new_self(agent, &agent->self);
     if (!status && !(opts.flags & KVF_AGENT_NO_BACKENDS))
         status = add_default_backends(agent);
+    if (!status && (agent->flags & KVF_AGENT_TELEMETRY))
+        status = telemetry_open(name, &agent->telemetry);
     if (status) {
         kvf_agent_destroy(agent);
         return status;
@@ -182,6 +185,7 @@ void kvf_agent_close(kvf_agent *agent)
         agent_deregister_all(agent);
         for (unsigned i = 0; i < agent->backend_count; i++)
             backend_close(agent->backends[i]);
+        telemetry_close(agent->telemetry);
         inbox_wake(&agent->shared.inbox);
     }
     pthread_mutex_unlock(&agent->setup_lock);

@@ -5,6 +5,7 @@
 
 #include "core/worker.h"
 #include "metadata/blob.h"
+#include "telemetry/telemetry.h"
 
 #include <sys/types.h>
 
@@ -31,6 +32,7 @@ struct kvf_agent {
     uint64_t host;
     uint32_t flags;
     bool threaded, same_host;
+    struct telemetry *telemetry; /* NULL without an exporter */
 
     /* Held to add a backend, register, deregister, export and close. */
     pthread_mutex_t setup_lock;
@@ -58,6 +60,12 @@ kvf_status agent_lock_setup(kvf_agent *agent); /* fails, unlocked, when it is cl
 bool agent_is_inherited(const kvf_agent *agent);
 void agent_hold(kvf_agent *agent);
 void agent_drop(kvf_agent *agent);
+
+/* Passes on the result of a public call, after counting it if it is an error. */
+static inline kvf_status agent_result(const kvf_agent *agent, kvf_status status)
+{
+    return agent ? telemetry_count_error(agent->telemetry, status) : status;
+}
 
 /* backend.c */
 kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,

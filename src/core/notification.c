@@ -63,11 +63,11 @@ kvf_status kvf_notification_send(kvf_agent *agent, const char *peer, const void 
     kvf_status status = check_notification(message, length);
     if (!status)
         status = agent_hold_first_lane(agent, peer, backends, &lane);
-    if (status)
-        return status;
-    status = queue(lane, message, length);
-    peer_drop(lane->peer);
-    return status;
+    if (!status) {
+        status = queue(lane, message, length);
+        peer_drop(lane->peer);
+    }
+    return agent_result(agent, status);
 }
 
 static void sleep_for_arrival(kvf_agent *agent, unsigned seen, uint64_t deadline_ns)

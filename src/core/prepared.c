@@ -140,7 +140,7 @@ static kvf_status prepare(kvf_agent *agent, const char *peer, kvf_mem_type type,
         status = index_runs(list);
     if (status) {
         kvf_list_destroy(list);
-        return status;
+        return agent_result(agent, status);
     }
     *list_out = list;
     return KVF_OK;

@@ -148,6 +148,15 @@ static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct
     return KVF_OK;
 }
 
+static void count_bytes(kvf_agent *agent, enum event event, const struct kvf_desc *descs,
+                        size_t count)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += descs[i].length;
+    telemetry_count(agent->telemetry, event, bytes);
+}
+
 kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *regions,
                                size_t count, const struct kvf_register_opts *user_opts)
 {
@@ -160,8 +169,10 @@ kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type, const struct
     if (status)
         return status;
     status = register_all(agent, type, regions, count, opts.backends);
+    if (!status)
+        count_bytes(agent, EVENT_MEMORY_REGISTERED, regions, count);
     pthread_mutex_unlock(&agent->setup_lock);
-    return status;
+    return agent_result(agent, status);
 }
 
 /* Takes one registration from each region that it lists in `found`. */
@@ -239,8 +250,10 @@ kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
     for (size_t i = 0; status && i < found_count; i++)
         found[i]->registrations++;
     free(found);
+    if (!status)
+        count_bytes(agent, EVENT_MEMORY_DEREGISTERED, regions, count);
     pthread_mutex_unlock(&agent->setup_lock);
-    return status;
+    return agent_result(agent, status);
 }
 
 void agent_deregister_all(kvf_agent *agent)

@@ -15,6 +15,7 @@ struct kvf_xfer {
     struct lane *lane;
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t start_ns, post_ns, end_ns;
+    atomic_uint milestones;
     bool was_connected; /* when it was posted */
     char *message;
     char short_message[64];

@@ -67,6 +67,7 @@ static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t bac
     if (!status)
         status = peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &backend);
     if (status) {
+        agent_result(xfer->agent, status);
         xfer_free(xfer);
         return status;
     }
@@ -187,7 +188,7 @@ kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_
     struct draft draft;
     kvf_status status = begin_draft(local->agent, remote->peer, op, count, opts, &draft);
     if (status)
-        return status;
+        return agent_result(local->agent, status);
 
     kvf_xfer *xfer = draft.xfer;
     xfer->job.plan.type[LOCAL] = local->type;
@@ -215,13 +216,13 @@ kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
     if (!status)
         status = agent_hold_peer(agent, peer_name, &peer);
     if (status)
-        return status;
+        return agent_result(agent, status);
     struct draft draft;
     status = begin_draft(agent, peer, op, count, opts, &draft);
     uint32_t backends = peer->backends;
     peer_drop(peer);
     if (status)
-        return status;
+        return agent_result(agent, status);
 
     struct plan *plan = &draft.xfer->job.plan;
     plan->type[LOCAL] = local_type;

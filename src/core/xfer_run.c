@@ -11,6 +11,30 @@
 #define WAIT_SPIN_NS (100 * MICROSECOND)
 #define DRAIN_PATIENCE_MS 2000
 
+static uint64_t transfer_ns(const kvf_xfer *xfer)
+{
+    return max_u64(xfer->end_ns - xfer->start_ns, xfer->post_ns);
+}
+
+/* Called when the post returns and when the request ends. Either may come first. */
+static void count_when_complete(kvf_xfer *xfer)
+{
+    struct telemetry *telemetry = xfer->agent->telemetry;
+    const struct job *job = &xfer->job;
+    if (!telemetry || atomic_fetch_add(&xfer->milestones, 1) % 2 == 0 ||
+        telemetry_count_error(telemetry, job->status))
+        return;
+    telemetry_count_request(telemetry, &(struct finished_request){
+                                           .op = job->op,
+                                           .route = job->route,
+                                           .peer = xfer->peer->shared.name,
+                                           .bytes = job->plan.bytes,
+                                           .direct_bytes = job->direct_bytes,
+                                           .post_ns = xfer->post_ns,
+                                           .transfer_ns = transfer_ns(xfer),
+                                       });
+}
+
 static void finish(struct job *job)
 {
     kvf_xfer *xfer = CONTAINER_OF(job, kvf_xfer, job);
@@ -19,6 +43,7 @@ static void finish(struct job *job)
     xfer->end_ns = clock_ns();
     if (job->status == KVF_OK && xfer->was_connected)
         xfer_learn_pace(xfer);
+    count_when_complete(xfer);
     /* The owner may free the request from here on. */
     if (atomic_exchange(state, STATE_OF(job->status)) & STATE_WAITERS)
         futex_wake(state);
@@ -47,7 +72,7 @@ static kvf_status report(kvf_xfer *xfer)
         kvf_set_error("%s", status == KVF_ERR_NOT_POSTED ? "the request has not been posted"
                                                          : xfer->job.error);
     pthread_mutex_unlock(&xfer->lock);
-    return status;
+    return status == KVF_ERR_NOT_POSTED ? agent_result(xfer->agent, status) : status;
 }
 
 static kvf_status lock_idle(kvf_xfer *xfer)
@@ -58,8 +83,8 @@ static kvf_status lock_idle(kvf_xfer *xfer)
     if (xfer_status(xfer) != KVF_IN_PROGRESS)
         return KVF_OK;
     pthread_mutex_unlock(&xfer->lock);
-    return KVF_FAIL(KVF_ERR_ACTIVE, "the request to peer '%s' is still running",
-                    xfer->peer->shared.name);
+    kvf_set_error("the request to peer '%s' is still running", xfer->peer->shared.name);
+    return agent_result(xfer->agent, KVF_ERR_ACTIVE);
 }
 
 kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length)
@@ -105,6 +130,7 @@ kvf_status kvf_xfer_post(kvf_xfer *xfer)
                       job->plan.bytes <= INLINE_BYTES ? &lane->link : NULL);
     }
     xfer->post_ns = clock_ns() - xfer->start_ns;
+    count_when_complete(xfer);
     pthread_mutex_unlock(&xfer->lock);
     return report(xfer);
 }
@@ -207,7 +233,7 @@ kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
     if (xfer->start_ns && xfer_status(xfer) != KVF_IN_PROGRESS) {
         ours.start_ns = xfer->start_ns;
         ours.post_ns = xfer->post_ns;
-        ours.transfer_ns = max_u64(xfer->end_ns - xfer->start_ns, xfer->post_ns);
+        ours.transfer_ns = transfer_ns(xfer);
         ours.operations = job->operations;
         ours.direct_bytes = job->direct_bytes;
         ours.route = job->route;

@@ -1,0 +1,185 @@
+#include "telemetry/endpoint.h"
+
+#include "base/error.h"
+#include "sys/clock.h"
+#include "sys/identity.h"
+#include "sys/poller.h"
+#include "sys/thread.h"
+#include "telemetry/files.h"
+#include "telemetry/ledger.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define RETRY_MS 500
+
+void endpoint_init(struct endpoint *endpoint)
+{
+    endpoint->directory = endpoint->lock_file = endpoint->listener = endpoint->stop_event = -1;
+    for (size_t i = 0; i < MOST_SCRAPES; i++)
+        endpoint->scrapes[i].fd = -1;
+}
+
+/* Everyone can write where it lies, so it must be our own. */
+static kvf_status open_default_directory(struct endpoint *endpoint, struct telemetry_config *config)
+{
+    snprintf(config->directory, sizeof config->directory, "%s/kvferry-metrics-%u-%" PRIx64 "-%u",
+             access("/dev/shm", W_OK) == 0 ? "/dev/shm" : "/tmp", geteuid(), network_id(),
+             config->port);
+    kvf_status status = directory_open(config->directory, 0700, &endpoint->directory);
+    struct stat found;
+    if (!status && (lstat(config->directory, &found) || !S_ISDIR(found.st_mode) ||
+                    found.st_uid != geteuid() || (found.st_mode & 077)))
+        status = KVF_FAIL(KVF_ERR_BACKEND, "cannot use %s for telemetry: it is not ours alone",
+                          config->directory);
+    return status;
+}
+
+kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_config *config)
+{
+    endpoint->config = config;
+    kvf_status status = *config->directory
+                            ? directory_open(config->directory, 0700, &endpoint->directory)
+                            : open_default_directory(endpoint, config);
+    if (status)
+        return status;
+    char name[64];
+    snprintf(name, sizeof name, "kvferry-port-%" PRIx64 "-%u.lock", network_id(), config->port);
+    endpoint->lock_file =
+        openat(endpoint->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (endpoint->lock_file < 0)
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot write telemetry in %s", config->directory);
+
+    /* Reading sweeps out the files of dead agents, which nothing else does if nobody scrapes. */
+    struct ledger_views views;
+    status = ledgers_read(endpoint->directory, config->stale_ns, &views);
+    ledgers_release(&views);
+    return status;
+}
+
+static int listen_at(const void *address, socklen_t length)
+{
+    const int yes = 1;
+    const int no = 0;
+    int fd = socket(((const struct sockaddr *)address)->sa_family,
+                    SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return -1;
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
+    if (bind(fd, address, length) == 0 && listen(fd, 64) == 0)
+        return fd;
+    int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
+static void try_to_serve(struct endpoint *endpoint)
+{
+    const struct telemetry_config *config = endpoint->config;
+    if (flock(endpoint->lock_file, LOCK_EX | LOCK_NB))
+        return;
+    struct sockaddr_in6 both = {.sin6_family = AF_INET6, .sin6_port = htons(config->port)};
+    struct sockaddr_in v4 = {
+        .sin_family = AF_INET,
+        .sin_port = htons(config->port),
+        .sin_addr = {htonl(config->loopback_only ? INADDR_LOOPBACK : INADDR_ANY)}};
+    if (!config->loopback_only)
+        endpoint->listener = listen_at(&both, sizeof both);
+    if (endpoint->listener < 0)
+        endpoint->listener = listen_at(&v4, sizeof v4);
+    if (endpoint->listener >= 0 || endpoint->warned)
+        return;
+    endpoint->warned = true;
+    kvf_log(KVF_LOG_WARN,
+            "cannot serve metrics on port %u, and will keep trying: %s. "
+            "NIXL_TELEMETRY_PROMETHEUS_PORT chooses another",
+            config->port, errno_text(errno));
+}
+
+/* The oldest makes way, so that silent clients cannot keep a scraper out. */
+static bool accept_scrape(struct endpoint *endpoint)
+{
+    int fd = accept4(endpoint->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0)
+        return errno == EAGAIN || errno == ECONNABORTED;
+    struct scrape *slot = endpoint->scrapes;
+    for (struct scrape *other = slot; slot->fd >= 0 && other < endpoint->scrapes + MOST_SCRAPES;
+         other++) {
+        if (other->fd < 0 || other->deadline_ns < slot->deadline_ns)
+            slot = other;
+    }
+    scrape_end(slot);
+    scrape_begin(slot, fd);
+    return true;
+}
+
+static void *run(void *argument)
+{
+    struct endpoint *endpoint = argument;
+    for (bool accepting = true;;) {
+        struct pollfd fds[2 + MOST_SCRAPES] = {
+            {.fd = endpoint->stop_event, .events = POLLIN},
+            {.fd = accepting ? endpoint->listener : -1, .events = POLLIN}};
+        bool timed = fds[1].fd < 0;
+        for (size_t i = 0; i < MOST_SCRAPES; i++) {
+            const struct scrape *scrape = &endpoint->scrapes[i];
+            fds[2 + i] = (struct pollfd){scrape->fd, scrape->response ? POLLOUT : POLLIN, 0};
+            timed |= scrape->fd >= 0;
+        }
+        poll(fds, 2 + MOST_SCRAPES, timed ? RETRY_MS : -1);
+        if (fds[0].revents)
+            return NULL;
+
+        for (size_t i = 0; i < MOST_SCRAPES; i++) {
+            struct scrape *scrape = &endpoint->scrapes[i];
+            if (clock_ns() >= scrape->deadline_ns ||
+                (fds[2 + i].revents &&
+                 !scrape_advance(scrape, endpoint->directory, endpoint->config->stale_ns)))
+                scrape_end(scrape);
+        }
+        accepting = !fds[1].revents || accept_scrape(endpoint);
+        if (endpoint->listener < 0)
+            try_to_serve(endpoint);
+    }
+}
+
+kvf_status endpoint_start(struct endpoint *endpoint)
+{
+    kvf_status status = event_open(&endpoint->stop_event);
+    if (status)
+        return status;
+    try_to_serve(endpoint);
+    status = thread_start("kvferry-metrics", run, endpoint, &endpoint->thread);
+    endpoint->has_thread = !status;
+    return status;
+}
+
+void endpoint_abandon(struct endpoint *endpoint)
+{
+    endpoint->has_thread = false;
+    for (size_t i = 0; i < MOST_SCRAPES; i++)
+        close_fd(&endpoint->scrapes[i].fd);
+    close_fd(&endpoint->listener); /* before the lock, so that our successor can bind */
+    close_fd(&endpoint->lock_file);
+    close_fd(&endpoint->stop_event);
+    close_fd(&endpoint->directory);
+}
+
+void endpoint_close(struct endpoint *endpoint)
+{
+    if (endpoint->has_thread) {
+        event_raise(endpoint->stop_event);
+        pthread_join(endpoint->thread, NULL);
+    }
+    for (size_t i = 0; i < MOST_SCRAPES; i++)
+        scrape_end(&endpoint->scrapes[i]);
+    endpoint_abandon(endpoint);
+}

@@ -1,0 +1,31 @@
+/* The Prometheus port. Of the agents that share a directory, the one that holds its lock file
+ * serves them all, and another takes over when that one goes. */
+#ifndef KVF_TELEMETRY_ENDPOINT_H
+#define KVF_TELEMETRY_ENDPOINT_H
+
+#include "telemetry/config.h"
+#include "telemetry/scrape.h"
+
+#include <pthread.h>
+
+#define MOST_SCRAPES 16
+
+struct endpoint {
+    const struct telemetry_config *config;
+    int directory, lock_file, listener, stop_event;
+    bool has_thread, warned;
+    pthread_t thread;
+    struct scrape scrapes[MOST_SCRAPES];
+};
+
+void endpoint_init(struct endpoint *endpoint);
+
+/* Chooses the directory where the configuration has none. */
+kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_config *config);
+kvf_status endpoint_start(struct endpoint *endpoint);
+void endpoint_close(struct endpoint *endpoint);
+
+/* For a forked child, which would otherwise keep the port and the lock without serving. */
+void endpoint_abandon(struct endpoint *endpoint);
+
+#endif

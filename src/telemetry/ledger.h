@@ -1,0 +1,68 @@
+/* An agent's totals, in a mapped file that whichever process serves the port can read. The file
+ * is locked for as long as the agent lives. */
+#ifndef KVF_TELEMETRY_LEDGER_H
+#define KVF_TELEMETRY_LEDGER_H
+
+#include "telemetry/config.h"
+
+#include <stdatomic.h>
+
+#define LEDGER_PEERS 256 /* the last stands for all that came too late */
+#define LEDGER_ROUTES 8
+#define NAME_BYTES (KVF_MAX_NAME_BYTES + 1)
+
+typedef atomic_uint_least64_t tally;
+
+/* Never changes once the file has its name. */
+struct ledger_head {
+    uint64_t magic;
+    uint64_t pid, instance;
+    uint32_t enabled, labels_process, bound_count;
+    char host[NAME_BYTES], agent[NAME_BYTES], rank[32];
+    struct bound bounds[MOST_BOUNDS];
+};
+
+struct ledger_peer {
+    char name[NAME_BYTES];
+    tally bytes[LEDGER_ROUTES][2]; /* by kvf_route and kvf_op */
+};
+
+struct ledger_page {
+    struct ledger_head head;
+    tally updated_ns;
+    tally totals[EVENTS], latest[EVENTS];
+    tally buckets[2][MOST_BOUNDS + 1]; /* of EVENT_XFER_TIME and EVENT_POST_TIME */
+    tally peer_count;                  /* publishes their names */
+    struct ledger_peer peers[LEDGER_PEERS];
+};
+
+/* The writer's side. One thread at a time. */
+struct ledger {
+    struct ledger_page *page; /* NULL while closed */
+    int fd;
+    size_t last_peer;
+};
+
+kvf_status ledger_open(struct ledger *ledger, int directory, const struct telemetry_config *config,
+                       const char *agent_name);
+void ledger_add(struct ledger *ledger, enum event event, uint64_t value);
+void ledger_add_peer_bytes(struct ledger *ledger, const char *peer, kvf_route route, kvf_op op,
+                           uint64_t bytes);
+void ledger_close(struct ledger *ledger);
+
+/* The reader's side. */
+struct ledger_view {
+    const struct ledger_page *page;
+    bool alive;
+};
+
+struct ledger_views {
+    struct ledger_view *items;
+    size_t count;
+};
+
+/* Maps the directory's ledgers, oldest first, and deletes those that have been dead too long. */
+kvf_status ledgers_read(int directory, uint64_t stale_ns, struct ledger_views *views);
+void ledgers_release(struct ledger_views *views);
+
+#endif

@@ -1,0 +1,160 @@
+#include "telemetry/telemetry.h"
+
+#include "base/error.h"
+#include "base/list.h"
+#include "sys/clock.h"
+#include "sys/poller.h"
+#include "telemetry/endpoint.h"
+#include "telemetry/ledger.h"
+#include "telemetry/ring_file.h"
+
+#include <stdlib.h>
+
+struct telemetry {
+    struct list node;
+    pthread_mutex_t lock; /* of the ring and the ledger */
+    struct telemetry_config config;
+    struct ring_file ring;
+    struct ledger ledger;
+    struct endpoint endpoint;
+};
+
+static pthread_mutex_t exporters_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list exporters = {&exporters, &exporters};
+
+static void lock_exporters(void)
+{
+    pthread_mutex_lock(&exporters_lock);
+}
+
+static void unlock_exporters(void)
+{
+    pthread_mutex_unlock(&exporters_lock);
+}
+
+static void abandon_in_child(void)
+{
+    for (struct list *node; (node = list_pop(&exporters));) {
+        struct telemetry *telemetry = CONTAINER_OF(node, struct telemetry, node);
+        pthread_mutex_init(&telemetry->lock, NULL);
+        telemetry->ring.memory = NULL;
+        telemetry->ledger.page = NULL;
+        close_fd(&telemetry->ledger.fd);
+        endpoint_abandon(&telemetry->endpoint);
+    }
+    unlock_exporters();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_exporters, unlock_exporters, abandon_in_child);
+}
+
+static kvf_status start_exporter(struct telemetry *telemetry, const char *agent_name)
+{
+    struct telemetry_config *config = &telemetry->config;
+    if (config->exporter == EXPORTER_RING_FILE)
+        return ring_file_open(&telemetry->ring, config, agent_name);
+    kvf_status status = endpoint_open_directory(&telemetry->endpoint, config);
+    if (!status)
+        status = ledger_open(&telemetry->ledger, telemetry->endpoint.directory, config, agent_name);
+    return status ? status : endpoint_start(&telemetry->endpoint);
+}
+
+kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_out)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    struct telemetry_config config;
+    kvf_status status = telemetry_config_read(&config);
+    if (status || config.exporter == EXPORTER_NONE)
+        return status;
+
+    struct telemetry *telemetry = calloc(1, sizeof *telemetry);
+    if (!telemetry)
+        return FAIL_NO_MEMORY("telemetry");
+    pthread_mutex_init(&telemetry->lock, NULL);
+    telemetry->config = config;
+    telemetry->ledger.fd = -1;
+    endpoint_init(&telemetry->endpoint);
+
+    pthread_once(&once, watch_forks);
+    lock_exporters();
+    list_append(&exporters, &telemetry->node);
+    status = start_exporter(telemetry, agent_name);
+    unlock_exporters();
+    if (status) {
+        telemetry_close(telemetry);
+        telemetry_free(telemetry);
+        return status;
+    }
+    *telemetry_out = telemetry;
+    return KVF_OK;
+}
+
+void telemetry_close(struct telemetry *telemetry)
+{
+    if (!telemetry)
+        return;
+    lock_exporters();
+    list_remove(&telemetry->node);
+    endpoint_close(&telemetry->endpoint);
+    pthread_mutex_lock(&telemetry->lock);
+    ring_file_close(&telemetry->ring);
+    ledger_close(&telemetry->ledger);
+    pthread_mutex_unlock(&telemetry->lock);
+    unlock_exporters();
+}
+
+void telemetry_free(struct telemetry *telemetry)
+{
+    if (telemetry)
+        pthread_mutex_destroy(&telemetry->lock);
+    free(telemetry);
+}
+
+static void add(struct telemetry *telemetry, enum event event, uint64_t value)
+{
+    if (!(telemetry->config.enabled & 1U << event))
+        return;
+    if (telemetry->ring.memory)
+        ring_file_add(&telemetry->ring, event, value);
+    if (telemetry->ledger.page)
+        ledger_add(&telemetry->ledger, event, value);
+}
+
+void telemetry_count(struct telemetry *telemetry, enum event event, uint64_t value)
+{
+    if (!telemetry)
+        return;
+    pthread_mutex_lock(&telemetry->lock);
+    add(telemetry, event, value);
+    pthread_mutex_unlock(&telemetry->lock);
+}
+
+/* Never zero, because dashboards divide by it. */
+static uint64_t to_microseconds(uint64_t ns)
+{
+    return max_u64((ns + MICROSECOND / 2) / MICROSECOND, 1);
+}
+
+void telemetry_count_request(struct telemetry *telemetry, const struct finished_request *request)
+{
+    if (!telemetry)
+        return;
+    bool sent = request->op == KVF_WRITE;
+    pthread_mutex_lock(&telemetry->lock);
+    add(telemetry, EVENT_POST_TIME, to_microseconds(request->post_ns));
+    add(telemetry, EVENT_XFER_TIME, to_microseconds(request->transfer_ns));
+    add(telemetry, sent ? EVENT_TX_BYTES : EVENT_RX_BYTES, request->bytes);
+    add(telemetry, sent ? EVENT_TX_REQUESTS : EVENT_RX_REQUESTS, 1);
+    if (telemetry->ledger.page) {
+        /* A direct request's small blocks still go in frames. */
+        kvf_route framed = request->route == KVF_ROUTE_DIRECT ? KVF_ROUTE_RELAY : request->route;
+        ledger_add_peer_bytes(&telemetry->ledger, request->peer, framed, request->op,
+                              request->bytes - request->direct_bytes);
+        if (request->direct_bytes)
+            ledger_add_peer_bytes(&telemetry->ledger, request->peer, KVF_ROUTE_DIRECT, request->op,
+                                  request->direct_bytes);
+    }
+    pthread_mutex_unlock(&telemetry->lock);
+}
