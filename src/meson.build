@@ -88,7 +88,7 @@ subdir('backends/ucx')
 plugins = []
 if ucx_dep.found()
   plugins += shared_library(
-    'kvferry_plugin_ucx', ucx_sources, 'base/codec.c', 'base/text.c', 'sys/identity.c',
+    'kvferry_ucx', ucx_sources, 'base/codec.c', 'base/text.c', 'sys/identity.c',
     c_args: [
       '-DKVFERRY_ENABLE_RCACHE=@0@'.format(get_option('enable_rcache').to_int()),
       '-Dasm=__asm__',  # UCX's headers use the GNU keyword
@@ -99,6 +99,14 @@ if ucx_dep.found()
     install: true,
     install_dir: library_dir,
     install_rpath: ucx_rpath == '' ? '$ORIGIN' : '$ORIGIN:' + ucx_rpath,
+  )
+  plugins += shared_library(
+    'kvferry_plugin_ucx', 'backends/ucx/loader.c',
+    dependencies: [kvferry_dep, system_deps],
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: library_dir,
+    install_rpath: '$ORIGIN',
   )
 endif
 subdir('metadata/etcd')

@@ -9,6 +9,7 @@
  *  - `backends` is a comma-separated list of backend names, best first. NULL or "" means all of
  *    the agent's, UCX first.
  *  - A negative timeout means no limit.
+ *  - In a forked child, the parent's handles give KVF_ERR_CLOSED, and may be destroyed.
  */
 #ifndef KVFERRY_KVFERRY_H
 #define KVFERRY_KVFERRY_H
@@ -197,9 +198,9 @@ struct kvf_register_opts {
     const char *backends;
 };
 
-/* Lets requests, ours and our peers', use the memory, which must stay mapped until it is
- * deregistered. Regions may overlap or repeat; each repeat needs its own deregistration. All or
- * nothing. */
+/* Lets requests, ours and our peers', use the memory, which must stay mapped, with one protection
+ * throughout, until it is deregistered. Regions may overlap or repeat; each repeat needs its own
+ * deregistration. All or nothing. */
 KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,
                                        const struct kvf_desc *regions, size_t count,
                                        const struct kvf_register_opts *opts);
@@ -302,7 +303,7 @@ KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
 
 /* KVF_IN_PROGRESS, KVF_OK once every byte is at its destination, or the error that ended the
  * request. The result stays until the next post. An ended request no longer touches its local
- * memory. Neither this nor posting allocates, once the peer is connected. */
+ * memory. Neither this nor posting allocates for the request. */
 KVF_API kvf_status kvf_xfer_test(kvf_xfer *xfer);
 
 /* As kvf_xfer_test(), but KVF_IN_PROGRESS only after the timeout. */

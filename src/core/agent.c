@@ -7,35 +7,51 @@
 #include "sys/identity.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #define DEFAULT_STALL_MS 30000
 #define LONGEST_STALL_MS (NEVER / 2 / MILLISECOND)
 #define LINGER_NS SECOND
 
-kvf_status agent_check_open(const kvf_agent *agent)
+unsigned process_forks;
+
+static void count_fork(void)
+{
+    process_forks++;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, count_fork);
+}
+
+kvf_status agent_check_ours(const kvf_agent *agent)
 {
     if (!agent)
         return FAIL_NULL(agent);
-    if (atomic_load(&agent->closed))
-        return KVF_FAIL(KVF_ERR_CLOSED, "agent '%s' has been closed", agent->shared.name);
+    if (agent_is_inherited(agent))
+        return KVF_FAIL(KVF_ERR_CLOSED, "agent '%s' belongs to the process that forked this one",
+                        agent->shared.name);
     return KVF_OK;
+}
+
+kvf_status agent_check_open(const kvf_agent *agent)
+{
+    kvf_status status = agent_check_ours(agent);
+    if (!status && atomic_load(&agent->closed))
+        return KVF_FAIL(KVF_ERR_CLOSED, "agent '%s' has been closed", agent->shared.name);
+    return status;
 }
 
 kvf_status agent_lock_setup(kvf_agent *agent)
 {
-    if (!agent)
-        return FAIL_NULL(agent);
+    kvf_status status = agent_check_ours(agent);
+    if (status)
+        return status;
     pthread_mutex_lock(&agent->setup_lock);
-    kvf_status status = agent_check_open(agent);
+    status = agent_check_open(agent);
     if (status)
         pthread_mutex_unlock(&agent->setup_lock);
     return status;
-}
-
-bool agent_is_inherited(const kvf_agent *agent)
-{
-    return agent->pid != getpid();
 }
 
 void agent_hold(kvf_agent *agent)
@@ -124,7 +140,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
         return FAIL_NO_MEMORY("an agent");
     memcpy(agent->shared.name, name, strlen(name) + 1);
     agent->references = 1;
-    agent->pid = getpid();
+    agent->forks = process_forks;
     agent->epoll_fd = -1;
     pthread_mutex_init(&agent->setup_lock, NULL);
     pthread_mutex_init(&agent->peers_lock, NULL);

@@ -7,8 +7,6 @@
 #include "metadata/blob.h"
 #include "telemetry/telemetry.h"
 
-#include <sys/types.h>
-
 struct backend {
     const struct backend_type *type;
     unsigned index;
@@ -28,7 +26,7 @@ struct kvf_agent {
     struct relay_agent shared;
     atomic_uint references; /* the handle, lists and requests */
     atomic_bool closed;
-    pid_t pid;
+    unsigned forks; /* process_forks when it was made */
     uint64_t host;
     uint32_t flags;
     bool threaded, same_host;
@@ -57,7 +55,12 @@ struct backend_choice {
 kvf_status agent_check_open(const kvf_agent *agent);
 kvf_status agent_lock_setup(kvf_agent *agent); /* fails, unlocked, when it is closed */
 /* A forked child has none of the threads, and shares the descriptors with its parent. */
-bool agent_is_inherited(const kvf_agent *agent);
+extern unsigned process_forks;
+static inline bool agent_is_inherited(const kvf_agent *agent)
+{
+    return agent->forks != process_forks;
+}
+kvf_status agent_check_ours(const kvf_agent *agent);
 void agent_hold(kvf_agent *agent);
 void agent_drop(kvf_agent *agent);
 

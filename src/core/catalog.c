@@ -117,7 +117,7 @@ static kvf_status open_plugin(const char *path, const struct kvf_backend_ops **o
     const struct kvf_backend_ops *(*describe)(void);
     memcpy(&describe, &symbol, sizeof describe);
     *ops_out = describe();
-    return KVF_OK;
+    return *ops_out ? KVF_OK : KVF_ERR_BACKEND; /* the plugin has said why */
 }
 
 static kvf_status load(struct entry *entry)

@@ -107,6 +107,8 @@ static kvf_status merge_regions(struct peer *peer, struct import *import)
     pthread_rwlock_wrlock(&map->lock);
     kvf_status status = region_map_reserve(map, import->region_count);
     for (size_t i = 0; !status && i < import->region_count; i++) {
+        if (import->regions[i]->read_only)
+            atomic_store(&peer->had_read_only_region, true);
         if (merge_region(map, import->regions[i], load))
             import->regions[i] = NULL;
     }

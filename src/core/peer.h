@@ -28,6 +28,7 @@ struct peer {
     struct lane *lanes[MOST_BACKENDS]; /* one for each of that backend's workers */
     struct region_map regions;
     uint64_t loads; /* of its metadata */
+    atomic_bool had_read_only_region;
 };
 
 /* peer.c */

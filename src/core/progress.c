@@ -65,7 +65,7 @@ kvf_status kvf_agent_fd(kvf_agent *agent, int *fd_out)
 
 void kvf_agent_progress(kvf_agent *agent)
 {
-    if (!agent)
+    if (!agent || agent_is_inherited(agent))
         return;
     struct worker_walk walk = {0};
     for (struct worker *worker; !agent->threaded && (worker = agent_next_worker(agent, &walk));)

@@ -1,6 +1,6 @@
 #include "base/sized.h"
-#include "core/agent.h"
 #include "core/descriptor.h"
+#include "core/peer.h"
 #include "sys/clock.h"
 #include "sys/identity.h"
 #include "sys/pages.h"
@@ -40,6 +40,8 @@ static kvf_status create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_
     region->end = desc.address + desc.length;
     region->read_only = access == PAGES_READ_ONLY;
     region->serial = ++agent->last_serial;
+    if (region->read_only)
+        atomic_store(&agent->self->had_read_only_region, true);
 
     const struct kvf_memory memory = {type, region->read_only, desc};
     kvf_status status = random_id(&region->key);

@@ -26,7 +26,9 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, si
                               const struct kvf_xfer_opts *user_opts, struct draft *draft)
 {
     struct kvf_xfer_opts opts;
-    kvf_status status = sized_read(&opts, sizeof opts, user_opts);
+    kvf_status status = agent_check_ours(agent);
+    if (!status)
+        status = sized_read(&opts, sizeof opts, user_opts);
     if (!status)
         status = check_flags(opts.flags, KVF_XFER_NO_MERGE);
     if (!status)
@@ -59,13 +61,45 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, si
     return KVF_OK;
 }
 
+static kvf_status check_writable(const kvf_xfer *xfer, const struct backend *backend)
+{
+    const struct plan *plan = &xfer->job.plan;
+    enum side side = xfer->job.op == KVF_READ ? LOCAL : REMOTE;
+    if (!atomic_load(&(side == LOCAL ? xfer->agent->self : xfer->peer)->had_read_only_region))
+        return KVF_OK;
+
+    struct region_map *map = xfer_regions(xfer, side);
+    const struct region *region = NULL;
+    kvf_status status = KVF_OK;
+    pthread_rwlock_rdlock(&map->lock);
+    for (const struct segment *segment = plan->segments;
+         !status && segment < plan->segments + plan->count; segment++) {
+        struct place at = {plan->type[side], segment->device[side], segment->address[side]};
+        for (uint64_t end = at.address + segment->length; at.address < end;
+             at.address = region->end) {
+            if (!region_holds(region, at.device, at.address))
+                region = region_map_at(map, at,
+                                       (struct region_filter){1U << backend->index, UINT64_MAX});
+            if (!region || region->read_only)
+                break;
+        }
+        if (region && region->read_only)
+            status = KVF_FAIL(KVF_ERR_INVALID, "the %s destination at 0x%" PRIx64 " is read-only",
+                              side == LOCAL ? "local" : "remote", at.address);
+    }
+    pthread_rwlock_unlock(&map->lock);
+    return status;
+}
+
 static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t backends,
                             kvf_xfer **xfer_out)
 {
     kvf_xfer *xfer = draft->xfer;
-    struct backend *backend;
+    struct backend *backend = NULL;
     if (!status)
         status = peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &backend);
+    if (!status)
+        status = check_writable(xfer, backend);
     if (status) {
         agent_result(xfer->agent, status);
         xfer_free(xfer);

@@ -75,10 +75,16 @@ static kvf_status report(kvf_xfer *xfer)
     return status == KVF_ERR_NOT_POSTED ? agent_result(xfer->agent, status) : status;
 }
 
+static kvf_status check_ours(const kvf_xfer *xfer)
+{
+    return xfer ? agent_check_ours(xfer->agent) : FAIL_NULL(xfer);
+}
+
 static kvf_status lock_idle(kvf_xfer *xfer)
 {
-    if (!xfer)
-        return FAIL_NULL(xfer);
+    kvf_status status = check_ours(xfer);
+    if (status)
+        return status;
     pthread_mutex_lock(&xfer->lock);
     if (xfer_status(xfer) != KVF_IN_PROGRESS)
         return KVF_OK;
@@ -142,8 +148,9 @@ static bool help(kvf_xfer *xfer)
 
 kvf_status kvf_xfer_test(kvf_xfer *xfer)
 {
-    if (!xfer)
-        return FAIL_NULL(xfer);
+    kvf_status status = check_ours(xfer);
+    if (status)
+        return status;
     if (xfer_status(xfer) == KVF_IN_PROGRESS && (!xfer->agent->threaded || caller_is_spinning()))
         help(xfer);
     return report(xfer);
@@ -181,8 +188,9 @@ static void await_end(kvf_xfer *xfer, uint64_t deadline_ns)
 
 kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms)
 {
-    if (!xfer)
-        return FAIL_NULL(xfer);
+    kvf_status status = check_ours(xfer);
+    if (status)
+        return status;
     await_end(xfer, deadline_after_ms(timeout_ms));
     return report(xfer);
 }
@@ -220,8 +228,9 @@ kvf_status kvf_xfer_destroy(kvf_xfer *xfer)
 
 kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
 {
-    if (!xfer)
-        return FAIL_NULL(xfer);
+    kvf_status status = check_ours(xfer);
+    if (status)
+        return status;
     const struct job *job = &xfer->job;
     struct kvf_xfer_info ours = {
         .worker = (uint32_t)(xfer->lane->worker - xfer->lane->backend->workers),
