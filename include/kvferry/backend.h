@@ -145,7 +145,7 @@ struct kvf_backend_ops {
     void (*memory_deregister)(void *backend, void *handle);
 };
 
-/* The one symbol that a plugin exports. */
+/* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */
 KVF_API const struct kvf_backend_ops *kvf_plugin_v1(void);
 
 /* ---- What the library offers a backend ---- */

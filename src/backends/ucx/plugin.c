@@ -22,7 +22,7 @@ static kvf_status probe(const char **version_out)
     unsigned minor;
     unsigned release;
     ucp_get_version(&major, &minor, &release);
-    *version_out = ucp_get_version_string();
+    *version_out = ucx_describe_library();
     if (major == 1 && minor < OLDEST_MINOR)
         return KVF_FAIL(KVF_ERR_BACKEND, "the UCX that was loaded is %s; it takes 1.%d or later",
                         *version_out, OLDEST_MINOR);
@@ -52,6 +52,7 @@ static kvf_status create_context(const kvf_options *options, struct ucx_backend 
 
 static kvf_status open_backend(const kvf_options *options, void **backend_out)
 {
+    ucx_warn_of_undriven_cards();
     struct ucx_backend *backend = calloc(1, sizeof *backend);
     kvf_status status = backend ? create_context(options, backend) : FAIL_NO_MEMORY("UCX");
     if (status)

@@ -99,6 +99,8 @@ kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend
 /* devices.c */
 kvf_status ucx_list_devices(char **text_out);
 bool host_has_rdma_device(void);
+const char *ucx_describe_library(void); /* "1.22.0 (/path/libucp.so.0)"; static */
+void ucx_warn_of_undriven_cards(void);  /* once in a process */
 
 /* plugin.c */
 ucs_status_t ucx_map(const struct ucx_backend *backend, void *address, size_t length, bool writable,
