@@ -1,1 +1,13 @@
-exchange_sources = files()
+exchange_sources = files(
+  'client.c',
+  'exchange.c',
+  'fetcher.c',
+  'follower.c',
+  'identify.c',
+  'publisher.c',
+  'server.c',
+  'sockets.c',
+  'store.c',
+  'tcpstore.c',
+  'wire.c',
+)

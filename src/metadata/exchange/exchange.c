@@ -1,0 +1,221 @@
+/* The public calls: they check their arguments, and choose between a listener and the store. */
+#include "base/error.h"
+#include "base/sized.h"
+#include "metadata/exchange/client.h"
+#include "metadata/exchange/fetcher.h"
+#include "metadata/exchange/follower.h"
+#include "metadata/exchange/identify.h"
+#include "metadata/exchange/publisher.h"
+#include "metadata/exchange/server.h"
+#include "sys/poller.h"
+
+#include <kvferry/exchange.h>
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define DEFAULT_LABEL "metadata"
+
+struct kvf_exchange {
+    kvf_agent *agent;
+    pid_t pid;
+    uint64_t listener_timeout_ns;
+    struct fetcher fetcher;
+    struct server *server; /* NULL without a listener */
+    struct store store;
+    struct publisher *publisher; /* these two are NULL without a store */
+    struct follower *follower;
+};
+
+static kvf_status attempt_fetch(void *owner, const struct fetch_order *order, int cancel_fd,
+                                bool *hopeless)
+{
+    kvf_exchange *exchange = owner;
+    if (!order->listener.host[0])
+        return follower_fetch(exchange->follower, order->peer, order->label, hopeless);
+
+    struct writer blob = {0};
+    uint64_t instance;
+    kvf_status status = client_fetch(&order->listener, cancel_fd, &blob);
+    /* A listener's agent may also be so new that it has no backend to describe. */
+    *hopeless = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_INVALID;
+    if (!status)
+        status = identify_blob((struct kvf_bytes){blob.data, blob.length}, order->peer, &instance);
+    if (!status)
+        status = kvf_peer_add(exchange->agent, blob.data, blob.length, NULL);
+    free(blob.data);
+    return status;
+}
+
+static kvf_status start_listening(kvf_exchange *exchange, const struct kvf_exchange_opts *opts)
+{
+    if (opts->listen_port < 0 || opts->listen_port > UINT16_MAX)
+        return KVF_FAIL(KVF_ERR_INVALID, "cannot listen on port %d: ports go from 0 to 65535",
+                        opts->listen_port);
+    if (opts->listen_address && *opts->listen_address)
+        return server_start(exchange->agent, opts->listen_address, opts->listen_port,
+                            &exchange->server);
+    char *setting = NULL;
+    kvf_status status = kvf_setting("KVFERRY_LISTEN_ADDRESS", &setting);
+    if (!status)
+        status = server_start(exchange->agent, setting, opts->listen_port, &exchange->server);
+    kvf_free(setting);
+    return status;
+}
+
+kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts *user_opts,
+                               kvf_exchange **exchange_out)
+{
+    if (!agent || !exchange_out)
+        return KVF_FAIL(KVF_ERR_INVALID, "agent or exchange_out is NULL");
+    struct kvf_exchange_opts opts;
+    kvf_status status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status)
+        status = check_flags(opts.flags, KVF_EXCHANGE_LISTEN);
+    if (status)
+        return status;
+
+    kvf_exchange *exchange = calloc(1, sizeof *exchange);
+    if (!exchange)
+        return FAIL_NO_MEMORY("an exchange");
+    exchange->agent = agent;
+    exchange->pid = getpid();
+    exchange->listener_timeout_ns = PATIENCE_NS;
+    fetcher_init(&exchange->fetcher, attempt_fetch, exchange);
+
+    struct store *store = &exchange->store;
+    status = store_configure(store);
+    if (opts.fetch_timeout_ms)
+        exchange->listener_timeout_ns = store->timeout_ns = opts.fetch_timeout_ms * MILLISECOND;
+    if (!status && store->driver)
+        status = publisher_create(store, kvf_agent_name(agent), &exchange->publisher);
+    if (!status && store->driver)
+        status = follower_create(store, agent, &exchange->follower);
+    if (!status && (opts.flags & KVF_EXCHANGE_LISTEN))
+        status = start_listening(exchange, &opts);
+    if (status) {
+        kvf_exchange_destroy(exchange);
+        return status;
+    }
+    *exchange_out = exchange;
+    return KVF_OK;
+}
+
+void kvf_exchange_destroy(kvf_exchange *exchange)
+{
+    if (!exchange || exchange->pid != getpid())
+        return;
+    if (exchange->server)
+        server_stop(exchange->server);
+    if (exchange->store.cancel_fd >= 0)
+        event_raise(exchange->store.cancel_fd);
+    fetcher_destroy(&exchange->fetcher);
+    if (exchange->follower)
+        follower_destroy(exchange->follower);
+    if (exchange->publisher)
+        publisher_destroy(exchange->publisher);
+    store_destroy(&exchange->store);
+    free(exchange);
+}
+
+int kvf_exchange_port(const kvf_exchange *exchange)
+{
+    return exchange && exchange->server ? server_port(exchange->server) : 0;
+}
+
+static kvf_status check_usable(const kvf_exchange *exchange)
+{
+    if (!exchange)
+        return FAIL_NULL(exchange);
+    if (exchange->pid != getpid())
+        return KVF_FAIL(KVF_ERR_CLOSED, "a forked child cannot use its parent's metadata exchange");
+    return KVF_OK;
+}
+
+static kvf_status copy_name(const char *kind, const char *text, char copy[KVF_MAX_NAME_BYTES + 1])
+{
+    if (!text || !*text)
+        return KVF_FAIL(KVF_ERR_INVALID, "the %s is empty", kind);
+    if (strlen(text) > KVF_MAX_NAME_BYTES)
+        return KVF_FAIL(KVF_ERR_LIMIT, "the %s '%.40s...' has over %d bytes", kind, text,
+                        KVF_MAX_NAME_BYTES);
+    memcpy(copy, text, strlen(text) + 1);
+    return KVF_OK;
+}
+
+/* Fills in either the listener or the label. */
+static kvf_status route(const kvf_exchange *exchange, const char *host, int port, const char *label,
+                        struct fetch_order *order)
+{
+    *order = (struct fetch_order){.peer = ""};
+    kvf_status status = check_usable(exchange);
+    if (status)
+        return status;
+    if (host && *host) {
+        if (port < 1 || port > UINT16_MAX)
+            return KVF_FAIL(KVF_ERR_INVALID, "a listener's port is from 1 to 65535, not %d", port);
+        return endpoint_set(&order->listener, host, strlen(host), port);
+    }
+    if (!exchange->publisher)
+        return KVF_FAIL(KVF_ERR_INVALID, "metadata exchange needs a listener's address, or a store "
+                                         "in NIXL_ETCD_ENDPOINTS or NIXL_TCPSTORE_ENDPOINT");
+    return copy_name("label", label && *label ? label : DEFAULT_LABEL, order->label);
+}
+
+kvf_status kvf_exchange_send(kvf_exchange *exchange, const char *host, int port, const char *label,
+                             const struct kvf_metadata_opts *user_opts)
+{
+    struct fetch_order to;
+    struct kvf_metadata_opts opts;
+    kvf_status status = route(exchange, host, port, label, &to);
+    if (!status)
+        status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status && to.label[0] && (opts.flags & KVF_METADATA_PARTIAL) && !(label && *label))
+        status =
+            KVF_FAIL(KVF_ERR_INVALID, "partial metadata needs a label in %s", exchange->store.name);
+    void *data;
+    size_t length;
+    if (!status)
+        status = kvf_metadata_export(exchange->agent, user_opts, &data, &length);
+    if (status)
+        return status;
+
+    struct kvf_bytes blob = {data, length};
+    status = to.label[0] ? publisher_send(exchange->publisher, to.label, blob)
+                         : client_send(&to.listener, blob);
+    kvf_free(data);
+    return status ? KVF_FAIL(status, "cannot send metadata: %s", kvf_last_error()) : KVF_OK;
+}
+
+kvf_status kvf_exchange_fetch(kvf_exchange *exchange, const char *peer, const char *host, int port,
+                              const char *label)
+{
+    struct fetch_order order;
+    kvf_status status = route(exchange, host, port, label, &order);
+    if (!status)
+        status = copy_name("peer's name", peer, order.peer);
+    if (status)
+        return status;
+    if (strcmp(order.peer, kvf_agent_name(exchange->agent)) == 0)
+        return KVF_FAIL(KVF_ERR_INVALID, "cannot fetch '%s', which is this agent's own name", peer);
+    return fetcher_add(&exchange->fetcher, &order,
+                       order.label[0] ? exchange->store.timeout_ns : exchange->listener_timeout_ns);
+}
+
+kvf_status kvf_exchange_wait(kvf_exchange *exchange, const char *peer, int64_t timeout_ms)
+{
+    kvf_status status = peer ? check_usable(exchange) : FAIL_NULL(peer);
+    return status ? status : fetcher_wait(&exchange->fetcher, peer, deadline_after_ms(timeout_ms));
+}
+
+kvf_status kvf_exchange_invalidate(kvf_exchange *exchange, const char *host, int port)
+{
+    struct fetch_order to;
+    kvf_status status = route(exchange, host, port, NULL, &to);
+    if (status)
+        return status;
+    status = to.label[0] ? publisher_invalidate(exchange->publisher)
+                         : client_invalidate(&to.listener, kvf_agent_name(exchange->agent));
+    return status ? KVF_FAIL(status, "cannot invalidate metadata: %s", kvf_last_error()) : KVF_OK;
+}

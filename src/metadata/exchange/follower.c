@@ -1,0 +1,287 @@
+#include "metadata/exchange/follower.h"
+
+#include "base/error.h"
+#include "base/list.h"
+#include "metadata/exchange/identify.h"
+#include "metadata/exchange/waiting.h"
+#include "sys/poller.h"
+#include "sys/thread.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MOST_SPARE_CONNECTIONS 4
+#define LONGEST_PAUSE_NS SECOND
+
+struct followed {
+    struct list node;
+    char name[KVF_MAX_NAME_BYTES + 1];
+    struct key_part key;
+    uint64_t token, instance;
+    uint64_t check_at; /* when to read its marker again */
+    bool excused;      /* the store was away, and may have lost the marker */
+};
+
+struct follower {
+    const struct store *store;
+    kvf_agent *agent;
+    int wake_fd;
+    pthread_t thread;
+    void *connection;     /* the thread's */
+    pthread_mutex_t lock; /* for all below, and for adding and removing the agent's peers */
+    struct list peers;    /* only the thread takes any out */
+    void *spares[MOST_SPARE_CONNECTIONS];
+    size_t spare_count;
+    bool has_thread;
+};
+
+static void remove_peer(struct follower *follower, const struct followed *peer)
+{
+    if (kvf_peer_remove(follower->agent, peer->name) == KVF_OK)
+        kvf_log(KVF_LOG_INFO, "removed peer '%s', whose metadata has left %s", peer->name,
+                follower->store->name);
+}
+
+static struct followed *first_due(struct follower *follower)
+{
+    struct followed *first = NULL;
+    LIST_FOR_EACH (node, &follower->peers) {
+        struct followed *peer = CONTAINER_OF(node, struct followed, node);
+        if (!first || peer->check_at < first->check_at)
+            first = peer;
+    }
+    return first;
+}
+
+static struct followed *find(struct follower *follower, const struct key_part *key)
+{
+    LIST_FOR_EACH (node, &follower->peers) {
+        struct followed *peer = CONTAINER_OF(node, struct followed, node);
+        if (strcmp(peer->key.text, key->text) == 0)
+            return peer;
+    }
+    return NULL;
+}
+
+/* These two are called with the lock, and let go of it while they wait. */
+static kvf_status check_marker(struct follower *follower, struct followed *peer)
+{
+    const struct store *store = follower->store;
+    uint64_t found;
+    peer->check_at = NEVER;
+    pthread_mutex_unlock(&follower->lock);
+    kvf_status status = store->driver->read_marker(follower->connection, peer->key.text, &found);
+    pthread_mutex_lock(&follower->lock);
+    if (status || peer->check_at != NEVER) /* fetched again, so what was read may be stale */
+        return status;
+
+    bool excused = peer->excused;
+    peer->excused = false;
+    if (!found && excused) {
+        /* A peer that is alive puts its marker back well within a lease. */
+        peer->check_at = clock_ns() + store->config.lease_s * SECOND;
+    } else if (found != peer->token) {
+        remove_peer(follower, peer);
+        list_remove(&peer->node);
+        free(peer);
+    }
+    return KVF_OK;
+}
+
+static kvf_status await_news(struct follower *follower, uint64_t deadline)
+{
+    struct key_part erased;
+    pthread_mutex_unlock(&follower->lock);
+    kvf_status status = follower->store->driver->next_erased(follower->connection,
+                                                             follower->wake_fd, deadline, &erased);
+    event_clear(follower->wake_fd);
+    pthread_mutex_lock(&follower->lock);
+    struct followed *peer = status == KVF_OK ? find(follower, &erased) : NULL;
+    if (peer) {
+        peer->check_at = 0;
+        peer->excused = false;
+    }
+    return status == KVF_IN_PROGRESS ? KVF_OK : status;
+}
+
+/* Returns when the watch breaks. */
+static void follow_watch(struct follower *follower)
+{
+    pthread_mutex_lock(&follower->lock);
+    for (kvf_status status = KVF_OK; !status;) {
+        struct followed *peer = first_due(follower);
+        uint64_t due = peer ? peer->check_at : NEVER;
+        status =
+            peer && due <= clock_ns() ? check_marker(follower, peer) : await_news(follower, due);
+    }
+    pthread_mutex_unlock(&follower->lock);
+}
+
+static void excuse_all(struct follower *follower)
+{
+    pthread_mutex_lock(&follower->lock);
+    LIST_FOR_EACH (node, &follower->peers) {
+        struct followed *peer = CONTAINER_OF(node, struct followed, node);
+        peer->check_at = 0;
+        peer->excused = true;
+    }
+    pthread_mutex_unlock(&follower->lock);
+}
+
+static void *follow(void *argument)
+{
+    struct follower *follower = argument;
+    const struct store *store = follower->store;
+    for (uint64_t pause_ns = 0; !readable_by(store->cancel_fd, clock_ns() + pause_ns);) {
+        if (store->driver->watch(follower->connection) == KVF_OK) {
+            uint64_t since = clock_ns();
+            follow_watch(follower);
+            if (clock_ns() - since > LONGEST_PAUSE_NS)
+                pause_ns = 0;
+        }
+        if (!pause_ns && !readable_by(store->cancel_fd, 0))
+            kvf_log(KVF_LOG_WARN, "cannot watch for invalidated peers, and will retry: %s",
+                    kvf_last_error());
+        excuse_all(follower);
+        pause_ns = next_pause(pause_ns, LONGEST_PAUSE_NS);
+    }
+    return NULL;
+}
+
+kvf_status follower_create(const struct store *store, kvf_agent *agent,
+                           struct follower **follower_out)
+{
+    struct follower *follower = calloc(1, sizeof *follower);
+    if (!follower)
+        return FAIL_NO_MEMORY("a store's client");
+    kvf_status status = event_open(&follower->wake_fd);
+    if (!status)
+        status = store->driver->open(&store->config, store->cancel_fd, &follower->connection);
+    if (status) {
+        close_fd(&follower->wake_fd);
+        free(follower);
+        return status;
+    }
+    follower->store = store;
+    follower->agent = agent;
+    pthread_mutex_init(&follower->lock, NULL);
+    list_init(&follower->peers);
+    *follower_out = follower;
+    return KVF_OK;
+}
+
+void follower_destroy(struct follower *follower)
+{
+    const struct store_driver *driver = follower->store->driver;
+    if (follower->has_thread)
+        pthread_join(follower->thread, NULL);
+    driver->close(follower->connection);
+    for (size_t i = 0; i < follower->spare_count; i++)
+        driver->close(follower->spares[i]);
+    for (struct list *node; (node = list_pop(&follower->peers));)
+        free(CONTAINER_OF(node, struct followed, node));
+    close_fd(&follower->wake_fd);
+    pthread_mutex_destroy(&follower->lock);
+    free(follower);
+}
+
+static kvf_status borrow_connection(struct follower *follower, void **connection_out)
+{
+    const struct store *store = follower->store;
+    pthread_mutex_lock(&follower->lock);
+    *connection_out = follower->spare_count ? follower->spares[--follower->spare_count] : NULL;
+    pthread_mutex_unlock(&follower->lock);
+    return *connection_out ? KVF_OK
+                           : store->driver->open(&store->config, store->cancel_fd, connection_out);
+}
+
+static void return_connection(struct follower *follower, void *connection)
+{
+    pthread_mutex_lock(&follower->lock);
+    bool kept = follower->spare_count < MOST_SPARE_CONNECTIONS;
+    if (kept)
+        follower->spares[follower->spare_count++] = connection;
+    pthread_mutex_unlock(&follower->lock);
+    if (!kept)
+        follower->store->driver->close(connection);
+}
+
+/* The marker is read on both sides of the entry, to be sure whose session that belongs to. */
+static kvf_status download(struct follower *follower, struct followed *peer, const char *label,
+                           struct writer *blob)
+{
+    const struct store *store = follower->store;
+    struct key_part label_key = key_part(label);
+    void *connection;
+    kvf_status status = borrow_connection(follower, &connection);
+    if (status)
+        return status;
+    uint64_t token_after = 0;
+    status = store->driver->read_marker(connection, peer->key.text, &peer->token);
+    if (!status)
+        status = store->driver->read(connection, peer->key.text, label_key.text, blob);
+    if (!status && blob->length)
+        status = store->driver->read_marker(connection, peer->key.text, &token_after);
+    if (!status && (!blob->length || token_after != peer->token))
+        status = KVF_FAIL(KVF_ERR_NOT_FOUND, "it has published nothing under the label '%s' in %s",
+                          label, store->name);
+    return_connection(follower, connection);
+    return status;
+}
+
+/* Under the lock. Takes over *fetched if the peer is new. An entry without a marker was written by
+ * some other program, and has no session to follow. */
+static kvf_status admit(struct follower *follower, struct followed **fetched, struct kvf_bytes blob)
+{
+    struct followed *peer = *fetched;
+    if (!follower->has_thread) {
+        kvf_status status = thread_start("kvf-follow", follow, follower, &follower->thread);
+        if (status)
+            return status;
+        follower->has_thread = true;
+    }
+    struct followed *known = find(follower, &peer->key);
+    if (known && peer->token && known->token != peer->token)
+        remove_peer(follower, known);
+    kvf_status status = kvf_peer_add(follower->agent, blob.data, blob.length, NULL);
+    if (status || !peer->token)
+        return status;
+
+    /* Checked at once: the watch may have passed over an invalidation since the download. */
+    if (known) {
+        known->token = peer->token;
+        known->instance = peer->instance;
+        known->check_at = 0;
+    } else {
+        list_append(&follower->peers, &peer->node);
+        *fetched = NULL;
+    }
+    event_raise(follower->wake_fd);
+    return KVF_OK;
+}
+
+kvf_status follower_fetch(struct follower *follower, const char *name, const char *label,
+                          bool *hopeless)
+{
+    struct followed *peer = calloc(1, sizeof *peer);
+    if (!peer)
+        return FAIL_NO_MEMORY("a peer");
+    snprintf(peer->name, sizeof peer->name, "%s", name);
+    peer->key = key_part(name);
+
+    struct writer blob = {0};
+    kvf_status status = download(follower, peer, label, &blob);
+    struct kvf_bytes bytes = {blob.data, blob.length};
+    if (!status && (status = identify_blob(bytes, name, &peer->instance)))
+        *hopeless = true;
+    if (!status) {
+        pthread_mutex_lock(&follower->lock);
+        status = admit(follower, &peer, bytes);
+        pthread_mutex_unlock(&follower->lock);
+    }
+    /* Not found may also mean that the addresses are in an entry that is still being fetched. */
+    *hopeless |= status != KVF_ERR_NOT_FOUND && status != KVF_ERR_DISCONNECTED;
+    free(blob.data);
+    free(peer);
+    return status;
+}

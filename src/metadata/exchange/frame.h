@@ -1,0 +1,51 @@
+/* The listener's frames, as NIXL has them: a length, "NIXLCOMM:", a command, and its payload.
+ *
+ *   LOAD blob    add this peer
+ *   SEND         answered by a LOAD
+ *   INVL name    remove this peer
+ *
+ * NIXL confirms nothing, so there are two more:
+ *
+ *   SYNC         answered by a DONE, which tells how the last LOAD or INVL went
+ *   DONE         a negated kvf_status in one byte, then the error's text; also a failed SEND's
+ * answer
+ */
+#ifndef KVF_EXCHANGE_FRAME_H
+#define KVF_EXCHANGE_FRAME_H
+
+#include "base/codec.h"
+
+#define FRAME_MAGIC "NIXLCOMM:"
+#define FRAME_MAGIC_BYTES (sizeof FRAME_MAGIC - 1)
+#define FRAME_COMMAND_BYTES 4
+
+struct frame_head {
+    uint8_t length[8]; /* of all that follows it */
+    char magic[FRAME_MAGIC_BYTES];
+    char command[FRAME_COMMAND_BYTES];
+};
+
+static inline struct frame_head frame_head(const char *command, size_t payload_bytes)
+{
+    struct frame_head head;
+    store_u64(head.length, FRAME_MAGIC_BYTES + FRAME_COMMAND_BYTES + payload_bytes);
+    memcpy(head.magic, FRAME_MAGIC, FRAME_MAGIC_BYTES);
+    memcpy(head.command, command, FRAME_COMMAND_BYTES);
+    return head;
+}
+
+/* Absurdly large when the length is too small. */
+static inline uint64_t frame_payload_bytes(const struct frame_head *head)
+{
+    return load_u64(head->length) - FRAME_MAGIC_BYTES - FRAME_COMMAND_BYTES;
+}
+
+static inline bool frame_is(const struct frame_head *head, const char *command,
+                            uint64_t most_payload_bytes)
+{
+    return memcmp(head->magic, FRAME_MAGIC, FRAME_MAGIC_BYTES) == 0 &&
+           memcmp(head->command, command, FRAME_COMMAND_BYTES) == 0 &&
+           frame_payload_bytes(head) <= most_payload_bytes;
+}
+
+#endif

@@ -1,0 +1,253 @@
+#include "metadata/exchange/publisher.h"
+
+#include "base/error.h"
+#include "base/list.h"
+#include "metadata/exchange/waiting.h"
+#include "sys/identity.h"
+#include "sys/thread.h"
+
+#include <stdlib.h>
+
+#define LONGEST_BEAT_NS (10 * SECOND)
+#define LONGEST_PAUSE_NS (500 * MILLISECOND)
+#define FAREWELL_NS SECOND
+
+struct entry {
+    struct list node;
+    struct key_part label;
+    struct writer blob; /* empty when the entry is only left to be erased */
+};
+
+struct publisher {
+    const struct store *store;
+    struct key_part agent;
+    pthread_t thread;
+    pthread_mutex_t lock; /* for all below; held while the store answers, to keep writes in order */
+    void *connection;
+    struct list entries;
+    uint64_t token;  /* zero outside a session */
+    bool incomplete; /* the store may lack some entries */
+    bool has_thread;
+};
+
+static void empty_entry(struct entry *entry)
+{
+    free(entry->blob.data);
+    entry->blob = (struct writer){0};
+}
+
+static void forget_entries(struct publisher *publisher)
+{
+    for (struct list *node; (node = list_pop(&publisher->entries));) {
+        struct entry *entry = CONTAINER_OF(node, struct entry, node);
+        free(entry->blob.data);
+        free(entry);
+    }
+}
+
+static kvf_status erase_entries(struct publisher *publisher, void *connection)
+{
+    LIST_FOR_EACH (node, &publisher->entries) {
+        kvf_status status = publisher->store->driver->erase(
+            connection, publisher->agent.text, CONTAINER_OF(node, struct entry, node)->label.text);
+        if (status)
+            return status;
+    }
+    return KVF_OK;
+}
+
+static kvf_status write_entry(struct publisher *publisher, const struct entry *entry,
+                              struct kvf_bytes blob)
+{
+    return publisher->store->driver->write(publisher->connection, publisher->agent.text,
+                                           entry->label.text, publisher->token, blob);
+}
+
+/* Makes the store hold our session, given the token that its marker has now. */
+static kvf_status restore(struct publisher *publisher, uint64_t found)
+{
+    const struct store_driver *driver = publisher->store->driver;
+    kvf_status status = KVF_OK;
+    if (found != publisher->token) {
+        publisher->incomplete = true;
+        if (found)
+            status = driver->erase_marker(publisher->connection, publisher->agent.text);
+        if (!status)
+            status = driver->write_marker(publisher->connection, publisher->agent.text,
+                                          publisher->token);
+    }
+    LIST_FOR_EACH (node, &publisher->entries) {
+        const struct entry *entry = CONTAINER_OF(node, struct entry, node);
+        if (!status && publisher->incomplete && entry->blob.length)
+            status = write_entry(publisher, entry,
+                                 (struct kvf_bytes){entry->blob.data, entry->blob.length});
+    }
+    if (!status)
+        publisher->incomplete = false;
+    return status;
+}
+
+static kvf_status beat(struct publisher *publisher)
+{
+    const struct store_driver *driver = publisher->store->driver;
+    uint64_t found;
+    kvf_status status =
+        driver->renew ? driver->renew(publisher->connection, publisher->token) : KVF_OK;
+    if (!status)
+        status = driver->read_marker(publisher->connection, publisher->agent.text, &found);
+    if (status)
+        return status;
+    if (!found || found == publisher->token)
+        return restore(publisher, found);
+    kvf_log(KVF_LOG_WARN, "another agent named '%s' has taken over its entries in %s",
+            publisher->agent.text, publisher->store->name);
+    forget_entries(publisher);
+    publisher->token = 0;
+    return KVF_OK;
+}
+
+static void *keep_alive(void *argument)
+{
+    struct publisher *publisher = argument;
+    const struct store *store = publisher->store;
+    uint64_t beat_ns = min_u64(store->config.lease_s * SECOND / 3, LONGEST_BEAT_NS);
+    uint64_t pause_ns = 0;
+    while (!readable_by(store->cancel_fd, clock_ns() + (pause_ns ? pause_ns : beat_ns))) {
+        pthread_mutex_lock(&publisher->lock);
+        kvf_status status = publisher->token ? beat(publisher) : KVF_OK;
+        pthread_mutex_unlock(&publisher->lock);
+        if (status && status != KVF_ERR_CANCELED && !pause_ns)
+            kvf_log(KVF_LOG_WARN, "cannot keep the metadata of '%s' published, and will retry: %s",
+                    publisher->agent.text, kvf_last_error());
+        pause_ns = status ? next_pause(pause_ns, LONGEST_PAUSE_NS) : 0;
+    }
+    return NULL;
+}
+
+kvf_status publisher_create(const struct store *store, const char *agent,
+                            struct publisher **publisher_out)
+{
+    struct publisher *publisher = calloc(1, sizeof *publisher);
+    if (!publisher)
+        return FAIL_NO_MEMORY("a store's client");
+    kvf_status status =
+        store->driver->open(&store->config, store->cancel_fd, &publisher->connection);
+    if (status) {
+        free(publisher);
+        return status;
+    }
+    publisher->store = store;
+    publisher->agent = key_part(agent);
+    pthread_mutex_init(&publisher->lock, NULL);
+    list_init(&publisher->entries);
+    *publisher_out = publisher;
+    return KVF_OK;
+}
+
+/* Nobody should fetch a closed agent. The marker stays, so that peers can still finish with us:
+ * collect their last results, and remove us themselves. */
+static void say_farewell(struct publisher *publisher)
+{
+    const struct store_driver *driver = publisher->store->driver;
+    struct store_config config = publisher->store->config;
+    config.patience_ns = min_u64(config.patience_ns, FAREWELL_NS);
+    void *connection;
+    if (driver->open(&config, -1, &connection))
+        return;
+    uint64_t found;
+    if (driver->read_marker(connection, publisher->agent.text, &found) ||
+        (found == publisher->token && erase_entries(publisher, connection)))
+        kvf_log(KVF_LOG_INFO, "cannot withdraw the metadata of '%s': %s", publisher->agent.text,
+                kvf_last_error());
+    driver->close(connection);
+}
+
+void publisher_destroy(struct publisher *publisher)
+{
+    if (publisher->has_thread)
+        pthread_join(publisher->thread, NULL);
+    publisher->store->driver->close(publisher->connection);
+    if (publisher->token)
+        say_farewell(publisher);
+    forget_entries(publisher);
+    pthread_mutex_destroy(&publisher->lock);
+    free(publisher);
+}
+
+static struct entry *entry_for(struct publisher *publisher, const struct key_part *label)
+{
+    LIST_FOR_EACH (node, &publisher->entries) {
+        struct entry *entry = CONTAINER_OF(node, struct entry, node);
+        if (strcmp(entry->label.text, label->text) == 0)
+            return entry;
+    }
+    struct entry *entry = calloc(1, sizeof *entry);
+    if (entry) {
+        entry->label = *label;
+        list_append(&publisher->entries, &entry->node);
+    }
+    return entry;
+}
+
+static kvf_status send_once(struct publisher *publisher, const struct key_part *label,
+                            struct kvf_bytes blob)
+{
+    uint64_t found;
+    kvf_status status =
+        publisher->store->driver->read_marker(publisher->connection, publisher->agent.text, &found);
+    if (!status && !publisher->has_thread) {
+        status = thread_start("kvf-publish", keep_alive, publisher, &publisher->thread);
+        publisher->has_thread = !status;
+    }
+    if (!status && !publisher->token && !(status = random_id(&publisher->token)))
+        publisher->token = max_u64(publisher->token >> 1, 1); /* etcd's lease IDs are signed */
+    if (!status)
+        status = restore(publisher, found);
+    if (status)
+        return status;
+
+    struct writer copy = {0};
+    write_raw(&copy, blob.data, blob.length);
+    struct entry *entry = copy.failed ? NULL : entry_for(publisher, label);
+    status = entry ? write_entry(publisher, entry, blob) : FAIL_NO_MEMORY("metadata");
+    if (status) {
+        free(copy.data);
+        return status;
+    }
+    empty_entry(entry);
+    entry->blob = copy;
+    return KVF_OK;
+}
+
+kvf_status publisher_send(struct publisher *publisher, const char *label, struct kvf_bytes blob)
+{
+    struct key_part part = key_part(label);
+    uint64_t deadline = clock_ns() + publisher->store->timeout_ns;
+    for (uint64_t pause_ns = 0;;) {
+        pthread_mutex_lock(&publisher->lock);
+        kvf_status status = send_once(publisher, &part, blob);
+        pthread_mutex_unlock(&publisher->lock);
+        if (status != KVF_ERR_DISCONNECTED || clock_ns() >= deadline)
+            return status;
+        pause_ns = next_pause(pause_ns, LONGEST_PAUSE_NS);
+        poll_until(NULL, 0, min_u64(clock_ns() + pause_ns, deadline));
+    }
+}
+
+/* The session ends even if the store cannot be told, so that a lease runs out. */
+kvf_status publisher_invalidate(struct publisher *publisher)
+{
+    pthread_mutex_lock(&publisher->lock);
+    publisher->token = 0;
+    LIST_FOR_EACH (node, &publisher->entries) {
+        empty_entry(CONTAINER_OF(node, struct entry, node));
+    }
+    kvf_status status = erase_entries(publisher, publisher->connection);
+    if (!status) {
+        forget_entries(publisher);
+        status =
+            publisher->store->driver->erase_marker(publisher->connection, publisher->agent.text);
+    }
+    pthread_mutex_unlock(&publisher->lock);
+    return status;
+}

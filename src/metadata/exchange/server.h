@@ -1,0 +1,15 @@
+/* The listener: one thread that serves all clients, and waits for none of them. */
+#ifndef KVF_EXCHANGE_SERVER_H
+#define KVF_EXCHANGE_SERVER_H
+
+#include <kvferry/kvferry.h>
+
+struct server;
+
+/* `addresses` and `port` are as for sockets_open(). */
+kvf_status server_start(kvf_agent *agent, const char *addresses, int port,
+                        struct server **server_out);
+int server_port(const struct server *server);
+void server_stop(struct server *server);
+
+#endif

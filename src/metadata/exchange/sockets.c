@@ -1,0 +1,161 @@
+#include "metadata/exchange/sockets.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "metadata/exchange/wire.h"
+#include "sys/poller.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <pthread.h>
+
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list open_sockets = {&open_sockets, &open_sockets};
+
+static void lock_open_sockets(void)
+{
+    pthread_mutex_lock(&open_lock);
+}
+
+static void unlock_open_sockets(void)
+{
+    pthread_mutex_unlock(&open_lock);
+}
+
+/* A child that outlived its parent would keep the port taken, and answer nobody. */
+static void close_in_child(void)
+{
+    for (struct list *node; (node = list_pop(&open_sockets));) {
+        struct sockets *sockets = CONTAINER_OF(node, struct sockets, node);
+        while (sockets->count)
+            close_fd(&sockets->fds[--sockets->count]);
+    }
+    unlock_open_sockets();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_open_sockets, unlock_open_sockets, close_in_child);
+}
+
+/* Returns zero or an errno value. */
+static int add_socket(struct sockets *sockets, union address address, bool dual_stack)
+{
+    if (sockets->count == MOST_SOCKETS)
+        return E2BIG;
+    bool ipv6 = address.any.sa_family == AF_INET6;
+    in_port_t *port = ipv6 ? &address.v6.sin6_port : &address.v4.sin_port;
+    socklen_t length = ipv6 ? sizeof address.v6 : sizeof address.v4;
+    *port = htons((uint16_t)sockets->port);
+
+    int fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return errno;
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* A client then comes with its request, and is served before others can crowd it out. */
+    setsockopt(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){1}, sizeof(int));
+    if (ipv6)
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){!dual_stack}, sizeof(int));
+    if (bind(fd, &address.any, length) || listen(fd, SOMAXCONN) ||
+        getsockname(fd, &address.any, &length)) {
+        int error = errno;
+        close_fd(&fd);
+        return error;
+    }
+    sockets->port = ntohs(*port);
+    sockets->fds[sockets->count++] = fd;
+    return 0;
+}
+
+static bool is_unavailable(int error)
+{
+    return error == EAFNOSUPPORT || error == EADDRNOTAVAIL;
+}
+
+static kvf_status listen_everywhere(struct sockets *sockets)
+{
+    int error = add_socket(sockets, (union address){.v6.sin6_family = AF_INET6}, true);
+    if (is_unavailable(error))
+        error = add_socket(sockets, (union address){.v4.sin_family = AF_INET}, false);
+    if (error)
+        return KVF_FAIL(KVF_ERR_BACKEND, "cannot listen on port %d: %s", sockets->port,
+                        errno_text(error));
+    return KVF_OK;
+}
+
+static bool is_repeat(const struct addrinfo *list, const struct addrinfo *entry)
+{
+    while (list->ai_addrlen != entry->ai_addrlen ||
+           memcmp(list->ai_addr, entry->ai_addr, entry->ai_addrlen) != 0)
+        list = list->ai_next;
+    return list != entry;
+}
+
+/* A name may have addresses that this machine lacks, such as ::1 where IPv6 is off. */
+static kvf_status listen_on(struct sockets *sockets, struct word host)
+{
+    struct endpoint endpoint;
+    struct addrinfo *list;
+    kvf_status status = endpoint_set(&endpoint, host.text, (size_t)host.length, 0);
+    if (status)
+        return status;
+    if (endpoint_resolve(&endpoint, &list))
+        return KVF_FAIL(KVF_ERR_INVALID, "cannot listen: %s", kvf_last_error());
+
+    size_t before = sockets->count;
+    int error = 0;
+    for (const struct addrinfo *entry = list; entry && (!error || is_unavailable(error));
+         entry = entry->ai_next) {
+        union address address = {.v6.sin6_family = AF_UNSPEC};
+        memcpy(&address, entry->ai_addr, min_u64(entry->ai_addrlen, sizeof address));
+        if (!is_repeat(list, entry))
+            error = add_socket(sockets, address, false);
+    }
+    freeaddrinfo(list);
+    if (error == E2BIG)
+        return KVF_FAIL(KVF_ERR_LIMIT, "cannot listen on over %d addresses", MOST_SOCKETS);
+    if (error && (!is_unavailable(error) || sockets->count == before))
+        return KVF_FAIL(KVF_ERR_BACKEND, "cannot listen on port %d of %s: %s", sockets->port,
+                        endpoint.host, errno_text(error));
+    return KVF_OK;
+}
+
+kvf_status sockets_open(struct sockets *sockets, const char *addresses, int port)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    *sockets = (struct sockets){.port = port};
+    list_init(&sockets->node);
+
+    kvf_status status = KVF_OK;
+    for (struct word host; !status && next_word(&addresses, ',', &host);)
+        status = listen_on(sockets, host);
+    if (!status && !sockets->count)
+        status = listen_everywhere(sockets);
+    if (status) {
+        sockets_close(sockets);
+        return status;
+    }
+    lock_open_sockets();
+    list_append(&open_sockets, &sockets->node);
+    unlock_open_sockets();
+    return KVF_OK;
+}
+
+void sockets_close(struct sockets *sockets)
+{
+    lock_open_sockets();
+    list_remove(&sockets->node);
+    unlock_open_sockets();
+    while (sockets->count) {
+        shutdown(sockets->fds[--sockets->count], SHUT_RDWR); /* a child may be starting */
+        close_fd(&sockets->fds[sockets->count]);
+    }
+}

@@ -1,0 +1,23 @@
+/* The listening sockets of one port. */
+#ifndef KVF_EXCHANGE_SOCKETS_H
+#define KVF_EXCHANGE_SOCKETS_H
+
+#include "base/list.h"
+
+#include <kvferry/kvferry.h>
+
+#define MOST_SOCKETS 8
+
+struct sockets {
+    struct list node;
+    int fds[MOST_SOCKETS];
+    size_t count;
+    int port;
+};
+
+/* `addresses` is a comma-separated list; an empty one means every interface. Port 0 picks one.
+ * On failure there is nothing to close. */
+kvf_status sockets_open(struct sockets *sockets, const char *addresses, int port);
+void sockets_close(struct sockets *sockets);
+
+#endif
