@@ -29,7 +29,8 @@ struct kvf_exchange_opts {
     uint32_t flags;
     const char *listen_address; /* NULL or "": KVFERRY_LISTEN_ADDRESS, else every interface */
     int32_t listen_port;        /* 0: a free one */
-    uint32_t fetch_timeout_ms;  /* 0: 5000, or NIXL_TCPSTORE_TIMEOUT_MS for that store */
+    /* Also how long a send waits for the store. 0: 5000, or for a TCPStore its own setting. */
+    uint32_t fetch_timeout_ms;
 };
 
 /* Destroy the exchange before its agent. With no listener and no store it starts no thread and
@@ -38,8 +39,8 @@ struct kvf_exchange_opts {
 KVF_API kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts *opts,
                                        kvf_exchange **exchange_out);
 
-/* Ends fetches, and withdraws what was sent to etcd. NULL is ignored. In a forked child it does
- * nothing, and the calls below that can fail give KVF_ERR_CLOSED. */
+/* Ends fetches, and withdraws what was sent to the store. NULL is ignored. In a forked child it
+ * does nothing, and the calls below that can fail give KVF_ERR_CLOSED. */
 KVF_API void kvf_exchange_destroy(kvf_exchange *exchange);
 
 /* The listener's port, or 0 without one. */

@@ -2,6 +2,9 @@
 
 #include "base/error.h"
 #include "metadata/exchange/frame.h"
+#include "metadata/exchange/waiting.h"
+
+#define BUSY_PAUSE_NS (50 * MILLISECOND)
 
 static kvf_status send_frame(struct wire *wire, const char *command, struct kvf_bytes payload)
 {
@@ -51,7 +54,11 @@ kvf_status client_send(const struct endpoint *listener, struct kvf_bytes blob)
 {
     struct wire wire;
     wire_init(&wire, "listener", listener, -1, PATIENCE_NS);
-    return tell(&wire, "LOAD", blob);
+    uint64_t deadline = clock_ns() + PATIENCE_NS;
+    kvf_status status;
+    while ((status = tell(&wire, "LOAD", blob)) == KVF_ERR_BUSY && clock_ns() < deadline)
+        poll_until(NULL, 0, clock_ns() + BUSY_PAUSE_NS);
+    return status;
 }
 
 kvf_status client_fetch(const struct endpoint *listener, int cancel_fd, struct writer *blob)

@@ -38,8 +38,7 @@ static kvf_status attempt_fetch(void *owner, const struct fetch_order *order, in
     struct writer blob = {0};
     uint64_t instance;
     kvf_status status = client_fetch(&order->listener, cancel_fd, &blob);
-    /* A listener's agent may also be so new that it has no backend to describe. */
-    *hopeless = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_INVALID;
+    *hopeless = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_BUSY;
     if (!status)
         status = identify_blob((struct kvf_bytes){blob.data, blob.length}, order->peer, &instance);
     if (!status)

@@ -91,11 +91,21 @@ static void answer_outcome(struct client *client)
     answer(client, "DONE", client->outcome, 1 + strlen(client->outcome + 1));
 }
 
+/* NIXL's agents listen before they have backends, and a client may be quicker than those. */
+static kvf_status check_ready(kvf_agent *agent)
+{
+    if (!kvf_agent_backend(agent, 0))
+        return KVF_FAIL(KVF_ERR_BUSY, "agent '%s' has no backend yet", kvf_agent_name(agent));
+    return KVF_OK;
+}
+
 static void answer_metadata(struct client *client)
 {
     void *blob;
     size_t length;
-    kvf_status status = kvf_metadata_export(client->server->agent, NULL, &blob, &length);
+    kvf_status status = check_ready(client->server->agent);
+    if (!status)
+        status = kvf_metadata_export(client->server->agent, NULL, &blob, &length);
     if (status) {
         set_outcome(client, status);
         answer_outcome(client);
@@ -103,6 +113,12 @@ static void answer_metadata(struct client *client)
     }
     answer(client, "LOAD", blob, length);
     kvf_free(blob);
+}
+
+static kvf_status add_peer(kvf_agent *agent, const struct writer *payload)
+{
+    kvf_status status = check_ready(agent);
+    return status ? status : kvf_peer_add(agent, payload->data, payload->length, NULL);
 }
 
 static kvf_status remove_peer(kvf_agent *agent, const struct writer *payload)
@@ -126,7 +142,7 @@ static void run_command(struct client *client)
     } else {
         set_outcome(client, frame_is(&client->head, "INVL", KVF_MAX_NAME_BYTES)
                                 ? remove_peer(agent, payload)
-                                : kvf_peer_add(agent, payload->data, payload->length, NULL));
+                                : add_peer(agent, payload));
         if (client->outcome[0])
             kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", client->outcome + 1);
         empty_buffer(client);
