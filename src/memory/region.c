@@ -168,7 +168,6 @@ void region_map_insert(struct region_map *map, struct region *region)
     map->root = join(join(low, refresh(region)), high);
     add_to_bucket(map, region);
     map->count++;
-    map->read_only_count += region->read_only;
 }
 
 void region_map_remove(struct region_map *map, struct region *region)
@@ -183,7 +182,6 @@ void region_map_remove(struct region_map *map, struct region *region)
         link = &(*link)->next_in_bucket;
     *link = region->next_in_bucket;
     map->count--;
-    map->read_only_count -= region->read_only;
     atomic_fetch_add(&map->removals, 1);
 }
 

@@ -46,7 +46,7 @@ struct region_map {
     atomic_uint_least64_t insertions, removals;
     struct region *root;
     struct region **buckets;
-    size_t bucket_count, count, read_only_count;
+    size_t bucket_count, count;
 };
 
 /* The regions that a request may use: its backend's, and none that entered the map after it was

@@ -24,6 +24,19 @@ foreach setup : setups
   test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)
 endforeach
 
+# Each with the library's own sources that it needs, since the library hides them.
+programs = {
+  'bad_input': [],
+  'metadata': ['base/codec.c'],
+}
+foreach name, internals : programs
+  sources = ['test_@0@.c'.format(name)]
+  foreach source : internals
+    sources += meson.project_source_root() / 'src' / source
+  endforeach
+  test(name, executable('test_' + name, sources, kwargs: test_program), depends: plugins, timeout: 600)
+endforeach
+
 if ucx_dep.found()
   ucx_options = executable(
     'test_ucx_options', 'test_ucx_options.c',
