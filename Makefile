@@ -29,6 +29,7 @@ demo: $(VENV)/.package $(VENV)/.demo
 
 bench: $(VENV)/.package $(PEER)/.installed build/release/.configured
 	$(MESON) compile -C build/release limits
+	$(BIN)/python benchmarks/speed.py --peer $(PEER)/bin/python
 	build/release/benchmarks/limits
 	$(BIN)/python benchmarks/marks.py --peer $(PEER)/bin/python
 

@@ -40,6 +40,8 @@ if get_option('tests')
   subdir('tests/c')
   subdir('tests/exchange')
   subdir('tests/capi')
+  subdir('tests/settings')
+  subdir('tests/telemetry')
 endif
 if get_option('python')
   subdir('python')

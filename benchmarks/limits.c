@@ -83,7 +83,8 @@ static void stream_half(const struct request *request, size_t receiving)
                                          min_u64(request->block - offset, end - at)};
         }
         if (receiving) {
-            require(recv(request->sockets[1], buffer, bytes, MSG_WAITALL) == (ssize_t)bytes, "recv");
+            require(recv(request->sockets[1], buffer, bytes, MSG_WAITALL) == (ssize_t)bytes,
+                    "recv");
             scatter(buffer, spans, count, true);
         } else {
             gather(buffer, spans, count, false);

@@ -4,15 +4,13 @@ Times are compared only with others from the same run. Each measurement starts f
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from routes import LOOPBACK, ROUTES
+from routes import ROUTES
+from runner import measure
 
 MIB = 1 << 20
 
@@ -37,21 +35,8 @@ class Mark:
         ).rstrip()
 
 
-def measure(
-    python: str, script: str, argument: str, environment: dict[str, str]
-) -> dict[str, float]:
-    """Runs a script, whose last line of output holds its figures."""
-    command = [python, str(Path(__file__).with_name(script)), argument]
-    result = subprocess.run(
-        command, env=os.environ | LOOPBACK | environment, stdout=subprocess.PIPE, text=True
-    )
-    if result.returncode != 0:
-        sys.exit(f"{' '.join(command)} ended with status {result.returncode}")
-    return dict(json.loads(result.stdout.splitlines()[-1]))
-
-
 def pacing_marks(route: str) -> Iterator[Mark]:
-    got = measure(sys.executable, "pacing.py", route, ROUTES[route].environment)
+    got = measure(sys.executable, ["pacing.py", route], ROUTES[route].environment)
     yield Mark(
         f"{route}: posting 65,536 blocks, of their transfer",
         100 * got["post_s"] / got["transfer_s"],
@@ -73,7 +58,7 @@ def pacing_marks(route: str) -> Iterator[Mark]:
 
 
 def footprint_marks(route: str) -> Iterator[Mark]:
-    got = measure(sys.executable, "footprint.py", route, ROUTES[route].environment)
+    got = measure(sys.executable, ["footprint.py", route], ROUTES[route].environment)
     yield Mark(f"{route}: idle alone, of a core", 100 * got["idle_alone"], "%", 0.5)
     for side in ("initiator", "target"):
         yield Mark(f"{route}: idle {side}, of a core", 100 * got[f"idle_{side}"], "%", 0.5)
@@ -81,12 +66,12 @@ def footprint_marks(route: str) -> Iterator[Mark]:
 
 
 def preparing_marks(peer: str | None) -> Iterator[Mark]:
-    ours = measure(sys.executable, "preparing.py", "kvferry.nixl", {})
+    ours = measure(sys.executable, ["preparing.py", "kvferry.nixl"], {})
     yield Mark("a million descriptors: memory kept", ours["bytes"] / MIB, "MiB", 1)
     if peer is None:
         print(f"skip preparing them took {ours['seconds'] * 1e3:.2f} ms; --peer compares with NIXL")
         return
-    theirs = measure(peer, "preparing.py", "nixl._api", {"NIXL_LOG_LEVEL": "WARN"})
+    theirs = measure(peer, ["preparing.py", "nixl._api"], {})
     yield Mark(
         "a million descriptors: prepared faster than by NIXL",
         theirs["seconds"] / ours["seconds"],

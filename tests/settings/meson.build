@@ -1,0 +1,1 @@
+test('settings', executable('test_settings', 'test_settings.c', kwargs: test_program))
