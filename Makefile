@@ -8,7 +8,7 @@ VERBS_UCX := build/ucx
 BIN := $(VENV)/bin
 MESON := PATH="$(CURDIR)/$(BIN):$$PATH" meson
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
-LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo
+LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
 WHEEL_UCX = $$($(BIN)/python -c 'import libucx; print(libucx.__path__[0])')
 
 C_FILES := $(shell find $(wildcard benchmarks cli compat examples include python src tests) -name '*.[ch]')
@@ -42,7 +42,7 @@ test-c: build/sanitize/.configured build/rcache/.configured
 	$(LOOPBACK) $(MESON) test -C build/rcache --print-errorlogs --suite ucx_options
 	@scripts/cmocka-summary.sh build/rcache
 
-test-python: $(VENV)/.package $(VENV)/.dev
+test-python: $(VENV)/.package $(VENV)/.dev $(PEER)/.installed
 	$(LOOPBACK) $(BIN)/python -m pytest tests
 
 test-rdma: build/rdma/.configured

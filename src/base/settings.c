@@ -28,6 +28,8 @@ static const struct known {
     const char *name;
     enum kind kind;
 } known[] = {
+    {"KVFERRY_ETCD_LEASE_S", NUMBER},
+    {"KVFERRY_LISTEN_ADDRESS", TEXT},
     {"KVFERRY_LOG_LEVEL", ENVIRONMENT_ONLY},
     {"KVFERRY_PLUGIN_DIR", ENVIRONMENT_ONLY},
     {"KVFERRY_SAME_HOST", BOOLEAN},

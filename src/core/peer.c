@@ -2,6 +2,7 @@
 #include "core/peer.h"
 
 #include "core/descriptor.h"
+#include "metadata/peers.h"
 
 #include <stdlib.h>
 
@@ -155,13 +156,15 @@ void agent_retire_peers(kvf_agent *agent)
         retire_lanes(agent->self, agent_closed);
 }
 
-kvf_status kvf_peer_remove(kvf_agent *agent, const char *name)
+kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t instance)
 {
     kvf_status status = name ? agent_check_open(agent) : FAIL_NULL(peer);
     if (status)
         return status;
     pthread_mutex_lock(&agent->peers_lock);
     struct peer *peer = agent_find_peer(agent, name);
+    if (peer && instance && peer->shared.instance != instance)
+        peer = NULL;
     if (peer)
         list_remove(&peer->node);
     pthread_mutex_unlock(&agent->peers_lock);
@@ -169,6 +172,11 @@ kvf_status kvf_peer_remove(kvf_agent *agent, const char *name)
         return unknown_peer(agent, name);
     peer_retire(peer, "was removed");
     return KVF_OK;
+}
+
+kvf_status kvf_peer_remove(kvf_agent *agent, const char *name)
+{
+    return agent_remove_instance(agent, name, 0);
 }
 
 kvf_status kvf_peer_check(kvf_agent *agent, const char *name, kvf_mem_type type,
