@@ -1,0 +1,152 @@
+#include "side.h"
+#include "suites.h"
+
+static const char *value_of(const struct capi_params *params, const char *wanted)
+{
+    struct capi_iterator *iterator;
+    const char *found = "absent";
+    MUST(params_create_iterator, params, &iterator);
+    for (bool more = true; more;) {
+        const char *key = "";
+        const char *value = "";
+        MUST(params_iterator_next, iterator, &key, &value, &more);
+        if (strcmp(key, wanted) == 0)
+            found = value;
+    }
+    MUST(params_destroy_iterator, iterator);
+    return found;
+}
+
+static void the_backend_is_listed(void **state)
+{
+    struct sides *sides = *state;
+    struct capi_names *names;
+    size_t count;
+    const char *name;
+    int matches = 0;
+    assert_false(FUNCTION(is_stub)());
+    MUST(get_available_plugins, sides->target.agent, &names);
+    MUST(string_list_size, names, &count);
+    for (size_t i = 0; i < count; i++) {
+        MUST(string_list_get, names, i, &name);
+        matches += strcmp(name, backend_under_test) == 0;
+    }
+    assert_int_equal(matches, 1);
+    REFUSED(CAPI_INVALID, "past the end", string_list_get, names, count, &name);
+    MUST(destroy_string_list, names);
+}
+
+static void parameters_reach_the_backend(void **state)
+{
+    (void)state;
+    struct capi_agent *agent;
+    struct capi_mem_types *types;
+    struct capi_params *params;
+    struct capi_backend *backend;
+    capi_mem_type type;
+    size_t count;
+    bool empty;
+    MUST(create_agent, "agent", &agent);
+    MUST(get_plugin_params, agent, backend_under_test, &types, &params);
+    MUST(mem_list_size, types, &count);
+    MUST(mem_list_is_empty, types, &empty);
+    MUST(mem_list_get, types, 0, &type);
+    assert_true(type == CAPI_DRAM && !empty);
+    REFUSED(CAPI_INVALID, "past the end", mem_list_get, types, count, &type);
+    MUST(destroy_mem_list, types);
+    assert_string_equal(value_of(params, "num_workers"), "1");
+
+    MUST(params_add, params, "num_workers", "many");
+    REFUSED(CAPI_FAILED, "num_workers", create_backend, agent, backend_under_test, params,
+            &backend);
+    MUST(params_add, params, "num_workers", "2");
+    MUST(params_add, params, "colour", "blue");
+    REFUSED(CAPI_OK, "no parameter 'colour'", create_backend, agent, backend_under_test, params,
+            &backend);
+    REFUSED(CAPI_FAILED, "already", create_backend, agent, backend_under_test, params, &backend);
+    MUST(destroy_params, params);
+
+    MUST(get_backend_params, agent, backend, &types, &params);
+    assert_string_equal(value_of(params, "num_workers"), "2");
+    MUST(destroy_mem_list, types);
+    MUST(destroy_params, params);
+    MUST(destroy_backend, backend);
+    MUST(destroy_agent, agent);
+}
+
+static void unknown_backends_and_bad_names_are_refused(void **state)
+{
+    struct capi_agent *agent = ((struct sides *)*state)->target.agent;
+    struct capi_mem_types *types;
+    struct capi_params *params;
+    struct capi_backend *backend;
+    REFUSED(CAPI_FAILED, "no backend 'two?lines'", get_plugin_params, agent, "two\nlines", &types,
+            &params);
+    MUST(create_params, &params);
+    REFUSED(CAPI_FAILED, "no backend 'NONE'", create_backend, agent, "NONE", params, &backend);
+    MUST(destroy_params, params);
+    REFUSED(CAPI_INVALID, "name", create_agent, "", &agent);
+}
+
+static void memory_is_deregistered_once(void **state)
+{
+    struct side *side = &((struct sides *)*state)->target;
+    MUST(deregister_mem, side->agent, side->regions, NULL);
+    REFUSED(CAPI_NOT_FOUND, "region 0", deregister_mem, side->agent, side->regions, NULL);
+
+    struct capi_descs *objects;
+    MUST(create_reg_dlist, CAPI_OBJECT, &objects);
+    MUST(reg_dlist_add_desc, objects, 0, BLOCK, 1, "key", 3);
+    REFUSED(CAPI_NOT_FOUND, "backend", register_mem, side->agent, objects, NULL);
+    MUST(destroy_reg_dlist, objects);
+}
+
+static void queries_are_refused(void **state)
+{
+    struct side *side = &((struct sides *)*state)->target;
+    struct capi_answers *answers;
+    struct capi_options *options;
+    struct capi_params *params;
+    size_t count;
+    bool found;
+    MUST(create_query_resp_list, &answers);
+    MUST(create_opt_args, &options);
+    REFUSED(CAPI_INVALID, "name the backend", query_mem, side->agent, side->regions, answers,
+            options);
+    MUST(opt_args_add_backend, options, side->backend);
+    REFUSED(CAPI_FAILED, "memory queries", query_mem, side->agent, side->regions, answers, options);
+    MUST(query_resp_list_size, answers, &count);
+    assert_int_equal(count, 0);
+    REFUSED(CAPI_INVALID, "past the end", query_resp_list_has_value, answers, 0, &found);
+    REFUSED(CAPI_INVALID, "past the end", query_resp_list_get_params, answers, 0, &params);
+    MUST(destroy_opt_args, options);
+    MUST(destroy_query_resp_list, answers);
+}
+
+static void views_are_refused(void **state)
+{
+    struct sides *sides = *state;
+    struct capi_agent *agent = sides->initiator.agent;
+    struct capi_descs *local = blocks_of(&sides->initiator, 1);
+    struct capi_descs *remote;
+    struct capi_view *view;
+    MUST(create_remote_dlist, CAPI_DRAM, &remote);
+    MUST(remote_dlist_add_desc, remote, (uintptr_t)sides->target.memory, BLOCK, 0, "target");
+    REFUSED(CAPI_FAILED, "memory views", prep_mem_view_local, agent, local, &view, NULL);
+    REFUSED(CAPI_FAILED, "memory views", prep_mem_view_remote, agent, remote, &view, NULL);
+    MUST(destroy_remote_dlist, remote);
+    MUST(destroy_xfer_dlist, local);
+}
+
+int run_backends(void)
+{
+    const struct CMUnitTest tests[] = {
+        WITH_SIDES(the_backend_is_listed),
+        cmocka_unit_test(parameters_reach_the_backend),
+        WITH_SIDES(unknown_backends_and_bad_names_are_refused),
+        WITH_SIDES(memory_is_deregistered_once),
+        WITH_SIDES(queries_are_refused),
+        WITH_SIDES(views_are_refused),
+    };
+    return cmocka_run_group_tests_name("backends", tests, NULL, NULL);
+}
