@@ -1,4 +1,6 @@
 /* Settings, from the environment or from NIXL's configuration file. */
+#include "base/settings.h"
+
 #include "base/error.h"
 #include "base/toml.h"
 #include "base/util.h"
@@ -64,6 +66,7 @@ struct lookup {
     bool warn;
     unsigned known_lines[COUNT_OF(known)];
     char *value;
+    unsigned line;
 };
 
 static bool find_file(char path[PATH_MAX])
@@ -163,6 +166,7 @@ static kvf_status take_entry(struct lookup *lookup, struct toml *entry)
     kvf_status status = check_value(&known[index], &entry->value);
     if (status || strcmp(known[index].name, lookup->name) != 0)
         return status;
+    lookup->line = entry->entry_line;
     lookup->value = strdup((const char *)entry->value.data);
     return lookup->value ? KVF_OK : FAIL_NO_MEMORY("a setting");
 }
@@ -217,5 +221,14 @@ kvf_status kvf_setting(const char *name, char **value_out)
         free(lookup.value);
     else
         *value_out = lookup.value;
+    return status;
+}
+
+kvf_status setting_blame(const char *name, kvf_status status)
+{
+    struct lookup lookup = {.name = name};
+    if (status && !getenv(name) && find_file(lookup.path) && !search_file(&lookup) && lookup.value)
+        kvf_set_error("%s, line %u: %s", lookup.path, lookup.line, kvf_last_error());
+    free(lookup.value);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "telemetry/config.h"
 
 #include "base/error.h"
+#include "base/settings.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "sys/clock.h"
@@ -76,11 +77,11 @@ static kvf_status read_ring_settings(struct telemetry_config *config)
     uint64_t events = 4096;
     kvf_status status = env_number(PREFIX "BUFFER_SIZE", MOST_RING_EVENTS, &events);
     if (!status && (events < 2 || (events & (events - 1))))
-        return KVF_FAIL(KVF_ERR_INVALID,
-                        PREFIX "BUFFER_SIZE is %" PRIu64 "; it takes a power of two, from 2",
-                        events);
+        status =
+            KVF_FAIL(KVF_ERR_INVALID,
+                     PREFIX "BUFFER_SIZE is %" PRIu64 "; it takes a power of two, from 2", events);
     config->ring_events = events;
-    return status;
+    return setting_blame(PREFIX "BUFFER_SIZE", status);
 }
 
 static bool parse_bound(struct word word, locale_t plain, struct bound *bound)
@@ -149,7 +150,7 @@ static kvf_status read_prometheus_settings(struct telemetry_config *config)
     if (!status)
         status = env_number(PREFIX "MP_STALE_TTL", UINT32_MAX, &stale_seconds);
     if (!status)
-        status = read_bounds(config);
+        status = setting_blame(PREFIX "HISTOGRAM_BUCKETS_US", read_bounds(config));
     if (!status && config->exporter == EXPORTER_PROMETHEUS_MP)
         status = read_multiprocess_settings(config);
     config->port = (uint16_t)port;
@@ -160,7 +161,7 @@ static kvf_status read_prometheus_settings(struct telemetry_config *config)
 kvf_status telemetry_config_read(struct telemetry_config *config)
 {
     memset(config, 0, sizeof *config);
-    kvf_status status = read_exporter(config);
+    kvf_status status = setting_blame(PREFIX "EXPORTER", read_exporter(config));
     if (status || config->exporter == EXPORTER_NONE)
         return status;
     status = read_enabled(config);

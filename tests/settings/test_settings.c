@@ -120,6 +120,10 @@ static void a_mistake_is_named_with_its_line(void **state)
     }
     kvf_agent *agent = NULL;
     expect_error(kvf_agent_create("a", NULL, &agent), KVF_ERR_INVALID, "line 1");
+    use_config("NIXL_TELEMETRY_ENABLE = true\nNIXL_TELEMETRY_EXPORTER = 'prometheus.'");
+    struct kvf_agent_opts bare = {.size = sizeof bare, .flags = KVF_AGENT_NO_BACKENDS};
+    expect_error(kvf_agent_create("a", &bare, &agent), KVF_ERR_UNSUPPORTED,
+                 "line 2: NIXL_TELEMETRY_EXPORTER is 'prometheus.'");
 }
 
 static void what_is_no_settings_file_is_refused(void **state)
