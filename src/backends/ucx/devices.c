@@ -1,7 +1,6 @@
 /* Which UCX was loaded, the devices that it drives, and the RDMA cards that it does not. */
 #include "backends/ucx/ucx.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <glob.h>
 #include <limits.h>
@@ -166,12 +165,8 @@ kvf_status ucx_list_devices(char **text_out)
 
 bool host_has_rdma_device(void)
 {
-    DIR *directory = opendir(RDMA_CARDS);
-    if (!directory)
-        return false;
-    const struct dirent *entry;
-    while ((entry = readdir(directory)) && entry->d_name[0] == '.') {
-    }
-    closedir(directory);
-    return entry != NULL;
+    glob_t cards = {0};
+    bool found = glob(RDMA_CARDS "/*", 0, NULL, &cards) == 0;
+    globfree(&cards);
+    return found;
 }

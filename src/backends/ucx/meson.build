@@ -1,6 +1,7 @@
 ucx_feature = get_option('ucx')
 ucx_prefix = get_option('ucx_path')
 ucx_rpath = ''
+ucx_is_temporary = false
 
 # The wheel runs with the libucx package that pip installs beside it.
 if ucx_prefix == '' and get_option('python') and ucx_feature.allowed()
@@ -8,6 +9,8 @@ if ucx_prefix == '' and get_option('python') and ucx_feature.allowed()
   if packaged.returncode() == 0
     ucx_prefix = packaged.stdout().strip()
     ucx_rpath = '$ORIGIN/../libucx/lib'
+    temporary = run_command(py, '-c', 'import tempfile; print(tempfile.gettempdir())', check: true)
+    ucx_is_temporary = ucx_prefix.startswith(temporary.stdout().strip() + '/')
   endif
 endif
 
@@ -15,6 +18,13 @@ if ucx_prefix == '' or ucx_feature.disabled()
   ucx_dep = dependency('ucx', version: '>=1.19', required: ucx_feature)
 elif ucx_prefix == 'system'
   ucx_dep = dependency('ucx', version: '>=1.19')
+elif ucx_is_temporary
+  # Given the libraries' paths, Meson would leave pip's build environment in the rpath, and anyone
+  # could later put a library there.
+  ucx_dep = declare_dependency(
+    compile_args: ['-isystem', ucx_prefix / 'include'],
+    link_args: ['-L' + ucx_prefix / 'lib', '-lucp', '-luct', '-lucs'],
+  )
 else
   if not fs.is_absolute(ucx_prefix) or not fs.is_file(ucx_prefix / 'include/ucp/api/ucp.h')
     error('ucx_path must be "system", or an absolute path with include/ucp/api/ucp.h under it:',
