@@ -1,6 +1,7 @@
 #include "agent.h"
 
 #include "arguments.h"
+#include "exchange.h"
 #include "list.h"
 #include "notifications.h"
 #include "peers.h"
@@ -11,6 +12,7 @@
 #include <string.h>
 
 unsigned process_forks;
+PyTypeObject *agent_type;
 
 /* Every agent that has not been deallocated, for closing at exit. The GIL guards the list. */
 static struct agent *agents;
@@ -86,7 +88,9 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     PyObject *make_error = NULL;
     int default_backends = 0;
     long long stall_timeout_ms = 0;
-    if (!PyArg_ParseTuple(args, "OOpL", &name, &make_error, &default_backends, &stall_timeout_ms)) {
+    int telemetry = 0;
+    if (!PyArg_ParseTuple(args, "OOpLp", &name, &make_error, &default_backends, &stall_timeout_ms,
+                          &telemetry)) {
         return NULL;
     }
     struct agent *agent = (struct agent *)PyType_GenericAlloc(type, 0);
@@ -95,10 +99,12 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     }
     agent->make_error = Py_NewRef(make_error);
     agent->forks = process_forks;
+    guard_init(&agent->exchange_guard);
     agent->pinned = PyDict_New();
     struct kvf_agent_opts opts = {
         .size = sizeof(opts),
-        .flags = default_backends ? 0 : KVF_AGENT_NO_BACKENDS,
+        .flags =
+            (default_backends ? 0 : KVF_AGENT_NO_BACKENDS) | (telemetry ? KVF_AGENT_TELEMETRY : 0),
         .stall_timeout_ms = stall_timeout_ms,
     };
     if (!agent->pinned || !start(agent, name, &opts)) {
@@ -113,6 +119,7 @@ static void agent_dealloc(struct agent *agent)
     if (agent->handle) {
         delist(agent);
         if (!agent_is_inherited(agent)) {
+            exchange_stop(agent);
             PyThreadState *thread = PyEval_SaveThread();
             kvf_agent_destroy(agent->handle);
             PyEval_RestoreThread(thread);
@@ -130,6 +137,7 @@ static void stop(struct agent *agent)
     }
     bool first = !agent->closed;
     agent->closed = true;
+    exchange_stop(agent);
     PyThreadState *thread = PyEval_SaveThread();
     kvf_agent_close(agent->handle);
     PyEval_RestoreThread(thread);
@@ -240,6 +248,11 @@ static PyObject *agent_closed(struct agent *agent, void *Py_UNUSED(closure))
     return PyBool_FromLong(agent->closed);
 }
 
+static PyObject *agent_telemetry(struct agent *agent, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong((kvf_agent_flags(agent->handle) & KVF_AGENT_TELEMETRY) != 0);
+}
+
 static PyMethodDef methods[] = {
     {"add_backend", AS_METHOD(agent_add_backend), METH_VARARGS, NULL},
     {"backend", AS_METHOD(agent_backend), METH_O, NULL},
@@ -253,6 +266,11 @@ static PyMethodDef methods[] = {
     {"remove_peer", AS_METHOD(peer_remove), METH_O, NULL},
     {"check_peer", AS_METHOD(peer_check), METH_VARARGS, NULL},
     {"connect", AS_METHOD(peer_connect), METH_VARARGS, NULL},
+    {"exchange_start", AS_METHOD(exchange_start), METH_VARARGS, NULL},
+    {"exchange_send", AS_METHOD(exchange_send), METH_VARARGS, NULL},
+    {"exchange_fetch", AS_METHOD(exchange_fetch), METH_VARARGS, NULL},
+    {"exchange_wait", AS_METHOD(exchange_wait), METH_VARARGS, NULL},
+    {"exchange_invalidate", AS_METHOD(exchange_invalidate), METH_VARARGS, NULL},
     {"prepare", AS_METHOD(list_prepare), METH_VARARGS, NULL},
     {"create_xfer", AS_METHOD(xfer_create), METH_VARARGS, NULL},
     {"send", AS_METHOD(notification_send), METH_VARARGS, NULL},
@@ -263,6 +281,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef attributes[] = {
     {"pinned", (getter)agent_pinned, NULL, NULL, NULL},
+    {"telemetry", (getter)agent_telemetry, NULL, NULL, NULL},
     {"closed", (getter)agent_closed, NULL, NULL, NULL},
     {0},
 };
@@ -287,8 +306,6 @@ bool agent_type_add(PyObject *module)
         PyErr_NoMemory();
         return false;
     }
-    PyObject *type = PyType_FromSpec(&spec);
-    bool added = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
-    Py_XDECREF(type);
-    return added;
+    agent_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return agent_type && PyModule_AddType(module, agent_type) == 0;
 }

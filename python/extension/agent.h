@@ -2,11 +2,15 @@
 #ifndef KVFERRY_PYTHON_AGENT_H
 #define KVFERRY_PYTHON_AGENT_H
 
-#include "limited_api.h"
+#include "guard.h"
+
+#include <kvferry/exchange.h>
 
 struct agent {
     PyObject base;
     kvf_agent *handle;
+    kvf_exchange *exchange; /* NULL until it is started */
+    struct guard exchange_guard;
     PyObject *make_error; /* (status, text) -> exception: each API has its own classes */
     PyObject *pinned;     /* keeps registered buffers alive until the agent has closed */
     unsigned forks;       /* process_forks at creation */
@@ -16,6 +20,8 @@ struct agent {
 
 /* How many times fork() lies between the first import and this process. */
 extern unsigned process_forks;
+
+extern PyTypeObject *agent_type;
 
 bool agent_type_add(PyObject *module);
 PyObject *agent_close_all(PyObject *module, PyObject *unused);

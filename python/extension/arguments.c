@@ -78,3 +78,42 @@ bool argument_count_check(const char *function, Py_ssize_t given, Py_ssize_t wan
     }
     return given == wanted;
 }
+
+static bool keyword_bind(const struct signature *signature, Py_ssize_t first, PyObject *keyword,
+                         PyObject *value, PyObject **bound)
+{
+    for (Py_ssize_t i = first; i < signature->count; i++) {
+        if (PyUnicode_CompareWithASCIIString(keyword, signature->names[i]) == 0) {
+            bound[i] = value;
+            return true;
+        }
+    }
+    PyErr_Format(PyExc_TypeError, "%s() got an unknown or repeated argument %R",
+                 signature->function, keyword);
+    return false;
+}
+
+bool arguments_bind(const struct signature *signature, PyObject *const *args, Py_ssize_t count,
+                    PyObject *keywords, PyObject **bound)
+{
+    if (count > signature->count) {
+        return argument_count_check(signature->function, count, signature->count);
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        bound[i] = args[i];
+    }
+    Py_ssize_t keyword_count = keywords ? PyTuple_Size(keywords) : 0;
+    for (Py_ssize_t i = 0; i < keyword_count; i++) {
+        if (!keyword_bind(signature, count, PyTuple_GetItem(keywords, i), args[count + i], bound)) {
+            return false;
+        }
+    }
+    for (Py_ssize_t i = count; i < signature->required; i++) {
+        if (!bound[i]) {
+            PyErr_Format(PyExc_TypeError, "%s() lacks the argument '%s'", signature->function,
+                         signature->names[i]);
+            return false;
+        }
+    }
+    return true;
+}

@@ -25,6 +25,18 @@ bool message_read(PyObject *object, Py_buffer *view);
 
 bool argument_count_check(const char *function, Py_ssize_t given, Py_ssize_t wanted);
 
+struct signature {
+    const char *function;
+    const char *names[8];
+    Py_ssize_t count;
+    Py_ssize_t required; /* these come first */
+};
+
+/* Sorts the arguments of a METH_FASTCALL | METH_KEYWORDS call into `bound`, as borrowed references.
+ * `bound` starts with NULL for the required ones, and the defaults of the others. */
+bool arguments_bind(const struct signature *signature, PyObject *const *args, Py_ssize_t count,
+                    PyObject *keywords, PyObject **bound);
+
 /* Raises TypeError("<what> must be <wanted>, not <type of object>"). */
 void raise_wrong_type(const char *what, const char *wanted, PyObject *object);
 

@@ -1,13 +1,5 @@
 #include "backends.h"
 
-static PyObject *end_or_error(kvf_status status)
-{
-    if (status == KVF_ERR_NOT_FOUND) {
-        Py_RETURN_NONE;
-    }
-    return PyErr_Format(PyExc_RuntimeError, "cannot list the backends: %s", kvf_last_error());
-}
-
 PyObject *backend_describe(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_ssize_t index = 0;
@@ -18,8 +10,11 @@ PyObject *backend_describe(PyObject *Py_UNUSED(module), PyObject *args)
     PyThreadState *thread = PyEval_SaveThread(); /* the first call loads the plugins */
     kvf_status status = kvf_backend_describe((size_t)index, &info);
     PyEval_RestoreThread(thread);
+    if (status == KVF_ERR_NOT_FOUND) {
+        Py_RETURN_NONE;
+    }
     if (status != KVF_OK) {
-        return end_or_error(status);
+        return PyErr_Format(PyExc_RuntimeError, "cannot list the backends: %s", kvf_last_error());
     }
     return Py_BuildValue("ssszI", info.name, info.summary ? info.summary : "",
                          info.version ? info.version : "", info.unavailable, info.mem_types);
@@ -35,7 +30,7 @@ PyObject *backend_option(PyObject *Py_UNUSED(module), PyObject *args)
     struct kvf_option_info info = {.size = sizeof(info)};
     kvf_status status = kvf_backend_option(backend, (size_t)index, &info);
     if (status != KVF_OK) {
-        return end_or_error(status);
+        Py_RETURN_NONE; /* past the end, or the backend is missing or cannot be used */
     }
     return Py_BuildValue("ssss", info.name, info.default_value, info.accepts, info.help);
 }

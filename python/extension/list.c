@@ -6,7 +6,7 @@
 
 PyTypeObject *list_type;
 
-static PyObject *list_wrap(struct agent *agent, kvf_list *handle)
+static PyObject *list_wrap(struct agent *agent, kvf_list *handle, PyObject *backends)
 {
     struct list *list = PyObject_New(struct list, list_type);
     if (!list) {
@@ -16,6 +16,7 @@ static PyObject *list_wrap(struct agent *agent, kvf_list *handle)
     Py_INCREF(&agent->base);
     list->agent = agent;
     list->handle = handle;
+    list->backends = Py_NewRef(backends);
     list->length = kvf_list_length(handle);
     guard_init(&list->guard);
     return &list->base;
@@ -27,9 +28,10 @@ PyObject *list_prepare(struct agent *agent, PyObject *args)
     int type = 0;
     PyObject *rows_object = NULL;
     int strided = 0;
+    PyObject *backends = Py_None;
     struct text peer = {0};
     if (!agent_check_usable(agent) ||
-        !PyArg_ParseTuple(args, "OiOp", &name, &type, &rows_object, &strided) ||
+        !PyArg_ParseTuple(args, "OiOp|O", &name, &type, &rows_object, &strided, &backends) ||
         (name != Py_None && !text_read(name, "a peer's name", &peer))) {
         return NULL;
     }
@@ -49,7 +51,7 @@ PyObject *list_prepare(struct agent *agent, PyObject *args)
     PyEval_RestoreThread(thread);
     rows_release(&rows);
     text_release(&peer);
-    return status == KVF_OK ? list_wrap(agent, handle) : agent_raise_last(agent, status);
+    return status == KVF_OK ? list_wrap(agent, handle, backends) : agent_raise_last(agent, status);
 }
 
 static void destroy(struct list *list)
@@ -66,7 +68,7 @@ static void destroy(struct list *list)
     PyEval_RestoreThread(thread);
 }
 
-static PyObject *list_release(struct list *list, PyObject *Py_UNUSED(unused))
+PyObject *list_release(struct list *list, PyObject *Py_UNUSED(unused))
 {
     destroy(list);
     Py_RETURN_NONE;
@@ -75,6 +77,7 @@ static PyObject *list_release(struct list *list, PyObject *Py_UNUSED(unused))
 static void list_dealloc(struct list *list)
 {
     destroy(list);
+    Py_DECREF(list->backends);
     Py_DECREF(&list->agent->base);
     object_free(&list->base);
 }

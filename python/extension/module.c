@@ -2,6 +2,8 @@
 #include "agent.h"
 #include "backends.h"
 #include "list.h"
+#include "nixl_handle.h"
+#include "nixl_table.h"
 #include "rows.h"
 #include "xfer.h"
 
@@ -57,7 +59,7 @@ PyMODINIT_FUNC PyInit__core(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && !(add_constants(module) && agent_type_add(module) && list_type_add(module) &&
-                    xfer_type_add(module))) {
+                    xfer_type_add(module) && table_type_add(module) && handle_types_add(module))) {
         Py_CLEAR(module);
     }
     return module;

@@ -1,7 +1,5 @@
 #include "regions.h"
 
-#include "rows.h"
-
 PyObject *regions_register(struct agent *agent, PyObject *args)
 {
     int type = 0;
@@ -38,35 +36,43 @@ PyObject *regions_deregister(struct agent *agent, PyObject *args)
     return agent_result(agent, status);
 }
 
-PyObject *regions_export_metadata(struct agent *agent, PyObject *args)
+bool selection_read(PyObject *args, struct selection *selection)
 {
     int type = 0;
     PyObject *rows_object = NULL;
     int with_addresses = 0;
-    struct kvf_metadata_opts opts = {.size = sizeof(opts)};
-    if (!agent_check_usable(agent) ||
-        !PyArg_ParseTuple(args, "iOpz", &type, &rows_object, &with_addresses, &opts.backends)) {
-        return NULL;
+    struct kvf_metadata_opts *opts = &selection->opts;
+    *selection = (struct selection){.opts = {.size = sizeof(*opts)}};
+    if (!PyArg_ParseTuple(args, "iOpz", &type, &rows_object, &with_addresses, &opts->backends)) {
+        return false;
     }
-    struct rows rows = {0};
     if (rows_object != Py_None) {
-        if (!rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
-            return NULL;
+        if (!rows_read(rows_object, sizeof(struct kvf_desc), &selection->rows)) {
+            return false;
         }
-        opts.flags |= KVF_METADATA_PARTIAL;
-        opts.type = (kvf_mem_type)type;
-        opts.regions = rows.view.buf;
-        opts.region_count = rows.count;
+        opts->flags |= KVF_METADATA_PARTIAL;
+        opts->type = (kvf_mem_type)type;
+        opts->regions = selection->rows.view.buf;
+        opts->region_count = selection->rows.count;
     }
     if (!with_addresses) {
-        opts.flags |= KVF_METADATA_NO_ADDRESSES;
+        opts->flags |= KVF_METADATA_NO_ADDRESSES;
+    }
+    return true;
+}
+
+PyObject *regions_export_metadata(struct agent *agent, PyObject *args)
+{
+    struct selection selection;
+    if (!agent_check_usable(agent) || !selection_read(args, &selection)) {
+        return NULL;
     }
     void *blob = NULL;
     size_t length = 0;
     PyThreadState *thread = PyEval_SaveThread();
-    kvf_status status = kvf_metadata_export(agent->handle, &opts, &blob, &length);
+    kvf_status status = kvf_metadata_export(agent->handle, &selection.opts, &blob, &length);
     PyEval_RestoreThread(thread);
-    rows_release(&rows);
+    rows_release(&selection.rows);
     if (status != KVF_OK) {
         return agent_raise_last(agent, status);
     }

@@ -11,7 +11,7 @@ struct xfer {
     struct guard guard;
 };
 
-static PyTypeObject *xfer_type;
+PyTypeObject *xfer_type;
 
 PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle)
 {
@@ -54,7 +54,7 @@ static PyObject *is_done(const struct xfer *xfer, kvf_status status)
     return Py_NewRef(status == KVF_OK ? Py_True : Py_False);
 }
 
-static PyObject *xfer_post(struct xfer *xfer, PyObject *message_object)
+PyObject *xfer_post(struct xfer *xfer, PyObject *message_object)
 {
     Py_buffer message;
     if (!message_read(message_object, &message)) {
@@ -77,7 +77,7 @@ static PyObject *xfer_post(struct xfer *xfer, PyObject *message_object)
     return result;
 }
 
-static PyObject *xfer_test(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+PyObject *xfer_test(struct xfer *xfer, PyObject *Py_UNUSED(unused))
 {
     PyThreadState *thread = begin_call(xfer);
     if (!thread) {
@@ -145,6 +145,22 @@ static PyObject *xfer_describe(struct xfer *xfer, PyObject *Py_UNUSED(unused))
                          "fenced", PyBool_FromLong(info.fenced != 0));
 }
 
+static PyObject *xfer_estimate(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    uint64_t duration_ns = 0;
+    uint64_t margin_ns = 0;
+    PyThreadState *thread = begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = kvf_xfer_estimate(xfer->handle, &duration_ns, &margin_ns);
+    end_call(xfer, thread);
+    if (status != KVF_OK) {
+        return agent_raise_last(xfer->agent, status);
+    }
+    return Py_BuildValue("KK", (unsigned long long)duration_ns, (unsigned long long)margin_ns);
+}
+
 static kvf_status destroy(struct xfer *xfer)
 {
     if (agent_is_inherited(xfer->agent) || !guard_claim(&xfer->guard)) {
@@ -162,7 +178,7 @@ static kvf_status destroy(struct xfer *xfer)
     return status;
 }
 
-static PyObject *xfer_release(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+PyObject *xfer_release(struct xfer *xfer, PyObject *Py_UNUSED(unused))
 {
     return agent_result(xfer->agent, destroy(xfer));
 }
@@ -180,16 +196,32 @@ static void warn_from_dealloc(const char *text)
     PyErr_Restore(type, value, traceback);
 }
 
+void xfer_warn_dropped(void)
+{
+    warn_from_dealloc("a running request was dropped, which cancelled it");
+}
+
+bool xfer_is_running(struct xfer *xfer)
+{
+    if (agent_is_inherited(xfer->agent) || !guard_enter(&xfer->guard)) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_xfer_test(xfer->handle);
+    end_call(xfer, thread);
+    return status == KVF_IN_PROGRESS;
+}
+
 static void abandon(struct xfer *xfer)
 {
+    bool running = xfer_is_running(xfer);
     PyThreadState *thread = PyEval_SaveThread();
-    bool running = kvf_xfer_test(xfer->handle) == KVF_IN_PROGRESS;
     kvf_status status = kvf_xfer_destroy(xfer->handle);
     PyEval_RestoreThread(thread);
     if (status != KVF_OK) {
         warn_from_dealloc("a request was dropped while hardware still used its memory");
     } else if (running) {
-        warn_from_dealloc("a running request was dropped, which cancelled it");
+        xfer_warn_dropped();
     }
 }
 
@@ -208,6 +240,7 @@ static PyMethodDef methods[] = {
     {"wait", AS_METHOD(xfer_wait), METH_O, NULL},
     {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},
     {"describe", AS_METHOD(xfer_describe), METH_NOARGS, NULL},
+    {"estimate", AS_METHOD(xfer_estimate), METH_NOARGS, NULL},
     {"release", AS_METHOD(xfer_release), METH_NOARGS, NULL},
     {0},
 };

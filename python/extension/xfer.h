@@ -9,4 +9,15 @@ bool xfer_type_add(PyObject *module);
 /* Takes over the handle, on failure too. */
 PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle);
 
+struct xfer;
+extern PyTypeObject *xfer_type;
+
+PyObject *xfer_post(struct xfer *xfer, PyObject *message_object);
+PyObject *xfer_test(struct xfer *xfer, PyObject *unused);
+PyObject *xfer_release(struct xfer *xfer, PyObject *unused);
+
+/* For deallocators: neither raises. */
+bool xfer_is_running(struct xfer *xfer);
+void xfer_warn_dropped(void);
+
 #endif

@@ -7,17 +7,6 @@
 
 #include <stdio.h>
 
-enum pick_argument {
-    PICK_OP,
-    PICK_LOCAL_INDICES,
-    PICK_REMOTE,
-    PICK_REMOTE_INDICES,
-    PICK_MESSAGE,
-    PICK_BACKENDS,
-    PICK_NO_MERGE,
-    PICK_ARGUMENTS,
-};
-
 /* What both ways have in common. */
 struct plan {
     kvf_op op;
@@ -88,7 +77,16 @@ static PyObject *pick(const struct plan *plan, struct list *local, const struct 
     return finish(local->agent, status, handle);
 }
 
-static bool pick_plan_read(PyObject *const *args, struct plan *plan)
+static PyObject *chosen_backends(const struct list *local, PyObject *const *args)
+{
+    if (args[PICK_BACKENDS] != Py_None) {
+        return args[PICK_BACKENDS];
+    }
+    const struct list *remote = (const struct list *)args[PICK_REMOTE];
+    return local->backends != Py_None ? local->backends : remote->backends;
+}
+
+static bool pick_plan_read(const struct list *local, PyObject *const *args, struct plan *plan)
 {
     long op = PyLong_AsLong(args[PICK_OP]);
     if (op != KVF_READ && op != KVF_WRITE) {
@@ -102,7 +100,7 @@ static bool pick_plan_read(PyObject *const *args, struct plan *plan)
         .size = sizeof(plan->opts),
         .flags = no_merge ? KVF_XFER_NO_MERGE : 0,
     };
-    return no_merge >= 0 && backends_read(args[PICK_BACKENDS], &plan->opts.backends) &&
+    return no_merge >= 0 && backends_read(chosen_backends(local, args), &plan->opts.backends) &&
            message_read(args[PICK_MESSAGE], &plan->message);
 }
 
@@ -117,7 +115,7 @@ PyObject *xfer_pick(struct list *local, PyObject *const *args, Py_ssize_t arg_co
         return NULL;
     }
     struct plan plan;
-    if (!pick_plan_read(args, &plan)) {
+    if (!pick_plan_read(local, args, &plan)) {
         return NULL;
     }
     PyObject *result = NULL;

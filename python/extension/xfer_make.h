@@ -5,6 +5,17 @@
 #include "agent.h"
 #include "list.h"
 
+enum pick_argument {
+    PICK_OP,
+    PICK_LOCAL_INDICES,
+    PICK_REMOTE,
+    PICK_REMOTE_INDICES,
+    PICK_MESSAGE,
+    PICK_BACKENDS,
+    PICK_NO_MERGE,
+    PICK_ARGUMENTS,
+};
+
 PyObject *xfer_pick(struct list *local, PyObject *const *args, Py_ssize_t arg_count);
 PyObject *xfer_create(struct agent *agent, PyObject *args);
 

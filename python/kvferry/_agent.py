@@ -1,6 +1,7 @@
 """The agent: a named endpoint with registered memory and peers."""
 
 import math
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self, TypeAlias
@@ -15,6 +16,9 @@ from kvferry._request import Request
 from kvferry._watcher import Watcher
 
 BackendChoice: TypeAlias = Iterable[str] | Mapping[str, Mapping[str, str | int]]
+Address: TypeAlias = tuple[str, int]
+
+_STORE: Address = ("", 0)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Agent:
     `backends` holds names, or maps names to options; the default is UCX, where it is installed,
     and TCP. `stall_timeout` is the seconds for which a peer may make no progress before its
     requests fail: by default KVFERRY_STALL_TIMEOUT_MS or 30, and `math.inf` for no limit.
+
+    `listen` is a port, or an address and a port, at which peers can `fetch()` and `publish()`.
+    Whoever reaches it can read and write the registered memory. `telemetry` turns on the exporter
+    that the NIXL_TELEMETRY_* settings choose.
     """
 
     def __init__(
@@ -37,14 +45,25 @@ class Agent:
         *,
         backends: BackendChoice | None = None,
         stall_timeout: float | None = None,
+        listen: int | Address | None = None,
+        telemetry: bool = False,
     ) -> None:
         chosen = {} if backends is None else _options_by_backend(backends)
         self._name = name
-        self._core = _core.Agent(name, make_error, backends is None, _stall_ms(stall_timeout))
+        self._core = _core.Agent(
+            name, make_error, backends is None, _stall_ms(stall_timeout), telemetry
+        )
+        self._listen_port: int | None = None
+        self._has_exchange = False
+        self._exchange_lock = threading.Lock()
         self._watcher = Watcher(self._core)
         try:
             for backend, options in chosen.items():
                 self._core.add_backend(backend, options)
+            if listen is not None:
+                address, port = ("", listen) if isinstance(listen, int) else listen
+                self._listen_port = self._core.exchange_start(True, address, port)
+                self._has_exchange = True
         except BaseException:
             self._core.close()
             raise
@@ -56,6 +75,11 @@ class Agent:
     @property
     def backends(self) -> tuple[str, ...]:
         return tuple(until_none(self._core.backend))
+
+    @property
+    def listen_port(self) -> int | None:
+        """With `listen=0`, the free port that was chosen."""
+        return self._listen_port
 
     def register(self, *buffers: object) -> Registration:
         """Opens arrays, tensors or buffers to requests, ours and our peers', and keeps them alive.
@@ -69,11 +93,7 @@ class Agent:
 
         It lists all registered memory, or only the given registrations.
         """
-        for registration in only:
-            if not isinstance(registration, Registration):
-                raise TypeError(f"expected a Registration, not {type(registration).__name__}")
-        rows = bytearray().join(registration._rows for registration in only) if only else None
-        return self._core.export_metadata(_core.DRAM, rows, True, None)
+        return self._core.export_metadata(_core.DRAM, _rows_of(only), True, None)
 
     def add_peer(self, metadata: bytes) -> str:
         """Adds or updates a peer, and returns its name. The first request connects."""
@@ -82,6 +102,31 @@ class Agent:
     def remove_peer(self, peer: str) -> None:
         """Forgets the peer, and fails its running requests."""
         self._core.remove_peer(peer)
+
+    def publish(self, *only: Registration, at: Address | None = None, label: str = "") -> None:
+        """Hands `metadata(*only)` to the agent that listens `at` an address, or else to the store.
+
+        The store is the etcd or TCPStore that NIXL's settings name. There, `only` needs a label.
+        """
+        what = (_core.DRAM, _rows_of(only), True, None)
+        self._exchange().exchange_send(*_destination(at), label, what)
+
+    def fetch(self, peer: str, *, at: Address | None = None, label: str = "") -> None:
+        """Adds a peer from its listener or the store, and waits a while for it to appear there."""
+        self._exchange().exchange_fetch(peer, *_destination(at), label)
+        self._core.exchange_wait(peer, None)
+
+    def withdraw(self, *, at: Address | None = None) -> None:
+        """Undoes `publish()`: the listening agent, or those that used the store, remove us."""
+        self._exchange().exchange_invalidate(*_destination(at))
+
+    def _exchange(self) -> _core.Agent:
+        # Started late, so that an agent which uses no store does not depend on one.
+        with self._exchange_lock:
+            if not self._has_exchange:
+                self._core.exchange_start(False, "", 0)
+                self._has_exchange = True
+        return self._core
 
     def prepare(self, blocks: Blocks, *, peer: str | None = None) -> PreparedList:
         """Checks blocks once: our own for the local side of requests, or else those of `peer`."""
@@ -149,6 +194,23 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<kvferry.Agent {self._name!r}>"
+
+
+def _rows_of(only: tuple[Registration, ...]) -> bytearray | None:
+    for registration in only:
+        if not isinstance(registration, Registration):
+            raise TypeError(f"expected a Registration, not {type(registration).__name__}")
+    return bytearray().join(registration._rows for registration in only) if only else None
+
+
+def _destination(at: Address | None) -> Address:
+    if at is None:
+        return _STORE
+    if not isinstance(at, tuple) or len(at) != 2:
+        raise TypeError(f"at must be a tuple of host and port, not {at!r}")
+    if not at[0]:
+        raise InvalidError("the host is empty; at=None chooses the store")
+    return at
 
 
 def _require_blocks(argument: str, value: object) -> None:

@@ -9,9 +9,12 @@ from typing import Any, Final, TypeAlias, TypedDict, final
 
 from numpy.typing import NDArray
 
+from kvferry.nixl._enums import nixl_status_t
+
 _Rows: TypeAlias = bytes | bytearray | NDArray[Any]
 _Name: TypeAlias = str | bytes
 _Message: TypeAlias = str | bytes | bytearray | memoryview
+_Selection: TypeAlias = tuple[int, _Rows | None, bool, str | None]
 _Indices: TypeAlias = Sequence[int] | NDArray[Any]
 
 VERSION: Final[str]
@@ -67,6 +70,9 @@ class Xfer:
     def wait(self, timeout: float | None, /) -> bool: ...
     def cancel(self) -> None: ...
     def describe(self) -> _XferInfo: ...
+    def estimate(self) -> tuple[int, int]:
+        """The duration and its margin, in nanoseconds."""
+
     def release(self) -> None: ...
 
 @final
@@ -93,6 +99,7 @@ class Agent:
         make_error: Callable[[int, str], BaseException],
         default_backends: bool,
         stall_timeout_ms: int,
+        telemetry: bool,
         /,
     ) -> Agent: ...
     @property
@@ -101,6 +108,8 @@ class Agent:
 
     @property
     def closed(self) -> bool: ...
+    @property
+    def telemetry(self) -> bool: ...
     def add_backend(self, backend: str, options: tuple[tuple[str, str], ...], /) -> None: ...
     def backend(self, index: int, /) -> str | None: ...
     def fileno(self) -> int: ...
@@ -115,7 +124,26 @@ class Agent:
     def remove_peer(self, peer: _Name, /) -> None: ...
     def check_peer(self, peer: _Name, mem_type: int, rows: _Rows, /) -> bool: ...
     def connect(self, peer: _Name, backends: str | None, /) -> None: ...
-    def prepare(self, peer: _Name | None, mem_type: int, rows: _Rows, strided: bool, /) -> List: ...
+    def exchange_start(self, listen: bool, address: str, port: int, /) -> int:
+        """Comes once, before the calls below. Gives the listener's port, or 0."""
+
+    def exchange_send(self, host: str, port: int, label: str, what: _Selection, /) -> None:
+        """`what` holds the arguments of export_metadata()."""
+
+    def exchange_fetch(self, peer: _Name, host: str, port: int, label: str, /) -> None: ...
+    def exchange_wait(self, peer: _Name, timeout: float | None, /) -> bool: ...
+    def exchange_invalidate(self, host: str, port: int, /) -> None: ...
+    def prepare(
+        self,
+        peer: _Name | None,
+        mem_type: int,
+        rows: _Rows,
+        strided: bool,
+        backends: str | None = None,
+        /,
+    ) -> List:
+        """`backends` serves for requests that name none."""
+
     def create_xfer(
         self,
         op: int,
@@ -134,3 +162,38 @@ class Agent:
         """Sender, message and backend."""
 
     def drain(self) -> Sequence[tuple[str, bytes, str]]: ...
+
+class HandleTable:
+    """The base of nixlAgent, whose `_joined()` it calls for the names of backends."""
+
+    def __init__(self, core: Agent, done: nixl_status_t, running: nixl_status_t, /) -> None: ...
+    def _adopt(self, entry: List | Xfer, /) -> int: ...
+    def _request(self, reqh: int, /) -> Xfer: ...
+    def makeXferReq(
+        self,
+        operation: int,
+        local_side: int,
+        local_indices: _Indices,
+        remote_side: int,
+        remote_indices: _Indices,
+        notif_msg: _Message = "",
+        backend: Sequence[int] = (),
+        skip_desc_merg: bool = False,
+    ) -> int: ...
+    def postXferReq(self, reqh: int, notif_msg: _Message = "") -> nixl_status_t: ...
+    def getXferStatus(self, reqh: int, /) -> nixl_status_t: ...
+    def releaseXferReq(self, reqh: int, /) -> nixl_status_t: ...
+    def releasedDlistH(self, handle: int, /) -> nixl_status_t: ...
+
+class _Handle:
+    _agent: Final[HandleTable]
+    _handle: Final[int]
+    _released: bool
+    def __init__(self, agent: HandleTable, value: int) -> None: ...
+    def release(self) -> None: ...
+
+@final
+class nixl_xfer_handle(_Handle): ...
+
+@final
+class nixl_prepped_dlist_handle(_Handle): ...

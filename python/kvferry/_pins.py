@@ -10,14 +10,7 @@ from kvferry._memory import Memory
 _lock = threading.RLock()
 
 
-def register_pinned(
-    core: _core.Agent,
-    mem_type: int,
-    rows: bytearray,
-    backends: str | None,
-    memories: Sequence[Memory],
-) -> None:
-    core.register(mem_type, rows, backends)
+def pin(core: _core.Agent, memories: Sequence[Memory]) -> None:
     with _lock:
         for address, length, owner in memories:
             core.pinned.setdefault((address, length), []).append(owner)

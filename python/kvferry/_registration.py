@@ -6,7 +6,7 @@ from typing import Self
 
 from kvferry import _core
 from kvferry._memory import host_memory
-from kvferry._pins import register_pinned, unpin
+from kvferry._pins import pin, unpin
 
 
 class Registration:
@@ -19,7 +19,8 @@ class Registration:
         self._rows = _core.pack_rows([(*region, 0) for region in self._regions], 3, 3)
         self._lock = threading.Lock()
         if memories:
-            register_pinned(core, _core.DRAM, self._rows, None, memories)
+            core.register(_core.DRAM, self._rows, None)
+            pin(core, memories)
 
     def close(self) -> None:
         """Deregisters. Afterwards neither a peer nor a request of ours touches the memory."""

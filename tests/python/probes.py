@@ -4,7 +4,17 @@ import itertools
 import subprocess
 import sys
 import textwrap
+import time
 import tracemalloc
+
+from remote import PATIENCE
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+    return result
 
 
 def run_script(source):

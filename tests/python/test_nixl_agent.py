@@ -5,7 +5,7 @@ import pytest
 
 from kvferry import _core, nixl
 from kvferry.nixl import nixl_agent, nixl_agent_config
-from probes import peak_allocation
+from probes import peak_allocation, run_script, until
 from remote import PATIENCE, POOL_BYTES, Remote, on_every_route, pattern
 
 BLOCK = 4096
@@ -13,13 +13,6 @@ BLOCK = 4096
 
 def new_agent(name, backend="TCP", **config):
     return nixl_agent(name, nixl_agent_config(backends=[backend], **config))
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-    return result
 
 
 def finish(agent, handle):
@@ -41,7 +34,7 @@ def agent(route, pool):
     agent = new_agent("local", route.backend, capture_telemetry=True)
     agent.register_memory([(pool.ctypes.data, POOL_BYTES, 0, "")], "DRAM")
     yield agent
-    agent._core.close()
+    agent.agent._core.close()
 
 
 @on_every_route
@@ -64,6 +57,8 @@ def test_pull_as_vllm_does(agent, remote, pool, route):
     assert (figures.totalBytes, figures.descCount) == (POOL_BYTES, count)
     assert 0 < figures.postDuration <= figures.xferDuration
     assert 0 < figures.startTime <= time.monotonic_ns() // 1000
+    duration, margin, method = agent.estimate_xfer_cost(handle)
+    assert (duration > 0, margin >= 0, method) == (True, True, "ANALYTICAL_BACKEND")
     assert (agent.query_xfer_backend(handle), figures.route) == route
     agent.release_xfer_handle(handle)
     agent.release_dlist_handle(local)
@@ -194,7 +189,8 @@ def test_bad_calls_raise_nixls_classes(agent, pool):
         (nixl.nixlInvalidParamError, "", lambda: pick("READ", local, [], target, [])),
         (nixl.nixlInvalidParamError, "", lambda: pick("READ", target, [0], local, [0])),
         (TypeError, "local_descs", lambda: agent.initialize_xfer("READ", rows, descs, "local")),
-        (TypeError, "handle", lambda: agent.transfer(local)),
+        (TypeError, "not a request", lambda: agent.transfer(local)),
+        (TypeError, "handle", lambda: agent.transfer(None)),
         (TypeError, "mem_type", lambda: agent.prep_xfer_dlist("", rows)),
         (ValueError, "mem_type", lambda: agent.prep_xfer_dlist("", np.ones((1, 5), int))),
         (TypeError, "dereg_list", lambda: agent.deregister_memory(descs)),
@@ -215,14 +211,9 @@ def test_bad_calls_raise_nixls_classes(agent, pool):
 
 def test_what_is_not_offered_says_so(agent):
     for call in [
-        lambda: new_agent("listening", enable_listen_thread=True),
-        agent.send_local_metadata,
-        agent.invalidate_local_metadata,
-        lambda: agent.fetch_remote_metadata("remote"),
-        lambda: agent.send_partial_agent_metadata(None),
-        lambda: agent.query_memory([], "TCP"),
-        lambda: agent.estimate_xfer_cost(None),
-        lambda: agent.prep_mem_view(None),
+        lambda: agent.query_memory([(0, 0, 0, "path")], "TCP", "FILE"),
+        lambda: agent.prep_mem_view(agent.get_remote_descs([(0, 8, 0, "remote")], "DRAM")),
+        lambda: agent.release_mem_view(1),
     ]:
         with pytest.raises(nixl.nixlNotSupportedError, match="does not offer"):
             call()
@@ -262,3 +253,17 @@ def test_default_backend_without_ucx_is_tcp(monkeypatch, caplog):
     monkeypatch.setattr(_core, "backend_describe", listing.__getitem__)
     assert list(nixl_agent("plain").backends) == ["TCP"]
     assert "libucp is missing" in caplog.text
+
+
+def test_a_backend_that_is_installed_but_unusable(tmp_path, monkeypatch):
+    (tmp_path / "libkvferry_plugin_broken.so").write_text("not a library")
+    monkeypatch.setenv("KVFERRY_PLUGIN_DIR", str(tmp_path))
+    result = run_script("""
+        import kvferry.nixl
+        (broken,) = [each for each in kvferry.backends() if each.name == "BROKEN"]
+        agent = kvferry.nixl.nixl_agent("hopeful", kvferry.nixl.nixl_agent_config(backends=[]))
+        print(bool(broken.unavailable), "BROKEN" in agent.get_plugin_list())
+        agent.create_backend("BROKEN")
+    """)
+    assert result.stdout == "True False\n"
+    assert "nixlBackendError: NIXL_ERR_BACKEND: backend BROKEN cannot be used" in result.stderr

@@ -1,39 +1,33 @@
-"""NIXL's agent. Clients pass arguments by keyword, so their names are NIXL's too."""
+"""NIXL's agent. Clients pass arguments by keyword, so their names are NIXL's too.
 
-import contextlib
+Clients also replace `agent`, and patch `_bindings.nixlAgent`, so everything goes through those.
+"""
+
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from kvferry import _core
-from kvferry._backends import options_of, until_none
+from kvferry._core import nixl_prepped_dlist_handle, nixl_xfer_handle
 from kvferry._memory import tensor_memory
-from kvferry._pins import register_pinned, unpin
 from kvferry._prepared import Indices
-from kvferry.nixl._config import DEFAULT_BACKENDS, DEFAULT_COMM_PORT, nixl_agent_config
-from kvferry.nixl._descriptors import checked_array, nixlRegDList, nixlXferDList
-from kvferry.nixl._enums import MEM_TYPES, OPERATIONS, nixl_mem_t
-from kvferry.nixl._errors import (
-    error,
-    make_error,
-    nixlInvalidParamError,
-    nixlNoTelemetryError,
-    nixlNotFoundError,
-    not_supported,
-)
-from kvferry.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle, require
-from kvferry.nixl._inbox import Inbox
-from kvferry.nixl._inputs import DescList, UnusableDescriptors, mem_type_named, tensors_in, to_list
+from kvferry.nixl import _bindings
+from kvferry.nixl._config import DEFAULT_BACKENDS, low_level_config, nixl_agent_config
+from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
+from kvferry.nixl._enums import DEFAULT_COMM_PORT, MEM_TYPES, OPERATIONS, nixl_mem_t, nixl_status_t
+from kvferry.nixl._errors import require
+from kvferry.nixl._inputs import list_or_none, mem_type_named, tensors_in, to_list
+from kvferry.nixl._lowlevel import Notifications, Text, as_bytes, why_unavailable
 from kvferry.nixl._serialization import deserialize, serialize
-from kvferry.nixl._telemetry import nixlXferTelemetry, telemetry_enabled, telemetry_of
+from kvferry.nixl._telemetry import nixlXferTelemetry
 from kvferry.nixl.logging import logger
 
-Text: TypeAlias = str | bytes
-
-_LOCAL_SIDE = ("", "NIXL_INIT_AGENT", b"", b"NIXL_INIT_AGENT")
-_EXCHANGE = "a metadata listener or store; pass get_agent_metadata() to add_remote_agent()"
+_LOCAL_SIDE = ("NIXL_INIT_AGENT", b"NIXL_INIT_AGENT")
+_STATES = dict.fromkeys(nixl_status_t, "ERR") | {
+    nixl_status_t.NIXL_SUCCESS: "DONE",
+    nixl_status_t.NIXL_IN_PROG: "PROC",
+}
 
 
 class nixl_agent:
@@ -45,44 +39,43 @@ class nixl_agent:
     ) -> None:
         config = nixl_agent_config() if nixl_conf is None else nixl_conf
         require("nixl_conf", config, nixl_agent_config)
-        if not agent_name:
-            raise ValueError("an agent needs a name")
-        if config.enable_listen:
-            raise not_supported(_EXCHANGE)
-        self._telemetry = telemetry_enabled(config.capture_telemetry)
-        self._core = _core.Agent(agent_name, make_error, False, 0)
-        self._inbox = Inbox(self._core)
+        self.agent = _bindings.nixlAgent(agent_name, low_level_config(config))
         self._notifs_lock = threading.RLock()
 
         self.name = agent_name
-        self.notifs: dict[str, list[bytes]] = {}
+        self.notifs: Notifications = {}
         self.nixl_mems = dict(MEM_TYPES)
         self.nixl_ops = dict(OPERATIONS)
         self.backends: dict[str, int] = {}
         self.backend_mems: dict[str, list[str]] = {}
         self.backend_options: dict[str, dict[str, str]] = {}
-        self.plugin_mem_types = {
-            name: [mem_type.name for mem_type in nixl_mem_t if mask >> mem_type & 1]
-            for name, _, _, unavailable, mask in until_none(_core.backend_describe)
-            if unavailable is None
-        }
-        self.plugin_list = list(self.plugin_mem_types)
-        self.plugin_b_options = {
-            name: {option.name: option.default for option in options_of(name)}
-            for name in self.plugin_list
-        }
+        self.plugin_b_options: dict[str, dict[str, str]] = {}
+        self.plugin_mem_types: dict[str, list[str]] = {}
+        self.plugin_list = self.agent.getAvailPlugins()
+        for name in self.plugin_list:
+            self._describe_plugin(name)
         wanted = self.plugin_list if instantiate_all and nixl_conf is None else config.backends
-        self._create_configured_backends(wanted, config.num_threads)
+        self._create_configured_backends(list(wanted), config.num_threads)
+
+    @property
+    def listen_port(self) -> int:
+        """kvferry's addition: the listener's port, which `listen_port=0` leaves open. Else 0."""
+        return self.agent._listen_port
 
     # Backends
 
+    def _describe_plugin(self, name: str) -> None:
+        if name in self.plugin_list and name not in self.plugin_b_options:
+            options, mem_types = self.agent.getPluginParams(name)
+            self.plugin_b_options[name], self.plugin_mem_types[name] = options, mem_types
+
     def _create_configured_backends(self, wanted: list[str], num_threads: int) -> None:
         if wanted == list(DEFAULT_BACKENDS) and "UCX" not in self.plugin_list:
-            logger.warning("using the TCP backend, because UCX %s", _why_unavailable("UCX"))
+            logger.warning("using the TCP backend, because UCX %s", why_unavailable("UCX"))
             wanted = ["TCP"]
         for name in wanted:
             if name not in self.plugin_list:
-                logger.warning("skipping the backend %s, which %s", name, _why_unavailable(name))
+                logger.warning("skipping the backend %s, which %s", name, why_unavailable(name))
             elif num_threads > 0 and "num_threads" in self.plugin_b_options[name]:
                 self.create_backend(name, {"num_threads": str(num_threads)})
             else:
@@ -92,9 +85,11 @@ class nixl_agent:
         return self.plugin_list
 
     def get_plugin_mem_types(self, backend: str) -> list[str]:
+        self._describe_plugin(backend)
         return self.plugin_mem_types.get(backend, [])
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
+        self._describe_plugin(backend)
         return dict(self.plugin_b_options.get(backend, {}))
 
     def get_backend_mem_types(self, backend: str) -> list[str]:
@@ -104,36 +99,31 @@ class nixl_agent:
         return dict(self.backend_options.get(backend, {}))
 
     def create_backend(self, backend: str, initParams: Mapping[str, str] | None = None) -> None:
-        """Parameters that the backend does not have are accepted, with a warning."""
-        params = dict(initParams or {})
-        for key, value in params.items():
-            if not isinstance(key, str) or not isinstance(value, str):
-                raise TypeError(f"backend parameters must be strings, not {key!r}: {value!r}")
-        known = {option.name for option in options_of(backend)}
-        self._core.add_backend(backend, tuple(item for item in params.items() if item[0] in known))
-        if ignored := [key for key, value in params.items() if key not in known and value]:
-            logger.warning("the backend %s has no parameter %s", backend, ", ".join(ignored))
-        self.backends[backend] = len(self.backends) + 1
-        self.backend_mems[backend] = self.get_plugin_mem_types(backend)
-        self.backend_options[backend] = params
+        handle = self.agent.createBackend(backend, initParams or {})
+        options, mem_types = self.agent.getBackendParams(handle)
+        self.backends[backend] = handle
+        self.backend_options[backend], self.backend_mems[backend] = options, mem_types
 
-    def _joined(self, backends: Sequence[str]) -> str | None:
+    def _handles_of(self, backends: Sequence[str] | None) -> list[int]:
         if not backends:
-            return None
+            return []
         if isinstance(backends, str):
             raise TypeError(f"backends must be a list of names, such as [{backends!r}]")
         for name in backends:
             if name not in self.backends:
                 raise KeyError(f"agent {self.name!r} has not created the backend {name!r}")
-        return ",".join(backends)
+        return [self.backends[name] for name in backends]
 
     # Descriptors
 
     def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList | None:
-        return _list_or_none(nixlRegDList, descs, mem_type)
+        return list_or_none(nixlRegDList, descs, mem_type)
 
     def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList | None:
-        return _list_or_none(nixlXferDList, descs, mem_type)
+        return list_or_none(nixlXferDList, descs, mem_type)
+
+    def get_remote_descs(self, descs: Any, mem_type: str | None = None) -> nixlRemoteDList | None:
+        return list_or_none(nixlRemoteDList, descs, mem_type)
 
     def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList) -> bytes:
         return serialize(descs)
@@ -149,48 +139,78 @@ class nixl_agent:
         """Tensors that are passed here are kept alive until they are deregistered."""
         descs = to_list(nixlRegDList, reg_list, mem_type)
         memories = [tensor_memory(tensor) for tensor in tensors_in(reg_list)]
-        register_pinned(self._core, descs._type, descs._rows, self._joined(backends), memories)
+        self.agent.registerMem(descs, self._handles_of(backends))
+        if memories and hasattr(self.agent, "_pin"):
+            self.agent._pin(memories)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
-        """Takes the memory from every backend, so that no peer can reach it afterwards."""
+        handles = self._handles_of(backends)
         require("dereg_list", dereg_list, nixlRegDList)
-        self._joined(backends)
-        self._core.deregister(dereg_list._type, dereg_list._rows)
-        if self._core.pinned:
-            unpin(self._core, [desc[:2] for desc in dereg_list])
+        self.agent.deregisterMem(dereg_list, handles)
+
+    def query_memory(
+        self, reg_list: Any, backend: str, mem_type: str | None = None
+    ) -> list[dict[str, str] | None]:
+        if backend not in self.backends:
+            raise ValueError(f"agent {self.name!r} has not created the backend {backend!r}")
+        descs = to_list(nixlRegDList, reg_list, mem_type)
+        return self.agent.queryMem(descs, self.backends[backend])
 
     # Metadata
 
     def get_agent_metadata(self) -> bytes:
-        if not self.backends:
-            raise error(nixlInvalidParamError, "the agent has no backend for peers to reach")
-        return self._core.export_metadata(_core.DRAM, None, True, None)
+        return self.agent.getLocalMD()
 
     def get_partial_agent_metadata(
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
     ) -> bytes:
-        require("descs", descs, nixlRegDList)
-        with_addresses = inc_conn_info or descs.isEmpty()
-        return self._core.export_metadata(
-            descs._type, descs._rows, with_addresses, self._joined(backends)
-        )
+        return self.agent.getLocalPartialMD(descs, inc_conn_info, self._handles_of(backends))
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
-        return _as_bytes(self._core.add_peer(metadata))
+        return self.agent.loadRemoteMD(metadata)
 
     def remove_remote_agent(self, agent: Text) -> None:
-        with contextlib.suppress(nixlNotFoundError):
-            self._core.remove_peer(agent)
+        self.agent.invalidateRemoteMD(agent)
 
     def check_remote_metadata(self, agent: Text, descs: nixlXferDList | None = None) -> bool:
-        if descs is None:
-            return self._core.check_peer(agent, _core.DRAM, b"")
-        require("descs", descs, nixlXferDList)
-        return self._core.check_peer(agent, descs._type, descs._rows)
+        """Raises the failure of an earlier `fetch_remote_metadata()`, once, in place of False."""
+        wanted = nixlXferDList(nixl_mem_t.DRAM_SEG) if descs is None else descs
+        covered = self.agent.checkRemoteMD(agent, wanted) == nixl_status_t.NIXL_SUCCESS
+        failure = (
+            self.agent._fetch_failure(agent) if hasattr(self.agent, "_fetch_failure") else None
+        )
+        if isinstance(failure, Exception):
+            if not covered:
+                raise failure
+            logger.warning("going on with the metadata that is already known: %s", failure)
+        return covered
 
     def make_connection(self, remote_agent: Text, backends: Sequence[str] = ()) -> None:
-        self._core.connect(remote_agent, self._joined(backends))
+        self.agent.makeConnection(remote_agent, self._handles_of(backends))
+
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self.agent.sendLocalMD(ip_addr, port)
+
+    def send_partial_agent_metadata(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[str] = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        handles = self._handles_of(backends)
+        self.agent.sendLocalPartialMD(descs, inc_conn_info, handles, ip_addr, port, label)
+
+    def fetch_remote_metadata(
+        self, remote_agent: Text, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        self.agent.fetchRemoteMD(remote_agent, ip_addr, port, label)
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self.agent.invalidateLocalMD(ip_addr, port)
 
     # Requests. Handles are checked only once using them has failed, to keep the usual path short.
 
@@ -201,19 +221,19 @@ class nixl_agent:
         mem_type: str | None = None,
         backends: Sequence[str] = (),
     ) -> nixl_prepped_dlist_handle:
-        names = self._joined(backends)
-        peer = None if agent_name in _LOCAL_SIDE else agent_name
+        handles = self._handles_of(backends)
+        if not isinstance(agent_name, str | bytes):
+            raise TypeError(f"agent_name must be str or bytes, not {type(agent_name).__name__}")
+        peer = "" if agent_name in _LOCAL_SIDE else agent_name
         width = xfer_list.shape[1:] if isinstance(xfer_list, np.ndarray) else None
-        strided = width == (5,)
-        if strided and mem_type is None:
+        if width == (5,) and mem_type is None:
             raise ValueError("mem_type is needed for an N x 5 array")
-        if strided or width == (3,):
-            rows = checked_array(xfer_list)
-            prepared = self._core.prepare(peer, mem_type_named(mem_type), rows, strided)
+        if width in ((3,), (5,)):
+            number = self.agent.prepXferDlist(peer, mem_type_named(mem_type), xfer_list, handles)
         else:
             descs = to_list(nixlXferDList, xfer_list, mem_type)
-            prepared = self._core.prepare(peer, descs._type, descs._rows, False)
-        return nixl_prepped_dlist_handle(prepared, names)
+            number = self.agent.prepXferDlist(peer, descs, handles)
+        return nixl_prepped_dlist_handle(self.agent, number)
 
     def make_prepped_xfer(
         self,
@@ -226,24 +246,23 @@ class nixl_agent:
         backends: Sequence[str] = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        op = self.nixl_ops[operation]
+        agent = self.agent
         try:
-            xfer = local_xfer_side._list.pick(
-                op,
+            number = agent.makeXferReq(
+                self.nixl_ops[operation],
+                local_xfer_side._handle,
                 local_indices,
-                remote_xfer_side._list,
+                remote_xfer_side._handle,
                 remote_indices,
                 notif_msg,
-                self._joined(backends)
-                if backends
-                else local_xfer_side._backends or remote_xfer_side._backends,
+                self._handles_of(backends) if backends else (),
                 skip_desc_merge,
             )
         except AttributeError:
             require("local_xfer_side", local_xfer_side, nixl_prepped_dlist_handle)
             require("remote_xfer_side", remote_xfer_side, nixl_prepped_dlist_handle)
             raise
-        return nixl_xfer_handle(xfer)
+        return nixl_xfer_handle(agent, number)
 
     def initialize_xfer(
         self,
@@ -254,39 +273,34 @@ class nixl_agent:
         notif_msg: Text = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        op = self.nixl_ops[operation]
-        require("local_descs", local_descs, nixlXferDList)
-        require("remote_descs", remote_descs, nixlXferDList)
-        xfer = self._core.create_xfer(
-            op,
-            local_descs._type,
-            local_descs._rows,
+        agent = self.agent
+        number = agent.createXferReq(
+            self.nixl_ops[operation],
+            local_descs,
+            remote_descs,
             remote_agent,
-            remote_descs._type,
-            remote_descs._rows,
             notif_msg,
-            self._joined(backends),
-            True,  # NIXL never merges here, and descCount shows it.
+            self._handles_of(backends) if backends else (),
         )
-        return nixl_xfer_handle(xfer)
+        return nixl_xfer_handle(agent, number)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> str:
         try:
-            return "DONE" if handle._xfer.post(notif_msg) else "PROC"
+            return _STATES[self.agent.postXferReq(handle._handle, notif_msg)]
         except AttributeError:
             require("handle", handle, nixl_xfer_handle)
             raise
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         try:
-            return "DONE" if handle._xfer.test() else "PROC"
+            return _STATES[self.agent.getXferStatus(handle._handle)]
         except AttributeError:
             require("handle", handle, nixl_xfer_handle)
             raise
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
         try:
-            handle._xfer.release()
+            handle.release()
         except AttributeError:
             require("handle", handle, nixl_xfer_handle)
             raise
@@ -297,27 +311,40 @@ class nixl_agent:
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
         require("handle", handle, nixl_xfer_handle)
-        return handle._xfer.describe()["backend"]
+        used = self.agent.queryXferBackend(handle._handle)
+        return {number: name for name, number in self.backends.items()}[used]
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         require("handle", handle, nixl_xfer_handle)
-        if not self._telemetry:
-            raise error(nixlNoTelemetryError, "set capture_telemetry or NIXL_TELEMETRY_ENABLE")
-        return telemetry_of(handle._xfer)
+        return self.agent.getXferTelemetry(handle._handle)
+
+    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
+        """The expected duration and its margin, in microseconds, and how they were found."""
+        require("req_handle", req_handle, nixl_xfer_handle)
+        duration, margin, method = self.agent.estimateXferCost(req_handle._handle)
+        analytical = method == _bindings.NIXL_COST_ANALYTICAL_BACKEND
+        return duration, margin, "ANALYTICAL_BACKEND" if analytical else "UNKNOWN"
+
+    def prep_mem_view(
+        self, dlist: nixlXferDList | nixlRemoteDList, *, backends: Sequence[str] | None = None
+    ) -> int:
+        return self.agent.prepMemView(dlist, self._handles_of(backends))
+
+    def release_mem_view(self, mvh: int) -> None:
+        self.agent.releaseMemView(mvh)
 
     # Notifications
 
     def send_notif(
         self, remote_agent_name: Text, notif_msg: Text, backend: str | None = None
     ) -> None:
-        names = None if backend is None else self._joined([backend])
-        self._core.send(remote_agent_name, notif_msg, names)
+        handles = () if backend is None else self._handles_of([backend])
+        self.agent.genNotif(remote_agent_name, notif_msg, handles)
 
-    def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        self._joined(backends)
-        return self._inbox.take(backends)
+    def get_new_notifs(self, backends: Sequence[str] = ()) -> Notifications:
+        return self.agent.getNotifs({}, self._handles_of(backends) if backends else ())
 
-    def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
+    def update_notifs(self, backends: Sequence[str] = ()) -> Notifications:
         with self._notifs_lock:
             for sender, messages in self.get_new_notifs(backends).items():
                 # New objects, so that another thread can go on walking an earlier result.
@@ -331,76 +358,17 @@ class nixl_agent:
         backends: Sequence[str] = (),
         tag_is_prefix: bool = True,
     ) -> bool:
-        sender, tag = _as_str(remote_agent_name), _as_bytes(lookup_tag)
+        sender, tag = _as_str(remote_agent_name), as_bytes(lookup_tag)
         with self._notifs_lock:
             messages = self.update_notifs(backends).get(sender, [])
             for position, message in enumerate(messages):
                 if message.startswith(tag) if tag_is_prefix else tag in message:
-                    del messages[position]
+                    self.notifs = {
+                        **self.notifs,
+                        sender: messages[:position] + messages[position + 1 :],
+                    }
                     return True
         return False
-
-    # What kvferry does not offer
-
-    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> NoReturn:
-        raise not_supported(_EXCHANGE)
-
-    def send_partial_agent_metadata(
-        self,
-        descs: nixlRegDList,
-        inc_conn_info: bool = False,
-        backends: Sequence[str] = (),
-        ip_addr: str = "",
-        port: int = DEFAULT_COMM_PORT,
-        label: str = "",
-    ) -> NoReturn:
-        raise not_supported(_EXCHANGE)
-
-    def fetch_remote_metadata(
-        self, remote_agent: Text, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
-    ) -> NoReturn:
-        raise not_supported(_EXCHANGE)
-
-    def invalidate_local_metadata(
-        self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT
-    ) -> NoReturn:
-        raise not_supported(_EXCHANGE)
-
-    def query_memory(self, reg_list: Any, backend: str, mem_type: str | None = None) -> NoReturn:
-        if backend not in self.backends:
-            raise ValueError(f"agent {self.name!r} has not created the backend {backend!r}")
-        raise not_supported(f"memory queries on the backend {backend}")
-
-    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> NoReturn:
-        raise not_supported("cost estimates")
-
-    def get_remote_descs(self, descs: Any, mem_type: str | None = None) -> NoReturn:
-        raise not_supported("memory views for GPU kernels")
-
-    def prep_mem_view(self, dlist: Any, *, backends: Sequence[str] | None = None) -> NoReturn:
-        raise not_supported("memory views for GPU kernels")
-
-    def release_mem_view(self, mvh: int) -> NoReturn:
-        raise not_supported("memory views for GPU kernels")
-
-
-def _list_or_none(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList | None:
-    try:
-        return to_list(kind, descs, mem_type)
-    except UnusableDescriptors as reason:
-        logger.error("%s", reason)
-        return None
-
-
-def _why_unavailable(backend: str) -> str:
-    for name, _, _, reason, _ in until_none(_core.backend_describe):
-        if name == backend:
-            return f"cannot be used: {reason}"
-    return "is not installed"
-
-
-def _as_bytes(text: Text) -> bytes:
-    return text.encode(errors="surrogateescape") if isinstance(text, str) else text
 
 
 def _as_str(text: Text) -> str:

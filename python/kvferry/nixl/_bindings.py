@@ -1,6 +1,6 @@
 """NIXL's low-level interface."""
 
-from kvferry.nixl._descriptors import nixlRegDList, nixlXferDList
+from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import (
     DEFAULT_COMM_PORT,
     HAVE_UCX_GPU_DEVICE_API,
@@ -25,6 +25,7 @@ from kvferry.nixl._errors import (
     nixlRepostActiveError,
     nixlUnknownError,
 )
+from kvferry.nixl._lowlevel import nixlAgent, nixlAgentConfig
 from kvferry.nixl._telemetry import nixlXferTelemetry
 
 NIXL_COST_ANALYTICAL_BACKEND = nixl_cost_t.NIXL_COST_ANALYTICAL_BACKEND
@@ -82,6 +83,8 @@ __all__ = [
     "NIXL_WRITE",
     "OBJ_SEG",
     "VRAM_SEG",
+    "nixlAgent",
+    "nixlAgentConfig",
     "nixlBackendError",
     "nixlCancelledError",
     "nixlInvalidParamError",
@@ -92,6 +95,7 @@ __all__ = [
     "nixlNotPostedError",
     "nixlNotSupportedError",
     "nixlRegDList",
+    "nixlRemoteDList",
     "nixlRemoteDisconnectError",
     "nixlRepostActiveError",
     "nixlUnknownError",

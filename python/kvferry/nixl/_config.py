@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from enum import Enum
 
-DEFAULT_COMM_PORT = 8888
+from kvferry.nixl import _enums
+from kvferry.nixl._enums import DEFAULT_COMM_PORT
+from kvferry.nixl._lowlevel import nixlAgentConfig
+
 DEFAULT_BACKENDS = ("UCX",)
 
 
 class nixl_thread_sync_t(Enum):
-    NIXL_THREAD_SYNC_NONE = 0
-    NIXL_THREAD_SYNC_STRICT = 1
-    NIXL_THREAD_SYNC_RW = 2
-    NIXL_THREAD_SYNC_DEFAULT = NIXL_THREAD_SYNC_NONE
+    NIXL_THREAD_SYNC_NONE = _enums.nixl_thread_sync_t.NIXL_THREAD_SYNC_NONE
+    NIXL_THREAD_SYNC_STRICT = _enums.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+    NIXL_THREAD_SYNC_RW = _enums.nixl_thread_sync_t.NIXL_THREAD_SYNC_RW
+    NIXL_THREAD_SYNC_DEFAULT = _enums.nixl_thread_sync_t.NIXL_THREAD_SYNC_DEFAULT
 
 
 class nixl_agent_config:
@@ -39,3 +42,16 @@ class nixl_agent_config:
         self.num_threads = num_threads
         self.backends = list(backends)
         self.sync_mode = sync_mode
+
+
+def low_level_config(config: nixl_agent_config) -> nixlAgentConfig:
+    usual = nixl_thread_sync_t.NIXL_THREAD_SYNC_NONE
+    if config.enable_listen:
+        usual = nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+    return nixlAgentConfig(
+        useProgThread=config.enable_pthread,
+        useListenThread=config.enable_listen,
+        listenPort=config.port,
+        syncMode=(config.sync_mode or usual).value,
+        captureTelemetry=config.capture_telemetry,
+    )

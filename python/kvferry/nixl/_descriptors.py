@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry import _core
+from kvferry.nixl import _state
 from kvferry.nixl._enums import nixl_mem_t
 from kvferry.nixl._errors import error, nixlMismatchError, nixlNotFoundError
 
 XferDesc: TypeAlias = tuple[int, int, int]
 RegDesc: TypeAlias = tuple[int, int, int, str | bytes]
-Desc = TypeVar("Desc", XferDesc, RegDesc)
+RemoteDesc: TypeAlias = tuple[int, int, int, str]
+Desc = TypeVar("Desc", XferDesc, RegDesc, RemoteDesc)
 
 _ROW = struct.Struct("=3Q")
-# The state of a list: this header, the rows, and for registrations each meta's length and bytes.
-_HEADER = struct.Struct("<4sBBQ")  # magic, items in a descriptor, memory type, descriptors
-_MAGIC = b"kvD1"
+_PUBLIC_MODULE = "kvferry.nixl._bindings"  # Pickles name it, and they outlive a version.
 
 
 def checked_array(descs: NDArray[Any]) -> NDArray[Any]:
@@ -34,10 +34,6 @@ def _meta_bytes(meta: object) -> bytes:
     if not isinstance(meta, str | bytes):
         raise TypeError(f"a descriptor's meta must be str or bytes, not {type(meta).__name__}")
     return meta.encode() if isinstance(meta, str) else meta
-
-
-def _unpack(rows: bytearray, metas: list[bytes], position: int) -> tuple[Any, ...]:
-    return (*_ROW.unpack_from(rows, position * _ROW.size), *metas[position : position + 1])
 
 
 class _DescList(Generic[Desc]):
@@ -101,8 +97,9 @@ class _DescList(Generic[Desc]):
         self._replace(position, position + 1, [])
 
     def index(self, desc: Desc) -> int:
-        wanted = _unpack(*self._pack([desc]), 0)
-        for position, candidate in enumerate(self):
+        """Goes by address, length and device alone."""
+        wanted = _ROW.unpack(self._pack([desc])[0])
+        for position, candidate in enumerate(_ROW.iter_unpack(bytes(self._rows))):
             if candidate == wanted:
                 return position
         raise error(nixlNotFoundError, f"the list does not hold {desc}")
@@ -114,7 +111,9 @@ class _DescList(Generic[Desc]):
         print(self, *self, sep="\n")
 
     def __getitem__(self, index: int) -> Desc:
-        return cast(Desc, _unpack(self._rows, self._metas, self._position(index)))
+        position: int = self._position(index)
+        row: tuple[int, ...] = _ROW.unpack_from(self._rows, position * _ROW.size)
+        return cast(Desc, (*row, *self._metas[position : position + 1]))
 
     def __setitem__(self, index: int, desc: Desc) -> None:
         position = self._position(index)
@@ -131,7 +130,7 @@ class _DescList(Generic[Desc]):
         return True
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _DescList) or other._WIDTH != self._WIDTH:
+        if not isinstance(other, _DescList) or type(other) is not type(self):
             return NotImplemented
         return (self._type, self._rows, self._metas) == (other._type, other._rows, other._metas)
 
@@ -139,44 +138,29 @@ class _DescList(Generic[Desc]):
         return f"<{type(self).__name__} of {self.descCount()} in {self._type.name}>"
 
     def __getstate__(self) -> bytes:
-        words = np.frombuffer(self._rows, np.uint64).astype("<u8", copy=False)
-        lengths = np.array([len(meta) for meta in self._metas], "<u8")
-        header = _HEADER.pack(_MAGIC, self._WIDTH, self._type, self.descCount())
-        return b"".join([header, words.tobytes(), lengths.tobytes(), *self._metas])
+        return _state.encode(self._type, self._rows, self._metas if self._WIDTH == 4 else None)
 
     def __setstate__(self, state: bytes) -> None:
         try:
-            self._load(state)
-        except (struct.error, ValueError, OverflowError) as cause:
+            mem_type, rows, metas = _state.decode(state)
+            if (metas is None) != (self._WIDTH == 3):
+                raise ValueError("it is of the other kind")
+            self._type, self._rows, self._metas = nixl_mem_t(mem_type), rows, metas or []
+        except ValueError as cause:
             raise error(nixlMismatchError, f"the descriptor list is damaged: {cause}") from None
-
-    def _load(self, state: bytes) -> None:
-        magic, width, mem_type, count = _HEADER.unpack_from(state)
-        if (magic, width) != (_MAGIC, self._WIDTH):
-            raise ValueError("it is of another kind or version")
-        end = _HEADER.size + count * width * 8
-        if end > len(state):
-            raise ValueError(f"it is too short for {count} descriptors")
-        words = np.frombuffer(state, "<u8", count * width, _HEADER.size)
-        self._type = nixl_mem_t(mem_type)
-        self._rows = bytearray(words[: count * 3].astype(np.uint64).data)
-        self._metas = []
-        for length in words[count * 3 :].tolist():
-            self._metas.append(state[end : end + length])
-            end += length
-        if end != len(state):
-            raise ValueError(f"it has {len(state)} bytes instead of {end}")
 
 
 class nixlXferDList(_DescList[XferDesc]):
     """Descriptors `(address, length, device)` of one memory type."""
 
+    __module__ = _PUBLIC_MODULE
     _WIDTH = 3
 
 
 class nixlRegDList(_DescList[RegDesc]):
     """Descriptors `(address, length, device, meta)` of one memory type."""
 
+    __module__ = _PUBLIC_MODULE
     _WIDTH = 4
 
     def trim(self) -> nixlXferDList:
@@ -185,8 +169,19 @@ class nixlRegDList(_DescList[RegDesc]):
         return trimmed
 
 
+class nixlRemoteDList(_DescList[RemoteDesc]):
+    """Descriptors `(address, length, device, agent)` of one memory type."""
+
+    __module__ = _PUBLIC_MODULE
+    _WIDTH = 4
+
+    def __getitem__(self, index: int) -> RemoteDesc:
+        position = self._position(index)
+        address, length, device, _ = super().__getitem__(position)
+        return address, length, device, self._metas[position].decode(errors="surrogateescape")
+
+
 def list_from_state(state: bytes) -> nixlXferDList | nixlRegDList:
-    is_registration = state.startswith(_MAGIC + bytes([nixlRegDList._WIDTH]))
-    descs = (nixlRegDList if is_registration else nixlXferDList)(nixl_mem_t.DRAM_SEG)
+    descs = (nixlRegDList if _state.is_registration(state) else nixlXferDList)(nixl_mem_t.DRAM_SEG)
     descs.__setstate__(state)
     return descs

@@ -66,6 +66,8 @@ _CONSTANTS: dict[type[Exception], str] = {
     nixlNoTelemetryError: "NIXL_ERR_NO_TELEMETRY",
 }
 
+NIXL_ERRORS = tuple(_CONSTANTS)
+
 _CLASSES: dict[int, type[Exception]] = {
     _core.ERR_INVALID: nixlInvalidParamError,
     _core.ERR_NOT_FOUND: nixlNotFoundError,
@@ -94,3 +96,10 @@ def make_error(status: int, reason: str) -> Exception:
 
 def not_supported(what: str) -> Exception:
     return error(nixlNotSupportedError, f"kvferry does not offer {what}")
+
+
+def require(argument: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"{argument} must be a {kind.__name__}, not {type(value).__name__}"
+        ) from None

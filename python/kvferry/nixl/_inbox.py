@@ -12,9 +12,8 @@ class Inbox:
         self._passed_over: list[tuple[str, bytes, str]] = []  # They came by other backends.
         self._lock = threading.Lock()
 
-    def take(self, backends: Sequence[str]) -> dict[str, list[bytes]]:
-        """Everything that came by one of `backends`, or by any if there are none."""
-        taken: dict[str, list[bytes]] = {}
+    def take(self, backends: Sequence[str], taken: dict[str, list[bytes]]) -> None:
+        """Adds everything that came by one of `backends`, or by any if there are none."""
         with self._lock:
             arrived = self._core.drain()
             if self._passed_over:
@@ -24,4 +23,3 @@ class Inbox:
                     self._passed_over.append((sender, message, backend))
                 else:
                     taken.setdefault(sender, []).append(message)
-        return taken

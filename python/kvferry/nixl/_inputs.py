@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvferry._memory import is_dense, is_tensor, tensor_memory
-from kvferry.nixl._descriptors import nixlRegDList, nixlXferDList
+from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import MEM_TYPES, nixl_mem_t
+from kvferry.nixl.logging import logger
 
-DescList = TypeVar("DescList", nixlXferDList, nixlRegDList)
+DescList = TypeVar("DescList", nixlXferDList, nixlRegDList, nixlRemoteDList)
 
 
 class UnusableDescriptors(TypeError):
@@ -32,6 +33,8 @@ def mem_type_named(name: str | None) -> nixl_mem_t:
 def to_list(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList:
     if isinstance(descs, kind):
         return descs
+    if kind is nixlRemoteDList and (isinstance(descs, np.ndarray) or tensors_in(descs)):
+        raise UnusableDescriptors("a nixlRemoteDList is made from tuples that name an agent")
     if tensors := tensors_in(descs):
         return _from_tensors(kind, tensors)
     if isinstance(descs, np.ndarray):
@@ -46,6 +49,14 @@ def to_list(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList:
             f"a {kind.__name__} is made from tuples of {kind._WIDTH}, not from {descs[0]!r}"
         )
     return kind(mem_type_named(mem_type), descs)
+
+
+def list_or_none(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList | None:
+    try:
+        return to_list(kind, descs, mem_type)
+    except UnusableDescriptors as reason:
+        logger.error("%s", reason)
+        return None
 
 
 def _from_tensors(kind: type[DescList], tensors: list[Any]) -> DescList:

@@ -1,10 +1,13 @@
 """Descriptor lists as bytes, in NIXL's form: a plain pickle."""
 
+import itertools
 import pickle
 import pickletools
 
 from kvferry.nixl._descriptors import list_from_state, nixlRegDList, nixlXferDList
 from kvferry.nixl._errors import error, nixlMismatchError
+
+_MAX_OPCODES = 32  # A list's pickle has about half as many, however long the list is.
 
 
 def serialize(descs: nixlXferDList | nixlRegDList) -> bytes:
@@ -16,10 +19,10 @@ def serialize(descs: nixlXferDList | nixlRegDList) -> bytes:
 def deserialize(data: bytes) -> nixlXferDList | nixlRegDList:
     # The bytes come from the network, so the list's state is read out and nothing is unpickled.
     try:
-        arguments = [argument for _, argument, _ in pickletools.genops(bytes(memoryview(data)))]
+        steps = list(itertools.islice(pickletools.genops(bytes(memoryview(data))), _MAX_OPCODES))
     except ValueError as cause:
         raise error(nixlMismatchError, f"the descriptor list is damaged: {cause}") from None
-    states = [argument for argument in arguments if isinstance(argument, bytes)]
-    if len(states) != 1:
+    states = [argument for _, argument, _ in steps if isinstance(argument, bytes)]
+    if len(states) != 1 or [opcode.name for opcode, _, _ in steps[-2:]] != ["BUILD", "STOP"]:
         raise error(nixlMismatchError, "the bytes do not hold a descriptor list")
     return list_from_state(states[0])

@@ -1,35 +1,22 @@
 """The figures of one request."""
 
-import os
 from dataclasses import dataclass
 
 from kvferry import _core
-from kvferry.nixl._errors import error, nixlInvalidParamError, nixlRepostActiveError
-
-_YES = ("y", "yes", "on", "1", "true", "enable")
-_NO = ("n", "no", "off", "0", "false", "disable")
+from kvferry.nixl._errors import error, nixlRepostActiveError
 
 
 @dataclass(frozen=True)
 class nixlXferTelemetry:
     """Times are in microseconds. `route` and `routeReason` are kvferry's additions."""
 
-    startTime: int
-    postDuration: int
-    xferDuration: int
-    totalBytes: int
-    descCount: int
-    route: str
-    routeReason: str
-
-
-def telemetry_enabled(configured: bool) -> bool:
-    setting = os.environ.get("NIXL_TELEMETRY_ENABLE", "")
-    if not setting:
-        return configured
-    if setting.lower() not in _YES + _NO:
-        raise error(nixlInvalidParamError, f"NIXL_TELEMETRY_ENABLE={setting} is neither yes nor no")
-    return setting.lower() in _YES
+    startTime: int = 0
+    postDuration: int = 0
+    xferDuration: int = 0
+    totalBytes: int = 0
+    descCount: int = 0
+    route: str = ""
+    routeReason: str = ""
 
 
 def telemetry_of(xfer: _core.Xfer) -> nixlXferTelemetry:
@@ -38,8 +25,8 @@ def telemetry_of(xfer: _core.Xfer) -> nixlXferTelemetry:
     info = xfer.describe()
     return nixlXferTelemetry(
         startTime=info["start_ns"] // 1000,
-        postDuration=_duration_us(info["post_ns"]),
-        xferDuration=_duration_us(max(info["transfer_ns"], info["post_ns"])),
+        postDuration=microseconds(info["post_ns"]),
+        xferDuration=microseconds(max(info["transfer_ns"], info["post_ns"])),
         totalBytes=info["nbytes"],
         descCount=info["descriptors"],
         route=info["route"],
@@ -47,6 +34,6 @@ def telemetry_of(xfer: _core.Xfer) -> nixlXferTelemetry:
     )
 
 
-def _duration_us(nanoseconds: int) -> int:
+def microseconds(nanoseconds: int) -> int:
     # Never zero, because clients divide by it.
     return max(1, round(nanoseconds / 1000))
