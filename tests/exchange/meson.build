@@ -1,0 +1,14 @@
+test('listener', executable('test_listener', 'test_listener.c', 'party.c', kwargs: test_program),
+     suite: 'exchange', timeout: 600)
+
+# The servers need torch in this Python, and etcd from `make build/etcd/.installed`.
+test_store = executable('test_store', 'test_store.c', 'party.c', kwargs: test_program)
+servers = [find_program('python3').full_path(), files('store_servers.py')]
+stores = ['tcpstore', 'tcpstore_legacy']
+if etcd_module.length() > 0
+  stores += 'etcd'
+endif
+foreach store : stores
+  test(store, test_store, args: [servers, store], env: {'KVFERRY_PLUGIN_DIR': etcd_build_dir},
+       suite: 'exchange', depends: etcd_module, timeout: 900)
+endforeach

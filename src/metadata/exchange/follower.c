@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "metadata/exchange/identify.h"
 #include "metadata/exchange/waiting.h"
+#include "metadata/peers.h"
 #include "sys/poller.h"
 #include "sys/thread.h"
 
@@ -37,7 +38,7 @@ struct follower {
 
 static void remove_peer(struct follower *follower, const struct followed *peer)
 {
-    if (kvf_peer_remove(follower->agent, peer->name) == KVF_OK)
+    if (agent_remove_instance(follower->agent, peer->name, peer->instance) == KVF_OK)
         kvf_log(KVF_LOG_INFO, "removed peer '%s', whose metadata has left %s", peer->name,
                 follower->store->name);
 }

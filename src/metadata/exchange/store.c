@@ -10,6 +10,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define ETCD_MODULE "libkvferry_etcd.so"
 #define DEFAULT_LEASE_S 30
@@ -38,14 +39,26 @@ static kvf_status read_number(const char *name, uint64_t lowest, uint64_t highes
     return status;
 }
 
-/* The module lies beside this library. It is never unloaded: libcurl may own threads. */
-static kvf_status load_etcd(struct store *store)
+/* The module is looked for where backends are: in KVFERRY_PLUGIN_DIR, then beside this library. */
+static void find_etcd(char path[PATH_MAX])
 {
+    const char *directories = secure_getenv("KVFERRY_PLUGIN_DIR");
+    for (struct word directory; next_word(&directories, ':', &directory);) {
+        snprintf(path, PATH_MAX, "%.*s/" ETCD_MODULE, directory.length, directory.text);
+        if (access(path, F_OK) == 0)
+            return;
+    }
     Dl_info library;
     char own[PATH_MAX];
-    char path[PATH_MAX + sizeof ETCD_MODULE] = ETCD_MODULE;
     if (dladdr(&tcpstore_driver, &library) && realpath(library.dli_fname, own))
-        snprintf(path, sizeof path, "%.*s/" ETCD_MODULE, (int)(strrchr(own, '/') - own), own);
+        snprintf(path, PATH_MAX, "%.*s/" ETCD_MODULE, (int)(strrchr(own, '/') - own), own);
+}
+
+/* It is never unloaded: libcurl may own threads. */
+static kvf_status load_etcd(struct store *store)
+{
+    char path[PATH_MAX] = ETCD_MODULE;
+    find_etcd(path);
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     store->driver = module ? dlsym(module, ETCD_DRIVER_SYMBOL) : NULL;
     if (!store->driver)

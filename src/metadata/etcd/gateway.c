@@ -1,0 +1,302 @@
+#include "metadata/etcd/gateway.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "metadata/exchange/waiting.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define DEFAULT_PORT "2379"
+#define MOST_ANSWER_BYTES (KVF_MAX_METADATA_BYTES / 2 * 3)
+
+enum grpc_code {
+    GRPC_CANCELED = 1,
+    GRPC_DEADLINE_EXCEEDED = 4,
+    GRPC_NOT_FOUND = 5,
+    GRPC_UNAVAILABLE = 14,
+};
+
+static bool has_part(CURLU *url, CURLUPart part, const char *unless)
+{
+    char *text = NULL;
+    bool has = curl_url_get(url, part, &text, 0) == CURLUE_OK && strcmp(text, unless) != 0;
+    curl_free(text);
+    return has;
+}
+
+static bool parse_member(struct word word, char member[URL_BYTES])
+{
+    char text[URL_BYTES];
+    bool has_scheme = memmem(word.text, (size_t)word.length, "://", 3);
+    if (snprintf(text, sizeof text, "%s%.*s", has_scheme ? "" : "http://", word.length,
+                 word.text) >= URL_BYTES - (int)sizeof(":" DEFAULT_PORT "/"))
+        return false;
+    CURLU *url = curl_url();
+    char *whole = NULL;
+    bool sound =
+        url && curl_url_set(url, CURLUPART_URL, text, 0) == CURLUE_OK &&
+        !(has_part(url, CURLUPART_SCHEME, "http") && has_part(url, CURLUPART_SCHEME, "https")) &&
+        !has_part(url, CURLUPART_PATH, "/") && !strpbrk(text, "?#") &&
+        (has_part(url, CURLUPART_PORT, "") ||
+         curl_url_set(url, CURLUPART_PORT, DEFAULT_PORT, 0) == CURLUE_OK) &&
+        curl_url_get(url, CURLUPART_URL, &whole, 0) == CURLUE_OK;
+    if (sound)
+        snprintf(member, URL_BYTES, "%.*s", (int)strlen(whole) - 1, whole); /* without the "/" */
+    curl_free(whole);
+    curl_url_cleanup(url);
+    return sound;
+}
+
+static kvf_status parse_members(struct gateway *gateway, const char *endpoints)
+{
+    if (strchr(endpoints, '@'))
+        return KVF_FAIL(KVF_ERR_INVALID, "NIXL_ETCD_ENDPOINTS cannot take a user or a password");
+    char separator = strchr(endpoints, ',') ? ',' : ';';
+    for (struct word word; next_word(&endpoints, separator, &word);) {
+        if (gateway->member_count == MOST_MEMBERS)
+            return KVF_FAIL(KVF_ERR_LIMIT, "NIXL_ETCD_ENDPOINTS has over %d endpoints",
+                            MOST_MEMBERS);
+        if (!parse_member(word, gateway->members[gateway->member_count++]))
+            return KVF_FAIL(KVF_ERR_INVALID,
+                            "NIXL_ETCD_ENDPOINTS takes a list of [http:// or https://]host[:port], "
+                            "not '%.*s'",
+                            word.length, word.text);
+    }
+    if (!gateway->member_count)
+        return KVF_FAIL(KVF_ERR_INVALID, "NIXL_ETCD_ENDPOINTS names no endpoint");
+    return KVF_OK;
+}
+
+static void start_curl(void)
+{
+    curl_global_init(CURL_GLOBAL_DEFAULT);
+}
+
+kvf_status gateway_open(struct gateway *gateway, const char *endpoints, int cancel_fd,
+                        uint64_t patience_ns)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_curl);
+    *gateway = (struct gateway){.cancel_fd = cancel_fd, .patience_ns = patience_ns};
+    kvf_status status = parse_members(gateway, endpoints);
+    if (status)
+        return status;
+
+    /* With the last, a member that is cut off from its cluster says so, and ends its watches. */
+    static const char *const headers[] = {"Content-Type: application/json",
+                                          "Expect:", "Grpc-Metadata-Hasleader: true"};
+    for (size_t i = 0; i < COUNT_OF(headers); i++) {
+        struct curl_slist *longer = curl_slist_append(gateway->headers, headers[i]);
+        if (!longer)
+            return FAIL_NO_MEMORY("a connection to etcd");
+        gateway->headers = longer;
+    }
+    gateway->multi = curl_multi_init();
+    return gateway->multi ? KVF_OK : FAIL_NO_MEMORY("a connection to etcd");
+}
+
+static void end_transfer(struct gateway *gateway, struct transfer *transfer)
+{
+    if (transfer->handle) {
+        curl_multi_remove_handle(gateway->multi, transfer->handle);
+        curl_easy_cleanup(transfer->handle);
+    }
+    free(transfer->received.data);
+    *transfer = (struct transfer){.handle = NULL};
+}
+
+void gateway_close(struct gateway *gateway)
+{
+    end_transfer(gateway, &gateway->stream);
+    if (gateway->multi)
+        curl_multi_cleanup(gateway->multi);
+    curl_slist_free_all(gateway->headers);
+}
+
+static size_t receive(char *data, size_t size, size_t count, void *argument)
+{
+    struct writer *received = argument;
+    if (received->length + size * count > MOST_ANSWER_BYTES)
+        return 0;
+    write_raw(received, data, size * count);
+    return received->failed ? 0 : size * count;
+}
+
+/* A program that runs others should not pass them its connections. */
+static curl_socket_t open_socket(void *unused, curlsocktype purpose, struct curl_sockaddr *address)
+{
+    (void)unused;
+    (void)purpose;
+    return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+}
+
+static kvf_status begin_transfer(struct gateway *gateway, struct transfer *transfer,
+                                 const char *path, const char *body)
+{
+    char url[URL_BYTES + 32];
+    snprintf(url, sizeof url, "%s/v3/%s", gateway->members[gateway->preferred], path);
+    CURL *handle = transfer->handle = curl_easy_init();
+    transfer->member = gateway->preferred;
+    if (!handle || curl_easy_setopt(handle, CURLOPT_URL, url) ||
+        curl_easy_setopt(handle, CURLOPT_PROXY, "") || /* whatever the environment says */
+        curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) ||
+        curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L) ||
+        curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_socket) ||
+        curl_easy_setopt(handle, CURLOPT_HTTPHEADER, gateway->headers) ||
+        curl_easy_setopt(handle, CURLOPT_COPYPOSTFIELDS, body) ||
+        curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, receive) ||
+        curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer->received) ||
+        curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, transfer->error) ||
+        curl_multi_add_handle(gateway->multi, handle))
+        return KVF_FAIL(KVF_ERR_BACKEND, "libcurl cannot prepare a request to %s", url);
+    return KVF_OK;
+}
+
+/* The gateway ends each answer of a stream with a newline. */
+static size_t first_line_length(const struct writer *received)
+{
+    const uint8_t *end = received->length ? memchr(received->data, '\n', received->length) : NULL;
+    return end ? (size_t)(end - received->data) + 1 : 0;
+}
+
+static bool has_answer(const struct gateway *gateway, const struct transfer *transfer)
+{
+    return transfer->ended ||
+           (transfer == &gateway->stream && first_line_length(&transfer->received));
+}
+
+static kvf_status await_answer(struct gateway *gateway, struct transfer *transfer, int wake_fd,
+                               uint64_t deadline)
+{
+    for (bool woken = false; !has_answer(gateway, transfer);) {
+        uint64_t now = clock_ns();
+        if (woken || now >= deadline)
+            return KVF_IN_PROGRESS;
+        struct curl_waitfd fds[] = {{gateway->cancel_fd, CURL_WAIT_POLLIN, 0},
+                                    {wake_fd, CURL_WAIT_POLLIN, 0}};
+        int timeout_ms = (int)(min_u64(deadline - now, 60 * SECOND) / MILLISECOND) + 1;
+        int count;
+        CURLMcode code = curl_multi_wait(gateway->multi, fds, COUNT_OF(fds), timeout_ms, NULL);
+        if (code || (code = curl_multi_perform(gateway->multi, &count)))
+            return KVF_FAIL(KVF_ERR_BACKEND, "libcurl failed: %s", curl_multi_strerror(code));
+        if (fds[0].revents)
+            return KVF_FAIL(KVF_ERR_CANCELED, "the request to etcd was canceled");
+        woken = fds[1].revents;
+        for (const CURLMsg *message; (message = curl_multi_info_read(gateway->multi, &count));) {
+            struct transfer *done =
+                message->easy_handle == gateway->call.handle ? &gateway->call : &gateway->stream;
+            done->ended = true;
+            done->result = message->data.result;
+        }
+    }
+    return KVF_OK;
+}
+
+/* A call's error is the whole answer, and a stream's is its member "error". */
+static kvf_status check_refusal(const char *member, const json_t *answer)
+{
+    const json_t *nested = json_object_get(answer, "error");
+    const json_t *error = json_is_object(nested) ? nested : answer;
+    const char *message = json_string_value(json_object_get(error, "message"));
+    if (!message)
+        return KVF_OK;
+    json_int_t code = json_integer_value(json_object_get(error, "code")) |
+                      json_integer_value(json_object_get(error, "grpc_code"));
+    kvf_status status = KVF_ERR_BACKEND;
+    if (strstr(message, "already exists"))
+        status = KVF_ERR_ACTIVE;
+    else if (strstr(message, "too large") || strstr(message, "larger than max"))
+        status = KVF_ERR_LIMIT;
+    /* Only a lease can be missing, and the next attempt grants it again. */
+    else if (code == GRPC_CANCELED || code == GRPC_DEADLINE_EXCEEDED || code == GRPC_UNAVAILABLE ||
+             (code == GRPC_NOT_FOUND && strstr(message, "lease")) || error == nested)
+        status = KVF_ERR_DISCONNECTED;
+    return KVF_FAIL(status, "etcd at %s refused: %.300s", member, message);
+}
+
+static kvf_status take_answer(struct gateway *gateway, struct transfer *transfer,
+                              json_t **answer_out)
+{
+    const char *member = gateway->members[transfer->member];
+    struct writer *received = &transfer->received;
+    size_t length = transfer == &gateway->stream ? first_line_length(received) : 0;
+    if (!length && transfer->result)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "cannot reach etcd at %s: %s", member,
+                        *transfer->error ? transfer->error : curl_easy_strerror(transfer->result));
+    if (!received->length)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "etcd at %s closed the connection", member);
+
+    length = length ? length : received->length;
+    json_t *answer = json_loadb((const char *)received->data, length, JSON_DISABLE_EOF_CHECK, NULL);
+    received->length -= length;
+    memmove(received->data, received->data + length, received->length);
+
+    kvf_status status = check_refusal(member, answer);
+    json_t *result = json_object_get(answer, "result");
+    result = result ? result : answer;
+    if (!status && !json_object_get(result, "header")) {
+        long code = 0;
+        curl_easy_getinfo(transfer->handle, CURLINFO_RESPONSE_CODE, &code);
+        status = KVF_FAIL(code >= 500 ? KVF_ERR_DISCONNECTED : KVF_ERR_MISMATCH,
+                          "%s gave HTTP status %ld, and no answer of etcd's v3 JSON gateway",
+                          member, code);
+    }
+    if (!status && answer_out)
+        *answer_out = json_incref(result);
+    json_decref(answer);
+    return status;
+}
+
+/* The members share the patience, so that a silent one leaves time for the others. */
+static kvf_status ask_in_turn(struct gateway *gateway, struct transfer *transfer, const char *path,
+                              json_t *request, json_t **answer_out)
+{
+    char *body = request ? json_dumps(request, JSON_COMPACT) : NULL;
+    json_decref(request);
+    if (!body)
+        return FAIL_NO_MEMORY("a request to etcd");
+    uint64_t share_ns = max_u64(gateway->patience_ns / gateway->member_count, SECOND);
+    kvf_status status = KVF_OK;
+    for (size_t i = 0; i < gateway->member_count; i++) {
+        end_transfer(gateway, transfer);
+        status = begin_transfer(gateway, transfer, path, body);
+        if (!status)
+            status = await_answer(gateway, transfer, -1, clock_ns() + share_ns);
+        if (!status)
+            status = take_answer(gateway, transfer, answer_out);
+        if (status == KVF_IN_PROGRESS)
+            status =
+                KVF_FAIL(KVF_ERR_DISCONNECTED, "etcd at %s did not answer within %" PRIu64 " ms",
+                         gateway->members[gateway->preferred], share_ns / MILLISECOND);
+        if (status != KVF_ERR_DISCONNECTED && status != KVF_ERR_MISMATCH)
+            break;
+        gateway->preferred = (gateway->preferred + 1) % gateway->member_count;
+    }
+    free(body);
+    return status;
+}
+
+kvf_status gateway_call(struct gateway *gateway, const char *path, json_t *request,
+                        json_t **answer_out)
+{
+    kvf_status status = ask_in_turn(gateway, &gateway->call, path, request, answer_out);
+    end_transfer(gateway, &gateway->call);
+    return status;
+}
+
+kvf_status gateway_stream(struct gateway *gateway, const char *path, json_t *request)
+{
+    return ask_in_turn(gateway, &gateway->stream, path, request, NULL);
+}
+
+kvf_status gateway_next(struct gateway *gateway, int wake_fd, uint64_t deadline,
+                        json_t **answer_out)
+{
+    if (gateway->stream.member != gateway->preferred)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "etcd at %s has stopped answering",
+                        gateway->members[gateway->stream.member]);
+    kvf_status status = await_answer(gateway, &gateway->stream, wake_fd, deadline);
+    return status ? status : take_answer(gateway, &gateway->stream, answer_out);
+}

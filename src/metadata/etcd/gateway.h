@@ -1,0 +1,52 @@
+/* JSON over HTTP to whichever member of an etcd cluster answers. */
+#ifndef KVF_ETCD_GATEWAY_H
+#define KVF_ETCD_GATEWAY_H
+
+#include "base/codec.h"
+
+#include <curl/curl.h>
+#include <jansson.h>
+
+#define MOST_MEMBERS 16
+#define URL_BYTES 320
+
+struct transfer {
+    CURL *handle; /* NULL unless a transfer is under way */
+    size_t member;
+    struct writer received;
+    bool ended;
+    CURLcode result;
+    char error[CURL_ERROR_SIZE];
+};
+
+struct gateway {
+    char members[MOST_MEMBERS][URL_BYTES];
+    size_t member_count;
+    size_t preferred; /* the member to try first */
+    int cancel_fd;
+    uint64_t patience_ns;
+    CURLM *multi; /* keeps connections between calls */
+    struct curl_slist *headers;
+    struct transfer call, stream;
+};
+
+/* Call gateway_close() even after a failure. */
+kvf_status gateway_open(struct gateway *gateway, const char *endpoints, int cancel_fd,
+                        uint64_t patience_ns);
+void gateway_close(struct gateway *gateway);
+
+/* Takes over the request, which is NULL if memory ran out. The caller releases *answer_out, unless
+ * answer_out is NULL. A request may reach etcd more than once.
+ * KVF_ERR_ACTIVE: what the request creates exists. KVF_ERR_LIMIT: it is too large. */
+kvf_status gateway_call(struct gateway *gateway, const char *path, json_t *request,
+                        json_t **answer_out);
+
+/* The same for a call with many answers, of which this awaits and drops the first. It ends the
+ * previous stream. */
+kvf_status gateway_stream(struct gateway *gateway, const char *path, json_t *request);
+
+/* KVF_IN_PROGRESS: no answer came before the deadline, or before wake_fd was readable. */
+kvf_status gateway_next(struct gateway *gateway, int wake_fd, uint64_t deadline,
+                        json_t **answer_out);
+
+#endif
