@@ -42,8 +42,8 @@ class Etcd:
         self.cluster = None
         self.process = None
 
-    def launch(self):
-        url, peer_url = f"http://{self.endpoint}", f"http://{self.peer_endpoint}"
+    def launch(self, *flags, scheme="http"):
+        url, peer_url = f"{scheme}://{self.endpoint}", f"http://{self.peer_endpoint}"
         command = [
             ETCD,
             f"--name={self.holders[0].getsockname()[1]}",
@@ -53,6 +53,7 @@ class Etcd:
             f"--listen-peer-urls={peer_url}",
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster={self.cluster or self.membership}",
+            *flags,
         ]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log)

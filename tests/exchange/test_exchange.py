@@ -1,0 +1,244 @@
+"""Metadata exchange as NIXL's programs use it. The C tests beside this file go into more detail."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from store_servers import KINDS, PATIENCE, Etcd
+
+import kvferry
+from kvferry import nixl
+from kvferry.nixl import _bindings as bindings
+
+PUBLISHER = """
+import os, sys
+import numpy as np
+from kvferry import nixl
+
+agent = nixl.nixl_agent("owner", nixl.nixl_agent_config(True, True, 0, backends=["TCP"]))
+pool = np.arange(256, dtype=np.uint8)
+agent.register_memory([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")
+agent.send_local_metadata()
+agent.fetch_remote_metadata("nobody")
+if os.fork() == 0:
+    sys.exit()
+assert os.wait()[1] == 0
+print(pool.ctypes.data, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(autouse=True)
+def settings(monkeypatch):
+    for name in ("NIXL_ETCD_ENDPOINTS", "NIXL_ETCD_NAMESPACE", "NIXL_TCPSTORE_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("KVFERRY_TCP_INTERFACES", "lo")
+    monkeypatch.setenv("KVFERRY_LISTEN_ADDRESS", "127.0.0.1")
+
+
+@pytest.fixture(params=["etcd", "tcpstore"])
+def store(request, monkeypatch):
+    with contextlib.closing(KINDS[request.param]()) as server:
+        server.start()
+        monkeypatch.setenv(server.setting, server.endpoint)
+        yield server
+
+
+on_etcd = pytest.mark.parametrize("store", ["etcd"], indirect=True)
+
+
+@pytest.fixture
+def join():
+    """Makes agents that end with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda name, **more: stack.enter_context(
+            kvferry.Agent(name, backends=["TCP"], **more)
+        )
+
+
+def make_agent(name):
+    return nixl.nixl_agent(name, nixl.nixl_agent_config(backends=["TCP"]))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def fetch(agent, peer, **where):
+    agent.fetch_remote_metadata(peer, **where)
+    eventually(lambda: agent.check_remote_metadata(peer))
+
+
+@contextlib.contextmanager
+def publisher():
+    """Another process that has published, and forked. Gives it and the address of its memory."""
+    command = [sys.executable, "-c", PUBLISHER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            yield process, int(process.stdout.readline())
+        finally:
+            process.kill()
+
+
+def test_reads_from_a_process_found_in_the_store(store):
+    reader = make_agent("reader")
+    pool = np.zeros(256, np.uint8)
+    reader.register_memory([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")
+    with publisher() as (process, address):
+        fetch(reader, "owner")
+        ours = reader.get_xfer_descs([(pool.ctypes.data, 256, 0)], "DRAM")
+        theirs = reader.get_xfer_descs([(address, 256, 0)], "DRAM")
+        handle = reader.initialize_xfer("READ", ours, theirs, "owner")
+        reader.transfer(handle)
+        eventually(lambda: reader.check_xfer_state(handle) == "DONE")
+        process.stdin.close()
+        assert process.wait(PATIENCE) == 0
+    assert pool.tolist() == list(range(256))
+    # The peer's exit takes nothing away that the program may still want to release.
+    reader.release_xfer_handle(handle)
+    reader.remove_remote_agent("owner")
+
+
+def test_keys_are_nixls(store):
+    owner, reader = make_agent("owner"), make_agent("reader")
+    pool = np.zeros(64, np.uint8)
+    descs = owner.register_memory([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")
+    owner.send_local_metadata()
+    owner.send_partial_agent_metadata(descs, True, label="part")
+    assert store.get(store.key("owner")) == owner.get_agent_metadata()
+    assert store.get(store.key("owner", "part")) == owner.get_partial_agent_metadata(descs, True)
+
+    fetch(reader, "owner", label="part")
+    owner.invalidate_local_metadata()
+    assert store.get(store.key("owner")) is None
+    assert store.get(store.key("owner", "part")) is None
+    eventually(lambda: not reader.check_remote_metadata("owner"))
+
+
+def test_takes_what_another_program_wrote_if_it_is_sound(store):
+    owner, reader = make_agent("owner"), make_agent("reader")
+    store.put(store.key("junk"), b"x" * 100)
+    store.put(store.key("alias"), owner.get_agent_metadata())
+    store.put(store.key("owner"), owner.get_agent_metadata())
+    with pytest.raises(bindings.nixlMismatchError, match="'junk'"):
+        fetch(reader, "junk")
+    with pytest.raises(bindings.nixlNotFoundError, match="named 'owner'"):
+        fetch(reader, "alias")
+    assert not reader.check_remote_metadata("owner")
+    fetch(reader, "owner")
+
+
+def test_idle_threads_sleep(store, join):
+    owner, reader = join("owner", listen=0), join("reader")
+    owner.publish()
+    reader.fetch("owner")
+    names = {"kvf-listener", "kvf-fetch", "kvf-publish", "kvf-follow"}
+    threads = {}
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            threads[task] = (task / "comm").read_text().strip()
+    assert names <= set(threads.values())
+
+    def activity():
+        """Their CPU time, and how often they were switched out."""
+        return [
+            (
+                (task / "stat").read_text().split()[13:15],
+                re.findall(r"ctxt_switches:.*", (task / "status").read_text()),
+            )
+            for task, name in threads.items()
+            if name in names
+        ]
+
+    def sleep_through_a_second():
+        before = activity()
+        time.sleep(1)
+        return activity() == before
+
+    eventually(sleep_through_a_second)
+
+
+@on_etcd
+def test_namespace_and_marker(store, monkeypatch, join):
+    monkeypatch.setenv("NIXL_ETCD_NAMESPACE", "/job")
+    owner = join("owner")
+    owner.publish()
+    assert store.entries() == {"/job/owner/": b"", "/job/owner/metadata": owner.metadata()}
+    owner.withdraw()
+    assert store.entries() == {}
+
+
+@on_etcd
+def test_only_a_crashed_agents_keys_expire(store, monkeypatch):
+    monkeypatch.setenv("KVFERRY_ETCD_LEASE_S", "5")
+    reader, live = make_agent("reader"), make_agent("live")
+    live.send_local_metadata()
+    fetch(reader, "live")
+    with publisher():
+        fetch(reader, "owner")
+    eventually(lambda: not reader.check_remote_metadata("owner"))
+    assert set(store.entries()) == {store.key("live", ""), store.key("live")}
+    assert reader.check_remote_metadata("live")
+
+
+@on_etcd
+def test_an_agent_that_outslept_its_lease_publishes_again(store, monkeypatch):
+    monkeypatch.setenv("KVFERRY_ETCD_LEASE_S", "3")
+    with publisher() as (process, _):
+        os.kill(process.pid, signal.SIGSTOP)
+        eventually(lambda: not store.entries())
+        os.kill(process.pid, signal.SIGCONT)
+        eventually(lambda: store.get(store.key("owner")))
+        fetch(make_agent("reader"), "owner")
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_cluster_may_lose_the_member_in_use(monkeypatch, fault):
+    with contextlib.ExitStack() as stack:
+        members = [stack.enter_context(contextlib.closing(Etcd())) for _ in range(3)]
+        for member in members:
+            member.cluster = ",".join(other.membership for other in members)
+            member.launch()
+        for member in members:
+            member.start()
+        monkeypatch.setenv(Etcd.setting, ",".join(member.endpoint for member in members))
+        reader, live, quitter = map(make_agent, ("reader", "live", "quitter"))
+        for agent in (live, quitter):
+            agent.send_local_metadata()
+            fetch(reader, agent.name)
+
+        members[0].process.send_signal(fault)
+
+        def invalidates():
+            with contextlib.suppress(bindings.nixlRemoteDisconnectError):  # during an election
+                quitter.invalidate_local_metadata()
+                return True
+
+        eventually(invalidates)
+        eventually(lambda: not reader.check_remote_metadata("quitter"))
+        assert reader.check_remote_metadata("live")
+        assert members[1].get(members[1].key("live")) == live.get_agent_metadata()
+
+
+def test_https_needs_a_trusted_certificate(monkeypatch, join):
+    with contextlib.closing(Etcd()) as etcd:
+        etcd.launch("--auto-tls", scheme="https")
+        monkeypatch.setenv(Etcd.setting, f"https://{etcd.endpoint}")
+        owner = join("owner")
+
+        def is_refused():
+            with pytest.raises(kvferry.Error) as failure:
+                owner.withdraw()
+            return "certificate" in str(failure.value)
+
+        eventually(is_refused)
