@@ -178,7 +178,8 @@ static kvf_status search_text(struct lookup *lookup, const char *text)
     kvf_status status;
     while ((status = toml_next(&toml)) == KVF_OK) {
         unsigned line = toml.line;
-        if ((status = take_entry(lookup, &toml)))
+        status = take_entry(lookup, &toml);
+        if (status)
             break;
         toml.line = line;
     }
@@ -212,9 +213,8 @@ kvf_status kvf_setting(const char *name, char **value_out)
         return KVF_FAIL(KVF_ERR_INVALID, "name or value_out is NULL");
     struct lookup lookup = {.name = name};
     const char *variable = getenv(name);
-    kvf_status status = KVF_OK;
-    if (variable && !(lookup.value = strdup(variable)))
-        status = FAIL_NO_MEMORY("a setting");
+    lookup.value = variable ? strdup(variable) : NULL;
+    kvf_status status = variable && !lookup.value ? FAIL_NO_MEMORY("a setting") : KVF_OK;
     if (!variable && find_file(lookup.path))
         status = search_file(&lookup);
     if (status)

@@ -107,9 +107,8 @@ static kvf_status add_default_backends(kvf_agent *agent)
     if (status)
         kvf_log(status == KVF_ERR_NOT_FOUND ? KVF_LOG_INFO : KVF_LOG_WARN, "using TCP alone: %s",
                 kvf_last_error());
-    else if ((status = kvf_agent_add_backend(agent, "UCX", NULL, 0)))
-        return status;
-    return kvf_agent_add_backend(agent, "TCP", NULL, 0);
+    status = status ? KVF_OK : kvf_agent_add_backend(agent, "UCX", NULL, 0);
+    return status ? status : kvf_agent_add_backend(agent, "TCP", NULL, 0);
 }
 
 static kvf_status check_name(const char *name)
@@ -178,9 +177,9 @@ static bool is_lingering(kvf_agent *agent)
 {
     bool lingering = false;
     struct worker_walk walk = {0};
-    for (struct worker *worker; !lingering && (worker = agent_next_worker(agent, &walk));) {
+    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
         worker_lock(worker);
-        lingering = relay_is_lingering(&worker->relay);
+        lingering |= relay_is_lingering(&worker->relay);
         worker_unlock(worker);
     }
     return lingering;

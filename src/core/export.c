@@ -39,14 +39,17 @@ static void write_region(struct writer *writer, const struct backend_choice *cho
     blob_write_region(writer, &entry);
 }
 
-static kvf_status list_regions(const kvf_agent *agent, const struct kvf_metadata_opts *opts,
-                               uint32_t backends, const struct region **listed, uint64_t *count)
+static kvf_status write_regions(const kvf_agent *agent, const struct kvf_metadata_opts *opts,
+                                const struct backend_choice *choice, struct writer *writer,
+                                uint64_t *count)
 {
     const struct region_map *map = &agent->shared.regions;
     if (!(opts->flags & KVF_METADATA_PARTIAL)) {
         for (const struct region *region = NULL; (region = region_map_next(map, region));) {
-            if (region->backends & backends)
-                listed[(*count)++] = region;
+            if (region->backends & choice->mask) {
+                write_region(writer, choice, region);
+                ++*count;
+            }
         }
         return KVF_OK;
     }
@@ -56,12 +59,13 @@ static kvf_status list_regions(const kvf_agent *agent, const struct kvf_metadata
             continue;
         const struct region *region =
             region_map_exact(map, desc_start(opts->type, desc), desc.address + desc.length, 0);
-        if (!region || !(region->backends & backends))
+        if (!region || !(region->backends & choice->mask))
             return KVF_FAIL(KVF_ERR_NOT_FOUND, "cannot export %s region %zu " DESC_FORMAT ": %s",
                             mem_type_name(opts->type), i, DESC_FIELDS(desc),
                             region ? "it is registered with other backends"
                                    : "no registration has exactly that range");
-        listed[(*count)++] = region;
+        write_region(writer, choice, region);
+        ++*count;
     }
     return KVF_OK;
 }
@@ -78,11 +82,10 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
                         agent->shared.name);
 
     bool partial = opts->flags & KVF_METADATA_PARTIAL;
-    size_t most = partial ? opts->region_count : agent->shared.regions.count;
-    const struct region **listed = calloc(most ? most : 1, sizeof(struct region *));
+    struct writer regions = {0};
     struct blob *blob = calloc(1, sizeof *blob);
-    status = listed && blob ? list_regions(agent, opts, choice.mask, listed, &blob->region_count)
-                            : FAIL_NO_MEMORY("metadata");
+    status = blob ? write_regions(agent, opts, &choice, &regions, &blob->region_count)
+                  : FAIL_NO_MEMORY("metadata");
     if (!status) {
         memcpy(blob->name, agent->shared.name, sizeof blob->name);
         blob->instance = agent->shared.instance;
@@ -91,12 +94,12 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
             blob->complete_to = agent->last_serial;
         describe_backends(agent, &choice, !(opts->flags & KVF_METADATA_NO_ADDRESSES), blob);
         blob_write_head(writer, blob);
-        for (size_t i = 0; i < blob->region_count; i++)
-            write_region(writer, &choice, listed[i]);
+        write_raw(writer, regions.data, regions.length);
+        writer->failed |= regions.failed;
         status = blob_finish(writer);
     }
     free(blob);
-    free(listed);
+    free(regions.data);
     return status;
 }
 

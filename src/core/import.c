@@ -8,7 +8,7 @@ struct import {
     struct blob blob;
     struct backend *ours[MOST_BACKENDS]; /* for each of the blob's backends; NULL if we lack it */
     unsigned backend_count;
-    struct region **regions; /* each NULL once the peer's map owns one */
+    struct region *regions; /* those in no map yet, chained by next_in_bucket */
     size_t region_count;
 };
 
@@ -62,17 +62,23 @@ static struct region *make_region(const struct import *import, const struct blob
 
 static kvf_status make_regions(struct import *import)
 {
-    import->regions = calloc(import->blob.region_count + 1, sizeof(struct region *));
-    for (size_t i = 0; import->regions && i < import->blob.region_count; i++) {
+    for (struct region **last = &import->regions; import->region_count < import->blob.region_count;
+         import->region_count++) {
         struct blob_region entry;
         blob_read_region(&import->blob.regions, &entry);
-        if (!(import->regions[i] = make_region(import, &entry)))
-            break;
-        import->region_count++;
+        *last = make_region(import, &entry);
+        if (!*last)
+            return FAIL_NO_MEMORY("a peer's regions");
+        last = &(*last)->next_in_bucket;
     }
-    if (!import->regions || import->region_count < import->blob.region_count)
-        return FAIL_NO_MEMORY("a peer's regions");
     return KVF_OK;
+}
+
+static struct region *take_region(struct import *import)
+{
+    struct region *region = import->regions;
+    import->regions = region->next_in_bucket;
+    return region;
 }
 
 static void drop_region(struct region_map *map, struct region *region)
@@ -106,11 +112,12 @@ static kvf_status merge_regions(struct peer *peer, struct import *import)
     uint64_t load = ++peer->loads;
     pthread_rwlock_wrlock(&map->lock);
     kvf_status status = region_map_reserve(map, import->region_count);
-    for (size_t i = 0; !status && i < import->region_count; i++) {
-        if (import->regions[i]->read_only)
+    while (!status && import->regions) {
+        struct region *region = take_region(import);
+        if (region->read_only)
             atomic_store(&peer->had_read_only_region, true);
-        if (merge_region(map, import->regions[i], load))
-            import->regions[i] = NULL;
+        if (!merge_region(map, region, load))
+            free(region);
     }
     struct region *next = !status && import->blob.complete_to ? region_map_next(map, NULL) : NULL;
     for (struct region *region; (region = next);) {
@@ -198,13 +205,14 @@ kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char 
 
     char *name = NULL;
     status = blob_parse((struct kvf_bytes){blob, length}, &import->blob);
-    if (!status && name_out && !(name = strdup(import->blob.name)))
-        status = FAIL_NO_MEMORY("a peer's name");
+    if (!status && name_out) {
+        name = strdup(import->blob.name);
+        status = name ? KVF_OK : FAIL_NO_MEMORY("a peer's name");
+    }
     if (!status)
         status = add_peer(agent, import);
-    for (size_t i = 0; i < import->region_count; i++)
-        free(import->regions[i]);
-    free(import->regions);
+    while (import->regions)
+        free(take_region(import));
     free(import);
     if (!status && name_out)
         *name_out = name;

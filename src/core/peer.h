@@ -56,7 +56,7 @@ kvf_status peer_pick_backend(const kvf_agent *agent, const struct peer *peer,
                              struct backend **backend_out);
 /* The first worker's lane, which all standalone notifications take so that they keep their order.
  * The caller drops the lane's peer. */
-kvf_status agent_hold_first_lane(kvf_agent *agent, const char *peer, const char *backends,
+kvf_status agent_hold_first_lane(kvf_agent *agent, const char *name, const char *backends,
                                  struct lane **lane_out);
 /* NULL, or why the lane cannot use shared memory. */
 const char *lane_why_not_shared(const struct lane *lane);

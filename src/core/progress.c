@@ -63,12 +63,17 @@ kvf_status kvf_agent_fd(kvf_agent *agent, int *fd_out)
     return status;
 }
 
+static struct worker *next_threadless_worker(const kvf_agent *agent, struct worker_walk *walk)
+{
+    return agent->threaded ? NULL : agent_next_worker(agent, walk);
+}
+
 void kvf_agent_progress(kvf_agent *agent)
 {
     if (!agent || agent_is_inherited(agent))
         return;
     struct worker_walk walk = {0};
-    for (struct worker *worker; !agent->threaded && (worker = agent_next_worker(agent, &walk));)
+    for (struct worker *worker; (worker = next_threadless_worker(agent, &walk));)
         worker_step_and_arm(worker);
     inbox_clear_event(&agent->shared.inbox);
 }
@@ -102,7 +107,7 @@ void agent_pause(kvf_agent *agent, uint64_t deadline_ns)
     struct pollfd fds[2 * MOST_WORKERS];
     nfds_t count = 0;
     struct worker_walk walk = {0};
-    for (struct worker *worker; !agent->threaded && (worker = agent_next_worker(agent, &walk));) {
+    for (struct worker *worker; (worker = next_threadless_worker(agent, &walk));) {
         worker_step_and_arm(worker);
         if (count < COUNT_OF(fds)) {
             fds[count++] = (struct pollfd){.fd = worker->wake_fd, .events = POLLIN};

@@ -140,7 +140,8 @@ static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct
                         agent->shared.name, mem_type_name(type));
 
     for (size_t i = 0; i < count; i++) {
-        if (descs[i].length && (status = register_one(agent, type, descs[i], backends))) {
+        status = descs[i].length ? register_one(agent, type, descs[i], backends) : KVF_OK;
+        if (status) {
             kvf_set_error("cannot register region %zu " DESC_FORMAT ": %s", i,
                           DESC_FIELDS(descs[i]), kvf_last_error());
             undo_registrations(agent, type, descs, i, backends);

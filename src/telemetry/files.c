@@ -12,12 +12,14 @@
 kvf_status directory_open(const char *path, mode_t mode, int *fd_out)
 {
     char above[PATH_MAX];
-    for (const char *slash = path; (slash = strchr(slash + 1, '/')) && slash[1];) {
+    for (const char *slash = strchr(path + 1, '/'); slash && slash[1];
+         slash = strchr(slash + 1, '/')) {
         snprintf(above, sizeof above, "%.*s", (int)(slash - path), path);
         mkdir(above, 0755);
     }
-    if ((mkdir(path, mode) && errno != EEXIST) ||
-        (*fd_out = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+    bool exists = mkdir(path, mode) == 0 || errno == EEXIST;
+    *fd_out = exists ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (*fd_out < 0)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot use %s for telemetry", path);
     return KVF_OK;
 }

@@ -54,8 +54,9 @@ kvf_status ledger_open(struct ledger *ledger, int directory, const struct teleme
     char draft[80];
     snprintf(draft, sizeof draft, "." FILE_PREFIX "%016" PRIx64 "-%016" PRIx64, clock_ns(), id);
     ledger->fd = openat(directory, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (ledger->fd >= 0 && flock(ledger->fd, LOCK_EX | LOCK_NB) == 0 &&
-        (ledger->page = file_map(ledger->fd, sizeof *ledger->page))) {
+    if (ledger->fd >= 0 && flock(ledger->fd, LOCK_EX | LOCK_NB) == 0)
+        ledger->page = file_map(ledger->fd, sizeof *ledger->page);
+    if (ledger->page) {
         fill_head(&ledger->page->head, config, agent_name);
         stamp(ledger);
         if (renameat(directory, draft, directory, draft + 1) == 0)

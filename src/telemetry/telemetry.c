@@ -20,7 +20,7 @@ struct telemetry {
 };
 
 static pthread_mutex_t exporters_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list exporters = {&exporters, &exporters};
+static struct list exporters;
 
 static void lock_exporters(void)
 {
@@ -47,6 +47,7 @@ static void abandon_in_child(void)
 
 static void watch_forks(void)
 {
+    list_init(&exporters);
     pthread_atfork(lock_exporters, unlock_exporters, abandon_in_child);
 }
 
