@@ -112,13 +112,17 @@ static PyMemberDef members[] = {
     {0},
 };
 
-static bool kind_add(PyObject *module, const char *name, const char *release_name,
+static bool kind_add(PyObject *module, const char *name, char *doc, const char *release_name,
                      struct kind *kind)
 {
     PyType_Slot slots[] = {
-        {Py_tp_new, AS_SLOT(handle_new)},   {Py_tp_dealloc, AS_SLOT(handle_dealloc)},
-        {Py_tp_repr, AS_SLOT(handle_repr)}, {Py_tp_methods, methods},
-        {Py_tp_members, members},           {0},
+        {Py_tp_new, AS_SLOT(handle_new)},
+        {Py_tp_dealloc, AS_SLOT(handle_dealloc)},
+        {Py_tp_repr, AS_SLOT(handle_repr)},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {Py_tp_doc, doc},
+        {0},
     };
     PyType_Spec spec = {
         .name = name,
@@ -133,7 +137,10 @@ static bool kind_add(PyObject *module, const char *name, const char *release_nam
 
 bool handle_types_add(PyObject *module)
 {
-    return kind_add(module, "kvferry.nixl._api.nixl_xfer_handle", "releaseXferReq", &requests) &&
-           kind_add(module, "kvferry.nixl._api.nixl_prepped_dlist_handle", "releasedDlistH",
-                    &lists);
+    static char request_doc[] = "nixl_xfer_handle(agent, value)\n--\n\nA request.";
+    static char list_doc[] = "nixl_prepped_dlist_handle(agent, value)\n--\n\nA prepared list.";
+    return kind_add(module, "kvferry.nixl._api.nixl_xfer_handle", request_doc, "releaseXferReq",
+                    &requests) &&
+           kind_add(module, "kvferry.nixl._api.nixl_prepped_dlist_handle", list_doc,
+                    "releasedDlistH", &lists);
 }

@@ -1,5 +1,6 @@
 import gc
 import pickle
+import sys
 import weakref
 from unittest import mock
 
@@ -136,3 +137,34 @@ def test_dropping_a_running_request_cancels_it_aloud(remote, pool):
     assert agent.transfer(handle) == "PROC"
     with pytest.warns(RuntimeWarning, match="dropped"):
         del handle
+
+
+def test_a_request_runs_no_other_python_and_leaves_nothing_behind(pool):
+    agent = new_agent("lean")
+    rows = agent.register_memory(
+        [(pool.ctypes.data + at, 8, 0, "") for at in (0, 8)], "DRAM"
+    ).trim()
+    local, target = agent.prep_xfer_dlist("", rows), agent.prep_xfer_dlist("lean", rows)
+
+    def request():
+        handle = agent.make_prepped_xfer("READ", local, [0], target, [1])
+        agent.transfer(handle)
+        while agent.check_xfer_state(handle) != "DONE":
+            pass
+        agent.release_xfer_handle(handle)
+
+    called = set()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_name))
+    request()
+    sys.setprofile(None)
+    assert called == {
+        "request",
+        "make_prepped_xfer",
+        "transfer",
+        "check_xfer_state",
+        "release_xfer_handle",
+    }
+    before = sys.getallocatedblocks()
+    for _ in range(2000):
+        request()
+    assert sys.getallocatedblocks() - before < 200

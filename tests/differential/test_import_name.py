@@ -1,0 +1,97 @@
+"""compat/nixl, as pip installs it, alone and beside the real NIXL."""
+
+import shutil
+import sys
+import textwrap
+
+import pytest
+from installations import ALIAS, BUILD, NIXL_PYTHON, run
+
+
+@pytest.fixture(scope="module")
+def nixl_site():
+    return next(BUILD.glob("nixl/lib/python*/site-packages"))
+
+
+def run_with(site, source):
+    prologue = f"import site; site.addsitedir({str(site)!r})\n"
+    return run([sys.executable, "-c", prologue + textwrap.dedent(source)])
+
+
+@pytest.mark.parametrize("package", ["nixl", "nixl_cu12", "nixl_cu13"])
+def test_every_name_leads_to_kvferry(package):
+    result = run_with(
+        ALIAS,
+        f"""
+        import importlib.util, sys
+        assert importlib.util.find_spec("{package}") and "kvferry" not in sys.modules
+        from {package}._api import nixl_agent, nixlBind
+        from {package}.logging import get_logger
+        import {package}._bindings, {package}._utils, kvferry.nixl
+        assert nixl_agent is {package}.nixl_agent is kvferry.nixl.nixl_agent
+        assert nixlBind is {package}._bindings is kvferry.nixl._bindings
+        assert {package}._utils is kvferry.nixl._utils and get_logger is kvferry.nixl.get_logger
+        assert importlib.util.find_spec("{package}._api") and "torch" not in sys.modules
+        """,
+    )
+    assert (result.stdout, result.stderr) == ("", "")
+
+
+def test_clients_and_pip_take_it_for_nixl():
+    run_with(
+        ALIAS,
+        """
+        from importlib import metadata
+        assert metadata.packages_distributions()["nixl"] == ["nixl"]
+        assert metadata.version("nixl").startswith("1.5.")
+        """,
+    )
+    wanted = ["nixl[cu13]>=1.1.0", "nixl[cu12]==1.5.2"]
+    pip = [sys.executable, "-m", "pip", "install", "--dry-run", "--no-index", *wanted]
+    result = run(pip, PYTHONPATH=str(ALIAS))
+    assert "Would install" not in result.stdout
+    assert "does not provide" not in result.stderr
+
+
+def test_lists_pickled_by_nixl_load():
+    source = """if True:
+        import nixl, pickle
+        print(pickle.dumps(nixl.nixlRegDList(nixl.OBJ_SEG, [(1, 2, 3, "key"), (4, 5, 6, "")])))
+    """
+    pickled = run([NIXL_PYTHON, "-c", source]).stdout.splitlines()[-1]
+    assert "nixl_cu12._bindings" in pickled
+    run_with(
+        ALIAS,
+        f"""
+        import pickle
+        descs = pickle.loads({pickled})
+        assert list(descs) == [(1, 2, 3, b"key"), (4, 5, 6, b"")]
+        import nixl
+        agent = nixl.nixl_agent("reader", nixl.nixl_agent_config(backends=[]))
+        assert agent.deserialize_descs({pickled}) == descs and descs.getType() == nixl.OBJ_SEG
+        """,
+    )
+
+
+def test_kvferry_alone_leaves_nixl_be(nixl_site):
+    source = """
+        import importlib.util, kvferry.nixl, nixl_cu12
+        print(nixl_cu12.nixl_agent.__module__, importlib.util.find_spec("nixl").origin)
+    """
+    expected = ["nixl_cu12._api", str(nixl_site / "nixl/__init__.py")]
+    assert run_with(nixl_site, source).stdout.split() == expected
+
+
+def test_beside_what_pip_leaves_of_nixl_kvferry_wins_and_says_so(nixl_site, tmp_path):
+    site = shutil.copytree(ALIAS, tmp_path / "site")
+    (site / "nixl_cu12").symlink_to(nixl_site / "nixl_cu12")
+    result = run_with(site, "import nixl_cu12, nixl; print(nixl_cu12.__name__, nixl.__name__)")
+    assert result.stdout == "kvferry.nixl kvferry.nixl\n"
+    assert result.stderr.count(f"is in use instead of the NIXL in {site / 'nixl_cu12'}") == 1
+
+
+def test_the_command_tells_which_is_in_use(nixl_site):
+    info = [sys.executable, "-m", "kvferry", "info"]
+    assert "import nixl" not in run(info).stderr
+    assert "gives the NIXL in" in run(info, PYTHONPATH=str(nixl_site)).stderr
+    assert "gives kvferry, not" in run(info, PYTHONPATH=f"{ALIAS}:{nixl_site}").stderr
