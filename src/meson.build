@@ -62,11 +62,12 @@ library_sources = files(
   'backends/tcp/stream.c',
 )
 
+subdir('memory/cuda')
 subdir('metadata/exchange')
 
 version_script = meson.current_source_dir() / 'kvferry.map'
 kvferry = shared_library(
-  'kvferry', library_sources, exchange_sources,
+  'kvferry', library_sources, exchange_sources, kernel_sources,
   c_args: '-DKVFERRY_VERSION="@0@"'.format(meson.project_version()),
   include_directories: internal_includes,
   dependencies: system_deps,
