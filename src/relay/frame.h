@@ -28,7 +28,7 @@ enum message_kind {
     MESSAGE_WELCOME = 64, /* code: version, count: payload size */
     MESSAGE_ACK,          /* tag */
     MESSAGE_DATA,         /* tag, value: bytes; body: payload */
-    MESSAGE_REJECT,       /* tag, code: enum rejection, value: the key at fault */
+    MESSAGE_REJECT,       /* tag, code: enum rejection, value: the key at fault, or our epoch */
     MESSAGE_FENCED,       /* epoch */
     MESSAGE_GOODBYE,      /* code: minus the status; body: the reason */
 };

@@ -95,8 +95,7 @@ void inbox_raise_event(struct inbox *inbox)
 /* An event between the two steps is not announced again: the caller looks after clearing. */
 void inbox_clear_event(struct inbox *inbox)
 {
-    if (!atomic_load(&inbox->event_raised))
-        return;
-    event_clear(inbox->event_fd);
-    atomic_store(&inbox->event_raised, false);
+    /* The flag stays while its raiser has yet to write, or nobody would ever clear that write. */
+    if (atomic_load(&inbox->event_raised) && event_clear(inbox->event_fd))
+        atomic_store(&inbox->event_raised, false);
 }

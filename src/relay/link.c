@@ -129,7 +129,9 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
     link->payload_bytes =
         (uint32_t)min_u64(max_u64(traits->payload_bytes, KVF_MIN_PAYLOAD), KVF_MAX_PAYLOAD);
     link->window = (uint32_t)min_u64(max_u64(traits->window, 1), KVF_MAX_WINDOW);
-    link->direct_threshold = traits->direct_threshold ? traits->direct_threshold : UINT64_MAX;
+    const struct kvf_carrier_ops *carrier = &link->port->carrier;
+    bool direct = traits->direct_threshold && carrier->direct_post && carrier->direct_flush;
+    link->direct_threshold = direct ? traits->direct_threshold : UINT64_MAX;
     link->state = LINK_GREETING;
     if (!link->inbound) {
         size_t used = strlen(link->out.reason);
@@ -321,6 +323,11 @@ bool relay_is_lingering(const struct relay *relay)
 
 void relay_break_all(struct relay *relay)
 {
-    LIST_FOR_EACH (node, &relay->links)
-        kvf_link_break(CONTAINER_OF(node, kvf_link, node), KVF_ERR_CLOSED, "the agent was closed");
+    LIST_FOR_EACH (node, &relay->links) {
+        kvf_link *link = CONTAINER_OF(node, kvf_link, node);
+        /* One that has just broken would otherwise connect through a port that is closing. */
+        if (!link->inbound)
+            link->out.fallback.port = NULL;
+        kvf_link_break(link, KVF_ERR_CLOSED, "the agent was closed");
+    }
 }

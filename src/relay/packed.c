@@ -181,6 +181,12 @@ static bool forget_region(struct region_map *map, uint64_t key)
     return known;
 }
 
+/* The epoch may have come from a link of the same peer before it was removed and added again. */
+static void catch_up(kvf_link *link, uint64_t epoch)
+{
+    raise_to(&link->out.peer->epoch, min_u64(epoch, atomic_load(&link->relay->agent->last_epoch)));
+}
+
 /* A frame that was merely overtaken by a new epoch, or that named a stale key, is sent again,
  * with whatever followed it. That counts as no progress, so it cannot go on for ever. */
 static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
@@ -189,7 +195,9 @@ static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
     struct job *job = flight->job;
     if (reject->code == REJECT_UNKNOWN_KEY)
         link->advanced |= forget_region(link->out.peer->regions, reject->value);
-    else if (reject->code != REJECT_OLD_EPOCH)
+    else if (reject->code == REJECT_OLD_EPOCH)
+        catch_up(link, reject->value);
+    else
         return KVF_FAIL(KVF_ERR_INVALID, "the peer refused a block that %s",
                         reject->code == REJECT_READ_ONLY ? "is read-only" : "is out of range");
     if (cursor_is_before(flight->start, job->packed))

@@ -153,12 +153,13 @@ static enum rejection check_table(kvf_link *link, const struct header *header, c
     return bytes == header->value ? REJECT_NONE : REJECT_MALFORMED;
 }
 
-static void reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t key)
+static void reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t value)
 {
     if (why == REJECT_MALFORMED)
         link_malformed(link, "a table of blocks does not match its payload");
     else
-        reply(link, (struct header){.kind = MESSAGE_REJECT, .code = why, .tag = tag, .value = key},
+        reply(link,
+              (struct header){.kind = MESSAGE_REJECT, .code = why, .tag = tag, .value = value},
               false);
 }
 
@@ -178,10 +179,11 @@ static void serve_write(kvf_link *link, const struct header *header, const uint8
                              : check_table(link, header, table, &blocks);
     if (!why)
         scatter(payload, link->relay->spans, blocks.count, header->flags & FLAG_BYPASS_CACHE);
+    uint64_t culprit = why == REJECT_OLD_EPOCH ? link->in.origin->epoch : blocks.key;
     pthread_rwlock_unlock(lock);
 
     if (why)
-        reject(link, header->tag, why, blocks.key);
+        reject(link, header->tag, why, culprit);
     else
         reply(link, (struct header){.kind = MESSAGE_ACK, .tag = header->tag},
               header->flags & FLAG_MORE);

@@ -60,10 +60,10 @@ void event_raise(int fd)
     eventfd_write(fd, 1);
 }
 
-void event_clear(int fd)
+bool event_clear(int fd)
 {
     eventfd_t count;
-    eventfd_read(fd, &count);
+    return eventfd_read(fd, &count) == 0;
 }
 
 void close_fd(int *fd)

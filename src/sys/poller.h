@@ -22,7 +22,7 @@ bool poller_dispatch(struct poller *poller);
 
 kvf_status event_open(int *fd_out);
 void event_raise(int fd);
-void event_clear(int fd); /* takes a timerfd too */
+bool event_clear(int fd); /* returns whether it was raised; takes a timerfd too */
 
 /* Leaves -1 behind, and ignores it. */
 void close_fd(int *fd);

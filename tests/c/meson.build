@@ -27,7 +27,13 @@ endforeach
 # Each with the library's own sources that it needs, since the library hides them.
 programs = {
   'bad_input': [],
+  'copy': ['memory/copy.c'],
+  'inbox': ['relay/inbox.c', 'sys/poller.c', 'sys/thread.c', 'base/error.c'],
   'metadata': ['base/codec.c'],
+  'prepared': [],
+  'region_map': ['memory/region.c'],
+  'ring': ['backends/same_host/ring.c'],
+  'tcp': [],
 }
 foreach name, internals : programs
   sources = ['test_@0@.c'.format(name)]
@@ -36,6 +42,33 @@ foreach name, internals : programs
   endforeach
   test(name, executable('test_' + name, sources, kwargs: test_program), depends: plugins, timeout: 600)
 endforeach
+
+test(
+  'allocation',
+  executable('test_allocation', 'test_allocation.c', export_dynamic: true, kwargs: test_program),
+  args: ['shared_memory_no_threads', 'tcp4'] + (ucx_dep.found() ? ['shared_memory', 'ucx'] : []),
+  depends: plugins,
+  timeout: 600,
+)
+
+scripted_plugin = shared_module(
+  'scripted_plugin', 'scripted/plugin.c',
+  include_directories: test_includes,
+  dependencies: kvferry_dep,
+)
+scripted = executable(
+  'test_scripted',
+  'scripted/main.c',
+  'scripted/carrier.c',
+  'scripted/stage.c',
+  'scripted/loading.c',
+  'scripted/ordering.c',
+  'scripted/damage.c',
+  'scripted/hardware.c',
+  export_dynamic: true,
+  kwargs: test_program,
+)
+test('scripted', scripted, args: scripted_plugin, timeout: 600)
 
 if ucx_dep.found()
   ucx_options = executable(

@@ -40,7 +40,7 @@ static bool port_arm(void *state)
 {
     struct ucx_port *port = state;
     /* UCX has been seen to miss wake-ups, so a port that has peers sleeps a tick at most. */
-    if (!list_is_empty(&port->endpoints))
+    if (!list_is_empty(&port->endpoints) || !list_is_empty(&port->operations))
         kvf_port_request_tick(port->host);
     if (port_progress(port) || ucp_worker_arm(port->worker) != UCS_OK)
         return false;

@@ -51,19 +51,8 @@ struct pair *pair_of_processes(void **state)
 
 kvf_xfer *pair_xfer(struct pair *pair, kvf_op op, size_t offset, size_t length, size_t block)
 {
-    size_t count = length / block;
-    struct kvf_desc *descs = calloc(2 * count, sizeof *descs);
-    require(descs);
-    for (size_t i = 0; i < count; i++) {
-        descs[i] = block_at(pair->memory + offset + i * block, block);
-        descs[count + i] = target_block(&pair->target, offset + i * block, block);
-    }
-    kvf_xfer *xfer = NULL;
-    struct kvf_xfer_opts opts = {.size = sizeof opts, .flags = KVF_XFER_NO_MERGE};
-    expect_ok(kvf_xfer_create(pair->agent, op, KVF_MEM_DRAM, descs, pair->target.name, KVF_MEM_DRAM,
-                              descs + count, count, &opts, &xfer));
-    free(descs);
-    return xfer;
+    return make_split_xfer(pair->agent, op, block_at(pair->memory + offset, length),
+                           pair->target.name, target_block(&pair->target, offset, length), block);
 }
 
 void expect_route(const struct pair *pair, kvf_xfer *xfer, size_t longest_block)

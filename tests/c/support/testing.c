@@ -111,6 +111,24 @@ kvf_xfer *make_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const ch
     return xfer;
 }
 
+kvf_xfer *make_split_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
+                          struct kvf_desc remote, size_t block)
+{
+    size_t count = local.length / block;
+    struct kvf_desc *descs = calloc(2 * count, sizeof *descs);
+    require(descs);
+    for (size_t i = 0; i < count; i++) {
+        descs[i] = (struct kvf_desc){local.address + i * block, block, 0};
+        descs[count + i] = (struct kvf_desc){remote.address + i * block, block, 0};
+    }
+    kvf_xfer *xfer = NULL;
+    struct kvf_xfer_opts opts = {.size = sizeof opts, .flags = KVF_XFER_NO_MERGE};
+    expect_ok(kvf_xfer_create(agent, op, KVF_MEM_DRAM, descs, peer, KVF_MEM_DRAM, descs + count,
+                              count, &opts, &xfer));
+    free(descs);
+    return xfer;
+}
+
 void post_xfer(kvf_xfer *xfer)
 {
     kvf_status status = kvf_xfer_post(xfer);

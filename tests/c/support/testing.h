@@ -56,6 +56,9 @@ void register_block(kvf_agent *agent, const void *address, size_t length);
 
 kvf_xfer *make_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
                     struct kvf_desc remote);
+/* The same, as unmerged blocks of `block` bytes. */
+kvf_xfer *make_split_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
+                          struct kvf_desc remote, size_t block);
 void post_xfer(kvf_xfer *xfer);
 kvf_status run_xfer(kvf_xfer *xfer); /* posts and waits */
 struct kvf_xfer_info describe_xfer(kvf_xfer *xfer);

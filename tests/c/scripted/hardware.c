@@ -1,0 +1,139 @@
+/* Puts and gets, on hardware that finishes when the test says so. */
+#include "scripted/stage.h"
+
+#define BATCH (KVF_MAX_DIRECT_BLOCKS * LARGE)
+
+static void complete(kvf_status status)
+{
+    script_complete(status);
+    stage_deliver_all();
+}
+
+static void a_write_flushes_once_and_ends_only_after_that(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, NEIGHBOUR_BYTES, LARGE, "done");
+    while (!script.batches[0].is_flush)
+        complete(KVF_OK);
+    assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+    assert_int_equal(stage_count_notifications(), 0);
+    complete(KVF_OK);
+
+    assert_int_equal(script.batch_count, 0);
+    assert_int_equal(script.flushes, 1);
+    assert_int_equal(stage_count_notifications(), 1);
+    assert_int_equal(count_bytes(stage.theirs, NEIGHBOUR_BYTES, OURS), NEIGHBOUR_BYTES);
+    struct kvf_xfer_info info = describe_xfer(xfer);
+    assert_int_equal(info.route, KVF_ROUTE_DIRECT);
+    assert_int_equal(info.direct_bytes, NEIGHBOUR_BYTES);
+    assert_int_equal(info.operations, NEIGHBOUR_BYTES / LARGE);
+    expect_ok(stage_finish(xfer));
+}
+
+static void a_read_needs_no_flush_and_each_batch_keeps_to_one_region(void **state)
+{
+    (void)state;
+    for (size_t i = 1; i < 20; i++) {
+        register_block(stage.initiator, stage.ours + i * 50001, 3000);
+        register_block(stage.target, stage.theirs + i * 4999, 5001);
+    }
+    introduce(stage.target, stage.initiator);
+    fill_random(stage.theirs, NEIGHBOUR_BYTES, 1);
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, NEIGHBOUR_BYTES, 2 * LARGE, NULL);
+    stage_settle();
+    expect_ok(stage_finish(xfer));
+    assert_true(memcmp(stage.ours, stage.theirs, NEIGHBOUR_BYTES) == 0);
+    assert_int_equal(script.flushes, 0);
+}
+
+static void posting_that_fails_part_way_is_drained_before_the_error(void **state)
+{
+    (void)state;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        script.posts = 0;
+        script.failing_post = 4;
+        kvf_xfer *xfer = stage_post(op, 0, 8 * BATCH, LARGE, "never");
+        assert_int_equal(script.posts, 4);
+        assert_int_equal(script.batch_count, op == KVF_WRITE ? 4 : 3);
+        while (script.batch_count) {
+            assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+            complete(KVF_OK);
+        }
+        assert_true(describe_xfer(xfer).fenced);
+        expect_error(stage_finish(xfer), KVF_ERR_BACKEND,
+                     "peer 'target' over SCRIPT: the send queue is full");
+    }
+    assert_int_equal(stage_count_notifications(), 0);
+}
+
+static void a_failed_flush_leaves_the_outcome_unknown(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, BATCH, LARGE, "never");
+    complete(KVF_OK);
+    complete(KVF_ERR_DISCONNECTED);
+    assert_false(describe_xfer(xfer).fenced);
+    expect_error(stage_finish(xfer), KVF_ERR_DISCONNECTED, "the card gave up");
+    assert_int_equal(stage_count_notifications(), 0);
+}
+
+static void cancelling_and_deregistering_are_busy_until_the_hardware_lets_go(void **state)
+{
+    (void)state;
+    struct kvf_desc pool = block_at(stage.ours, NEIGHBOUR_BYTES);
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, 2 * BATCH, LARGE, "never");
+    expect_error(kvf_xfer_destroy(xfer), KVF_ERR_BUSY, "hardware");
+    complete(KVF_OK);
+    assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+    expect_error(kvf_memory_deregister(stage.initiator, KVF_MEM_DRAM, &pool, 1), KVF_ERR_BUSY,
+                 "hardware");
+    complete(KVF_OK);
+    expect_error(stage_finish(xfer), KVF_ERR_CANCELED, "cancelled");
+    assert_int_equal(stage_count_notifications(), 0);
+
+    xfer = stage_post(KVF_READ, 0, BATCH, LARGE, NULL);
+    stage_settle();
+    expect_ok(stage_finish(xfer));
+    expect_ok(kvf_memory_deregister(stage.initiator, KVF_MEM_DRAM, &pool, 1));
+}
+
+static void a_broken_connection_waits_for_the_hardware_too(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, 2 * BATCH, LARGE, NULL);
+    script_cut();
+    stage_step();
+    while (script.batch_count) {
+        assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+        complete(KVF_ERR_CANCELED);
+    }
+    assert_false(describe_xfer(xfer).fenced);
+    expect_error(stage_finish(xfer), KVF_ERR_DISCONNECTED, "the cable was cut");
+}
+
+static void a_put_waits_until_abandoned_frames_are_fenced(void **state)
+{
+    (void)state;
+    kvf_xfer *cancelled = stage_post(KVF_WRITE, 0, LARGE, SMALL, NULL);
+    assert_int_equal(kvf_xfer_destroy(cancelled), KVF_OK);
+    memset(stage.ours, 7, LARGE);
+    kvf_xfer *later = stage_post(KVF_WRITE, 0, LARGE, LARGE, NULL);
+    assert_int_equal(script.posts, 0);
+    stage_settle();
+    expect_ok(stage_finish(later));
+    assert_int_equal(count_bytes(stage.theirs, NEIGHBOUR_BYTES, 7), LARGE);
+}
+
+int test_hardware(void)
+{
+    const struct CMUnitTest tests[] = {
+        STAGE_TEST(a_write_flushes_once_and_ends_only_after_that),
+        STAGE_TEST(a_read_needs_no_flush_and_each_batch_keeps_to_one_region),
+        STAGE_TEST(posting_that_fails_part_way_is_drained_before_the_error),
+        STAGE_TEST(a_failed_flush_leaves_the_outcome_unknown),
+        STAGE_TEST(cancelling_and_deregistering_are_busy_until_the_hardware_lets_go),
+        STAGE_TEST(a_broken_connection_waits_for_the_hardware_too),
+        STAGE_TEST(a_put_waits_until_abandoned_frames_are_fenced),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,39 @@
+/* The fixture of the scripted tests: two connected agents on the scripted carrier. */
+#ifndef KVF_TESTS_STAGE_H
+#define KVF_TESTS_STAGE_H
+
+#include "scripted/carrier.h"
+#include "support/neighbours.h"
+
+/* Blocks that go in frames, and blocks that go to the hardware. */
+#define SMALL ((size_t)512)
+#define LARGE ((size_t)2048)
+
+extern struct neighbours stage;
+
+int stage_open(void **state);
+int stage_close(void **state);
+#define STAGE_TEST(test) cmocka_unit_test_setup_teardown(test, stage_open, stage_close)
+
+kvf_agent *stage_agent(const char *name, const char *backend);
+
+/* Lets both agents do all that they can without anything arriving. */
+void stage_step(void);
+/* Delivers frames in order, until there are none. The hardware stays still. */
+void stage_deliver_all(void);
+/* As that, and the hardware works too. */
+void stage_settle(void);
+
+/* Posts unmerged blocks at the same offset on both sides, with a notification unless it is NULL. */
+kvf_xfer *stage_post(kvf_op op, size_t offset, size_t length, size_t block, const char *message);
+/* Destroys it, and returns what it had come to. */
+kvf_status stage_finish(kvf_xfer *xfer);
+size_t stage_count_notifications(void);
+
+/* Each runs a group of tests, and returns how many failed. */
+int test_loading(void);
+int test_ordering(void);
+int test_damage(void);
+int test_hardware(void);
+
+#endif
