@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #define LONGEST_FILE MIB
-#define UTF8_MARK "\xEF\xBB\xBF"
 
 enum kind {
     TEXT,
@@ -98,26 +97,6 @@ static kvf_status read_text(int fd, char **text_out)
     return KVF_OK;
 }
 
-/* TOML also writes whole numbers as +1_000, 0x3E8, 0o1750 and 0b1111101000. */
-static bool parse_toml_number(const char *text, uint64_t *number_out)
-{
-    char digits[80];
-    size_t length = 0;
-    for (text += *text == '+'; *text && length < sizeof digits - 1; text++) {
-        if (*text != '_')
-            digits[length++] = *text;
-    }
-    digits[length] = '\0';
-    static const char prefixes[] = "box";
-    const char *prefix = length > 2 && *digits == '0' ? strchr(prefixes, digits[1]) : NULL;
-    if (!prefix)
-        return !*text && parse_number(digits, number_out);
-    char *end;
-    errno = 0;
-    *number_out = strtoull(digits + 2, &end, (int[]){2, 8, 16}[prefix - prefixes]);
-    return !*text && !*end && !errno && digits[2] != '-';
-}
-
 static kvf_status check_value(const struct known *setting, struct writer *value)
 {
     const char *text = (const char *)value->data;
@@ -128,7 +107,7 @@ static kvf_status check_value(const struct known *setting, struct writer *value)
         return KVF_OK;
 
     uint64_t number;
-    if (!parse_toml_number(text, &number) || (setting->kind == PORT && number > UINT16_MAX))
+    if (!parse_setting_number(text, &number) || (setting->kind == PORT && number > UINT16_MAX))
         return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes %s", setting->name, text,
                         setting->kind == PORT ? "a port, up to 65535" : "a whole number");
     char decimal[24];
@@ -152,7 +131,12 @@ static kvf_status take_entry(struct lookup *lookup, struct toml *entry)
     while (index < COUNT_OF(known) && !word_is(entry->key, known[index].name))
         index++;
     if (index == COUNT_OF(known))
-        return ignore(lookup, entry, "is no setting that kvferry reads");
+        return ignore(lookup, entry,
+                      strncasecmp(entry->key.text, "KVFERRY_", strlen("KVFERRY_")) == 0
+                          ? "is unknown, or a backend option that only the environment can set"
+                          : "is no setting that kvferry reads");
+    if (getenv(known[index].name))
+        return KVF_OK;
     if (entry->table.length)
         return ignore(lookup, entry, "counts only above the first [table]");
     if (known[index].kind == ENVIRONMENT_ONLY)
@@ -173,8 +157,7 @@ static kvf_status take_entry(struct lookup *lookup, struct toml *entry)
 
 static kvf_status search_text(struct lookup *lookup, const char *text)
 {
-    bool marked = strncmp(text, UTF8_MARK, strlen(UTF8_MARK)) == 0;
-    struct toml toml = {.at = text + (marked ? strlen(UTF8_MARK) : 0), .line = 1};
+    struct toml toml = {.at = text, .line = 1};
     kvf_status status;
     while ((status = toml_next(&toml)) == KVF_OK) {
         unsigned line = toml.line;

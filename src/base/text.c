@@ -62,12 +62,31 @@ bool parse_boolean(const char *text, bool *value_out)
     return false;
 }
 
+bool parse_setting_number(const char *text, uint64_t *number_out)
+{
+    char digits[80];
+    size_t length = 0;
+    for (text += *text == '+'; *text && length < sizeof digits - 1; text++) {
+        if (*text != '_')
+            digits[length++] = *text;
+    }
+    digits[length] = '\0';
+    static const char prefixes[] = "box";
+    const char *prefix = length > 2 && *digits == '0' ? strchr(prefixes, digits[1]) : NULL;
+    if (!prefix)
+        return !*text && parse_number(digits, number_out);
+    char *end;
+    errno = 0;
+    *number_out = strtoull(digits + 2, &end, (int[]){2, 8, 16}[prefix - prefixes]);
+    return !*text && !*end && !errno && digits[2] != '-';
+}
+
 kvf_status env_number(const char *name, uint64_t highest, uint64_t *value)
 {
     char *text = NULL;
     kvf_status status = kvf_setting(name, &text);
     uint64_t number = *value;
-    if (text && *text && (!parse_number(text, &number) || number > highest))
+    if (text && *text && (!parse_setting_number(text, &number) || number > highest))
         status = KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a whole number from 0 to %" PRIu64,
                           name, text, highest);
     else

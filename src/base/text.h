@@ -18,6 +18,8 @@ bool next_word(const char **list, char separator, struct word *word_out);
 bool word_is(struct word word, const char *text);
 
 bool parse_number(const char *text, uint64_t *number_out);
+/* Also as TOML writes them: +1_000, 0x3E8, 0o1750 and 0b1111101000. */
+bool parse_setting_number(const char *text, uint64_t *number_out);
 bool parse_boolean(const char *text, bool *value_out);
 
 /* Through kvf_setting(). One that is unset or empty leaves the value alone. */

@@ -25,8 +25,10 @@ static bool take_line_end(struct toml *toml)
 
 static void skip_blanks(struct toml *toml)
 {
-    /* Text that was copied from a web page brings no-break spaces. */
-    while (take(toml, " ") || take(toml, "\t") || take(toml, "\xC2\xA0")) {
+    /* Text that was copied from a web page brings no-break spaces, and each of several files
+     * that were joined its byte order mark. */
+    while (take(toml, " ") || take(toml, "\t") || take(toml, "\xC2\xA0") ||
+           take(toml, "\xEF\xBB\xBF")) {
     }
 }
 
@@ -128,6 +130,8 @@ static kvf_status read_bare(struct toml *toml, const char *ends)
     if (!length)
         return unexpected(toml, "a value");
     for (size_t i = 0; i < length; i++) {
+        if (toml->at[i] == '$')
+            return MALFORMED("variables are not expanded here; write the value out");
         if ((unsigned char)toml->at[i] > '~' || strchr("\"';", toml->at[i]))
             return unexpected(toml, "a value in straight quotes");
     }

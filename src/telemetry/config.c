@@ -25,20 +25,32 @@ static kvf_status read_text(const char *name, const char *fallback, char *text, 
 {
     char *value = NULL;
     kvf_status status = kvf_setting(name, &value);
+    const char *rest = value;
+    struct word trimmed;
+    if (!next_word(&rest, '\0', &trimmed))
+        trimmed = (struct word){fallback, (int)strlen(fallback)};
     if (!status &&
-        (size_t)snprintf(text, capacity, "%s", value && *value ? value : fallback) >= capacity)
+        (size_t)snprintf(text, capacity, "%.*s", trimmed.length, trimmed.text) >= capacity)
         status = KVF_FAIL(KVF_ERR_LIMIT, "%s has over %zu bytes", name, capacity - 1);
     free(value);
     return status;
+}
+
+static kvf_status read_directory(const char *name, struct telemetry_config *config)
+{
+    kvf_status status = read_text(name, "", config->directory, sizeof config->directory);
+    if (!status && *config->directory == '~')
+        status = KVF_FAIL(KVF_ERR_INVALID, "%s is '%s', but ~ is not expanded; write the path out",
+                          name, config->directory);
+    return setting_blame(name, status);
 }
 
 static kvf_status read_exporter(struct telemetry_config *config)
 {
     static const char *const names[] = {"NOP", "BUFFER", "prometheus", "prometheus_mp"};
     char name[64];
-    kvf_status status = read_text(PREFIX "DIR", "", config->directory, sizeof config->directory);
-    if (!status)
-        status = read_text(PREFIX "EXPORTER", names[*config->directory != '\0'], name, sizeof name);
+    kvf_status status =
+        read_text(PREFIX "EXPORTER", names[*config->directory != '\0'], name, sizeof name);
     if (status)
         return status;
     for (size_t i = 0; i < COUNT_OF(names); i++) {
@@ -86,10 +98,13 @@ static kvf_status read_ring_settings(struct telemetry_config *config)
 
 static bool parse_bound(struct word word, locale_t plain, struct bound *bound)
 {
-    if (snprintf(bound->text, sizeof bound->text, "%.*s", word.length, word.text) >=
-            (int)sizeof bound->text ||
-        bound->text[strspn(bound->text, "0123456789.eE+-")])
-        return false;
+    size_t length = 0;
+    for (int i = 0; i < word.length; i++) {
+        if (length == sizeof bound->text - 1 || !strchr("0123456789.eE+-_", word.text[i]))
+            return false;
+        if (word.text[i] != '_')
+            bound->text[length++] = word.text[i];
+    }
     char *end;
     bound->microseconds = strtod_l(bound->text, &end, plain);
     return !*end && isfinite(bound->microseconds);
@@ -124,8 +139,7 @@ static kvf_status read_bounds(struct telemetry_config *config)
 static kvf_status read_multiprocess_settings(struct telemetry_config *config)
 {
     char variable[256];
-    kvf_status status =
-        read_text(PREFIX "MULTIPROC_DIR", "", config->directory, sizeof config->directory);
+    kvf_status status = read_directory(PREFIX "MULTIPROC_DIR", config);
     if (!status && !*config->directory)
         status =
             KVF_FAIL(KVF_ERR_INVALID, "the exporter prometheus_mp needs " PREFIX "MULTIPROC_DIR");
@@ -143,8 +157,7 @@ static kvf_status read_prometheus_settings(struct telemetry_config *config)
     config->directory[0] = '\0';
     kvf_status status = env_number(PREFIX "PROMETHEUS_PORT", UINT16_MAX, &port);
     if (!status && !port)
-        status =
-            KVF_FAIL(KVF_ERR_INVALID, PREFIX "PROMETHEUS_PORT is 0, which nobody could scrape");
+        kvf_log(KVF_LOG_WARN, PREFIX "PROMETHEUS_PORT is 0, so the system chooses the port");
     if (!status)
         status = env_boolean(PREFIX "PROMETHEUS_LOCAL", &config->loopback_only);
     if (!status)
@@ -161,7 +174,9 @@ static kvf_status read_prometheus_settings(struct telemetry_config *config)
 kvf_status telemetry_config_read(struct telemetry_config *config)
 {
     memset(config, 0, sizeof *config);
-    kvf_status status = setting_blame(PREFIX "EXPORTER", read_exporter(config));
+    kvf_status status = read_directory(PREFIX "DIR", config);
+    if (!status)
+        status = setting_blame(PREFIX "EXPORTER", read_exporter(config));
     if (status || config->exporter == EXPORTER_NONE)
         return status;
     status = read_enabled(config);

@@ -6,7 +6,6 @@
 #include "sys/poller.h"
 #include "sys/thread.h"
 #include "telemetry/files.h"
-#include "telemetry/ledger.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -55,12 +54,7 @@ kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_c
         openat(endpoint->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (endpoint->lock_file < 0)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot write telemetry in %s", config->directory);
-
-    /* Reading sweeps out the files of dead agents, which nothing else does if nobody scrapes. */
-    struct ledger_views views;
-    status = ledgers_read(endpoint->directory, config->stale_ns, &views);
-    ledgers_release(&views);
-    return status;
+    return KVF_OK;
 }
 
 static int listen_at(const void *address, socklen_t length)
@@ -141,8 +135,7 @@ static void *run(void *argument)
         for (size_t i = 0; i < MOST_SCRAPES; i++) {
             struct scrape *scrape = &endpoint->scrapes[i];
             if (clock_ns() >= scrape->deadline_ns ||
-                (fds[2 + i].revents &&
-                 !scrape_advance(scrape, endpoint->directory, endpoint->config->stale_ns)))
+                (fds[2 + i].revents && !scrape_advance(scrape, endpoint->config)))
                 scrape_end(scrape);
         }
         accepting = !fds[1].revents || accept_scrape(endpoint);

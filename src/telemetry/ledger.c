@@ -22,6 +22,19 @@
 #define FILE_PREFIX "kvferry-ledger-"
 #define OTHER_PEERS "(others)"
 
+/* Looking also sweeps out dead agents' files, which nothing else does if nobody scrapes. */
+static bool has_live_namesake(const struct telemetry_config *config, const char *agent_name)
+{
+    struct ledger_views views;
+    bool found = false;
+    ledgers_read(config, &views);
+    for (size_t i = 0; i < views.count; i++)
+        found |= views.items[i].alive &&
+                 strncmp(views.items[i].page->head.agent, agent_name, NAME_BYTES) == 0;
+    ledgers_release(&views);
+    return found;
+}
+
 static void fill_head(struct ledger_head *head, const struct telemetry_config *config,
                       const char *agent_name)
 {
@@ -30,7 +43,8 @@ static void fill_head(struct ledger_head *head, const struct telemetry_config *c
                                  .pid = (uint64_t)getpid(),
                                  .instance = atomic_fetch_add(&instances, 1),
                                  .enabled = config->enabled,
-                                 .labels_process = config->exporter == EXPORTER_PROMETHEUS_MP,
+                                 .labels_process = has_live_namesake(config, agent_name) ||
+                                                   config->exporter == EXPORTER_PROMETHEUS_MP,
                                  .bound_count = config->bound_count};
     gethostname(head->host, sizeof head->host - 1);
     snprintf(head->agent, sizeof head->agent, "%s", agent_name);
@@ -51,8 +65,9 @@ kvf_status ledger_open(struct ledger *ledger, int directory, const struct teleme
     if (status)
         return status;
     /* Readers pass over the name with the dot, so they never see it half made or unlocked. */
-    char draft[80];
-    snprintf(draft, sizeof draft, "." FILE_PREFIX "%016" PRIx64 "-%016" PRIx64, clock_ns(), id);
+    char *draft = ledger->draft_name;
+    snprintf(draft, sizeof ledger->draft_name, "." FILE_PREFIX "%016" PRIx64 "-%016" PRIx64,
+             clock_ns(), id);
     ledger->fd = openat(directory, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (ledger->fd >= 0 && flock(ledger->fd, LOCK_EX | LOCK_NB) == 0)
         ledger->page = file_map(ledger->fd, sizeof *ledger->page);
@@ -112,6 +127,12 @@ void ledger_add_peer_bytes(struct ledger *ledger, const char *peer, kvf_route ro
     add(&ledger->page->peers[ledger->last_peer].bytes[route][op], bytes);
 }
 
+void ledger_remove(const struct ledger *ledger, int directory)
+{
+    if (ledger->page)
+        unlinkat(directory, ledger->draft_name + 1, 0);
+}
+
 void ledger_close(struct ledger *ledger)
 {
     if (ledger->page) {
@@ -161,10 +182,9 @@ static int is_ledger(const struct dirent *entry)
     return strncmp(entry->d_name, FILE_PREFIX, strlen(FILE_PREFIX)) == 0;
 }
 
-kvf_status ledgers_read(int directory, uint64_t stale_ns, struct ledger_views *views)
+static kvf_status view_ledgers(int directory, uint64_t stale_ns, struct ledger_views *views)
 {
     struct dirent **files;
-    *views = (struct ledger_views){0};
     int count = scandirat(directory, ".", &files, is_ledger, alphasort);
     if (count < 0)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot list the telemetry files");
@@ -177,6 +197,18 @@ kvf_status ledgers_read(int directory, uint64_t stale_ns, struct ledger_views *v
     }
     free((void *)files);
     return views->items ? KVF_OK : FAIL_NO_MEMORY("the telemetry files");
+}
+
+kvf_status ledgers_read(const struct telemetry_config *config, struct ledger_views *views)
+{
+    *views = (struct ledger_views){0};
+    /* By its path each time, since launch scripts remove it and make it again. */
+    int directory = open(config->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (directory < 0)
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot read telemetry in %s", config->directory);
+    kvf_status status = view_ledgers(directory, config->stale_ns, views);
+    close(directory);
+    return status;
 }
 
 void ledgers_release(struct ledger_views *views)

@@ -41,6 +41,7 @@ struct ledger {
     struct ledger_page *page; /* NULL while closed */
     int fd;
     size_t last_peer;
+    char draft_name[80]; /* the file's, behind a dot */
 };
 
 kvf_status ledger_open(struct ledger *ledger, int directory, const struct telemetry_config *config,
@@ -48,6 +49,7 @@ kvf_status ledger_open(struct ledger *ledger, int directory, const struct teleme
 void ledger_add(struct ledger *ledger, enum event event, uint64_t value);
 void ledger_add_peer_bytes(struct ledger *ledger, const char *peer, kvf_route route, kvf_op op,
                            uint64_t bytes);
+void ledger_remove(const struct ledger *ledger, int directory);
 void ledger_close(struct ledger *ledger);
 
 /* The reader's side. */
@@ -62,7 +64,7 @@ struct ledger_views {
 };
 
 /* Maps the directory's ledgers, oldest first, and deletes those that have been dead too long. */
-kvf_status ledgers_read(int directory, uint64_t stale_ns, struct ledger_views *views);
+kvf_status ledgers_read(const struct telemetry_config *config, struct ledger_views *views);
 void ledgers_release(struct ledger_views *views);
 
 #endif

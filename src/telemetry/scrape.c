@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 
 #define PATIENCE_NS (10 * SECOND)
+#define LONGEST_REQUEST 65536
 
 void scrape_begin(struct scrape *scrape, int fd)
 {
@@ -27,11 +28,14 @@ static bool asks_for_metrics(const char *request)
 {
     const char *path = request + strcspn(request, " ");
     size_t length = strlen(" /metrics");
-    return strncmp(path, " /metrics", length) == 0 && (path[length] == ' ' || path[length] == '?');
+    if (strncmp(path, " /metrics", length) != 0)
+        return false;
+    length += path[length] == '/';
+    return path[length] == ' ' || path[length] == '?';
 }
 
 /* Returns the HTTP status. */
-static const char *write_body(FILE *out, const char *request, int directory, uint64_t stale_ns)
+static const char *write_body(FILE *out, const char *request, const struct telemetry_config *config)
 {
     if (strncmp(request, "GET ", 4) != 0 && strncmp(request, "HEAD ", 5) != 0)
         return "501 Not Implemented";
@@ -40,7 +44,7 @@ static const char *write_body(FILE *out, const char *request, int directory, uin
         return "404 Not Found";
     }
     struct ledger_views views;
-    if (ledgers_read(directory, stale_ns, &views) != KVF_OK) {
+    if (ledgers_read(config, &views) != KVF_OK) {
         fprintf(out, "%s\n", kvf_last_error());
         return "500 Internal Server Error";
     }
@@ -49,14 +53,14 @@ static const char *write_body(FILE *out, const char *request, int directory, uin
     return "200 OK";
 }
 
-static bool respond(struct scrape *scrape, int directory, uint64_t stale_ns)
+static bool respond(struct scrape *scrape, const struct telemetry_config *config)
 {
     char *body = NULL;
     size_t length = 0;
     FILE *out = open_memstream(&body, &length);
     if (!out)
         return false;
-    const char *status = write_body(out, scrape->request, directory, stale_ns);
+    const char *status = write_body(out, scrape->request, config);
     bool whole = !ferror(out);
     int written = -1;
     if (fclose(out) == 0 && whole)
@@ -72,17 +76,30 @@ static bool respond(struct scrape *scrape, int directory, uint64_t stale_ns)
     return written >= 0;
 }
 
-bool scrape_advance(struct scrape *scrape, int directory, uint64_t stale_ns)
+/* Returns whether the empty line that ends a request has come. */
+static bool take_bytes(struct scrape *scrape, const char *bytes, size_t length)
+{
+    for (size_t i = 0; i < length; i++, scrape->received++) {
+        if (scrape->received < sizeof scrape->request - 1)
+            scrape->request[scrape->received] = bytes[i];
+        if (bytes[i] == '\n' && scrape->at_line_start)
+            return true;
+        if (bytes[i] != '\r')
+            scrape->at_line_start = bytes[i] == '\n';
+    }
+    return false;
+}
+
+bool scrape_advance(struct scrape *scrape, const struct telemetry_config *config)
 {
     if (!scrape->response) {
-        ssize_t received = recv(scrape->fd, scrape->request + scrape->received,
-                                sizeof scrape->request - 1 - scrape->received, 0);
+        char bytes[4096];
+        ssize_t received = recv(scrape->fd, bytes, sizeof bytes, 0);
         if (received <= 0)
             return received < 0 && errno == EAGAIN;
-        scrape->received += (size_t)received;
-        if (!strstr(scrape->request, "\r\n\r\n") && !strstr(scrape->request, "\n\n"))
-            return scrape->received < sizeof scrape->request - 1;
-        if (!respond(scrape, directory, stale_ns))
+        if (!take_bytes(scrape, bytes, (size_t)received))
+            return scrape->received < LONGEST_REQUEST;
+        if (!respond(scrape, config))
             return false;
     }
     ssize_t sent = send(scrape->fd, scrape->response + scrape->sent,

@@ -98,6 +98,9 @@ void telemetry_close(struct telemetry *telemetry)
         return;
     lock_exporters();
     list_remove(&telemetry->node);
+    /* Its directory is in memory, where many short-lived agents would leave too much. */
+    if (telemetry->config.exporter == EXPORTER_PROMETHEUS)
+        ledger_remove(&telemetry->ledger, telemetry->endpoint.directory);
     endpoint_close(&telemetry->endpoint);
     pthread_mutex_lock(&telemetry->lock);
     ring_file_close(&telemetry->ring);

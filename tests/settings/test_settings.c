@@ -110,6 +110,7 @@ static void a_mistake_is_named_with_its_line(void **state)
         {DIRECTORY " = \"C:\\data\"", "line 1: \\d is no escape"},
         {DIRECTORY " = \xE2\x80\x9C/a\xE2\x80\x9D", "line 1: expected a value in straight quotes"},
         {DIRECTORY " = \"/a\" \"/b\"", "line 1: expected the end of the line"},
+        {DIRECTORY " = $HOME/t", "line 1: variables are not expanded"},
         {"[table\n", "line 1: expected a closing bracket"},
     };
     char *value = NULL;
@@ -153,11 +154,13 @@ static void the_environment_wins_and_the_home_directory_is_next(void **state)
     fputs(PORT " = 3\n", file);
     fclose(file);
     setenv("HOME", home, 1);
-    use_config(PORT " = 2\n");
+    use_config(PORT " = 99999\n");
     setenv(PORT, "1", 1);
 
     expect_setting(PORT, "1");
+    expect_setting(DIRECTORY, "(unset)");
     unsetenv(PORT);
+    use_config(PORT " = 2\n");
     expect_setting(PORT, "2");
     unsetenv("NIXL_CONFIG_FILE");
     expect_setting(PORT, "3");

@@ -139,6 +139,8 @@ def test_agents_that_share_a_name_have_distinct_series(host):
     second = host.start("same")
     second.do("READ 2")
     assert host.values("agent_rx_bytes_total", "pid") == {None: 1, str(second.process.pid): 2}
+    host.ranks[1].kill()
+    assert host.values("agent_rx_bytes_total", "pid")[str(second.process.pid)] == 2
 
 
 def test_bytes_by_peer_and_histograms(host):

@@ -190,8 +190,12 @@ static void silent_and_odd_clients_do_not_keep_a_scraper_out(void **state)
     int silent[40];
     for (size_t i = 0; i < COUNT_OF(silent); i++)
         silent[i] = dial();
-    static char endless[20000];
+    static char endless[100000];
     assert_string_equal(ask(memset(endless, 'x', sizeof endless - 1)), "");
+    const char *opening = "GET /metrics/ HTTP/1.1\r\nAuthorization: ";
+    memcpy(endless, opening, strlen(opening)); /* NOLINT(bugprone-not-null-terminated-result) */
+    memcpy(endless + 20000, "\r\n\r\n", 5);
+    expect_text(ask(endless), "200 OK");
     expect_text(ask("\n\n"), "501 Not Implemented");
     expect_text(ask("GET /metricsx HTTP/1.0\n\n"), "404 Not Found");
     assert_null(strstr(ask("HEAD /metrics HTTP/1.1\r\n\r\n"), "# TYPE"));
@@ -214,6 +218,17 @@ static void a_taken_port_is_a_warning_and_is_served_once_it_is_free(void **state
     kvf_agent_destroy(agent);
 }
 
+static void a_directory_that_was_made_again_is_still_served(void **state)
+{
+    SETTING("EXPORTER", "prometheus_mp");
+    kvf_agent *old = start_agent("old");
+    require(tear_down(state) == 0);
+    kvf_agent *agent = start_agent("new");
+    expect_text(scrape(), "agent_name=\"new\"");
+    kvf_agent_destroy(agent);
+    kvf_agent_destroy(old);
+}
+
 static void bad_settings_are_refused_by_name(void **state)
 {
     static const char *const cases[][4] = {
@@ -221,9 +236,10 @@ static void bad_settings_are_refused_by_name(void **state)
         {"BUFFER", "NIXL_TELEMETRY_ENABLE", "perhaps", "NIXL_TELEMETRY_ENABLE is 'perhaps'"},
         {"BUFFER", "NIXL_TELEMETRY_DIR", "", "needs NIXL_TELEMETRY_DIR"},
         {"BUFFER", "NIXL_TELEMETRY_DIR", "/dev/null/x", "cannot use /dev/null/x"},
+        {"BUFFER\r", "NIXL_TELEMETRY_DIR", "~/t", "~ is not expanded"},
         {"BUFFER", "NIXL_TELEMETRY_BUFFER_SIZE", "1000", "a power of two"},
         {"prometheus", "NIXL_TELEMETRY_PROMETHEUS_PORT", "65536", "PORT is '65536'"},
-        {"prometheus", "NIXL_TELEMETRY_HISTOGRAM_BUCKETS_US", "10,5", "has '5'"},
+        {"prometheus", "NIXL_TELEMETRY_HISTOGRAM_BUCKETS_US", "1_000,5", "has '5'"},
         {"prometheus", "NIXL_TELEMETRY_HISTOGRAM_BUCKETS_US", "1,2ms", "has '2ms'"},
         {"prometheus_mp", "NIXL_TELEMETRY_MULTIPROC_DIR", "", "needs NIXL_TELEMETRY_MULTIPROC_DIR"},
     };
@@ -276,6 +292,7 @@ int main(void)
         TEST(peers_past_the_limit_share_one_series),
         TEST(silent_and_odd_clients_do_not_keep_a_scraper_out),
         TEST(a_taken_port_is_a_warning_and_is_served_once_it_is_free),
+        TEST(a_directory_that_was_made_again_is_still_served),
         TEST(bad_settings_are_refused_by_name),
         TEST(an_estimate_grows_with_the_request_and_learns_from_it),
     };
