@@ -1,0 +1,39 @@
+# The release wheels and their tests; see docs/install.md.
+
+RELEASE := build/wheel
+RELEASE_BIN := $(RELEASE)/venv/bin
+RELEASE_LIBRARIES := $(RELEASE)/libraries
+RELEASE_PYTHON := PATH="$(CURDIR)/$(RELEASE_BIN):$$PATH" python
+
+.PHONY: wheel test-packaging test-rdma-wheel
+
+wheel: $(RELEASE)/venv/.installed $(RELEASE_LIBRARIES)/.installed
+	rm -rf $(RELEASE)/plain dist/kvferry-*.whl dist/nixl-*.whl
+	PKG_CONFIG_PATH="$(CURDIR)/$(RELEASE_LIBRARIES)/lib/pkgconfig" $(RELEASE_PYTHON) -m build \
+		--quiet --wheel --no-isolation --skip-dependency-check --outdir $(RELEASE)/plain \
+		-Cbuild-dir=$(RELEASE)/meson -Csetup-args=-Ducx_path="$(CURDIR)/$(RELEASE_LIBRARIES)"
+	$(RELEASE_PYTHON) scripts/release/bundle.py $(RELEASE)/plain/*.whl $(RELEASE_LIBRARIES) dist
+	$(RELEASE_PYTHON) -m build --quiet --wheel --outdir dist compat/nixl
+
+test-packaging: wheel $(VENV)/.dev $(PEER)/.installed build/etcd/.installed
+	scripts/system-packages.sh test
+	$(BIN)/python -m pytest tests/packaging -m slow
+
+test-rdma: test-rdma-wheel
+
+test-rdma-wheel: wheel $(VENV)/.dev
+	$(BIN)/python -m pytest tests/packaging -m guest
+
+# Set-up.
+
+$(RELEASE)/venv/.installed: pyproject.toml
+	scripts/system-packages.sh build
+	scripts/venv.sh $(@D)
+	$(RELEASE_BIN)/python scripts/requirements.py release >$(@D)/release.txt
+	$(RELEASE_BIN)/python $(PIP_INSTALL) --requirement $(@D)/release.txt
+	@touch $@
+
+$(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh
+	rm -rf $(RELEASE)/meson
+	scripts/conda-ucx.sh $(@D) jansson
+	@touch $@

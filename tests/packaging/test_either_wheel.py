@@ -1,0 +1,64 @@
+"""What depends on how a wheel's libraries find each other, in both kinds of wheel."""
+
+import subprocess
+import sys
+
+import pytest
+from installation import CHECKOUT, TIMEOUT_S
+
+THROUGH_THE_C_WRAPPER = """
+import ctypes as c
+capi = c.CDLL("libnixl_capi.so")
+agent, types, params, backend = (c.c_void_p() for _ in range(4))
+assert capi.nixl_capi_create_agent(b"agent", c.byref(agent)) == 0
+assert capi.nixl_capi_get_plugin_params(agent, b"UCX", c.byref(types), c.byref(params)) == 0
+assert capi.nixl_capi_create_backend(agent, b"UCX", params, c.byref(backend)) == 0
+assert capi.nixl_capi_destroy_agent(agent) == 0
+"""
+
+THROUGH_ETCD = """
+import time
+from kvferry.nixl import nixl_agent
+sender, fetcher = nixl_agent("sender"), nixl_agent("fetcher")
+assert not fetcher.check_remote_metadata("sender")
+sender.send_local_metadata()
+fetcher.fetch_remote_metadata("sender")
+deadline = time.monotonic() + 120
+while not fetcher.check_remote_metadata("sender"):
+    assert time.monotonic() < deadline
+    time.sleep(0.01)
+"""
+
+# UCX hooks the C library by overwriting the start of its functions.
+WATCHING_MUNMAP = """
+import ctypes, kvferry
+munmap = ctypes.CDLL("libc.so.6").munmap
+before = ctypes.string_at(munmap, 16)
+with kvferry.Agent("agent", backends=["UCX"]) as agent, agent.register(bytearray(4096)):
+    assert ctypes.string_at(munmap, 16) == before
+"""
+
+
+@pytest.fixture
+def etcd():
+    """The variable that names a running etcd."""
+    command = [sys.executable, CHECKOUT / "tests/exchange/store_servers.py", "etcd"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
+        name, endpoint = server.stdout.readline().strip().split("=")
+        yield {name: endpoint}
+        server.communicate(timeout=TIMEOUT_S)
+
+
+def test_the_c_wrapper_opens_ucx(installed):
+    folder = installed.package / "capi"
+    installed.run("python", "-c", THROUGH_THE_C_WRAPPER, LD_LIBRARY_PATH=str(folder))
+
+
+def test_metadata_passes_through_etcd(installed, etcd):
+    installed.run("python", "-c", THROUGH_ETCD, **etcd)
+
+
+def test_ucx_installs_no_memory_hooks(installed):
+    installed.run("python", "-c", WATCHING_MUNMAP)

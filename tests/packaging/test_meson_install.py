@@ -1,0 +1,60 @@
+"""The C library as `meson install` leaves it."""
+
+import shlex
+import shutil
+
+import pytest
+from installation import CHECKOUT, DEVELOPER_PATH, SHORT_BENCH, only, route_in, run, ucx_in
+
+
+def meson(*arguments, **options):
+    return run("meson", *arguments, PATH=DEVELOPER_PATH, **options)
+
+
+@pytest.fixture(scope="module")
+def prefix(other_ucx, tmp_path_factory):
+    """Built against a UCX that pkg-config finds, as it would the system's."""
+    work = tmp_path_factory.mktemp("meson")
+    (work / "ucx.pc").write_text(
+        f"libdir={other_ucx}/lib\nName: ucx\nDescription: UCX\nVersion: 1.22.0\n"
+        f"Libs: -L${{libdir}} -lucp -luct -lucs\nCflags: -I{other_ucx}/include\n"
+    )
+    options = ("--buildtype=plain", f"--prefix={work}/prefix", "-Ducx_path=system")
+    meson("setup", work / "build", CHECKOUT, *options, PKG_CONFIG_PATH=str(work))
+    meson("install", "-C", work / "build")
+    shutil.rmtree(work / "build")
+    return work / "prefix"
+
+
+def pkg_config(prefix, *arguments):
+    folder = only(prefix.rglob("kvferry.pc")).parent
+    return shlex.split(run("pkg-config", *arguments, "kvferry", PKG_CONFIG_PATH=str(folder)).stdout)
+
+
+def test_a_c_program_builds_and_transfers(prefix, tmp_path):
+    flags = pkg_config(prefix, "--cflags", "--libs")
+    run("cc", CHECKOUT / "examples/transfer.c", *flags, "-o", tmp_path / "transfer")
+    libdir = only(pkg_config(prefix, "--variable=libdir"))
+    output = run(tmp_path / "transfer", LD_LIBRARY_PATH=libdir).stdout
+    assert "read 4 pages by the route relay\n" in output
+
+
+def test_each_header_compiles_alone(prefix):
+    names = {header.name for header in CHECKOUT.glob("include/kvferry/*.h")}
+    assert "kvferry.h" in names
+    flags = ("-std=c11", "-Wall", "-Wpedantic", "-Werror", *pkg_config(prefix, "--cflags"))
+    for name in names:
+        run("cc", *flags, "-fsyntax-only", "-include", f"kvferry/{name}", "-xc", "/dev/null")
+
+
+def test_the_command_runs_with_the_ucx_of_the_build(prefix, other_ucx):
+    command = prefix / "bin/kvferry"
+    assert run(command, "--version").stdout.split()[1:] == pkg_config(prefix, "--modversion")
+    assert ucx_in(run(command, "info").stdout)[1].parent == other_ucx / "lib"
+    assert route_in(run(command, *SHORT_BENCH).stdout) == "relay"
+
+
+def test_a_prefix_without_ucx_is_refused(tmp_path):
+    result = meson("setup", tmp_path / "build", CHECKOUT, f"-Ducx_path={tmp_path}", check=False)
+    assert result.returncode != 0
+    assert f"include/ucp/api/ucp.h under it: {tmp_path}" in result.stdout
