@@ -5,15 +5,19 @@ NVIDIA := build/nvidia
 NVIDIA_PACKAGES := nvidia-cuda-nvrtc-cu12==12.0.140 nvidia-cuda-runtime==13.0.96
 COMPILE_KERNEL := $(BIN)/python scripts/compile_kernel.py $(NVIDIA)/nvidia/cuda_nvrtc/lib
 
-.PHONY: ptx check-ptx
+.PHONY: ptx check-ptx check-cuda-h
 
-lint: check-ptx
+lint: check-ptx check-cuda-h
 
 ptx: $(NVIDIA)/.installed
 	$(COMPILE_KERNEL)
 
 check-ptx: $(NVIDIA)/.installed
 	$(COMPILE_KERNEL) --check
+
+check-cuda-h: $(NVIDIA)/.installed
+	gcc -fsyntax-only -Werror -Iinclude -Isrc -isystem $(NVIDIA)/nvidia/cu13/include \
+		-x c tests/standin/declarations.h
 
 $(NVIDIA)/.installed: $(VENV)/.created make/kernel.mk
 	rm -rf $(@D)
