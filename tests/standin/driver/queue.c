@@ -70,7 +70,7 @@ static bool can_start(cuda_stream stream)
 
 static bool counts_down(atomic_long *left)
 {
-    return *left > 0 && --*left == 0;
+    return *left > 0 && atomic_fetch_sub(left, 1) == 1;
 }
 
 static cuda_result perform(cuda_context context, const struct work *work)
