@@ -204,6 +204,7 @@ def test_an_agent_that_outslept_its_lease_publishes_again(store, monkeypatch):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_cluster_may_lose_the_member_in_use(monkeypatch, fault):
+    monkeypatch.setenv("KVFERRY_ETCD_LEASE_S", "15")
     with contextlib.ExitStack() as stack:
         members = [stack.enter_context(contextlib.closing(Etcd())) for _ in range(3)]
         for member in members:

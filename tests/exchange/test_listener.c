@@ -309,8 +309,10 @@ static void *visit(void *argument)
     struct visitor *visitor = argument;
     for (int round = 0; round < 10 && !visitor->status; round++) {
         kvf_exchange *exchange = visitor->party->exchange;
-        if (!(visitor->status = kvf_exchange_invalidate(exchange, LOOPBACK, visitor->port)) &&
-            !(visitor->status = kvf_exchange_send(exchange, LOOPBACK, visitor->port, NULL, NULL)))
+        visitor->status = kvf_exchange_invalidate(exchange, LOOPBACK, visitor->port);
+        if (!visitor->status)
+            visitor->status = kvf_exchange_send(exchange, LOOPBACK, visitor->port, NULL, NULL);
+        if (!visitor->status)
             visitor->status = fetch(visitor->party, "server", LOOPBACK, visitor->port, NULL);
     }
     return NULL;

@@ -217,7 +217,7 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
     return status ? status : KVF_IN_PROGRESS;
 }
 
-KVF_API const struct store_driver kvf_etcd_driver_1 = {
+const struct store_driver kvf_etcd_driver_1 = {
     .open = open_etcd,
     .close = close_etcd,
     .read_marker = read_marker,

@@ -179,7 +179,9 @@ static kvf_status await_answer(struct gateway *gateway, struct transfer *transfe
         int timeout_ms = (int)(min_u64(deadline - now, 60 * SECOND) / MILLISECOND) + 1;
         int count;
         CURLMcode code = curl_multi_wait(gateway->multi, fds, COUNT_OF(fds), timeout_ms, NULL);
-        if (code || (code = curl_multi_perform(gateway->multi, &count)))
+        if (!code)
+            code = curl_multi_perform(gateway->multi, &count);
+        if (code)
             return KVF_FAIL(KVF_ERR_BACKEND, "libcurl failed: %s", curl_multi_strerror(code));
         if (fds[0].revents)
             return KVF_FAIL(KVF_ERR_CANCELED, "the request to etcd was canceled");

@@ -59,5 +59,6 @@ struct store_driver {
 };
 
 extern const struct store_driver tcpstore_driver;
+KVF_API extern const struct store_driver kvf_etcd_driver_1; /* in the module */
 
 #endif

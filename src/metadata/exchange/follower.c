@@ -273,8 +273,10 @@ kvf_status follower_fetch(struct follower *follower, const char *name, const cha
     struct writer blob = {0};
     kvf_status status = download(follower, peer, label, &blob);
     struct kvf_bytes bytes = {blob.data, blob.length};
-    if (!status && (status = identify_blob(bytes, name, &peer->instance)))
-        *hopeless = true;
+    if (!status) {
+        status = identify_blob(bytes, name, &peer->instance);
+        *hopeless = status != KVF_OK;
+    }
     if (!status) {
         pthread_mutex_lock(&follower->lock);
         status = admit(follower, &peer, bytes);

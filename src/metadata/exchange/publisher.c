@@ -189,6 +189,15 @@ static struct entry *entry_for(struct publisher *publisher, const struct key_par
     return entry;
 }
 
+static kvf_status begin_session(struct publisher *publisher)
+{
+    uint64_t id;
+    kvf_status status = random_id(&id);
+    if (!status)
+        publisher->token = max_u64(id >> 1, 1); /* etcd's lease IDs are signed */
+    return status;
+}
+
 static kvf_status send_once(struct publisher *publisher, const struct key_part *label,
                             struct kvf_bytes blob)
 {
@@ -199,8 +208,8 @@ static kvf_status send_once(struct publisher *publisher, const struct key_part *
         status = thread_start("kvf-publish", keep_alive, publisher, &publisher->thread);
         publisher->has_thread = !status;
     }
-    if (!status && !publisher->token && !(status = random_id(&publisher->token)))
-        publisher->token = max_u64(publisher->token >> 1, 1); /* etcd's lease IDs are signed */
+    if (!status && !publisher->token)
+        status = begin_session(publisher);
     if (!status)
         status = restore(publisher, found);
     if (status)

@@ -164,7 +164,9 @@ static ssize_t read_some(struct client *client)
     if (client->head_bytes < sizeof client->head) {
         moved = recv(client->watch.fd, (char *)&client->head + client->head_bytes,
                      sizeof client->head - client->head_bytes, 0);
-        client->head_bytes += moved > 0 ? (size_t)moved : 0;
+        if (moved <= 0)
+            return moved;
+        client->head_bytes += (size_t)moved;
         if (client->head_bytes < sizeof client->head)
             return moved;
         if (!is_request(&client->head)) {
@@ -175,7 +177,9 @@ static ssize_t read_some(struct client *client)
         char piece[64 * KIB];
         uint64_t missing = frame_payload_bytes(&client->head) - client->buffer.length;
         moved = recv(client->watch.fd, piece, min_u64(missing, sizeof piece), 0);
-        write_raw(&client->buffer, piece, moved > 0 ? (size_t)moved : 0);
+        if (moved <= 0)
+            return moved;
+        write_raw(&client->buffer, piece, (size_t)moved);
     }
     if (client->buffer.length == frame_payload_bytes(&client->head))
         run_command(client);
@@ -186,7 +190,9 @@ static ssize_t write_some(struct client *client)
 {
     ssize_t moved = send(client->watch.fd, client->buffer.data + client->sent,
                          client->buffer.length - client->sent, MSG_NOSIGNAL);
-    client->sent += moved > 0 ? (size_t)moved : 0;
+    if (moved <= 0)
+        return moved;
+    client->sent += (size_t)moved;
     if (client->sent == client->buffer.length) {
         empty_buffer(client);
         client->answering = false;

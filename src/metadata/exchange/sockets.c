@@ -16,7 +16,7 @@ union address {
 };
 
 static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list open_sockets = {&open_sockets, &open_sockets};
+static struct list open_sockets;
 
 static void lock_open_sockets(void)
 {
@@ -41,6 +41,7 @@ static void close_in_child(void)
 
 static void watch_forks(void)
 {
+    list_init(&open_sockets);
     pthread_atfork(lock_open_sockets, unlock_open_sockets, close_in_child);
 }
 

@@ -143,7 +143,8 @@ static kvf_status get(struct wire *wire, struct key key, struct writer *value)
         return status;
     uint8_t missing;
     struct writer query = begin_query(QUERY_CHECK, key.text);
-    if ((status = ask(wire, &query, &missing, 1)) || missing)
+    status = ask(wire, &query, &missing, 1);
+    if (status || missing)
         return status;
     uint8_t length[8];
     query = begin_query(QUERY_GET, key.text);
