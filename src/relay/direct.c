@@ -51,8 +51,10 @@ static void fill_batch(struct pooled_batch *pooled, struct job *job, struct walk
                                        .remote = pooled->remote,
                                        .lengths = pooled->lengths};
     uint64_t room = BATCH_BYTES;
-    for (uint64_t length; room && batch->count < KVF_MAX_DIRECT_BLOCKS &&
-                          (length = walk_peek(walk, room, true, true));) {
+    while (room && batch->count < KVF_MAX_DIRECT_BLOCKS) {
+        uint64_t length = walk_peek(walk, room, true, true);
+        if (!length)
+            break;
         if (batch->count &&
             (walk->region[LOCAL] != regions[LOCAL] || walk->region[REMOTE] != regions[REMOTE]))
             break;

@@ -19,18 +19,18 @@ enum message_kind {
     /* From the initiator. */
     MESSAGE_HELLO = 1, /* code: version, count: payload size, tag: its instance, value: the
                           target's instance, epoch; body: its name */
-    MESSAGE_WRITE,     /* count: entries, tag, epoch, value: bytes; body: table, then payload */
-    MESSAGE_READ,      /* as WRITE, without the payload */
-    MESSAGE_NOTE,      /* tag: offset, value: whole length; body: that part of a notification */
-    MESSAGE_FENCE,     /* epoch */
+    MESSAGE_WRITE = 2, /* count: entries, tag, epoch, value: bytes; body: table, then payload */
+    MESSAGE_READ = 3,  /* as WRITE, without the payload */
+    MESSAGE_NOTE = 4,  /* tag: offset, value: whole length; body: that part of a notification */
+    MESSAGE_FENCE = 5, /* epoch */
 
     /* From the target. */
     MESSAGE_WELCOME = 64, /* code: version, count: payload size */
-    MESSAGE_ACK,          /* tag */
-    MESSAGE_DATA,         /* tag, value: bytes; body: payload */
-    MESSAGE_REJECT,       /* tag, code: enum rejection, value: the key at fault, or our epoch */
-    MESSAGE_FENCED,       /* epoch */
-    MESSAGE_GOODBYE,      /* code: minus the status; body: the reason */
+    MESSAGE_ACK = 65,     /* tag */
+    MESSAGE_DATA = 66,    /* tag, value: bytes; body: payload */
+    MESSAGE_REJECT = 67,  /* tag, code: enum rejection, value: the key at fault, or our epoch */
+    MESSAGE_FENCED = 68,  /* epoch */
+    MESSAGE_GOODBYE = 69, /* code: minus the status; body: the reason */
 };
 
 enum {

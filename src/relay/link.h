@@ -170,9 +170,9 @@ static inline bool walk_place(struct walk *walk, const struct segment *segment, 
         walk->region[side] =
             job_find_region(walk->job, side, segment->device[side], address, &status);
         walk->status = status;
-        if (!walk->region[side])
-            return false;
     }
+    if (!walk->region[side])
+        return false;
     walk->address[side] = address;
     *length = min_u64(*length, walk->region[side]->end - address);
     return true;

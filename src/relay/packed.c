@@ -39,9 +39,11 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
     uint64_t room = most_bytes;
     size_t entries = 0;
     size_t pieces = 0;
-    for (uint64_t length;
-         room && entries + 2 <= most_entries && (length = walk_peek(walk, room, writing, true));) {
-        if (walk->region[REMOTE] != current) {
+    while (room && entries + 2 <= most_entries) {
+        uint64_t length = walk_peek(walk, room, writing, true);
+        if (!length)
+            break;
+        if (!current || walk->region[REMOTE] != current) {
             current = walk->region[REMOTE];
             entry_store(table, entries++, current->key, 0);
         }
@@ -156,8 +158,10 @@ static kvf_status scatter_answer(kvf_link *link, const struct flight *flight, co
     for (uint64_t left = flight->bytes; left && !walk.status;) {
         const char *from = payload + (flight->bytes - left);
         size_t count = 0;
-        for (uint64_t length;
-             left && count < MOST_ENTRIES && (length = walk_peek(&walk, left, true, false));) {
+        while (left && count < MOST_ENTRIES) {
+            uint64_t length = walk_peek(&walk, left, true, false);
+            if (!length)
+                break;
             spans[count++] = (struct span){(char *)(uintptr_t)walk.address[LOCAL], length};
             left -= length;
             walk_advance(&walk, length);

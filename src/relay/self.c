@@ -31,8 +31,11 @@ static bool copy_some(kvf_link *link, struct list *queue)
     enum side from = job->op == KVF_READ ? REMOTE : LOCAL;
 
     pthread_rwlock_rdlock(&regions->lock);
-    for (uint64_t room = KVF_MAX_PAYLOAD, length;
-         room && (length = walk_peek(&walk, room, true, true)); room -= length) {
+    for (uint64_t room = KVF_MAX_PAYLOAD; room;) {
+        uint64_t length = walk_peek(&walk, room, true, true);
+        if (!length)
+            break;
+        room -= length;
         copy_block((void *)(uintptr_t)walk.address[to], (void *)(uintptr_t)walk.address[from],
                    length, job->plan.bytes > BULK_BYTES);
         walk_advance(&walk, length);

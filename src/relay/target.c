@@ -23,6 +23,16 @@ struct waiting_read {
     uint8_t table[];
 };
 
+static struct origin *origin_new(struct relay_agent *agent, uint64_t instance)
+{
+    struct origin *origin = calloc(1, sizeof *origin);
+    if (origin) {
+        origin->instance = instance;
+        list_append(&agent->origins, &origin->node);
+    }
+    return origin;
+}
+
 static struct origin *join_origin(struct relay_agent *agent, uint64_t instance)
 {
     struct origin *origin = NULL;
@@ -31,10 +41,8 @@ static struct origin *join_origin(struct relay_agent *agent, uint64_t instance)
         if (CONTAINER_OF(node, struct origin, node)->instance == instance)
             origin = CONTAINER_OF(node, struct origin, node);
     }
-    if (!origin && (origin = calloc(1, sizeof *origin))) {
-        origin->instance = instance;
-        list_append(&agent->origins, &origin->node);
-    }
+    if (!origin)
+        origin = origin_new(agent, instance);
     if (origin)
         origin->links++;
     pthread_rwlock_unlock(&agent->regions.lock);
@@ -87,6 +95,21 @@ static void reply(kvf_link *link, struct header header, bool may_wait)
         link_activate(link);
 }
 
+static void welcome(kvf_link *link, const struct header *hello)
+{
+    link->in.origin = join_origin(link->relay->agent, hello->tag);
+    if (!link->in.origin) {
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a connection");
+        return;
+    }
+    raise_epoch(link, hello->epoch);
+    link->payload_bytes = (uint32_t)min_u64(link->payload_bytes, hello->count);
+    link->state = LINK_READY;
+    struct header answer = {
+        .kind = MESSAGE_WELCOME, .code = RELAY_VERSION, .count = link->payload_bytes};
+    reply(link, answer, false);
+}
+
 static void receive_hello(kvf_link *link, const struct header *hello, struct reader *body)
 {
     struct relay_agent *agent = link->relay->agent;
@@ -104,16 +127,8 @@ static void receive_hello(kvf_link *link, const struct header *hello, struct rea
                        hello->code);
     } else if (hello->value != agent->instance) {
         kvf_link_break(link, KVF_ERR_DISCONNECTED, "this is not the agent that the metadata names");
-    } else if (!(in->origin = join_origin(agent, hello->tag))) {
-        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a connection");
     } else {
-        raise_epoch(link, hello->epoch);
-        link->payload_bytes = (uint32_t)min_u64(link->payload_bytes, hello->count);
-        link->state = LINK_READY;
-        reply(link,
-              (struct header){
-                  .kind = MESSAGE_WELCOME, .code = RELAY_VERSION, .count = link->payload_bytes},
-              false);
+        welcome(link, hello);
     }
 }
 

@@ -40,7 +40,8 @@ kvf_status listener_open(struct listener *listener, struct sockaddr *address, so
 
 void listener_close(struct listener *listener)
 {
-    shutdown(listener->watch.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
+    if (listener->watch.fd >= 0)
+        shutdown(listener->watch.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
     watch_close(listener->port, &listener->watch);
 }
 

@@ -85,6 +85,7 @@ static void lengths_must_match_and_add_up(void **state)
                  KVF_ERR_INVALID, "pair 1");
     expect_error(try_pair(both, KVF_READ, block_at(NULL, SIZE_MAX), block_at(NULL, SIZE_MAX)),
                  KVF_ERR_INVALID, "overflows at pair 1");
+    /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the mistake under test */
     expect_error(try_pair(both, (kvf_op)7, block_at(NULL, 0), block_at(NULL, 0)), KVF_ERR_INVALID,
                  "7 is neither");
 }
@@ -159,6 +160,7 @@ static void an_unknown_peer_or_backend_is_named(void **state)
                  "'PIGEON'");
     expect_error(kvf_memory_register(agent, KVF_MEM_VRAM, &block, 1, NULL), KVF_ERR_NOT_FOUND,
                  "VRAM");
+    /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the mistake under test */
     expect_error(kvf_memory_register(agent, (kvf_mem_type)40, &block, 1, NULL), KVF_ERR_INVALID,
                  "40 is no memory type");
 }

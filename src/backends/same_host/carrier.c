@@ -159,8 +159,11 @@ static void accepted(void *owner, int socket)
     struct ring_port *port = owner;
     struct ring_channel *channel;
     kvf_status status = channel_new(port, socket, &channel);
-    if (!status && (status = kvf_port_accept(port->listener.port, channel, &channel->link)))
-        disconnect(channel, true);
+    if (!status) {
+        status = kvf_port_accept(port->listener.port, channel, &channel->link);
+        if (status)
+            disconnect(channel, true);
+    }
     if (status)
         kvf_log(KVF_LOG_WARN, "cannot accept a peer on this host: %s", kvf_last_error());
 }

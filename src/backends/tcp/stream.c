@@ -85,7 +85,9 @@ void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
             channel->streams[ordered ? 0 : (channel->turn + i) % channel->stream_count];
         if (stream->to_send)
             continue;
-        if (!stream->out && !(stream->out = borrow_buffer(stream)))
+        if (!stream->out)
+            stream->out = borrow_buffer(stream);
+        if (!stream->out)
             return NULL;
         channel->filling = stream;
         return stream->out + FIRST_BYTE + PREFIX_BYTES;
@@ -131,7 +133,8 @@ static bool deliver(struct stream *stream)
 static bool receive(struct stream *stream)
 {
     if (!stream->in) {
-        if (!(stream->in = borrow_buffer(stream)))
+        stream->in = borrow_buffer(stream);
+        if (!stream->in)
             return true;
         memcpy(stream->in + FIRST_BYTE, stream->prefix, stream->received);
     }

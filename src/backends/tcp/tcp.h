@@ -76,16 +76,16 @@ struct tcp_channel {
     uint64_t break_at_ns; /* nonzero once a stream other than the first has ended */
 };
 
-/* handshake.c */
-kvf_status tcp_connect(void *port, struct kvf_bytes address, kvf_link *link, void **channel_out);
-void tcp_accepted(void *port, int fd);
-void tcp_disconnect(void *channel, bool abandon);
-void tcp_tick(void *port, uint64_t now_ns);
+/* handshake.c. `state` is a port, or for calls on a channel that channel. */
+kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out);
+void tcp_accepted(void *state, int fd);
+void tcp_disconnect(void *state, bool abandon);
+void tcp_tick(void *state, uint64_t now_ns);
 
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);
 void stream_free(struct stream *stream);
-void *tcp_frame_begin(void *channel, size_t capacity, bool ordered);
-void tcp_frame_send(void *channel, size_t length);
+void *tcp_frame_begin(void *state, size_t capacity, bool ordered);
+void tcp_frame_send(void *state, size_t length);
 
 #endif

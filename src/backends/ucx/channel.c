@@ -266,8 +266,13 @@ static void take_in_order(struct ucx_channel *channel, const char *envelope, con
         return;
     }
     take(channel, envelope, data, length);
-    for (struct held_message *next; (next = next_early_message(channel)); free(next))
+    struct list taken;
+    list_init(&taken);
+    for (struct held_message *next; (next = next_early_message(channel));) {
         take(channel, next->envelope, next->data, next->length);
+        list_append(&taken, &next->node);
+    }
+    free_messages(&taken);
 }
 
 ucs_status_t ucx_receive(void *state, const void *envelope, size_t envelope_length, void *data,

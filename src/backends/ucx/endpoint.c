@@ -99,7 +99,8 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
     /* A TCP segment longer than the peer's receive buffer would overrun it. */
     endpoint->payload_bytes = endpoint->rdma ? RDMA_PAYLOAD : SOCKET_PAYLOAD;
     while (tcp && KVF_FRAME_BYTES(endpoint->payload_bytes) + UCX_HEADER_ROOM > card->tcp_segment) {
-        if ((endpoint->payload_bytes /= 2) < KVF_MIN_PAYLOAD)
+        endpoint->payload_bytes /= 2;
+        if (endpoint->payload_bytes < KVF_MIN_PAYLOAD)
             return KVF_FAIL(KVF_ERR_BACKEND, "the peer's UCX_TCP_RX_SEG_SIZE must be 9K or more");
     }
     struct ucx_backend *backend = endpoint->port->backend;

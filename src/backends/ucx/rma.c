@@ -41,7 +41,9 @@ static ucs_status_t key_get(struct ucx_endpoint *endpoint, const struct kvf_dire
 {
     if (!batch->remote_key.length)
         return UCS_ERR_INVALID_PARAM;
-    if (!endpoint->keys && !(endpoint->keys = calloc(CACHED_KEYS, sizeof(struct remote_key *))))
+    if (!endpoint->keys)
+        endpoint->keys = calloc(CACHED_KEYS, sizeof(struct remote_key *));
+    if (!endpoint->keys)
         return UCS_ERR_NO_MEMORY;
     struct remote_key **slot = &endpoint->keys[batch->remote_key_id % CACHED_KEYS];
     if (!*slot || (*slot)->id != batch->remote_key_id) {

@@ -143,10 +143,10 @@ void buffers_free(struct ucx_port *port);
 
 /* channel.c */
 kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *link, void **channel_out);
-void ucx_disconnect(void *channel, bool abandon);
-void *ucx_frame_begin(void *channel, size_t capacity, bool ordered);
+void ucx_disconnect(void *state, bool abandon);
+void *ucx_frame_begin(void *state, size_t capacity, bool ordered);
 void ucx_frame_send(void *channel, size_t length);
-ucs_status_t ucx_receive(void *port, const void *envelope, size_t envelope_length, void *data,
+ucs_status_t ucx_receive(void *state, const void *envelope, size_t envelope_length, void *data,
                          size_t length, const ucp_am_recv_param_t *param);
 bool ucx_serve_openings(struct ucx_port *port);
 void ucx_drop_openings(struct ucx_port *port);

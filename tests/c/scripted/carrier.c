@@ -16,7 +16,7 @@ struct script_port {
 
 struct script script;
 const struct kvf_backend_ops *offered_backend;
-static struct list channels = {&channels, &channels};
+static struct list channels;
 
 struct script_frame script_take(size_t index)
 {
@@ -171,6 +171,8 @@ static void direct_flush(void *channel, struct kvf_direct_batch *batch)
 
 static kvf_status open_backend(const kvf_options *options, void **backend_out)
 {
+    if (!script.channels)
+        list_init(&channels);
     script.traits.window = (uint32_t)kvf_option_number(options, "window");
     *backend_out = &script;
     return KVF_OK;

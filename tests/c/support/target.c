@@ -147,8 +147,10 @@ static struct message obey(kvf_agent *agent, uint64_t pool, const struct order *
         reply.status = kvf_metadata_export(agent, NULL, (void **)&reply.data, &reply.length);
     } else if (order->verb == PULL) {
         reply.status = pull(agent, pool, order, body);
-    } else if (!(reply.status =
-                     kvf_notification_receive(agent, order->timeout_ms, &notification))) {
+    } else {
+        reply.status = kvf_notification_receive(agent, order->timeout_ms, &notification);
+    }
+    if (notification) {
         reply.length = notification->length;
         reply.data = malloc(reply.length + 1);
         require(reply.data);
