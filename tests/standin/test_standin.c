@@ -133,6 +133,9 @@ static void handles_belong_to_their_context(void)
     ok(app.context_pop(NULL));
     gives(app.alloc(&first, 1), CUDA_INVALID_CONTEXT);
     gives(app.copy(second, first, 1, stream), CUDA_INVALID_CONTEXT);
+    assert_int_equal(attribute(POINTER_CONTEXT, first), (uintptr_t)old_context);
+    unsigned which = POINTER_DEVICE_ADDRESS;
+    gives(app.pointer_attributes(1, &which, (void *[]){&second}, first), CUDA_INVALID_CONTEXT);
     start_on(0);
     gives(app.copy(second, first, 1, old_stream), CUDA_INVALID_HANDLE);
     gives(app.event_record(event, old_stream), CUDA_INVALID_HANDLE);
