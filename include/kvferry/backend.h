@@ -65,6 +65,7 @@ struct kvf_channel_traits {
     uint32_t window;           /* data frames to keep in flight */
     uint64_t direct_threshold; /* blocks of this size and more go to direct_post; 0: none do */
     const char *description;   /* ends up in a request's route_reason */
+    bool direct_gpu_only; /* direct_post takes nothing but VRAM on both sides, as NVLink does */
 };
 
 /* Puts or gets between one local and one remote region. It stays valid until kvf_direct_done(),
@@ -120,7 +121,7 @@ struct kvf_carrier_ops {
 
 struct kvf_backend_ops {
     uint32_t size;
-    uint32_t mem_types; /* bit N: kvf_mem_type N */
+    uint32_t mem_types; /* bit N: kvf_mem_type N. With DRAM, the library adds VRAM by staging */
     const char *name;
     const char *summary;
     const struct kvf_option_spec *options; /* ends with a NULL name */
@@ -139,10 +140,15 @@ struct kvf_backend_ops {
     const char *(*same_host_veto)(void *backend);
 
     /* Optional, as a pair; called one at a time, but not under a worker's lock. The key travels in
-     * the metadata and must stay valid until memory_deregister, which also revokes it. */
+     * the metadata and must stay valid until memory_deregister, which also revokes it. VRAM comes
+     * here only if mem_types has it, and with its CUDA context current, if it has one. An empty key
+     * says that the hardware cannot reach the memory. */
     kvf_status (*memory_register)(void *backend, const struct kvf_memory *memory, void **handle_out,
                                   struct kvf_bytes *key_out);
     void (*memory_deregister)(void *backend, void *handle);
+
+    /* Optional. As same_host_veto, for CUDA IPC alone. */
+    const char *(*cuda_ipc_veto)(void *backend);
 };
 
 /* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */

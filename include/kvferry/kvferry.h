@@ -47,7 +47,7 @@ typedef enum kvf_status {
     KVF_ERR_CLOSED = -14, /* the agent has been closed */
 } kvf_status;
 
-/* No backend takes anything but KVF_MEM_DRAM yet; the others give KVF_ERR_NOT_FOUND. */
+/* No backend takes anything but DRAM and VRAM yet; the others give KVF_ERR_NOT_FOUND. */
 typedef enum kvf_mem_type {
     KVF_MEM_DRAM = 0,
     KVF_MEM_VRAM = 1,
@@ -67,6 +67,7 @@ typedef enum kvf_route {
     KVF_ROUTE_SHARED_MEMORY = 2, /* the relay through a ring on one host */
     KVF_ROUTE_RELAY = 3,         /* the relay over the backend's network */
     KVF_ROUTE_DIRECT = 4,        /* hardware put or get, for at least one block */
+    KVF_ROUTE_CUDA_IPC = 5,      /* a GPU's copy to or from the peer's mapped memory, likewise */
 } kvf_route;
 
 typedef struct kvf_agent kvf_agent;
@@ -200,14 +201,16 @@ struct kvf_register_opts {
 
 /* Lets requests, ours and our peers', use the memory, which must stay mapped, with one protection
  * throughout, until it is deregistered. Regions may overlap or repeat; each repeat needs its own
- * deregistration. All or nothing. */
+ * deregistration. All or nothing. The address of VRAM tells its GPU and its context, which must
+ * outlive the agent. KVF_ERR_BACKEND: it is no GPU's, or the driver is missing or too old. */
 KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,
                                        const struct kvf_desc *regions, size_t count,
                                        const struct kvf_register_opts *opts);
 
 /* Takes regions exactly as they were registered. All or nothing. After success neither a peer nor
  * a request of ours touches the memory, unless another registration covers it.
- * KVF_ERR_BUSY: hardware did not let go in time, and the regions stay registered. */
+ * KVF_ERR_BUSY: hardware, or a peer that has mapped it, did not let go in time, and the regions
+ * stay registered. */
 KVF_API kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
                                          const struct kvf_desc *regions, size_t count);
 
@@ -301,6 +304,13 @@ KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message
  * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. */
 KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
 
+/* As kvf_xfer_post(), but the request starts only after the work that is now queued on a CUDA
+ * stream, or that an event now stands for. Neither call waits, and either handle may be reused or
+ * destroyed at once. A default stream means that of the GPU with the request's local memory, else
+ * of the current context. KVF_ERR_INVALID: the stream is being captured. */
+KVF_API kvf_status kvf_xfer_post_after_stream(kvf_xfer *xfer, void *cuda_stream);
+KVF_API kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *cuda_event);
+
 /* KVF_IN_PROGRESS, KVF_OK once every byte is at its destination, or the error that ended the
  * request. The result stays until the next post. An ended request no longer touches its local
  * memory. Neither this nor posting allocates for the request. */
@@ -328,8 +338,8 @@ struct kvf_xfer_info {
     uint64_t start_ns;     /* CLOCK_MONOTONIC at the post */
     uint64_t post_ns;      /* spent inside the post */
     uint64_t transfer_ns;  /* from the post to the end, however late that was noticed */
-    uint64_t operations;   /* relay frames, puts and gets that carried the data */
-    uint64_t direct_bytes; /* moved by put or get */
+    uint64_t operations;   /* relay frames, puts, gets and GPU launches that carried the data */
+    uint64_t direct_bytes; /* moved by put, get or CUDA IPC */
     kvf_route route;
     /* Nonzero when the request can no longer change the peer's memory. After a WRITE failed or was
      * cancelled it is zero, meaning unknown, until the peer has confirmed. */

@@ -11,7 +11,8 @@ const char *kvf_version(void)
 
 const char *kvf_route_name(kvf_route route)
 {
-    static const char *const names[] = {"none", "self", "shared_memory", "relay", "direct"};
+    static const char *const names[] = {"none",  "self",   "shared_memory",
+                                        "relay", "direct", "cuda_ipc"};
     return (size_t)route < COUNT_OF(names) ? names[route] : "unknown";
 }
 

@@ -160,4 +160,12 @@ bool cuda_is_loaded(void);
 /* KVF_OK, or an error whose text is "CUDA cannot <what>: <the driver's words>". */
 kvf_status cuda_check(cuda_result result, const char *what);
 
+/* Between these two the context is current on the calling thread, which may be the application's,
+ * and no call can spoil a graph that any thread is capturing. Leave only after success. */
+struct cuda_visit {
+    unsigned capture_mode;
+};
+kvf_status cuda_enter(cuda_context context, struct cuda_visit *visit);
+void cuda_leave(struct cuda_visit *visit);
+
 #endif

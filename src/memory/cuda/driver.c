@@ -1,0 +1,110 @@
+#include "memory/cuda/driver.h"
+
+#include "base/error.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#define LIBRARY "libcuda.so.1"
+
+struct cuda_driver cuda;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool bound, initialised;
+
+/* Returns the symbol if the library lacks it, and otherwise `missing`. */
+static const char *bind_call(void *library, const char *symbol, void *slot, const char *missing)
+{
+    void *address = dlsym(library, symbol);
+    memcpy(slot, (const void *)&address, sizeof address);
+    return address ? missing : symbol;
+}
+
+static kvf_status bind_calls(void *library)
+{
+    const char *missing = NULL;
+#define BIND(ours, symbol, parameters)                                                             \
+    missing = bind_call(library, #symbol, (void *)&cuda.ours, missing);
+    CUDA_REQUIRED_CALLS(BIND)
+#undef BIND
+#define BIND(ours, symbol, parameters) bind_call(library, #symbol, (void *)&cuda.ours, NULL);
+    CUDA_OPTIONAL_CALLS(BIND)
+#undef BIND
+
+    int version = 0;
+    if (cuda.driver_version && cuda.driver_version(&version) == CUDA_OK &&
+        version < OLDEST_CUDA_DRIVER)
+        return KVF_FAIL(KVF_ERR_BACKEND,
+                        "the CUDA driver is too old: it is %d.%d, and it takes %d.0",
+                        version / 1000, version % 1000 / 10, OLDEST_CUDA_DRIVER / 1000);
+    if (missing)
+        return KVF_FAIL(KVF_ERR_BACKEND, "the CUDA driver is too old: it lacks %s", missing);
+    /* A forward-compatibility package can offer calls that the kernel's driver cannot serve. */
+    if (version < 13000)
+        cuda.copy_batch_13 = NULL;
+    if (version < 12080)
+        cuda.copy_batch_12 = NULL;
+    return KVF_OK;
+}
+
+static kvf_status bind_library(int flags)
+{
+    pthread_mutex_lock(&lock);
+    kvf_status status = KVF_OK;
+    if (!atomic_load(&bound)) {
+        void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE | flags);
+        const char *why = library ? NULL : dlerror();
+        status = library ? bind_calls(library)
+                         : KVF_FAIL(KVF_ERR_BACKEND, "there is no CUDA driver: %s", why ? why : "");
+        atomic_store(&bound, status == KVF_OK);
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+kvf_status cuda_load(void)
+{
+    if (atomic_load(&initialised))
+        return KVF_OK;
+    kvf_status status = bind_library(0);
+    if (!status)
+        status = cuda_check(cuda.init(0), "start");
+    atomic_store(&initialised, status == KVF_OK);
+    return status;
+}
+
+bool cuda_is_loaded(void)
+{
+    return atomic_load(&bound) || bind_library(RTLD_NOLOAD) == KVF_OK;
+}
+
+kvf_status cuda_check(cuda_result result, const char *what)
+{
+    if (result == CUDA_OK)
+        return KVF_OK;
+    const char *name = NULL;
+    const char *text = NULL;
+    cuda.error_name(result, &name);
+    cuda.error_text(result, &text);
+    return KVF_FAIL(result == CUDA_OUT_OF_MEMORY ? KVF_ERR_NO_MEMORY : KVF_ERR_BACKEND,
+                    "CUDA cannot %s: %s (%s)", what, text ? text : "unknown error",
+                    name ? name : "no name");
+}
+
+kvf_status cuda_enter(cuda_context context, struct cuda_visit *visit)
+{
+    kvf_status status = cuda_check(cuda.context_push(context), "use its context");
+    visit->capture_mode = CAPTURE_RELAXED;
+    if (!status)
+        cuda.exchange_capture_mode(&visit->capture_mode);
+    return status;
+}
+
+void cuda_leave(struct cuda_visit *visit)
+{
+    cuda_context left;
+    cuda.exchange_capture_mode(&visit->capture_mode);
+    cuda.context_pop(&left);
+}
