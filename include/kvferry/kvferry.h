@@ -308,8 +308,8 @@ KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
  * stream, or that an event now stands for. Neither call waits, and either handle may be reused or
  * destroyed at once. A default stream means that of the GPU with the request's local memory, else
  * of the current context. KVF_ERR_INVALID: the stream is being captured. */
-KVF_API kvf_status kvf_xfer_post_after_stream(kvf_xfer *xfer, void *cuda_stream);
-KVF_API kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *cuda_event);
+KVF_API kvf_status kvf_xfer_post_after_stream(kvf_xfer *xfer, void *stream);
+KVF_API kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *event);
 
 /* KVF_IN_PROGRESS, KVF_OK once every byte is at its destination, or the error that ended the
  * request. The result stays until the next post. An ended request no longer touches its local

@@ -2,11 +2,12 @@
 #ifndef KVF_BACKENDS_BUILTIN_H
 #define KVF_BACKENDS_BUILTIN_H
 
-#include <kvferry/backend.h>
+#include "relay/relay.h"
 
 extern const struct kvf_backend_ops tcp_backend;
 
 /* No backend of its own: it runs beside the carrier of each network backend. */
 extern const struct kvf_carrier_ops same_host_carrier;
+extern const struct descriptor_ops same_host_descriptors;
 
 #endif

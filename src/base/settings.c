@@ -29,7 +29,9 @@ static const struct known {
     const char *name;
     enum kind kind;
 } known[] = {
+    {"KVFERRY_CUDA_IPC", BOOLEAN},
     {"KVFERRY_ETCD_LEASE_S", NUMBER},
+    {"KVFERRY_GPU_SMS", NUMBER},
     {"KVFERRY_LISTEN_ADDRESS", TEXT},
     {"KVFERRY_LOG_LEVEL", ENVIRONMENT_ONLY},
     {"KVFERRY_PLUGIN_DIR", ENVIRONMENT_ONLY},

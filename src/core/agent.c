@@ -71,6 +71,7 @@ void agent_drop(kvf_agent *agent)
     close_fd(&agent->epoll_fd);
     inbox_destroy(&agent->shared.inbox);
     region_map_destroy(&agent->shared.regions);
+    pthread_mutex_destroy(&agent->shared.gpus.lock);
     pthread_mutex_destroy(&agent->peers_lock);
     pthread_mutex_destroy(&agent->setup_lock);
     free(agent);
@@ -87,9 +88,14 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
     agent->shared.stall_ns = min_u64(stall_ms, LONGEST_STALL_MS) * MILLISECOND;
     agent->threaded = !(opts->flags & KVF_AGENT_NO_THREADS);
     agent->same_host = true;
+    agent->cuda_ipc = true;
     agent->host = host_id();
     if (!status)
         status = env_boolean("KVFERRY_SAME_HOST", &agent->same_host);
+    if (!status)
+        status = env_boolean("KVFERRY_CUDA_IPC", &agent->cuda_ipc);
+    if (!status)
+        status = env_number("KVFERRY_GPU_SMS", UINT16_MAX, &agent->shared.gpus.wanted_sms);
     if (!status)
         status = random_id(&agent->shared.instance);
 
@@ -147,6 +153,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     list_init(&agent->shared.origins);
     region_map_init(&agent->shared.regions);
     inbox_init(&agent->shared.inbox);
+    gpus_init(&agent->shared.gpus);
 
     status = configure(agent, &opts);
     if (!status)
@@ -179,6 +186,7 @@ static bool is_lingering(kvf_agent *agent)
     struct worker_walk walk = {0};
     for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
         worker_lock(worker);
+        relay_recall_leases(&worker->relay, true);
         lingering |= relay_is_lingering(&worker->relay);
         worker_unlock(worker);
     }
@@ -200,6 +208,7 @@ void kvf_agent_close(kvf_agent *agent)
         agent_deregister_all(agent);
         for (unsigned i = 0; i < agent->backend_count; i++)
             backend_close(agent->backends[i]);
+        gpus_close(&agent->shared.gpus);
         telemetry_close(agent->telemetry);
         inbox_wake(&agent->shared.inbox);
     }

@@ -29,7 +29,7 @@ struct kvf_agent {
     unsigned forks; /* process_forks when it was made */
     uint64_t host;
     uint32_t flags;
-    bool threaded, same_host;
+    bool threaded, same_host, cuda_ipc;
     struct telemetry *telemetry; /* NULL without an exporter */
 
     /* Held to add a backend, register, deregister, export and close. */
@@ -83,6 +83,11 @@ struct worker_walk {
     unsigned backend, worker;
 };
 struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk);
+
+/* region_life.c. Both need setup_lock. */
+kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
+                               uint32_t backends, struct region **region_out);
+void agent_release_region(kvf_agent *agent, struct region *region);
 
 /* registration.c */
 void agent_deregister_all(kvf_agent *agent);

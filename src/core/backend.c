@@ -46,6 +46,10 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
                                    .backend_index = backend->index,
                                    .same_host = !backend->same_host_veto,
                                    .threaded = agent->threaded};
+    if (!agent->cuda_ipc)
+        config.cuda_ipc_veto = "KVFERRY_CUDA_IPC is off";
+    else if (backend->type->ops.cuda_ipc_veto)
+        config.cuda_ipc_veto = backend->type->ops.cuda_ipc_veto(backend->state);
     kvf_status status = KVF_OK;
     while (!status && backend->worker_count < count)
         status = worker_open(&backend->workers[backend->worker_count++], &config);

@@ -139,6 +139,8 @@ static kvf_status load(struct entry *entry)
         !carrier->connect || !carrier->disconnect || !carrier->frame_begin || !carrier->frame_send)
         return KVF_FAIL(KVF_ERR_BACKEND, "it lacks a required operation");
     type->options = (struct option_tables){type->ops.options, worker_options};
+    bool stages = type->ops.mem_types & (1U << KVF_MEM_DRAM);
+    type->mem_types = type->ops.mem_types | (stages ? 1U << KVF_MEM_VRAM : 0);
     entry->version = kvf_version();
     return type->ops.probe ? type->ops.probe(&entry->version) : KVF_OK;
 }
@@ -176,7 +178,7 @@ kvf_status kvf_backend_describe(size_t index, struct kvf_backend_info *info)
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "there are only %zu backends", entry_count);
     const struct entry *entry = loaded(&entries[index]);
     struct kvf_backend_info ours = {
-        .mem_types = entry->type.ops.mem_types,
+        .mem_types = entry->type.mem_types,
         .name = entry->name,
         .summary = entry->type.ops.summary ? entry->type.ops.summary : "",
         .version = entry->version ? entry->version : "",

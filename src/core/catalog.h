@@ -7,6 +7,7 @@
 struct backend_type {
     struct kvf_backend_ops ops;
     struct kvf_carrier_ops carrier;
+    uint32_t mem_types; /* its own, and those that staging adds */
     struct option_tables options;
 };
 

@@ -29,7 +29,8 @@ static void write_region(struct writer *writer, const struct backend_choice *cho
                                 .end = region->end,
                                 .key = region->key,
                                 .serial = region->serial,
-                                .read_only = region->read_only};
+                                .read_only = region->read_only,
+                                .home = region->home};
     for (unsigned i = 0; i < choice->count; i++) {
         if (region->backends & (1U << choice->order[i])) {
             entry.backends |= 1U << i;

@@ -47,6 +47,7 @@ static struct region *make_region(const struct import *import, const struct blob
     region->key = entry->key;
     region->serial = entry->serial;
     region->read_only = entry->read_only;
+    region->home = entry->home;
     region->registrations = 1;
 
     char *storage = (char *)(region->hardware + region->hardware_count);

@@ -58,7 +58,7 @@ static struct port_addresses addresses_for(const struct blob_backend *addresses,
 kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
                           const struct blob_backend *addresses)
 {
-    size_t bytes = backend->worker_count * sizeof(struct lane);
+    size_t bytes = lane_count(backend) * sizeof(struct lane);
     for (unsigned i = 0; i < backend->worker_count; i++) {
         struct port_addresses port = addresses_for(addresses, backend, i);
         bytes += port.network.length + port.same_host.length;
@@ -67,12 +67,14 @@ kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
     if (!lanes)
         return FAIL_NO_MEMORY("a peer's addresses");
 
-    char *storage = (char *)(lanes + backend->worker_count);
+    char *storage = (char *)(lanes + lane_count(backend));
     for (unsigned i = 0; i < backend->worker_count; i++) {
         struct port_addresses port = addresses_for(addresses, backend, i);
         lanes[i] = (struct lane){.peer = peer, .backend = backend, .worker = &backend->workers[i]};
         lanes[i].addresses.network = keep_bytes(&storage, port.network);
         lanes[i].addresses.same_host = keep_bytes(&storage, port.same_host);
+        lanes[backend->worker_count + i] = lanes[i];
+        lanes[backend->worker_count + i].needs_hardware = true;
     }
     peer->lanes[backend->index] = lanes;
     atomic_fetch_or(&peer->backends, 1U << backend->index);
@@ -126,7 +128,7 @@ static void retire_lanes(struct peer *peer, const char *why)
     atomic_store(&peer->gone, why);
     for (size_t backend = 0; backend < MOST_BACKENDS; backend++) {
         struct lane *lanes = peer->lanes[backend];
-        for (unsigned i = 0; lanes && i < lanes->backend->worker_count; i++) {
+        for (unsigned i = 0; lanes && i < lane_count(lanes->backend); i++) {
             worker_lock(lanes[i].worker);
             lanes[i].retired = true;
             if (lanes[i].link) {

@@ -16,6 +16,7 @@ struct lane {
     struct port_addresses addresses;
     kvf_link *link;
     bool retired;
+    bool needs_hardware; /* for memory that only the backend can move */
     struct pace latency_ns, picoseconds_per_byte;
 };
 
@@ -25,7 +26,7 @@ struct peer {
     bool is_self, on_this_host;
     _Atomic(const char *) gone;        /* NULL, or why it takes no more requests */
     atomic_uint backends;              /* bit N publishes lanes[N] */
-    struct lane *lanes[MOST_BACKENDS]; /* one for each of that backend's workers */
+    struct lane *lanes[MOST_BACKENDS]; /* one for each worker, and then those that need hardware */
     struct region_map regions;
     uint64_t loads; /* of its metadata */
     atomic_bool had_read_only_region;
@@ -43,6 +44,11 @@ kvf_status peer_check_present(const struct peer *peer);
 /* Fails its requests, and drops the table's reference. It must be out of the table. */
 void peer_retire(struct peer *peer, const char *why);
 void agent_retire_peers(kvf_agent *agent);
+
+static inline unsigned lane_count(const struct backend *backend)
+{
+    return 2 * backend->worker_count;
+}
 
 static inline void peer_drop(struct peer *peer)
 {

@@ -1,9 +1,7 @@
 #include "base/sized.h"
+#include "core/agent.h"
 #include "core/descriptor.h"
-#include "core/peer.h"
 #include "sys/clock.h"
-#include "sys/identity.h"
-#include "sys/pages.h"
 
 #include <stdlib.h>
 
@@ -17,49 +15,6 @@ static struct region *find_exact(kvf_agent *agent, kvf_mem_type type, struct kvf
                             desc.address + desc.length, backends);
 }
 
-static void release_region(kvf_agent *agent, struct region *region)
-{
-    for (unsigned i = 0; i < region->hardware_count; i++) {
-        const struct backend *backend = agent->backends[i];
-        if ((region->backends & (1U << i)) && backend->type->ops.memory_deregister)
-            backend->type->ops.memory_deregister(backend->state, region->hardware[i].handle);
-    }
-    free(region);
-}
-
-static kvf_status create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                                uint32_t backends, struct region **region_out)
-{
-    enum page_access access = probe_pages(desc.address, desc.length);
-    if (access == PAGES_UNUSABLE)
-        return KVF_FAIL(KVF_ERR_INVALID, "it is not mapped, readable host memory");
-    struct region *region = region_new(agent->backend_count, 0);
-    if (!region)
-        return FAIL_NO_MEMORY("a region");
-    region->start = desc_start(type, desc);
-    region->end = desc.address + desc.length;
-    region->read_only = access == PAGES_READ_ONLY;
-    region->serial = ++agent->last_serial;
-    if (region->read_only)
-        atomic_store(&agent->self->had_read_only_region, true);
-
-    const struct kvf_memory memory = {type, region->read_only, desc};
-    kvf_status status = random_id(&region->key);
-    for (unsigned i = 0; !status && i < region->hardware_count; i++) {
-        const struct backend *backend = agent->backends[i];
-        if ((backends & (1U << i)) && backend->type->ops.memory_register)
-            status = backend->type->ops.memory_register(
-                backend->state, &memory, &region->hardware[i].handle, &region->hardware[i].packed);
-        region->backends |= status ? 0 : backends & (1U << i);
-    }
-    if (status) {
-        release_region(agent, region);
-        return status;
-    }
-    *region_out = region;
-    return KVF_OK;
-}
-
 static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
                                uint32_t backends)
 {
@@ -70,7 +25,7 @@ static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_d
         region->registrations++;
         return KVF_OK;
     }
-    kvf_status status = create_region(agent, type, desc, backends, &region);
+    kvf_status status = agent_create_region(agent, type, desc, backends, &region);
     if (status)
         return status;
     region->registrations = 1;
@@ -82,7 +37,7 @@ static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_d
         region_map_insert(map, region);
     pthread_rwlock_unlock(&map->lock);
     if (status)
-        release_region(agent, region);
+        agent_release_region(agent, region);
     return status;
 }
 
@@ -93,10 +48,31 @@ static void remove_now(kvf_agent *agent, struct region *region)
     pthread_rwlock_unlock(&agent->shared.regions.lock);
 }
 
-/* Returns the index of a region that hardware still uses at the deadline, or `count`. */
+static void recall_leases(kvf_agent *agent)
+{
+    struct worker_walk walk = {0};
+    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
+        worker_lock(worker);
+        relay_recall_leases(&worker->relay, false);
+        worker_unlock(worker);
+    }
+}
+
+/* For regions that have left the map. Returns the index of one that hardware or a peer still uses
+ * at the deadline, or `count`. */
 static size_t await_hardware(kvf_agent *agent, struct region **regions, size_t count)
 {
     uint64_t deadline = clock_ns() + HARDWARE_PATIENCE_NS;
+    size_t on_gpu = 0;
+    while (on_gpu < count && !regions[on_gpu]->gpu && !regions[on_gpu]->pinned_by)
+        on_gpu++;
+    if (on_gpu < count) {
+        recall_leases(agent);
+        /* Copies are launched under the map's lock, so all that use them are on the streams by now.
+         */
+        if (!gpus_drain(&agent->shared.gpus, deadline))
+            return on_gpu;
+    }
     for (size_t i = 0; i < count; i++) {
         while (atomic_load(&regions[i]->hardware_users)) {
             if (clock_ns() >= deadline)
@@ -119,7 +95,7 @@ static void undo_registrations(kvf_agent *agent, kvf_mem_type type, const struct
         while (!await_hardware(agent, &region, 1)) {
             /* Another thread's request was quick to use it. The stall timeout ends this. */
         }
-        release_region(agent, region);
+        agent_release_region(agent, region);
     }
 }
 
@@ -132,7 +108,7 @@ static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct
         return status;
     uint32_t backends = 0;
     for (unsigned i = 0; i < choice.count; i++) {
-        if (agent->backends[choice.order[i]]->type->ops.mem_types & (1U << type))
+        if (agent->backends[choice.order[i]]->type->mem_types & (1U << type))
             backends |= 1U << choice.order[i];
     }
     if (!backends)
@@ -221,7 +197,7 @@ static kvf_status drop_unregistered(kvf_agent *agent, struct region **found, siz
     size_t busy = await_hardware(agent, found, removed);
     if (busy == removed) {
         for (size_t i = 0; i < removed; i++)
-            release_region(agent, found[i]);
+            agent_release_region(agent, found[i]);
         return KVF_OK;
     }
 
@@ -229,10 +205,12 @@ static kvf_status drop_unregistered(kvf_agent *agent, struct region **found, siz
     for (size_t i = 0; i < removed; i++)
         region_map_insert(&agent->shared.regions, found[i]);
     pthread_rwlock_unlock(&agent->shared.regions.lock);
-    return KVF_FAIL(KVF_ERR_BUSY,
-                    "cannot deregister the region at 0x%" PRIx64
-                    ": hardware has not finished a request that uses it",
-                    found[busy]->start.address);
+    return KVF_FAIL(
+        KVF_ERR_BUSY, "cannot deregister the region at 0x%" PRIx64 ": %s",
+        found[busy]->start.address,
+        found[busy]->gpu
+            ? "a GPU has not finished with it, or a peer that has it mapped does not answer"
+            : "hardware has not finished a request that uses it");
 }
 
 kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
@@ -263,6 +241,6 @@ void agent_deregister_all(kvf_agent *agent)
 {
     for (struct region *region; (region = agent->shared.regions.root);) {
         remove_now(agent, region);
-        release_region(agent, region);
+        agent_release_region(agent, region);
     }
 }

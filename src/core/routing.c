@@ -46,6 +46,8 @@ const char *lane_why_not_shared(const struct lane *lane)
 {
     if (!lane->peer->on_this_host)
         return "the peer is on another host";
+    if (lane->needs_hardware)
+        return "the GPU memory is not CUDA's";
     if (lane->backend->same_host_veto)
         return lane->backend->same_host_veto;
     if (!lane->worker->ports[PORT_SAME_HOST].state)

@@ -11,6 +11,8 @@
 #define SPIN_NS (100 * MICROSECOND)     /* after work, before the thread sleeps */
 #define IDLE_POLL_NS (40 * MICROSECOND) /* between looks at ports that have no links */
 #define TICK_NS (50 * MILLISECOND)
+#define GPU_SPIN_NS (2 * MILLISECOND) /* most copies end sooner, and a sleep would delay them */
+#define GPU_POLL_NS (100 * MICROSECOND)
 /* The longest gap between polls that counts as spinning. */
 #define TIGHT_LOOP_NS (30 * MICROSECOND)
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
@@ -38,6 +40,19 @@ static bool take_submissions(struct worker *worker)
     return true;
 }
 
+static bool retake_gated(struct worker *worker)
+{
+    bool any_passed = false;
+    LIST_FOR_EACH (node, &worker->gated) {
+        struct submission *submission = CONTAINER_OF(node, struct submission, node);
+        const struct list *before = node->previous;
+        submission->take(submission);
+        any_passed |= before->next != node;
+    }
+    worker->relay.awaits_gpu = !list_is_empty(&worker->gated);
+    return any_passed;
+}
+
 static void tick(struct worker *worker)
 {
     worker->relay.tick_wanted = false;
@@ -56,6 +71,7 @@ static bool step(struct worker *worker)
     struct relay *relay = &worker->relay;
     relay->now_ns = clock_ns();
     bool worked = take_submissions(worker);
+    worked |= retake_gated(worker);
 
     /* System calls that find nothing would slow the carriers that need none. */
     bool poll_all = relay->now_ns - worker->polled_ns >= IDLE_POLL_NS;
@@ -81,7 +97,7 @@ static bool timer_expired(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
     event_clear(watch->fd);
-    CONTAINER_OF(watch, struct worker, timer)->timer_running = false;
+    CONTAINER_OF(watch, struct worker, timer)->timer_ns = 0;
     return false;
 }
 
@@ -98,9 +114,11 @@ static bool arm(struct worker *worker)
         atomic_store(&worker->asleep, false);
         return false;
     }
-    if (worker->relay.tick_wanted && !worker->timer_running) {
-        struct itimerspec once = {.it_value = to_timespec(TICK_NS)};
-        worker->timer_running = timerfd_settime(worker->timer.fd, 0, &once, NULL) == 0;
+    uint64_t wanted_ns = worker->relay.awaits_gpu ? GPU_POLL_NS : TICK_NS;
+    if ((worker->relay.tick_wanted || worker->relay.awaits_gpu) &&
+        (!worker->timer_ns || wanted_ns < worker->timer_ns)) {
+        struct itimerspec once = {.it_value = to_timespec(wanted_ns)};
+        worker->timer_ns = timerfd_settime(worker->timer.fd, 0, &once, NULL) == 0 ? wanted_ns : 0;
     }
     return true;
 }
@@ -161,7 +179,8 @@ static void *run(void *argument)
             worked_ns = 0;
         else if (!worked_ns)
             worked_ns = worker->relay.now_ns;
-        bool sleepy = !worked && worker->relay.now_ns - worked_ns >= SPIN_NS && arm(worker);
+        uint64_t spin_ns = worker->relay.awaits_gpu ? GPU_SPIN_NS : SPIN_NS;
+        bool sleepy = !worked && worker->relay.now_ns - worked_ns >= spin_ns && arm(worker);
         pthread_mutex_unlock(&worker->lock);
         if (sleepy)
             sleep_until_event(worker);
@@ -267,6 +286,7 @@ static kvf_status open_port(struct worker *worker, unsigned index,
     port->relay = &worker->relay;
     port->carrier = *carrier;
     port->route = index == PORT_SAME_HOST ? KVF_ROUTE_SHARED_MEMORY : KVF_ROUTE_RELAY;
+    port->descriptors = index == PORT_SAME_HOST ? &same_host_descriptors : NULL;
     return carrier->port_open(backend, port, &port->state, &port->address);
 }
 
@@ -294,6 +314,8 @@ kvf_status worker_open(struct worker *worker, const struct worker_config *config
     worker->relay.agent = config->agent;
     worker->relay.backend_name = config->type->ops.name;
     worker->relay.backend_index = config->backend_index;
+    worker->relay.cuda_ipc_veto = config->cuda_ipc_veto;
+    list_init(&worker->gated);
     list_init(&worker->relay.links);
     list_init(&worker->relay.active_links);
 
@@ -325,7 +347,13 @@ void worker_close(struct worker *worker)
     atomic_store(&worker->closed, true);
     worker_lock(worker);
     relay_break_all(&worker->relay);
-    relay_progress(&worker->relay);
+    /* A GPU cannot be stopped, and still uses the application's memory. */
+    for (bool busy = true; busy; busy = worker->relay.awaits_gpu) {
+        retake_gated(worker);
+        relay_progress(&worker->relay);
+        if (worker->relay.awaits_gpu)
+            nanosleep(&(struct timespec){.tv_nsec = GPU_POLL_NS}, NULL);
+    }
     for (kvf_port *port = worker->ports; port < worker->ports + PORTS; port++) {
         if (port->state)
             port->carrier.port_close(port->state);

@@ -16,6 +16,7 @@ enum {
 struct submission {
     struct submission *next;
     void (*take)(struct submission *submission);
+    struct list node; /* while it is among the worker's `gated` */
 };
 
 struct worker {
@@ -31,8 +32,10 @@ struct worker {
     _Alignas(CACHE_LINE) pthread_mutex_t lock;
     pthread_t thread;
     struct kvf_watch timer;
-    bool timer_running;
+    uint64_t timer_ns; /* what it was last set to; 0 once it has expired */
     uint64_t polled_ns;
+    struct list
+        gated; /* submissions that wait for the application's GPU work, and are taken again */
     struct kvf_port ports[PORTS];
     struct relay relay;
 };
@@ -43,6 +46,7 @@ struct worker_config {
     void *backend;
     unsigned backend_index;
     bool same_host, threaded;
+    const char *cuda_ipc_veto;
 };
 
 /* Whatever the result, worker_close() and then worker_destroy() must follow. */

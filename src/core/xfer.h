@@ -2,6 +2,7 @@
 #define KVF_CORE_XFER_H
 
 #include "core/peer.h"
+#include "memory/cuda/gate.h"
 
 /* A request's state is a status, offset to be positive, and a bit for sleeping waiters. */
 #define STATE_OF(status) ((unsigned)((status) + 128))
@@ -16,9 +17,11 @@ struct kvf_xfer {
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t start_ns, post_ns, end_ns;
     atomic_uint milestones;
-    bool was_connected; /* when it was posted */
+    bool is_typical; /* its time will be that of moving host memory, and nothing else */
     char *message;
     char short_message[64];
+    cuda_context gpu_context; /* of the first GPU memory of ours in it, or NULL */
+    struct gate gate;
     struct submission submission;
     struct job job;
     struct segment segments[];
@@ -38,6 +41,9 @@ static inline struct region_map *xfer_regions(const kvf_xfer *xfer, enum side si
 
 /* Checks the plan again, if regions have gone since it last was. Narrows *backends. */
 kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends);
+
+/* Sets the job's traits, and refuses a destination that is read-only. */
+kvf_status xfer_survey(kvf_xfer *xfer, const struct backend *backend);
 
 /* Under the worker's lock, for a request that has succeeded. */
 void xfer_learn_pace(const kvf_xfer *xfer);

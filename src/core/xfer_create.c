@@ -50,6 +50,7 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, si
     memset(xfer, 0, sizeof *xfer);
     atomic_init(&xfer->state, STATE_OF(KVF_ERR_NOT_POSTED));
     pthread_mutex_init(&xfer->lock, NULL);
+    list_init(&xfer->submission.node);
     agent_hold(agent);
     relay_peer_hold(&peer->shared);
     xfer->agent = agent;
@@ -61,36 +62,6 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, si
     return KVF_OK;
 }
 
-static kvf_status check_writable(const kvf_xfer *xfer, const struct backend *backend)
-{
-    const struct plan *plan = &xfer->job.plan;
-    enum side side = xfer->job.op == KVF_READ ? LOCAL : REMOTE;
-    if (!atomic_load(&(side == LOCAL ? xfer->agent->self : xfer->peer)->had_read_only_region))
-        return KVF_OK;
-
-    struct region_map *map = xfer_regions(xfer, side);
-    const struct region *region = NULL;
-    kvf_status status = KVF_OK;
-    pthread_rwlock_rdlock(&map->lock);
-    for (const struct segment *segment = plan->segments;
-         !status && segment < plan->segments + plan->count; segment++) {
-        struct place at = {plan->type[side], segment->device[side], segment->address[side]};
-        for (uint64_t end = at.address + segment->length; at.address < end;
-             at.address = region->end) {
-            if (!region_holds(region, at.device, at.address))
-                region = region_map_at(map, at,
-                                       (struct region_filter){1U << backend->index, UINT64_MAX});
-            if (!region || region->read_only)
-                break;
-        }
-        if (region && region->read_only)
-            status = KVF_FAIL(KVF_ERR_INVALID, "the %s destination at 0x%" PRIx64 " is read-only",
-                              side == LOCAL ? "local" : "remote", at.address);
-    }
-    pthread_rwlock_unlock(&map->lock);
-    return status;
-}
-
 static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t backends,
                             kvf_xfer **xfer_out)
 {
@@ -99,14 +70,16 @@ static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t bac
     if (!status)
         status = peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &backend);
     if (!status)
-        status = check_writable(xfer, backend);
+        status = xfer_survey(xfer, backend);
     if (status) {
         agent_result(xfer->agent, status);
         xfer_free(xfer);
         return status;
     }
+    unsigned first = xfer->job.traits & JOB_FOREIGN ? backend->worker_count : 0;
     xfer->lane =
-        &xfer->peer->lanes[backend->index][backend_pick_worker(backend, xfer->job.plan.count)];
+        &xfer->peer
+             ->lanes[backend->index][first + backend_pick_worker(backend, xfer->job.plan.count)];
     *xfer_out = xfer;
     return KVF_OK;
 }
@@ -170,11 +143,14 @@ static kvf_status check_side(kvf_xfer *xfer, enum side side, const struct kvf_de
 kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends)
 {
     kvf_status status = KVF_OK;
+    bool changed = false;
     for (enum side side = LOCAL; !status && side < SIDES; side++) {
-        if (atomic_load(&xfer_regions(xfer, side)->removals) != xfer->removals[side])
-            status = check_side(xfer, side, NULL, xfer->job.plan.count, backends);
+        if (atomic_load(&xfer_regions(xfer, side)->removals) == xfer->removals[side])
+            continue;
+        changed = true;
+        status = check_side(xfer, side, NULL, xfer->job.plan.count, backends);
     }
-    return status;
+    return !status && changed && xfer->lane ? xfer_survey(xfer, xfer->lane->backend) : status;
 }
 
 static kvf_status bad_index(const char *side, size_t position, int64_t index, const kvf_list *list)

@@ -41,7 +41,7 @@ static void finish(struct job *job)
     struct inbox *inbox = &xfer->agent->shared.inbox;
     atomic_uint *state = &xfer->state;
     xfer->end_ns = clock_ns();
-    if (job->status == KVF_OK && xfer->was_connected)
+    if (job->status == KVF_OK && xfer->is_typical)
         xfer_learn_pace(xfer);
     count_when_complete(xfer);
     /* The owner may free the request from here on. */
@@ -50,11 +50,36 @@ static void finish(struct job *job)
     inbox_raise_event(inbox);
 }
 
+static void leave_gate(kvf_xfer *xfer)
+{
+    list_remove(&xfer->submission.node);
+    gate_remove(&xfer->gate);
+}
+
+/* KVF_IN_PROGRESS leaves the request among the worker's gated ones. */
+static kvf_status pass_gate(kvf_xfer *xfer)
+{
+    struct worker *worker = xfer->lane->worker;
+    bool doomed = xfer->lane->retired || atomic_load(&worker->closed);
+    kvf_status status = doomed ? KVF_OK : gate_test(&xfer->gate);
+    if (status != KVF_IN_PROGRESS)
+        leave_gate(xfer);
+    else if (!list_is_linked(&xfer->submission.node))
+        list_append(&worker->gated, &xfer->submission.node);
+    return status;
+}
+
 static void start(struct submission *submission)
 {
     kvf_xfer *xfer = CONTAINER_OF(submission, kvf_xfer, submission);
-    xfer->was_connected = xfer->lane->link && link_is_ready(xfer->lane->link);
-    kvf_status status = lane_connect(xfer->lane);
+    bool gated = xfer->gate.event;
+    kvf_status status = gated ? pass_gate(xfer) : KVF_OK;
+    if (status == KVF_IN_PROGRESS)
+        return;
+    xfer->is_typical =
+        !gated && !job_uses_gpu(&xfer->job) && xfer->lane->link && link_is_ready(xfer->lane->link);
+    if (!status)
+        status = lane_connect(xfer->lane);
     if (status)
         job_refuse(&xfer->job, status);
     else
@@ -111,11 +136,9 @@ kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t
     return copy ? KVF_OK : FAIL_NO_MEMORY("a notification");
 }
 
-kvf_status kvf_xfer_post(kvf_xfer *xfer)
+/* Unlocks the request. */
+static kvf_status post_locked(kvf_xfer *xfer)
 {
-    kvf_status status = lock_idle(xfer);
-    if (status)
-        return status;
     struct job *job = &xfer->job;
     struct lane *lane = xfer->lane;
     xfer->start_ns = clock_ns();
@@ -125,10 +148,11 @@ kvf_status kvf_xfer_post(kvf_xfer *xfer)
     atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));
 
     uint32_t backends = 1U << lane->backend->index;
-    status = peer_check_present(xfer->peer);
+    kvf_status status = peer_check_present(xfer->peer);
     if (!status)
         status = xfer_recheck(xfer, &backends);
     if (status) {
+        gate_remove(&xfer->gate);
         job_refuse(job, status);
     } else {
         xfer->submission.take = start;
@@ -139,6 +163,37 @@ kvf_status kvf_xfer_post(kvf_xfer *xfer)
     count_when_complete(xfer);
     pthread_mutex_unlock(&xfer->lock);
     return report(xfer);
+}
+
+kvf_status kvf_xfer_post(kvf_xfer *xfer)
+{
+    kvf_status status = lock_idle(xfer);
+    return status ? status : post_locked(xfer);
+}
+
+static kvf_status post_gated(kvf_xfer *xfer, void *handle, bool is_stream)
+{
+    kvf_status status = lock_idle(xfer);
+    if (status)
+        return status;
+    status = agent_check_open(xfer->agent);
+    if (!status)
+        status = is_stream ? gate_behind_stream(&xfer->gate, handle, xfer->gpu_context)
+                           : gate_behind_event(&xfer->gate, handle, xfer->gpu_context);
+    if (!status)
+        return post_locked(xfer);
+    pthread_mutex_unlock(&xfer->lock);
+    return agent_result(xfer->agent, status);
+}
+
+kvf_status kvf_xfer_post_after_stream(kvf_xfer *xfer, void *stream)
+{
+    return post_gated(xfer, stream, true);
+}
+
+kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *event)
+{
+    return post_gated(xfer, event, false);
 }
 
 static bool help(kvf_xfer *xfer)
@@ -204,8 +259,13 @@ kvf_status kvf_xfer_cancel(kvf_xfer *xfer)
 
     pthread_mutex_lock(&xfer->lock);
     worker_lock(xfer->lane->worker);
-    if (xfer_status(xfer) == KVF_IN_PROGRESS)
+    if (list_is_linked(&xfer->submission.node)) {
+        leave_gate(xfer);
+        job_refuse(&xfer->job,
+                   KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled before it started"));
+    } else if (xfer_status(xfer) == KVF_IN_PROGRESS) {
         job_fail(&xfer->job, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
+    }
     worker_unlock(xfer->lane->worker);
     await_end(xfer, deadline_after_ms(DRAIN_PATIENCE_MS));
     bool draining = xfer_status(xfer) == KVF_IN_PROGRESS;

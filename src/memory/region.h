@@ -19,6 +19,10 @@ struct place {
     uint64_t address;
 };
 
+/* Regions of one agent that have the same home can share a frame. CUDA contexts count from 1. */
+#define HOME_HOST 0
+#define HOME_FOREIGN 0xFFFF /* a GPU that only the backend's hardware can reach */
+
 struct region {
     struct place start;
     uint64_t end;
@@ -26,6 +30,9 @@ struct region {
     uint64_t serial;   /* the order of registration at the owner */
     uint32_t backends; /* bit N: the local agent's backend N may use it */
     bool read_only;
+    uint16_t home;
+    struct gpu *gpu;            /* of our own CUDA memory */
+    struct CUctx_st *pinned_by; /* of our own host memory, where kernels can reach it */
     uint64_t registrations;
     uint64_t listed_in; /* the latest load of a peer's metadata that had it */
     atomic_uint hardware_users;

@@ -37,7 +37,7 @@ void blob_write_head(struct writer *writer, const struct blob *blob)
 void blob_write_region(struct writer *writer, const struct blob_region *region)
 {
     write_u32(writer, region->start.type);
-    write_u32(writer, region->read_only ? REGION_READ_ONLY : 0);
+    write_u32(writer, (region->read_only ? REGION_READ_ONLY : 0) | (uint32_t)region->home << 16);
     write_u64(writer, region->start.device);
     write_u64(writer, region->start.address);
     write_u64(writer, region->end);
@@ -67,7 +67,9 @@ bool blob_read_region(struct reader *reader, struct blob_region *region)
 {
     uint32_t type = read_u32(reader);
     region->start.type = (kvf_mem_type)type;
-    region->read_only = read_u32(reader) & REGION_READ_ONLY;
+    uint32_t flags = read_u32(reader);
+    region->read_only = flags & REGION_READ_ONLY;
+    region->home = (uint16_t)(flags >> 16);
     region->start.device = read_u64(reader);
     region->start.address = read_u64(reader);
     region->end = read_u64(reader);

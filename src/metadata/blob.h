@@ -35,6 +35,7 @@ struct blob_region {
     uint64_t end, key, serial;
     uint32_t backends; /* bit N: the blob's backend N */
     bool read_only;
+    uint16_t home;
     struct kvf_bytes hardware_keys[MOST_BACKENDS];
 };
 

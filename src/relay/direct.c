@@ -76,7 +76,7 @@ static kvf_status post_batch(kvf_link *link, struct job *job)
         CONTAINER_OF(link->out.direct->unused.next, struct pooled_batch, operation.node);
     struct kvf_direct_batch *batch = &pooled->operation.batch;
     struct walk walk = {
-        .job = job, .at = job->direct, .shortest = link->direct_threshold, .longest = UINT64_MAX};
+        .job = job, .at = job->direct, .shortest = job->direct_threshold, .longest = UINT64_MAX};
     struct region *regions[SIDES] = {NULL, NULL};
     fill_batch(pooled, job, &walk, regions);
     if (walk.status || !regions[LOCAL])
@@ -102,9 +102,7 @@ bool direct_post_next(kvf_link *link)
     if (list_is_empty(&out->direct_jobs) || list_is_empty(&out->direct->unused))
         return false;
     struct job *job = CONTAINER_OF(out->direct_jobs.next, struct job, direct_node);
-    /* Hardware knows no epochs, so a put waits until the target drops abandoned frames. */
-    if (job->op == KVF_WRITE &&
-        atomic_load(&out->peer->fenced_epoch) < atomic_load(&out->peer->epoch))
+    if (job_awaits_fence(job))
         return false;
 
     struct region_map *local = &link->relay->agent->regions;

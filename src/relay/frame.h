@@ -1,8 +1,8 @@
 /* The relay's wire format. Every field is little-endian.
  *
  * A frame is one or more messages, each a header and a body. READ has its table as body, and ACK,
- * REJECT, WELCOME, FENCE and FENCED have none, so others may follow these. The other kinds take
- * the rest of the frame. */
+ * REJECT, WELCOME, FENCE, FENCED, LEASE, RETURNED and RECALL have none, so others may follow these.
+ * The other kinds take the rest of the frame. */
 #ifndef KVF_RELAY_FRAME_H
 #define KVF_RELAY_FRAME_H
 
@@ -17,12 +17,14 @@
 
 enum message_kind {
     /* From the initiator. */
-    MESSAGE_HELLO = 1, /* code: version, count: payload size, tag: its instance, value: the
-                          target's instance, epoch; body: its name */
-    MESSAGE_WRITE = 2, /* count: entries, tag, epoch, value: bytes; body: table, then payload */
-    MESSAGE_READ = 3,  /* as WRITE, without the payload */
-    MESSAGE_NOTE = 4,  /* tag: offset, value: whole length; body: that part of a notification */
-    MESSAGE_FENCE = 5, /* epoch */
+    MESSAGE_HELLO = 1,    /* code: version, count: payload size, tag: its instance, value: the
+                             target's instance, epoch; body: its name */
+    MESSAGE_WRITE = 2,    /* count: entries, tag, epoch, value: bytes; body: table, then payload */
+    MESSAGE_READ = 3,     /* as WRITE, without the payload */
+    MESSAGE_NOTE = 4,     /* tag: offset, value: whole length; body: that part of a notification */
+    MESSAGE_FENCE = 5,    /* epoch */
+    MESSAGE_LEASE = 6,    /* tag: a region's key, value: an address in it */
+    MESSAGE_RETURNED = 7, /* tag: the key of a region that is no longer mapped */
 
     /* From the target. */
     MESSAGE_WELCOME = 64, /* code: version, count: payload size */
@@ -31,6 +33,8 @@ enum message_kind {
     MESSAGE_REJECT = 67,  /* tag, code: enum rejection, value: the key at fault, or our epoch */
     MESSAGE_FENCED = 68,  /* epoch */
     MESSAGE_GOODBYE = 69, /* code: minus the status; body: the reason */
+    MESSAGE_GRANT = 70,   /* code: enum share_kind or 0; body: start, length, handle, or why not */
+    MESSAGE_RECALL = 71,  /* tag: the key of a region to unmap */
 };
 
 enum {

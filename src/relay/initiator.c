@@ -1,5 +1,5 @@
 /* The initiator's side of a link: the greeting, fences, and what to send next. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 
 static bool send_hello(kvf_link *link)
 {
@@ -65,6 +65,8 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
         link->advanced = true;
         out->fence_out = false;
         raise_to(&out->peer->fenced_epoch, out->announced_epoch);
+    } else if (header->kind == MESSAGE_GRANT || header->kind == MESSAGE_RECALL) {
+        loans_receive(link, header, body);
     } else {
         packed_receive(link, header, body);
     }
@@ -97,7 +99,7 @@ static bool send_fence(kvf_link *link)
 static bool has_work(const kvf_link *link)
 {
     const struct initiator *out = &link->out;
-    if (!list_is_empty(&out->jobs) || !list_is_empty(&out->notes))
+    if (!list_is_empty(&out->jobs) || !list_is_empty(&out->notes) || loans_are_recalled(link))
         return true;
     return out->welcomed && (out->fence_out || wants_fence(link));
 }
@@ -122,6 +124,8 @@ bool initiator_progress(kvf_link *link)
     worked |= send_fence(link);
     worked |= notes_progress(link);
     worked |= direct_post_next(link);
+    worked |= loans_progress(link);
+    worked |= copies_progress(link);
     worked |= packed_progress(link);
     return worked;
 }

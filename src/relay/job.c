@@ -1,5 +1,5 @@
 /* A job's way from start to finish, whichever of frames and hardware carry it. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -16,6 +16,7 @@ static void reset(struct job *job, kvf_link *link)
     job->packed = (struct cursor){0};
     job->direct = (struct cursor){0};
     job->needs_flush = false;
+    job->direct_threshold = UINT64_MAX;
     list_init(&job->node);
     list_init(&job->packed_node);
     list_init(&job->direct_node);
@@ -47,14 +48,73 @@ void job_queue_frames(struct job *job)
                     &job->packed_node);
 }
 
+void job_add_reason(struct job *job, const char *what, const char *why)
+{
+    size_t used = strlen(job->reason);
+    snprintf(job->reason + used, sizeof job->reason - used, "; %s: %s", what, why);
+}
+
+bool job_awaits_fence(const struct job *job)
+{
+    const struct relay_peer *peer = job->link->out.peer;
+    return job->op == KVF_WRITE && atomic_load(&peer->fenced_epoch) < atomic_load(&peer->epoch);
+}
+
+/* On one host. NULL where a GPU can copy it through a mapping of the peer's memory. */
+static const char *why_no_cuda_ipc(const struct job *job)
+{
+    if (job->link->relay->cuda_ipc_veto)
+        return job->link->relay->cuda_ipc_veto;
+    if (job->plan.type[REMOTE] != KVF_MEM_VRAM)
+        return "the peer's side is host memory";
+    return job->traits & JOB_PAGEABLE ? "the local memory is not pinned" : NULL;
+}
+
+static uint64_t direct_threshold_for(const struct job *job)
+{
+    const kvf_link *link = job->link;
+    bool between_gpus =
+        job->plan.type[LOCAL] == KVF_MEM_VRAM && job->plan.type[REMOTE] == KVF_MEM_VRAM;
+    if (link->direct_threshold == UINT64_MAX || (job->traits & JOB_UNKEYED) ||
+        (link->direct_gpu_only && !between_gpus))
+        return UINT64_MAX;
+    return job->traits & JOB_FOREIGN ? 1 : link->direct_threshold;
+}
+
+/* Returns whether a GPU copies all of it. */
+static bool route_gpu_job(struct job *job)
+{
+    const kvf_link *link = job->link;
+    if (!link->port)
+        return true;
+    const char *why_not = link->port->descriptors ? why_no_cuda_ipc(job) : NULL;
+    if (why_not)
+        job_add_reason(job, "no CUDA IPC", why_not);
+    else if (link->direct_threshold != UINT64_MAX && job->direct_threshold == UINT64_MAX)
+        job_add_reason(job, "staged", "the hardware cannot reach this memory");
+    return link->port->descriptors && !why_not;
+}
+
 void job_divide(struct job *job)
 {
     kvf_link *link = job->link;
     job->route = link->port ? link->port->route : KVF_ROUTE_SELF;
     memcpy(job->reason, link->out.reason, sizeof job->reason);
-    if (job->plan.count && job->plan.shortest < link->direct_threshold)
+    job->direct_threshold = direct_threshold_for(job);
+    if ((job->traits & JOB_FOREIGN) && job->direct_threshold != 1) {
+        job_fail(job,
+                 KVF_FAIL(KVF_ERR_UNSUPPORTED,
+                          "GPU memory that is not CUDA's needs a lane that can put and get it (%s)",
+                          job->reason));
+        return;
+    }
+    if (job->plan.count && job_uses_gpu(job) && route_gpu_job(job)) {
+        list_append(&link->out.copy_jobs, &job->direct_node);
+        return;
+    }
+    if (job->plan.count && job->plan.shortest < job->direct_threshold)
         job_queue_frames(job);
-    if (job->plan.count && job->plan.longest >= link->direct_threshold)
+    if (job->plan.count && job->plan.longest >= job->direct_threshold)
         list_append(&link->out.direct_jobs, &job->direct_node);
     job_settle(job);
 }
@@ -62,7 +122,7 @@ void job_divide(struct job *job)
 void job_finish(struct job *job)
 {
     if (job->direct_bytes)
-        job->route = KVF_ROUTE_DIRECT;
+        job->route = job->route == KVF_ROUTE_SHARED_MEMORY ? KVF_ROUTE_CUDA_IPC : KVF_ROUTE_DIRECT;
     list_remove(&job->node);
     job->link = NULL;
     job->finish(job);
@@ -75,6 +135,12 @@ void job_settle(struct job *job)
     if (job->batches_out || job->frames_out || list_is_linked(&job->packed_node) ||
         list_is_linked(&job->direct_node))
         return;
+    if (job->op == KVF_READ && job->direct_bytes && job->route == KVF_ROUTE_RELAY &&
+        job_uses_gpu(job)) {
+        kvf_status status = gpus_flush_rdma(&job->link->relay->agent->gpus);
+        if (status)
+            job_note_failure(job, status);
+    }
     if (job->status || !job->note.length)
         job_finish(job);
     else
@@ -137,6 +203,8 @@ struct region *job_find_region(const struct job *job, enum side side, uint64_t d
     struct region *region =
         region_map_at(map, (struct place){job->plan.type[side], device, address},
                       (struct region_filter){1U << relay->backend_index, job->last_stamp[side]});
+    if (region && region->home == HOME_FOREIGN && !(job->traits & JOB_FOREIGN))
+        region = NULL;
     bool is_destination = (side == LOCAL) == (job->op == KVF_READ);
     if (!region || (region->read_only && is_destination))
         *status_out = KVF_FAIL(region ? KVF_ERR_INVALID : KVF_ERR_NOT_FOUND,
@@ -144,4 +212,40 @@ struct region *job_find_region(const struct job *job, enum side side, uint64_t d
                                side == LOCAL ? "local" : "the peer's", address, device,
                                region ? "is read-only" : "has been deregistered");
     return *status_out ? NULL : region;
+}
+
+kvf_status job_scatter(struct job *job, enum side side, struct cursor start, const char *payload,
+                       uint64_t bytes)
+{
+    kvf_link *link = job->link;
+    struct region_map *regions = &link->relay->agent->regions;
+    struct span *spans = link->relay->spans;
+    struct walk walk = {.job = job, .at = start, .longest = job->direct_threshold - 1};
+    const bool on_gpu = job->plan.type[side] == KVF_MEM_VRAM;
+
+    pthread_rwlock_rdlock(&regions->lock);
+    while (bytes && !walk.status) {
+        uint64_t taken = 0;
+        size_t count = 0;
+        const struct region *first = NULL;
+        for (uint64_t length;
+             (length = walk_peek(&walk, bytes - taken, side == LOCAL, side == REMOTE));) {
+            first = first ? first : walk.region[side];
+            if (count == MOST_ENTRIES || (on_gpu && walk.region[side]->gpu != first->gpu))
+                break;
+            spans[count++] = (struct span){(char *)(uintptr_t)walk.address[side], length};
+            taken += length;
+            walk_advance(&walk, length);
+            if (taken == bytes)
+                break;
+        }
+        if (!on_gpu)
+            scatter(payload, spans, count, job->plan.bytes > BULK_BYTES);
+        else if (first && !walk.status && !stage_in(link, first->gpu, job, payload, count, NULL))
+            walk.status = KVF_IN_PROGRESS;
+        payload += taken;
+        bytes -= taken;
+    }
+    pthread_rwlock_unlock(&regions->lock);
+    return walk.status;
 }

@@ -1,5 +1,5 @@
 /* A link's life: opening, falling back to another carrier, stalling, breaking and closing. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 
 #include "sys/clock.h"
 
@@ -18,6 +18,8 @@ static kvf_link *link_new(struct relay *relay, bool inbound)
     link->advanced = true;
     link->direct_threshold = UINT64_MAX;
     list_init(&link->active_node);
+    for (size_t i = 0; i < QUEUES; i++)
+        list_init(&link->batches[i]);
     list_append(&relay->links, &link->node);
     relay->tick_wanted = true;
     return link;
@@ -75,8 +77,8 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
         return FAIL_NO_MEMORY("a connection");
 
     struct initiator *out = &link->out;
-    struct list *lists[] = {&out->jobs,      &out->notes,       &out->short_jobs,
-                            &out->bulk_jobs, &out->direct_jobs, &out->direct_done};
+    struct list *lists[] = {&out->jobs,        &out->notes,       &out->short_jobs, &out->bulk_jobs,
+                            &out->direct_jobs, &out->direct_done, &out->copy_jobs};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     for (unsigned i = 0; i < KVF_MAX_WINDOW; i++)
@@ -103,7 +105,9 @@ kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
     kvf_link *link = link_new(port->relay, true);
     if (!link)
         return FAIL_NO_MEMORY("a connection");
-    list_init(&link->in.waiting_reads);
+    list_init(&link->in.waiting);
+    for (size_t i = 0; i < LEASE_STATES; i++)
+        list_init(&link->in.leases[i]);
     link->port = port;
     link->channel = channel;
     port->link_count++;
@@ -132,6 +136,7 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
     const struct kvf_carrier_ops *carrier = &link->port->carrier;
     bool direct = traits->direct_threshold && carrier->direct_post && carrier->direct_flush;
     link->direct_threshold = direct ? traits->direct_threshold : UINT64_MAX;
+    link->direct_gpu_only = traits->direct_gpu_only;
     link->state = LINK_GREETING;
     if (!link->inbound) {
         size_t used = strlen(link->out.reason);
@@ -143,6 +148,7 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
 
 void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
 {
+    link->other_side_is_gone |= status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED;
     if (link->state == LINK_BROKEN)
         return;
     va_list arguments;
@@ -225,8 +231,8 @@ static bool fall_back(kvf_link *link)
 static bool close_outbound(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    if (!out->closing) {
-        out->closing = true;
+    if (!link->closing) {
+        link->closing = true;
         stop_taking_work(link);
         if (link->failure != KVF_ERR_CLOSED) {
             atomic_store(&out->peer->broken, true);
@@ -234,8 +240,12 @@ static bool close_outbound(kvf_link *link)
         }
         link_fail_jobs(link, link->failure, link->error);
         notes_drop(link);
-        disconnect(link, link->failure == KVF_ERR_STALLED || out->batches_out);
     }
+    staging_progress(link);
+    if (link_has_batches(link))
+        return false;
+    loans_close(link); /* first, since the target takes the connection's end as proof of it */
+    disconnect(link, link->failure == KVF_ERR_STALLED || out->batches_out);
     direct_reap(link);
     if (out->batches_out)
         return false;
@@ -244,16 +254,26 @@ static bool close_outbound(kvf_link *link)
     return true;
 }
 
+/* Likewise. It also stays while the initiator may have our memory mapped. */
+static bool close_inbound(kvf_link *link)
+{
+    if (!link->closing)
+        target_say_goodbye(link);
+    link->closing = true;
+    staging_progress(link);
+    if (link_has_batches(link) || (leases_exist(link) && !link->other_side_is_gone))
+        return false;
+    target_close(link);
+    disconnect(link, false);
+    return true;
+}
+
 static bool close_broken(kvf_link *link)
 {
-    if (link->inbound) {
-        target_close(link);
-        disconnect(link, false);
-    } else if (fall_back(link)) {
+    if (!link->inbound && fall_back(link))
         return true;
-    } else if (!close_outbound(link)) {
+    if (!(link->inbound ? close_inbound(link) : close_outbound(link)))
         return false;
-    }
     if (link->port)
         link->port->link_count--;
     link_free(link);
@@ -264,10 +284,12 @@ bool link_progress(kvf_link *link)
 {
     if (link->state == LINK_BROKEN)
         return close_broken(link);
-    bool worked = link->inbound ? target_progress(link) : initiator_progress(link);
+    bool worked = link_has_batches(link) && staging_progress(link);
+    if (link->state != LINK_BROKEN)
+        worked |= link->inbound ? target_progress(link) : initiator_progress(link);
     if (link->state == LINK_BROKEN)
         return true;
-    if (link->inbound ? target_is_idle(link) : initiator_is_idle(link))
+    if (!link_has_batches(link) && (link->inbound ? target_is_idle(link) : initiator_is_idle(link)))
         list_remove(&link->active_node);
     return worked;
 }
@@ -315,7 +337,7 @@ bool relay_is_lingering(const struct relay *relay)
 {
     LIST_FOR_EACH (node, &relay->links) {
         const kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (!link->inbound && link->out.retired)
+        if (link->inbound ? leases_exist(link) : link->out.retired)
             return true;
     }
     return false;

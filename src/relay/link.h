@@ -31,7 +31,7 @@ struct initiator {
     struct relay_peer *peer;
     kvf_link **slot;
     struct way fallback;
-    bool welcomed, fell_back, retired, closing;
+    bool welcomed, fell_back, retired;
     bool notes_unconfirmed;
     char reason[ROUTE_REASON_BYTES];
 
@@ -50,6 +50,16 @@ struct initiator {
     struct direct_pool *direct; /* NULL without such hardware */
     struct list direct_jobs, direct_done;
     unsigned batches_out;
+
+    struct list copy_jobs; /* for a GPU to copy */
+    struct loans *loans;   /* NULL until it first asks for GPU memory */
+};
+
+enum lease_state {
+    LEASE_HELD,
+    LEASE_WANTED, /* back; RECALL is still to be sent */
+    LEASE_RECALLED,
+    LEASE_STATES
 };
 
 struct target {
@@ -60,8 +70,12 @@ struct target {
     unsigned reply_count;
     uint64_t replies_due_ns;
 
-    struct list waiting_reads;
-    unsigned waiting_read_count;
+    struct list waiting; /* READs and WRITEs that found no room */
+    unsigned waiting_count;
+    struct header held_fence; /* of kind 0, or the answer that waits for staged writes to land */
+
+    struct header wished_lease; /* of kind 0 once it has been answered */
+    struct list leases[LEASE_STATES];
 
     struct letter *letter; /* partly received */
     size_t letter_filled;
@@ -77,6 +91,12 @@ struct kvf_link {
     bool reader_is_distant;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
 
+    bool direct_gpu_only;
+
+    struct list batches[QUEUES]; /* on GPUs */
+    unsigned batch_counts[QUEUES];
+
+    bool closing, other_side_is_gone;
     bool advanced; /* since the last tick */
     uint64_t stalled_ns;
     kvf_status failure;
@@ -95,6 +115,12 @@ void link_malformed(kvf_link *link, const char *what);
 /* Returns false when the channel is full. */
 bool link_send_message(kvf_link *link, const struct header *header, const void *body,
                        size_t body_length);
+
+static inline bool link_has_batches(const kvf_link *link)
+{
+    return link->batch_counts[QUEUE_STAGE_IN] || link->batch_counts[QUEUE_STAGE_OUT] ||
+           link->batch_counts[QUEUE_COPY];
+}
 
 static inline char *link_frame_begin(kvf_link *link, size_t capacity, bool ordered)
 {
@@ -119,6 +145,8 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
 bool target_progress(kvf_link *link);
 bool target_is_idle(const kvf_link *link);
 void target_receive(kvf_link *link, const struct header *header, struct reader *body);
+void target_staged_write_ended(kvf_link *link, struct header ack);
+void target_say_goodbye(kvf_link *link);
 void target_close(kvf_link *link);
 
 /* job.c */
@@ -127,6 +155,12 @@ void job_queue_frames(struct job *job); /* may be repeated */
 void job_settle(struct job *job);       /* after any change; the job may be gone afterwards */
 void job_finish(struct job *job);
 void job_note_failure(struct job *job, kvf_status status); /* only the first counts */
+void job_add_reason(struct job *job, const char *what, const char *why);
+/* Hardware knows no epochs, so its writes wait until the target drops abandoned frames. */
+bool job_awaits_fence(const struct job *job);
+/* Copies a payload to one side of the plan, from `start` on. KVF_IN_PROGRESS: a GPU has no room. */
+kvf_status job_scatter(struct job *job, enum side side, struct cursor start, const char *payload,
+                       uint64_t bytes);
 void link_fail_jobs(kvf_link *link, kvf_status status, const char *reason);
 /* The caller holds the map's read lock. NULL, with the error set, when the job cannot use it. */
 struct region *job_find_region(const struct job *job, enum side side, uint64_t device,

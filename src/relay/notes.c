@@ -77,9 +77,13 @@ kvf_status notes_receive(kvf_link *link, const struct header *header, struct rea
         return KVF_FAIL(KVF_ERR_MISMATCH, "the parts of a notification do not fit together");
     memcpy(in->letter->message + in->letter_filled, read_raw(body, part), part);
     in->letter_filled += part;
-    if (in->letter_filled == in->letter->notification.length) {
-        inbox_put(inbox, in->letter);
-        in->letter = NULL;
-    }
+    if (in->letter_filled < in->letter->notification.length)
+        return KVF_OK;
+    kvf_status status =
+        link->direct_threshold == UINT64_MAX ? KVF_OK : gpus_flush_rdma(&link->relay->agent->gpus);
+    if (status)
+        return status;
+    inbox_put(inbox, in->letter);
+    in->letter = NULL;
     return KVF_OK;
 }

@@ -1,11 +1,11 @@
 /* The initiator's data frames: packing blocks into them, and taking the target's answers. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 
 #include <stdlib.h>
 
 static struct walk walk_packed(const struct job *job, struct cursor from)
 {
-    return (struct walk){.job = job, .at = from, .longest = job->link->direct_threshold - 1};
+    return (struct walk){.job = job, .at = from, .longest = job->direct_threshold - 1};
 }
 
 static uint64_t start_flight(kvf_link *link, struct job *job, uint64_t bytes)
@@ -28,13 +28,15 @@ static uint64_t payload_for(const kvf_link *link, const struct job *job)
     return bytes;
 }
 
-/* Fills the table, and for a WRITE the relay's spans. Returns how many spans there are. */
+/* Fills the table, and for a WRITE the relay's spans. Returns how many spans there are. On each
+ * side, a frame keeps to one home. */
 static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing, char *table,
                                  struct header *header)
 {
     struct span *spans = link->relay->spans;
     const size_t most_entries = entries_for(link->payload_bytes);
     const struct region *current = NULL;
+    const struct gpu *gpu = NULL;
     const uint64_t most_bytes = payload_for(link, walk->job);
     uint64_t room = most_bytes;
     size_t entries = 0;
@@ -43,7 +45,12 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
         uint64_t length = walk_peek(walk, room, writing, true);
         if (!length)
             break;
+        if (writing && pieces && walk->region[LOCAL]->gpu != gpu)
+            break;
+        gpu = writing ? walk->region[LOCAL]->gpu : NULL;
         if (!current || walk->region[REMOTE] != current) {
+            if (current && current->home != walk->region[REMOTE]->home)
+                break;
             current = walk->region[REMOTE];
             entry_store(table, entries++, current->key, 0);
         }
@@ -58,25 +65,53 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
     return pieces;
 }
 
+static struct header begin_message(const kvf_link *link, const struct job *job)
+{
+    return (struct header){.kind = job->op == KVF_WRITE ? MESSAGE_WRITE : MESSAGE_READ,
+                           .epoch = atomic_load(&link->out.peer->epoch)};
+}
+
+/* Returns false where there is nothing to send. */
+static bool end_message(kvf_link *link, struct job *job, const struct walk *walk,
+                        struct header *header, char *message)
+{
+    if (walk->at.index == job->plan.count)
+        list_remove(&job->packed_node);
+    else if (link->window >= 2 * MESSAGES_PER_FRAME)
+        header->flags |= FLAG_MORE;
+    if (walk->status || !header->value)
+        return false;
+    if (job->plan.bytes > BULK_BYTES)
+        header->flags |= FLAG_BYPASS_CACHE;
+    header->tag = start_flight(link, job, header->value);
+    job->packed = walk->at;
+    header_store(message, header);
+    return true;
+}
+
+/* Returns where the payload starts. */
+static size_t pad_table(char *message, size_t entries)
+{
+    size_t table_end = HEADER_BYTES + entries * ENTRY_BYTES;
+    memset(message + table_end, 0, payload_offset(entries) - table_end);
+    return payload_offset(entries);
+}
+
 /* Encodes the job's next WRITE or READ. Returns its length: zero when nothing is left. */
 static size_t encode_message(kvf_link *link, struct job *job, char *message, kvf_status *status_out)
 {
     struct region_map *local = &link->relay->agent->regions;
     struct region_map *remote = link->out.peer->regions;
-    bool writing = job->op == KVF_WRITE;
-    struct header header = {.kind = writing ? MESSAGE_WRITE : MESSAGE_READ,
-                            .epoch = atomic_load(&link->out.peer->epoch)};
+    struct header header = begin_message(link, job);
     struct walk walk = walk_packed(job, job->packed);
     size_t length;
 
-    if (writing) {
+    if (job->op == KVF_WRITE) {
         pthread_rwlock_rdlock(&local->lock);
         pthread_rwlock_rdlock(&remote->lock);
         size_t pieces = list_pieces(link, &walk, true, message + HEADER_BYTES, &header);
         pthread_rwlock_unlock(&remote->lock);
-        size_t table_end = HEADER_BYTES + header.count * ENTRY_BYTES;
-        length = payload_offset(header.count);
-        memset(message + table_end, 0, length - table_end);
+        length = pad_table(message, header.count);
         link_gather(link, message + length, pieces, header.value);
         pthread_rwlock_unlock(&local->lock);
         length += header.value;
@@ -86,24 +121,47 @@ static size_t encode_message(kvf_link *link, struct job *job, char *message, kvf
         pthread_rwlock_unlock(&remote->lock);
         length = HEADER_BYTES + header.count * ENTRY_BYTES;
     }
-
     *status_out = walk.status;
-    if (walk.at.index == job->plan.count)
+    return end_message(link, job, &walk, &header, message) ? length : 0;
+}
+
+/* A WRITE from GPU memory, whose frame leaves once the GPU has gathered it. */
+static bool stage_write(kvf_link *link, struct job *job)
+{
+    struct region_map *local = &link->relay->agent->regions;
+    struct region_map *remote = link->out.peer->regions;
+    struct header header = begin_message(link, job);
+    struct walk walk = walk_packed(job, job->packed);
+    struct gpu_batch *batch = NULL;
+    size_t pieces = 0;
+
+    pthread_rwlock_rdlock(&local->lock);
+    pthread_rwlock_rdlock(&remote->lock);
+    bool any = walk_peek(&walk, 1, true, true);
+    if (any)
+        batch = stage_take(link, walk.region[LOCAL]->gpu, QUEUE_STAGE_OUT, true);
+    if (batch)
+        pieces = list_pieces(link, &walk, true, batch->frame + HEADER_BYTES, &header);
+    pthread_rwlock_unlock(&remote->lock);
+    if (!any)
         list_remove(&job->packed_node);
-    else if (link->window >= 2 * MESSAGES_PER_FRAME)
-        header.flags |= FLAG_MORE;
-    if (walk.status || !header.value)
-        return 0;
-    if (job->plan.bytes > BULK_BYTES)
-        header.flags |= FLAG_BYPASS_CACHE;
-    header.tag = start_flight(link, job, header.value);
-    job->packed = walk.at;
-    header_store(message, &header);
-    return length;
+    else if (batch && end_message(link, job, &walk, &header, batch->frame))
+        stage_out(link, batch, job, pad_table(batch->frame, header.count), pieces);
+    else if (batch)
+        gpu_batch_give_back(batch);
+    pthread_rwlock_unlock(&local->lock);
+
+    if (walk.status)
+        job_fail(job, walk.status);
+    else
+        job_settle(job);
+    return batch || !any;
 }
 
 static bool send_frame(kvf_link *link, struct job *job)
 {
+    if (job->op == KVF_WRITE && job->plan.type[LOCAL] == KVF_MEM_VRAM)
+        return stage_write(link, job);
     unsigned room = link->window - link->out.flights_out;
     unsigned messages = 1;
     size_t capacity = KVF_FRAME_BYTES(link->payload_bytes);
@@ -147,31 +205,6 @@ bool packed_progress(kvf_link *link)
     return false;
 }
 
-/* Where the bytes go is decided by our own plan. The target has no say in it. */
-static kvf_status scatter_answer(kvf_link *link, const struct flight *flight, const char *payload)
-{
-    struct region_map *local = &link->relay->agent->regions;
-    struct span *spans = link->relay->spans;
-    struct walk walk = walk_packed(flight->job, flight->start);
-
-    pthread_rwlock_rdlock(&local->lock);
-    for (uint64_t left = flight->bytes; left && !walk.status;) {
-        const char *from = payload + (flight->bytes - left);
-        size_t count = 0;
-        while (left && count < MOST_ENTRIES) {
-            uint64_t length = walk_peek(&walk, left, true, false);
-            if (!length)
-                break;
-            spans[count++] = (struct span){(char *)(uintptr_t)walk.address[LOCAL], length};
-            left -= length;
-            walk_advance(&walk, length);
-        }
-        scatter(from, spans, count, flight->job->plan.bytes > BULK_BYTES);
-    }
-    pthread_rwlock_unlock(&local->lock);
-    return walk.status;
-}
-
 /* Returns whether we knew it. Another region may still cover the same memory. */
 static bool forget_region(struct region_map *map, uint64_t key)
 {
@@ -185,6 +218,13 @@ static bool forget_region(struct region_map *map, uint64_t key)
     return known;
 }
 
+static void send_again(const struct flight *flight)
+{
+    if (cursor_is_before(flight->start, flight->job->packed))
+        flight->job->packed = flight->start;
+    job_queue_frames(flight->job);
+}
+
 /* The epoch may have come from a link of the same peer before it was removed and added again. */
 static void catch_up(kvf_link *link, uint64_t epoch)
 {
@@ -196,7 +236,6 @@ static void catch_up(kvf_link *link, uint64_t epoch)
 static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
                                  const struct header *reject)
 {
-    struct job *job = flight->job;
     if (reject->code == REJECT_UNKNOWN_KEY)
         link->advanced |= forget_region(link->out.peer->regions, reject->value);
     else if (reject->code == REJECT_OLD_EPOCH)
@@ -204,9 +243,17 @@ static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
     else
         return KVF_FAIL(KVF_ERR_INVALID, "the peer refused a block that %s",
                         reject->code == REJECT_READ_ONLY ? "is read-only" : "is out of range");
-    if (cursor_is_before(flight->start, job->packed))
-        job->packed = flight->start;
-    job_queue_frames(job);
+    send_again(flight);
+    return KVF_OK;
+}
+
+/* Where the bytes go is decided by our own plan. The target has no say in it. */
+static kvf_status take_data(const struct flight *flight, const char *payload)
+{
+    kvf_status status = job_scatter(flight->job, LOCAL, flight->start, payload, flight->bytes);
+    if (status != KVF_IN_PROGRESS)
+        return status;
+    send_again(flight);
     return KVF_OK;
 }
 
@@ -246,7 +293,7 @@ void packed_receive(kvf_link *link, const struct header *header, struct reader *
     flight.job->frames_out--;
     kvf_status status = KVF_OK;
     if (payload)
-        status = scatter_answer(link, &flight, (const char *)payload);
+        status = take_data(&flight, (const char *)payload);
     else if (header->kind == MESSAGE_REJECT)
         status = take_rejection(link, &flight, header);
     if (status)

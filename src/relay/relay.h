@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/list.h"
 #include "memory/copy.h"
+#include "memory/cuda/gpu.h"
 #include "memory/plan.h"
 #include "memory/region.h"
 #include "relay/frame.h"
@@ -26,7 +27,8 @@ struct relay_agent {
     struct list origins; /* under the write lock of `regions` */
     struct inbox inbox;
     atomic_uint_least64_t last_epoch;
-    atomic_bool warned_of_fallback;
+    struct gpus gpus;
+    atomic_bool warned_of_fallback, warned_of_staging;
 };
 
 /* A target, as all our links to it see it. */
@@ -59,11 +61,19 @@ struct direct_operation {
     struct region *region;
 };
 
+/* What is true of at least one of a job's regions. Only a job with GPU memory has any. */
+enum {
+    JOB_PAGEABLE = 1U << 0, /* host memory of ours that no GPU can reach */
+    JOB_UNKEYED = 1U << 1,  /* memory that the backend's hardware cannot reach */
+    JOB_FOREIGN = 1U << 2,  /* memory that nothing else can */
+};
+
 /* One post of a request. */
 struct job {
     /* Set by the owner. */
     kvf_op op;
     struct plan plan;
+    unsigned traits;
     uint64_t last_stamp[SIDES]; /* of the region maps when it was posted */
     struct note note;
     void (*finish)(struct job *job); /* the relay's last use of the job */
@@ -80,6 +90,7 @@ struct job {
     kvf_link *link;
     struct list node, packed_node, direct_node;
     struct cursor packed, direct; /* the next bytes to send in frames, and by hardware */
+    uint64_t direct_threshold;    /* UINT64_MAX where hardware takes none of it */
     unsigned frames_out, batches_out;
     bool needs_flush;
     struct direct_operation flush;
@@ -91,13 +102,23 @@ struct relay {
     unsigned backend_index;
     struct poller poller;
     struct list links, active_links;
+    const char *cuda_ipc_veto; /* NULL, or the setting that forbids it */
     bool tick_wanted;
+    bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
     uint64_t now_ns, last_tick_ns;
     struct span spans[MOST_ENTRIES]; /* scratch */
 };
 
+/* What a carrier within one host can do besides. */
+struct descriptor_ops {
+    bool (*send)(void *channel, int fd);
+    int (*take)(void *channel); /* the one that was sent before the current frame, or -1 */
+    bool (*is_this_process)(void *channel);
+};
+
 struct kvf_port {
     struct relay *relay;
+    const struct descriptor_ops *descriptors; /* NULL on the network */
     struct kvf_carrier_ops carrier;
     kvf_route route;
     void *state; /* NULL while closed */
@@ -116,6 +137,11 @@ struct itinerary {
     struct way first, fallback;
     const char *why_not_shared; /* static; NULL when `first` is shared memory */
 };
+
+static inline bool job_uses_gpu(const struct job *job)
+{
+    return job->plan.type[LOCAL] == KVF_MEM_VRAM || job->plan.type[REMOTE] == KVF_MEM_VRAM;
+}
 
 static inline void relay_peer_hold(struct relay_peer *peer)
 {
@@ -167,7 +193,10 @@ bool relay_progress(struct relay *relay);
 /* Breaks the links that have stalled, and sets tick_wanted while others might. */
 void relay_tick(struct relay *relay);
 
-/* Whether a retired link is still delivering, or draining its hardware. */
+/* Asks peers to unmap our GPU memory: all, or the regions that have no registration left. */
+void relay_recall_leases(struct relay *relay, bool all);
+
+/* Whether a retired link is still delivering or draining, or a peer has our memory mapped. */
 bool relay_is_lingering(const struct relay *relay);
 
 void relay_break_all(struct relay *relay);

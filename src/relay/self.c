@@ -1,5 +1,5 @@
 /* A link from an agent to itself: one copy, with no frames. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 
 static bool deliver_note(kvf_link *link)
 {
@@ -57,6 +57,7 @@ bool self_progress(kvf_link *link)
 {
     bool worked = copy_some(link, &link->out.short_jobs);
     worked |= copy_some(link, &link->out.bulk_jobs);
+    worked |= copies_progress(link);
     worked |= deliver_note(link);
     return worked;
 }

@@ -1,6 +1,6 @@
 /* The target's side of a link. Nothing in a frame is trusted, and each field is read once, since
  * the sender may still be able to change it. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 
 #include "sys/clock.h"
 
@@ -15,12 +15,14 @@ struct origin {
     uint64_t instance;
     uint64_t epoch;
     size_t links;
+    atomic_uint staged_writes; /* that a GPU has yet to finish */
+    atomic_uint held_fences;   /* while there are any, no more are staged */
 };
 
-struct waiting_read {
+struct waiting_message {
     struct list node;
     struct header header;
-    uint8_t table[];
+    uint8_t table[]; /* and then the payload of a WRITE */
 };
 
 static struct origin *origin_new(struct relay_agent *agent, uint64_t instance)
@@ -95,6 +97,41 @@ static void reply(kvf_link *link, struct header header, bool may_wait)
         link_activate(link);
 }
 
+/* Confirms an epoch, once the older frames that were staged have landed too. */
+static void reply_when_landed(kvf_link *link, struct header header)
+{
+    struct target *in = &link->in;
+    if (in->held_fence.kind) {
+        link_malformed(link, "a fence came before the last was answered");
+    } else if (atomic_load(&in->origin->staged_writes)) {
+        atomic_fetch_add(&in->origin->held_fences, 1);
+        in->held_fence = header;
+        link_activate(link);
+    } else {
+        reply(link, header, false);
+    }
+}
+
+static bool release_fence(kvf_link *link)
+{
+    struct target *in = &link->in;
+    if (atomic_load(&in->origin->staged_writes)) {
+        link->relay->awaits_gpu = true;
+        return false;
+    }
+    reply(link, in->held_fence, false);
+    in->held_fence.kind = 0;
+    atomic_fetch_sub(&in->origin->held_fences, 1);
+    return true;
+}
+
+void target_staged_write_ended(kvf_link *link, struct header ack)
+{
+    atomic_fetch_sub(&link->in.origin->staged_writes, 1);
+    if (link->state != LINK_BROKEN)
+        reply(link, ack, ack.flags & FLAG_MORE);
+}
+
 static void welcome(kvf_link *link, const struct header *hello)
 {
     link->in.origin = join_origin(link->relay->agent, hello->tag);
@@ -107,7 +144,7 @@ static void welcome(kvf_link *link, const struct header *hello)
     link->state = LINK_READY;
     struct header answer = {
         .kind = MESSAGE_WELCOME, .code = RELAY_VERSION, .count = link->payload_bytes};
-    reply(link, answer, false);
+    reply_when_landed(link, answer);
 }
 
 static void receive_hello(kvf_link *link, const struct header *hello, struct reader *body)
@@ -133,8 +170,9 @@ static void receive_hello(kvf_link *link, const struct header *hello, struct rea
 }
 
 struct blocks {
-    size_t count; /* of the relay's spans */
-    uint64_t key; /* the last one named */
+    size_t count;    /* of the relay's spans */
+    uint64_t key;    /* the last one named */
+    struct gpu *gpu; /* that of all of them; NULL for host memory */
 };
 
 /* Turns a table into spans, if every block lies in a region whose key it names. */
@@ -154,6 +192,9 @@ static enum rejection check_table(kvf_link *link, const struct header *header, c
                 return REJECT_UNKNOWN_KEY;
             if (region->read_only && header->kind == MESSAGE_WRITE)
                 return REJECT_READ_ONLY;
+            if (region->home == HOME_FOREIGN || (blocks->count && region->gpu != blocks->gpu))
+                return REJECT_MALFORMED;
+            blocks->gpu = region->gpu;
             continue;
         }
         if (!region || length > header->value - bytes)
@@ -178,7 +219,22 @@ static void reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t va
               false);
 }
 
-static void serve_write(kvf_link *link, const struct header *header, const uint8_t *table,
+static bool stage_write(kvf_link *link, const struct blocks *blocks, const struct header *ack,
+                        const uint8_t *payload)
+{
+    struct origin *origin = link->in.origin;
+    if (atomic_load(&origin->held_fences)) {
+        link->relay->awaits_gpu = true;
+        return false;
+    }
+    if (!stage_in(link, blocks->gpu, NULL, payload, blocks->count, ack))
+        return false;
+    atomic_fetch_add(&origin->staged_writes, 1);
+    return true;
+}
+
+/* This and serve_read() return false when they find no room. */
+static bool serve_write(kvf_link *link, const struct header *header, const uint8_t *table,
                         const uint8_t *payload)
 {
     pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
@@ -192,61 +248,87 @@ static void serve_write(kvf_link *link, const struct header *header, const uint8
     enum rejection why = header->epoch < link->in.origin->epoch
                              ? REJECT_OLD_EPOCH
                              : check_table(link, header, table, &blocks);
-    if (!why)
+    struct header ack = {
+        .kind = MESSAGE_ACK, .flags = header->flags & FLAG_MORE, .tag = header->tag};
+    bool served = true;
+    if (!why && blocks.gpu)
+        served = stage_write(link, &blocks, &ack, payload);
+    else if (!why)
         scatter(payload, link->relay->spans, blocks.count, header->flags & FLAG_BYPASS_CACHE);
     uint64_t culprit = why == REJECT_OLD_EPOCH ? link->in.origin->epoch : blocks.key;
     pthread_rwlock_unlock(lock);
 
     if (why)
         reject(link, header->tag, why, culprit);
-    else
-        reply(link, (struct header){.kind = MESSAGE_ACK, .tag = header->tag},
-              header->flags & FLAG_MORE);
+    else if (!blocks.gpu)
+        reply(link, ack, ack.flags);
+    return served;
 }
 
-/* Returns false when the channel is full. */
+static void begin_data(char *frame, const struct header *read)
+{
+    header_store(frame,
+                 &(struct header){.kind = MESSAGE_DATA, .tag = read->tag, .value = read->value});
+    memset(frame + HEADER_BYTES, 0, payload_offset(0) - HEADER_BYTES);
+}
+
+static bool stage_read(kvf_link *link, const struct blocks *blocks, const struct header *header)
+{
+    struct gpu_batch *batch = stage_take(link, blocks->gpu, QUEUE_STAGE_OUT, true);
+    if (!batch)
+        return false;
+    begin_data(batch->frame, header);
+    return stage_out(link, batch, NULL, payload_offset(0), blocks->count);
+}
+
 static bool serve_read(kvf_link *link, const struct header *header, const uint8_t *table)
 {
+    struct relay_agent *agent = link->relay->agent;
     size_t length = payload_offset(0) + header->value;
     char *frame = link_frame_begin(link, length, false);
-    if (!frame)
+    /* A GPU can gather while the channel is full. */
+    if (!frame && !atomic_load(&agent->gpus.first))
         return false;
 
-    pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
-    pthread_rwlock_rdlock(lock);
+    pthread_rwlock_rdlock(&agent->regions.lock);
     struct blocks blocks = {0};
     enum rejection why = check_table(link, header, table, &blocks);
-    if (!why)
+    bool staged = !why && blocks.gpu && stage_read(link, &blocks, header);
+    bool gathered = !why && !blocks.gpu && frame;
+    if (gathered)
         link_gather(link, frame + payload_offset(0), blocks.count, header->value);
-    pthread_rwlock_unlock(lock);
+    pthread_rwlock_unlock(&agent->regions.lock);
 
-    if (why) {
+    if (why)
         reject(link, header->tag, why, blocks.key);
-        return true;
+    if (gathered) {
+        begin_data(frame, header);
+        link_frame_send(link, length);
     }
-    header_store(
-        frame, &(struct header){.kind = MESSAGE_DATA, .tag = header->tag, .value = header->value});
-    memset(frame + HEADER_BYTES, 0, payload_offset(0) - HEADER_BYTES);
-    link_frame_send(link, length);
-    return true;
+    return why || staged || gathered;
 }
 
-static void defer_read(kvf_link *link, const struct header *header, const uint8_t *table)
+static void defer(kvf_link *link, const struct header *header, const uint8_t *table,
+                  const uint8_t *payload)
 {
     struct target *in = &link->in;
-    if (in->waiting_read_count == KVF_MAX_WINDOW) {
+    if (in->waiting_count == KVF_MAX_WINDOW) {
         link_malformed(link, "more frames are in flight than the window allows");
         return;
     }
-    struct waiting_read *read = malloc(sizeof *read + header->count * ENTRY_BYTES);
-    if (!read) {
-        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a READ");
+    size_t table_bytes = header->count * ENTRY_BYTES;
+    struct waiting_message *message =
+        malloc(sizeof *message + table_bytes + (payload ? header->value : 0));
+    if (!message) {
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a frame");
         return;
     }
-    read->header = *header;
-    memcpy(read->table, table, header->count * ENTRY_BYTES);
-    list_append(&in->waiting_reads, &read->node);
-    in->waiting_read_count++;
+    message->header = *header;
+    memcpy(message->table, table, table_bytes);
+    if (payload)
+        memcpy(message->table + table_bytes, payload, header->value);
+    list_append(&in->waiting, &message->node);
+    in->waiting_count++;
     link_activate(link);
 }
 
@@ -262,10 +344,9 @@ static void receive_blocks(kvf_link *link, const struct header *header, struct r
     if (body->failed || header->count > entries_for(link->payload_bytes) ||
         header->value > link->payload_bytes)
         link_malformed(link, "a frame is cut short or too long");
-    else if (payload)
-        serve_write(link, header, table, payload);
-    else if (body->left || link->in.waiting_read_count || !serve_read(link, header, table))
-        defer_read(link, header, table);
+    else if (payload ? !serve_write(link, header, table, payload)
+                     : body->left || link->in.waiting_count || !serve_read(link, header, table))
+        defer(link, header, table, payload);
 }
 
 void target_receive(kvf_link *link, const struct header *header, struct reader *body)
@@ -280,7 +361,9 @@ void target_receive(kvf_link *link, const struct header *header, struct reader *
             kvf_link_break(link, status, "%s", kvf_last_error());
     } else if (header->kind == MESSAGE_FENCE) {
         raise_epoch(link, header->epoch);
-        reply(link, (struct header){.kind = MESSAGE_FENCED, .epoch = header->epoch}, false);
+        reply_when_landed(link, (struct header){.kind = MESSAGE_FENCED, .epoch = header->epoch});
+    } else if (header->kind == MESSAGE_LEASE || header->kind == MESSAGE_RETURNED) {
+        leases_receive(link, header);
     } else {
         link_malformed(link, "a message is of no known kind");
     }
@@ -292,24 +375,31 @@ bool target_progress(kvf_link *link)
     /* Waiting counts as work, so that the worker does not go to sleep on a reply. */
     bool worked =
         in->reply_count && (link->relay->now_ns < in->replies_due_ns || send_replies(link));
-    if (!in->waiting_read_count)
+    if (in->held_fence.kind)
+        worked |= release_fence(link);
+    worked |= leases_progress(link);
+    if (!in->waiting_count)
         return worked;
 
-    struct waiting_read *read = CONTAINER_OF(in->waiting_reads.next, struct waiting_read, node);
-    if (!serve_read(link, &read->header, read->table))
+    struct waiting_message *message = CONTAINER_OF(in->waiting.next, struct waiting_message, node);
+    const struct header *header = &message->header;
+    if (header->kind == MESSAGE_READ ? !serve_read(link, header, message->table)
+                                     : !serve_write(link, header, message->table,
+                                                    message->table + header->count * ENTRY_BYTES))
         return worked;
-    list_remove(&read->node);
-    in->waiting_read_count--;
-    free(read);
+    list_remove(&message->node);
+    in->waiting_count--;
+    free(message);
     return true;
 }
 
 bool target_is_idle(const kvf_link *link)
 {
-    return !link->in.reply_count && !link->in.waiting_read_count;
+    const struct target *in = &link->in;
+    return !in->reply_count && !in->waiting_count && !in->held_fence.kind && leases_are_idle(link);
 }
 
-void target_close(kvf_link *link)
+void target_say_goodbye(kvf_link *link)
 {
     struct target *in = &link->in;
     bool ordinary = link->failure == KVF_ERR_DISCONNECTED || link->failure == KVF_ERR_CLOSED;
@@ -319,9 +409,16 @@ void target_close(kvf_link *link)
         link_send_message(
             link, &(struct header){.kind = MESSAGE_GOODBYE, .code = (uint16_t)-link->failure},
             link->error, strlen(link->error));
+}
 
-    for (struct list *node; (node = list_pop(&in->waiting_reads));)
-        free(CONTAINER_OF(node, struct waiting_read, node));
+void target_close(kvf_link *link)
+{
+    struct target *in = &link->in;
+    leases_close(link);
+    if (in->held_fence.kind)
+        atomic_fetch_sub(&in->origin->held_fences, 1);
+    for (struct list *node; (node = list_pop(&in->waiting));)
+        free(CONTAINER_OF(node, struct waiting_message, node));
     free(in->letter);
     if (in->origin)
         leave_origin(link->relay->agent, in->origin);

@@ -152,12 +152,14 @@ void telemetry_count_request(struct telemetry *telemetry, const struct finished_
     add(telemetry, sent ? EVENT_TX_BYTES : EVENT_RX_BYTES, request->bytes);
     add(telemetry, sent ? EVENT_TX_REQUESTS : EVENT_RX_REQUESTS, 1);
     if (telemetry->ledger.page) {
-        /* A direct request's small blocks still go in frames. */
+        /* What hardware did not take still went in frames. */
         kvf_route framed = request->route == KVF_ROUTE_DIRECT ? KVF_ROUTE_RELAY : request->route;
+        if (framed == KVF_ROUTE_CUDA_IPC)
+            framed = KVF_ROUTE_SHARED_MEMORY;
         ledger_add_peer_bytes(&telemetry->ledger, request->peer, framed, request->op,
                               request->bytes - request->direct_bytes);
         if (request->direct_bytes)
-            ledger_add_peer_bytes(&telemetry->ledger, request->peer, KVF_ROUTE_DIRECT, request->op,
+            ledger_add_peer_bytes(&telemetry->ledger, request->peer, request->route, request->op,
                                   request->direct_bytes);
     }
     pthread_mutex_unlock(&telemetry->lock);

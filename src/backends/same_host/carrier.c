@@ -37,6 +37,7 @@ struct ring_channel {
     struct ring_writer out;
     struct ring_reader in;
     atomic_uint *our_wishes, *their_wishes;
+    int passed_fd;
     bool full, hung_up;
     bool distance_matters; /* a large frame was sent since it was last measured */
     unsigned near_sightings;
@@ -98,12 +99,22 @@ static bool receive_frame(struct ring_channel *channel)
         kvf_link_receive(channel->link, frame.data, frame.length);
         ring_release(&channel->in);
         wake_peer(channel, WAKE_FOR_ROOM);
-    } else if (state == RING_DAMAGED) {
-        kvf_link_break(channel->link, KVF_ERR_MISMATCH, "the shared ring is damaged");
-    } else if (channel->hung_up) { /* only now, since its last words count */
-        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "the peer has closed or died");
+        return true;
     }
-    return state != RING_EMPTY;
+    if (state == RING_DAMAGED)
+        kvf_link_break(channel->link, KVF_ERR_MISMATCH, "the shared ring is damaged");
+    if (channel->hung_up) /* only now, since its last words count */
+        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "the peer has closed or died");
+    return false;
+}
+
+static bool receive_bells(struct ring_channel *channel)
+{
+    char bells[64];
+    ssize_t received = receive_descriptor(channel->socket.fd, (struct iovec){bells, sizeof bells},
+                                          &channel->passed_fd);
+    channel->hung_up |= received == 0 || (received < 0 && errno != EAGAIN);
+    return received > 0;
 }
 
 static bool socket_ready(struct kvf_watch *watch, uint32_t events)
@@ -118,9 +129,7 @@ static bool socket_ready(struct kvf_watch *watch, uint32_t events)
             kvf_link_break(channel->link, status, "%s", kvf_last_error());
         return true;
     }
-    char bells[64];
-    ssize_t received = recv(watch->fd, bells, sizeof bells, MSG_DONTWAIT);
-    channel->hung_up |= received == 0 || (received < 0 && errno != EAGAIN);
+    receive_bells(channel);
     return true;
 }
 
@@ -132,6 +141,7 @@ static void disconnect(void *state, bool abandon)
     shutdown(channel->socket.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
     watch_close(channel->port->listener.port, &channel->socket);
     segment_unmap(channel->segment);
+    close_fd(&channel->passed_fd);
     free(channel);
 }
 
@@ -145,6 +155,7 @@ static kvf_status channel_new(struct ring_port *port, int socket, struct ring_ch
     }
     list_init(&channel->node);
     channel->port = port;
+    channel->passed_fd = -1;
     channel->socket = (struct kvf_watch){.handle = socket_ready, .fd = socket};
     kvf_status status = kvf_port_watch(port->listener.port, &channel->socket, EPOLLIN);
     if (status)
@@ -294,3 +305,31 @@ const struct kvf_carrier_ops same_host_carrier = {
     .frame_begin = frame_begin,
     .frame_send = frame_send,
 };
+
+static bool pass_descriptor(void *state, int fd)
+{
+    return send_descriptor(((struct ring_channel *)state)->socket.fd, fd);
+}
+
+static int take_descriptor(void *state)
+{
+    struct ring_channel *channel = state;
+    /* Each bell is a packet of its own, and the socket holds only a few hundred. */
+    for (int reads = 0; reads < 1000 && receive_bells(channel); reads++) {
+    }
+    int fd = channel->passed_fd;
+    channel->passed_fd = -1;
+    return fd;
+}
+
+static bool is_this_process(void *state)
+{
+    struct ucred peer;
+    socklen_t length = sizeof peer;
+    return getsockopt(((struct ring_channel *)state)->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer,
+                      &length) == 0 &&
+           peer.pid == getpid();
+}
+
+const struct descriptor_ops same_host_descriptors = {pass_descriptor, take_descriptor,
+                                                     is_this_process};

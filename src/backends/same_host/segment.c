@@ -1,6 +1,7 @@
 #include "backends/same_host/segment.h"
 
 #include "base/error.h"
+#include "sys/poller.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -41,7 +42,7 @@ static kvf_status map(int fd, struct shared_segment **segment_out)
     return KVF_OK;
 }
 
-static bool send_descriptor(int socket, int fd)
+bool send_descriptor(int socket, int fd)
 {
     struct offer offer;
     offer_init(&offer);
@@ -78,20 +79,29 @@ static bool is_safe_to_map(int fd)
            system.f_type == TMPFS_MAGIC;
 }
 
-kvf_status segment_take(int socket, struct shared_segment **segment_out)
+ssize_t receive_descriptor(int socket, struct iovec bytes, int *fd)
 {
     struct offer offer;
     offer_init(&offer);
-    ssize_t received = recvmsg(socket, &offer.header, MSG_CMSG_CLOEXEC);
-    if (received < 0 && errno == EAGAIN)
-        return KVF_IN_PROGRESS;
-    struct cmsghdr *rights = received == 1 ? CMSG_FIRSTHDR(&offer.header) : NULL;
-    if (!rights || rights->cmsg_type != SCM_RIGHTS || rights->cmsg_len != CMSG_LEN(sizeof(int)))
-        return KVF_FAIL(KVF_ERR_DISCONNECTED, "no shared memory came with the connection");
+    offer.data = bytes;
+    ssize_t received = recvmsg(socket, &offer.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    struct cmsghdr *rights = received > 0 ? CMSG_FIRSTHDR(&offer.header) : NULL;
+    if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof *fd)) {
+        close_fd(fd);
+        memcpy(fd, CMSG_DATA(rights), sizeof *fd);
+    }
+    return received;
+}
 
-    int fd;
-    memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-    kvf_status status = offer.version == LAYOUT_VERSION && is_safe_to_map(fd)
+kvf_status segment_take(int socket, struct shared_segment **segment_out)
+{
+    char version = 0;
+    int fd = -1;
+    if (receive_descriptor(socket, (struct iovec){&version, 1}, &fd) < 0 && errno == EAGAIN)
+        return KVF_IN_PROGRESS;
+    if (fd < 0)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "no shared memory came with the connection");
+    kvf_status status = version == LAYOUT_VERSION && is_safe_to_map(fd)
                             ? map(fd, segment_out)
                             : KVF_FAIL(KVF_ERR_MISMATCH, "its shared memory has another layout");
     close(fd);

@@ -5,6 +5,8 @@
 
 #include "backends/same_host/ring.h"
 
+#include <sys/uio.h>
+
 enum {
     WAKE_FOR_FRAMES = 1U << 0,
     WAKE_FOR_ROOM = 1U << 1
@@ -25,5 +27,11 @@ kvf_status segment_offer(int socket, struct shared_segment **segment_out);
 kvf_status segment_take(int socket, struct shared_segment **segment_out);
 
 void segment_unmap(struct shared_segment *segment);
+
+/* With one byte, which a sleeper takes for a bell. */
+bool send_descriptor(int socket, int fd);
+
+/* As recv(). A descriptor that came with the bytes replaces *fd. */
+ssize_t receive_descriptor(int socket, struct iovec bytes, int *fd);
 
 #endif

@@ -93,9 +93,8 @@ void gpu_free_batches(struct gpu *gpu)
 
 static cuda_result launch_kernel(struct gpu_batch *batch, cuda_stream stream)
 {
-    const unsigned warps = KERNEL_THREADS / WARP_THREADS;
-    unsigned blocks =
-        (unsigned)min_u64((batch->piece_count + warps - 1) / warps, batch->gpu->most_sms);
+    /* A block takes a whole SM, so each is given at least a few pieces. */
+    unsigned blocks = (unsigned)min_u64((batch->piece_count + 7) / 8, batch->gpu->most_sms);
     void *arguments[] = {(void *)&batch->pieces, &batch->piece_count};
     return cuda.launch(batch->gpu->kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, stream, arguments,
                        NULL);

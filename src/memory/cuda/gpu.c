@@ -68,6 +68,8 @@ static kvf_status equip(struct gpu *gpu, uint64_t wanted_sms)
 
     uint64_t sms = max_u64((uint64_t)attribute_of(gpu, DEVICE_SM_COUNT), 1);
     gpu->most_sms = (unsigned)(wanted_sms ? min_u64(wanted_sms, sms) : (sms + 1) / 2);
+    /* Where the host cannot flush, as without GPUDirect, CUDA orders writes before later launches.
+     */
     gpu->needs_rdma_flush = attribute_of(gpu, DEVICE_RDMA_ORDERING) < RDMA_ORDERED_FOR_OWNER &&
                             (attribute_of(gpu, DEVICE_RDMA_FLUSH_OPTIONS) & RDMA_FLUSH_BY_HOST);
     return KVF_OK;

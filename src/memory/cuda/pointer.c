@@ -10,11 +10,11 @@ struct pointer_facts pointer_study(uint64_t address)
     /* The documentation gives these two no width. */
     uint64_t has_ipc_handle = 0;
     uint64_t handle_types = 0;
-    unsigned names[] = {POINTER_MEMORY_TYPE,    POINTER_CONTEXT,     POINTER_DEVICE,
-                        POINTER_DEVICE_ADDRESS, POINTER_RANGE_START, POINTER_RANGE_SIZE,
-                        POINTER_IS_IPC_CAPABLE, POINTER_HANDLE_TYPES};
-    void *values[] = {&facts.type,        (void *)&facts.context, &facts.ordinal,  &facts.on_device,
-                      &facts.range_start, &facts.range_size,      &has_ipc_handle, &handle_types};
+    unsigned names[] = {POINTER_MEMORY_TYPE, POINTER_CONTEXT,    POINTER_DEVICE,
+                        POINTER_RANGE_START, POINTER_RANGE_SIZE, POINTER_IS_IPC_CAPABLE,
+                        POINTER_HANDLE_TYPES};
+    void *values[] = {&facts.type,       (void *)&facts.context, &facts.ordinal, &facts.range_start,
+                      &facts.range_size, &has_ipc_handle,        &handle_types};
     if (cuda.pointer_attributes(COUNT_OF(names), names, values, address) != CUDA_OK)
         return (struct pointer_facts){0};
     facts.has_ipc_handle = has_ipc_handle != 0;
@@ -71,10 +71,12 @@ cuda_context pinning_context(uint64_t address, uint64_t length)
     struct cuda_visit visit;
     if (facts.type != MEMORY_HOST || !facts.context || cuda_enter(facts.context, &visit))
         return NULL;
-    facts = pointer_study(address); /* the device's address depends on the current context */
+    unsigned name = POINTER_DEVICE_ADDRESS;
+    cuda_address on_device = 0;
+    cuda.pointer_attributes(1, &name, (void *[]){&on_device}, address);
     cuda_leave(&visit);
     bool whole = address + length <= facts.range_start + facts.range_size;
-    return whole && facts.on_device == address ? facts.context : NULL;
+    return whole && on_device == address ? facts.context : NULL;
 }
 
 bool is_device_pointer(uint64_t address)

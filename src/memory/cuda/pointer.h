@@ -8,7 +8,7 @@ struct pointer_facts {
     unsigned type;        /* MEMORY_HOST where pinned, MEMORY_DEVICE, or 0 where it is unknown */
     cuda_context context; /* NULL for a virtual-memory allocation */
     int ordinal;
-    cuda_address on_device, range_start;
+    cuda_address range_start;
     size_t range_size;
     bool has_ipc_handle, has_descriptor;
 };

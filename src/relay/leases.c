@@ -1,0 +1,158 @@
+/* A lease counts as hardware that uses a region, so deregistering waits until the initiator has
+ * returned it or has died. */
+#include "relay/gpu.h"
+#include "sys/poller.h"
+
+#include <stdlib.h>
+
+#define LONGEST_GRANT 200
+
+struct lease {
+    struct list node;
+    struct region *region;
+};
+
+static struct lease *find_lease(struct list *leases, uint64_t key)
+{
+    LIST_FOR_EACH (node, leases) {
+        struct lease *lease = CONTAINER_OF(node, struct lease, node);
+        if (lease->region->key == key)
+            return lease;
+    }
+    return NULL;
+}
+
+static void end_lease(struct lease *lease)
+{
+    list_remove(&lease->node);
+    atomic_fetch_sub(&lease->region->hardware_users, 1);
+    free(lease);
+}
+
+static kvf_status record_lease(struct target *in, struct region *region)
+{
+    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++) {
+        if (find_lease(&in->leases[state], region->key))
+            return KVF_OK;
+    }
+    struct lease *lease = malloc(sizeof *lease);
+    if (!lease)
+        return FAIL_NO_MEMORY("a lease");
+    lease->region = region;
+    atomic_fetch_add(&region->hardware_users, 1);
+    list_append(&in->leases[LEASE_HELD], &lease->node);
+    return KVF_OK;
+}
+
+/* Under the read lock of the regions. */
+static kvf_status share_region(kvf_link *link, struct gpu_share *share)
+{
+    const struct header *wish = &link->in.wished_lease;
+    const struct descriptor_ops *descriptors = link->port->descriptors;
+    struct region *region = region_map_by_key(&link->relay->agent->regions, wish->tag);
+    if (link->relay->cuda_ipc_veto)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "at the peer, %s", link->relay->cuda_ipc_veto);
+    if (!region || !region->gpu || !region_holds(region, region->start.device, wish->value))
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "the peer has no such GPU memory registered");
+    kvf_status status =
+        gpu_export(region->gpu, wish->value, descriptors->is_this_process(link->channel), share);
+    if (!status && share->fd >= 0 && !descriptors->send(link->channel, share->fd))
+        status = FAIL_ERRNO(KVF_ERR_BACKEND, "cannot pass a descriptor");
+    close_fd(&share->fd);
+    return status ? status : record_lease(&link->in, region);
+}
+
+static bool send_grant(kvf_link *link)
+{
+    char *frame = link_frame_begin(link, HEADER_BYTES + LONGEST_GRANT, true);
+    if (!frame)
+        return false;
+    struct gpu_share share = {.fd = -1};
+    pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
+    pthread_rwlock_rdlock(lock);
+    kvf_status status = share_region(link, &share);
+    pthread_rwlock_unlock(lock);
+
+    char *body = frame + HEADER_BYTES;
+    size_t length = status ? strnlen(kvf_last_error(), LONGEST_GRANT) : 16 + sizeof share.handle;
+    if (status) {
+        memcpy(body, kvf_last_error(), length);
+    } else {
+        store_u64(body, share.start);
+        store_u64(body + 8, share.length);
+        memcpy(body + 16, &share.handle, sizeof share.handle);
+    }
+    header_store(frame, &(struct header){.kind = MESSAGE_GRANT, .code = status ? 0 : share.kind});
+    link_frame_send(link, HEADER_BYTES + length);
+    link->in.wished_lease.kind = 0;
+    return true;
+}
+
+void leases_receive(kvf_link *link, const struct header *header)
+{
+    struct target *in = &link->in;
+    struct lease *returned = header->kind == MESSAGE_RETURNED
+                                 ? find_lease(&in->leases[LEASE_RECALLED], header->tag)
+                                 : NULL;
+    if (returned) {
+        end_lease(returned);
+    } else if (header->kind == MESSAGE_LEASE && link->port->descriptors && !in->wished_lease.kind) {
+        in->wished_lease = *header;
+        link_activate(link);
+    } else {
+        link_malformed(link, "a message about GPU memory is out of turn");
+    }
+}
+
+bool leases_progress(kvf_link *link)
+{
+    struct target *in = &link->in;
+    if (in->wished_lease.kind)
+        return send_grant(link);
+    if (list_is_empty(&in->leases[LEASE_WANTED]))
+        return false;
+    struct lease *lease = CONTAINER_OF(in->leases[LEASE_WANTED].next, struct lease, node);
+    if (!link_send_message(
+            link, &(struct header){.kind = MESSAGE_RECALL, .tag = lease->region->key}, NULL, 0))
+        return false;
+    list_remove(&lease->node);
+    list_append(&in->leases[LEASE_RECALLED], &lease->node);
+    return true;
+}
+
+bool leases_are_idle(const kvf_link *link)
+{
+    return !link->in.wished_lease.kind && list_is_empty(&link->in.leases[LEASE_WANTED]);
+}
+
+bool leases_exist(const kvf_link *link)
+{
+    bool any = false;
+    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++)
+        any |= !list_is_empty(&link->in.leases[state]);
+    return any;
+}
+
+void leases_close(kvf_link *link)
+{
+    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++) {
+        for (struct list *node; (node = list_pop(&link->in.leases[state]));)
+            end_lease(CONTAINER_OF(node, struct lease, node));
+    }
+}
+
+void relay_recall_leases(struct relay *relay, bool all)
+{
+    LIST_FOR_EACH (link_node, &relay->links) {
+        kvf_link *link = CONTAINER_OF(link_node, kvf_link, node);
+        if (!link->inbound)
+            continue;
+        LIST_FOR_EACH (node, &link->in.leases[LEASE_HELD]) {
+            if (!all && CONTAINER_OF(node, struct lease, node)->region->registrations)
+                continue;
+            list_remove(node);
+            list_append(&link->in.leases[LEASE_WANTED], node);
+            link_activate(link);
+        }
+    }
+}
