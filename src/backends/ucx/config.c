@@ -180,6 +180,19 @@ static bool allows_shared_memory(const char *transports)
     return excluding ? !(posix && sysv) : posix || sysv || other;
 }
 
+static bool allows_cuda_ipc(const char *transports)
+{
+    if (!transports || !*transports)
+        return true;
+    bool excluding = *transports == '^';
+    bool named = false;
+    transports += excluding;
+    for (struct word name; next_word(&transports, ',', &name);)
+        named |= word_is(name, "all") || word_is(name, "cuda") || word_is(name, "cuda_ipc") ||
+                 word_is(name, "\\cuda_ipc");
+    return named != excluding;
+}
+
 kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend,
                          ucp_config_t *config)
 {
@@ -202,6 +215,9 @@ kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend
     if (!status && !allows_shared_memory(user_setting(&settings, "TLS")))
         backend->same_host_veto = from_environment("TLS") ? "UCX_TLS excludes shared memory"
                                                           : "engine_config excludes shared memory";
+    if (!status && !allows_cuda_ipc(user_setting(&settings, "TLS")))
+        backend->cuda_ipc_veto = from_environment("TLS") ? "UCX_TLS excludes cuda_ipc"
+                                                         : "engine_config excludes cuda_ipc";
     free(settings.text);
     return status;
 }

@@ -73,6 +73,11 @@ static const char *same_host_veto(void *backend)
     return ((struct ucx_backend *)backend)->same_host_veto;
 }
 
+static const char *cuda_ipc_veto(void *backend)
+{
+    return ((struct ucx_backend *)backend)->cuda_ipc_veto;
+}
+
 ucs_status_t ucx_map(const struct ucx_backend *backend, void *address, size_t length, bool writable,
                      ucp_mem_h *handle_out)
 {
@@ -151,6 +156,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .same_host_veto = same_host_veto,
         .memory_register = memory_register,
         .memory_deregister = memory_deregister,
+        .cuda_ipc_veto = cuda_ipc_veto,
     };
     return &ops;
 }

@@ -22,7 +22,7 @@ struct ucx_backend {
     uint64_t direct_threshold;
     uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
     uint64_t slow_registration_ms;
-    const char *same_host_veto;
+    const char *same_host_veto, *cuda_ipc_veto;
     atomic_bool warned_of_tcp;
 };
 
