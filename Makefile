@@ -43,6 +43,7 @@ test-c: build/sanitize/.configured build/rcache/.configured
 	@scripts/cmocka-summary.sh build/rcache
 
 test-python: $(VENV)/.package $(VENV)/.dev $(PEER)/.installed
+	scripts/system-packages.sh test namespaces
 	$(LOOPBACK) $(BIN)/python -m pytest tests
 
 test-rdma: build/rdma/.configured
