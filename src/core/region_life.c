@@ -52,7 +52,7 @@ static kvf_status admit_host_memory(kvf_agent *agent, struct region *region, str
                                     uint32_t backends)
 {
     enum page_access access = probe_pages(desc.address, desc.length);
-    if (is_device_pointer(desc.address))
+    if (access == PAGES_UNUSABLE && is_device_pointer(desc.address))
         return KVF_FAIL(KVF_ERR_INVALID, "it is GPU memory; register it as VRAM");
     if (access == PAGES_UNUSABLE)
         return KVF_FAIL(KVF_ERR_INVALID, "it is not mapped, readable host memory");

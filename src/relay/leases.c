@@ -82,7 +82,8 @@ static bool send_grant(kvf_link *link)
         store_u64(body + 8, share.length);
         memcpy(body + 16, &share.handle, sizeof share.handle);
     }
-    header_store(frame, &(struct header){.kind = MESSAGE_GRANT, .code = status ? 0 : share.kind});
+    header_store(frame,
+                 &(struct header){.kind = MESSAGE_GRANT, .code = status ? SHARE_NONE : share.kind});
     link_frame_send(link, HEADER_BYTES + length);
     link->in.wished_lease.kind = 0;
     return true;

@@ -82,7 +82,7 @@ bool loans_are_recalled(const kvf_link *link)
 static kvf_status read_share(kvf_link *link, const struct header *grant, struct reader *body,
                              struct gpu_share *share)
 {
-    if (!grant->code)
+    if (grant->code == SHARE_NONE)
         return KVF_FAIL(KVF_ERR_UNSUPPORTED, "%.*s", (int)min_u64(body->left, 200),
                         (const char *)body->data);
     share->kind = (enum share_kind)grant->code;

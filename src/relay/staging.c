@@ -96,9 +96,9 @@ static void batch_ended(kvf_link *link, struct gpu_batch *batch)
         job_settle(job);
 }
 
-static void release(kvf_link *link, struct gpu_batch *batch)
+static void release(kvf_link *link, enum gpu_queue queue, struct gpu_batch *batch)
 {
-    link->batch_counts[batch->queue]--;
+    link->batch_counts[queue]--;
     gpu_batch_give_back(batch);
 }
 
@@ -118,7 +118,7 @@ static bool reap(kvf_link *link, enum gpu_queue queue)
         if (!batch->ended)
             batch_ended(link, batch);
         if (queue != QUEUE_STAGE_OUT || link->state == LINK_BROKEN)
-            release(link, batch);
+            release(link, queue, batch);
     }
     return worked;
 }
@@ -136,7 +136,7 @@ static bool send_oldest(kvf_link *link)
     gather(frame, &(struct span){batch->frame, batch->bytes}, 1,
            link->reader_is_distant && batch->bytes > LARGE_FRAME_BYTES);
     link_frame_send(link, batch->bytes);
-    release(link, batch);
+    release(link, QUEUE_STAGE_OUT, batch);
     return true;
 }
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -75,9 +76,25 @@ kvf_status cuda_load(void)
     return status;
 }
 
+static int count_loads(struct dl_phdr_info *library, size_t size, void *count_out)
+{
+    (void)size;
+    *(unsigned long long *)count_out = library->dlpi_adds;
+    return 1;
+}
+
 bool cuda_is_loaded(void)
 {
-    return atomic_load(&bound) || bind_library(RTLD_NOLOAD) == KVF_OK;
+    /* Looking searches the file system, so it is done only after something has been loaded. */
+    static atomic_ullong loads_when_absent;
+    unsigned long long loads = 0;
+    if (atomic_load(&bound))
+        return true;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads != atomic_load(&loads_when_absent) && bind_library(RTLD_NOLOAD) == KVF_OK)
+        return true;
+    atomic_store(&loads_when_absent, loads);
+    return false;
 }
 
 kvf_status cuda_check(cuda_result result, const char *what)

@@ -5,7 +5,8 @@
 #include "memory/cuda/gpu.h"
 
 enum share_kind {
-    SHARE_HANDLE = 1, /* from cuMemAlloc */
+    SHARE_NONE,
+    SHARE_HANDLE,     /* from cuMemAlloc */
     SHARE_DESCRIPTOR, /* virtual memory */
     SHARE_ADDRESS,    /* within one process, where CUDA refuses its own handles */
 };
