@@ -48,17 +48,7 @@ static void remove_now(kvf_agent *agent, struct region *region)
     pthread_rwlock_unlock(&agent->shared.regions.lock);
 }
 
-static void recall_leases(kvf_agent *agent)
-{
-    struct worker_walk walk = {0};
-    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
-        worker_lock(worker);
-        relay_recall_leases(&worker->relay, false);
-        worker_unlock(worker);
-    }
-}
-
-/* For regions that have left the map. Returns the index of one that hardware or a peer still uses
+/* For regions that have left the map. Returns the index of one that hardware still uses
  * at the deadline, or `count`. */
 static size_t await_hardware(kvf_agent *agent, struct region **regions, size_t count)
 {
@@ -66,13 +56,9 @@ static size_t await_hardware(kvf_agent *agent, struct region **regions, size_t c
     size_t on_gpu = 0;
     while (on_gpu < count && !regions[on_gpu]->gpu && !regions[on_gpu]->pinned_by)
         on_gpu++;
-    if (on_gpu < count) {
-        recall_leases(agent);
-        /* Copies are launched under the map's lock, so all that use them are on the streams by now.
-         */
-        if (!gpus_drain(&agent->shared.gpus, deadline))
-            return on_gpu;
-    }
+    /* Copies are launched under the map's lock, so any that use them are on the streams by now. */
+    if (on_gpu < count && !gpus_drain(&agent->shared.gpus, deadline))
+        return on_gpu;
     for (size_t i = 0; i < count; i++) {
         while (atomic_load(&regions[i]->hardware_users)) {
             if (clock_ns() >= deadline)

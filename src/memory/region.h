@@ -36,6 +36,9 @@ struct region {
     uint64_t registrations;
     uint64_t listed_in; /* the latest load of a peer's metadata that had it */
     atomic_uint hardware_users;
+    atomic_uint leases;                  /* links whose initiators may have it mapped */
+    bool is_recalled;                    /* so that no more leases are granted */
+    _Atomic(const struct gpu *) seen_by; /* another GPU that was found to reach pinned memory */
 
     /* The map's. */
     uint64_t stamp;

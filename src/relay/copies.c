@@ -1,6 +1,7 @@
 /* Requests that a GPU copies straight from buffer to buffer: within the agent, or through a mapping
  * of the peer's memory. Pageable memory, which no GPU can reach, goes by way of the batch's frame.
  */
+#include "memory/cuda/pointer.h"
 #include "relay/gpu.h"
 
 #include <stdio.h>
@@ -30,9 +31,16 @@ static enum side destination(const struct job *job)
     return job->op == KVF_READ ? LOCAL : REMOTE;
 }
 
-static bool is_in_reach(const struct region *region, const struct gpu *gpu)
+static bool is_in_reach(struct region *region, const struct gpu *gpu)
 {
-    return region->gpu ? region->gpu == gpu : region->pinned_by == gpu->context;
+    if (region->gpu)
+        return region->gpu == gpu;
+    if (region->pinned_by == gpu->context || atomic_load(&region->seen_by) == gpu)
+        return true;
+    if (!context_sees(gpu->context, region->start.address))
+        return false;
+    atomic_store(&region->seen_by, gpu);
+    return true;
 }
 
 static kvf_status choose_gpu(const struct filling *filling, struct gpu **gpu_out)
@@ -122,10 +130,11 @@ static kvf_status fill(struct filling *filling)
     return walk->status;
 }
 
-static void fall_back_to_frames(kvf_link *link, struct job *job)
+static void fall_back_to_frames(kvf_link *link, struct job *job, bool for_good)
 {
-    job_add_reason(job, "no CUDA IPC", loan_refusal(link));
-    if (!atomic_exchange(&link->relay->agent->warned_of_staging, true))
+    job_add_reason(job, "no CUDA IPC",
+                   for_good ? loan_refusal(link) : "the peer is deregistering a region");
+    if (for_good && !atomic_exchange(&link->relay->agent->warned_of_staging, true))
         kvf_log(KVF_LOG_WARN,
                 "GPU memory of peer '%s' takes the slower way through host memory: %s. CUDA IPC "
                 "needs GPUs that both processes see and that can reach each other, and memory from "
@@ -175,8 +184,8 @@ bool copies_progress(kvf_link *link)
     kvf_status status = launch_next(link, job, &launched);
     if (link->state == LINK_BROKEN)
         return true;
-    if (status == KVF_ERR_BUSY)
-        fall_back_to_frames(link, job);
+    if (status == LOAN_REFUSED || status == LOAN_NOT_NOW)
+        fall_back_to_frames(link, job, status == LOAN_REFUSED);
     else if (status < KVF_OK)
         job_fail(job, status);
     else if (job->direct.index == job->plan.count)

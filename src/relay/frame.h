@@ -40,6 +40,7 @@ enum message_kind {
 enum {
     FLAG_BYPASS_CACHE = 1U << 0, /* part of a request too large to stay in the cache */
     FLAG_MORE = 1U << 1,         /* more of the request follows, so the ACK may wait for company */
+    FLAG_NOT_NOW = 1U << 2,      /* a refused lease says nothing about later ones */
 };
 
 enum rejection {

@@ -41,7 +41,11 @@ static inline const struct loan *loan_of(const struct region *entry)
     return (const void *)entry->hardware;
 }
 
-/* KVF_IN_PROGRESS while it is being asked for, and KVF_ERR_BUSY where frames must do. */
+/* After either of these, frames must do. */
+#define LOAN_REFUSED KVF_ERR_BUSY
+#define LOAN_NOT_NOW KVF_ERR_ACTIVE
+
+/* KVF_IN_PROGRESS while it is being asked for. */
 kvf_status loan_find(kvf_link *link, struct gpu *gpu, const struct region *remote, uint64_t address,
                      const struct region **entry_out);
 const char *loan_refusal(const kvf_link *link);

@@ -1,5 +1,4 @@
-/* A lease counts as hardware that uses a region, so deregistering waits until the initiator has
- * returned it or has died. */
+/* Deregistering a region waits until each initiator has returned its lease or has died. */
 #include "relay/gpu.h"
 #include "sys/poller.h"
 
@@ -25,7 +24,7 @@ static struct lease *find_lease(struct list *leases, uint64_t key)
 static void end_lease(struct lease *lease)
 {
     list_remove(&lease->node);
-    atomic_fetch_sub(&lease->region->hardware_users, 1);
+    atomic_fetch_sub(&lease->region->leases, 1);
     free(lease);
 }
 
@@ -39,7 +38,7 @@ static kvf_status record_lease(struct target *in, struct region *region)
     if (!lease)
         return FAIL_NO_MEMORY("a lease");
     lease->region = region;
-    atomic_fetch_add(&region->hardware_users, 1);
+    atomic_fetch_add(&region->leases, 1);
     list_append(&in->leases[LEASE_HELD], &lease->node);
     return KVF_OK;
 }
@@ -52,8 +51,9 @@ static kvf_status share_region(kvf_link *link, struct gpu_share *share)
     struct region *region = region_map_by_key(&link->relay->agent->regions, wish->tag);
     if (link->relay->cuda_ipc_veto)
         return KVF_FAIL(KVF_ERR_UNSUPPORTED, "at the peer, %s", link->relay->cuda_ipc_veto);
-    if (!region || !region->gpu || !region_holds(region, region->start.device, wish->value))
-        return KVF_FAIL(KVF_ERR_NOT_FOUND, "the peer has no such GPU memory registered");
+    if (!region || region->is_recalled || !region->gpu ||
+        !region_holds(region, region->start.device, wish->value))
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "the peer has deregistered the region, or is about to");
     kvf_status status =
         gpu_export(region->gpu, wish->value, descriptors->is_this_process(link->channel), share);
     if (!status && share->fd >= 0 && !descriptors->send(link->channel, share->fd))
@@ -82,8 +82,9 @@ static bool send_grant(kvf_link *link)
         store_u64(body + 8, share.length);
         memcpy(body + 16, &share.handle, sizeof share.handle);
     }
-    header_store(frame,
-                 &(struct header){.kind = MESSAGE_GRANT, .code = status ? SHARE_NONE : share.kind});
+    header_store(frame, &(struct header){.kind = MESSAGE_GRANT,
+                                         .flags = status == KVF_ERR_NOT_FOUND ? FLAG_NOT_NOW : 0,
+                                         .code = status ? SHARE_NONE : share.kind});
     link_frame_send(link, HEADER_BYTES + length);
     link->in.wished_lease.kind = 0;
     return true;
@@ -136,6 +137,10 @@ bool leases_exist(const kvf_link *link)
 
 void leases_close(kvf_link *link)
 {
+    if (link->failure == KVF_ERR_CLOSED && leases_exist(link))
+        kvf_log(KVF_LOG_WARN,
+                "closing while peer '%s' does not answer, and may still have our GPU memory mapped",
+                link->in.name);
     for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++) {
         for (struct list *node; (node = list_pop(&link->in.leases[state]));)
             end_lease(CONTAINER_OF(node, struct lease, node));
@@ -149,7 +154,7 @@ void relay_recall_leases(struct relay *relay, bool all)
         if (!link->inbound)
             continue;
         LIST_FOR_EACH (node, &link->in.leases[LEASE_HELD]) {
-            if (!all && CONTAINER_OF(node, struct lease, node)->region->registrations)
+            if (!all && !CONTAINER_OF(node, struct lease, node)->region->is_recalled)
                 continue;
             list_remove(node);
             list_append(&link->in.leases[LEASE_WANTED], node);

@@ -38,6 +38,7 @@ struct initiator {
     struct list jobs, notes;
     struct list short_jobs, bulk_jobs; /* with frames left to send */
     bool bulk_goes_next;
+    bool staging_is_full; /* an answer found no room, and no batch of ours has ended since */
 
     struct flight flights[KVF_MAX_WINDOW];
     uint8_t free_flights[KVF_MAX_WINDOW];

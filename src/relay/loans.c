@@ -23,6 +23,7 @@ struct loans {
     struct list recalls;
     size_t recall_count;
     uint64_t refused[REMEMBERED_REFUSALS];
+    uint64_t refused_once;
     char refusal[120];
 };
 
@@ -55,8 +56,12 @@ kvf_status loan_find(kvf_link *link, struct gpu *gpu, const struct region *remot
                                (struct region_filter){1, UINT64_MAX});
     if (*entry_out)
         return KVF_OK;
+    if (loans->refused_once == label) {
+        loans->refused_once = 0;
+        return LOAN_NOT_NOW;
+    }
     if (loans->refused[label % REMEMBERED_REFUSALS] == label)
-        return KVF_ERR_BUSY;
+        return LOAN_REFUSED;
 
     struct header lease = {.kind = MESSAGE_LEASE, .tag = remote->key, .value = address};
     if (!loans->asked.gpu && link_send_message(link, &lease, NULL, 0)) {
@@ -131,8 +136,12 @@ static void receive_grant(kvf_link *link, const struct header *grant, struct rea
     struct gpu_share share = {.fd = -1};
     if (read_share(link, grant, body, &share) != KVF_OK || enter(loans, &share) != KVF_OK) {
         uint64_t label = label_of(loans->asked.key, loans->asked.gpu);
-        loans->refused[label % REMEMBERED_REFUSALS] = label;
-        snprintf(loans->refusal, sizeof loans->refusal, "%.119s", kvf_last_error());
+        if (grant->flags & FLAG_NOT_NOW) {
+            loans->refused_once = label;
+        } else {
+            loans->refused[label % REMEMBERED_REFUSALS] = label;
+            snprintf(loans->refusal, sizeof loans->refusal, "%.119s", kvf_last_error());
+        }
     }
     close_fd(&share.fd);
     read_raw(body, body->left);

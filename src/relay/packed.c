@@ -160,8 +160,12 @@ static bool stage_write(kvf_link *link, struct job *job)
 
 static bool send_frame(kvf_link *link, struct job *job)
 {
-    if (job->op == KVF_WRITE && job->plan.type[LOCAL] == KVF_MEM_VRAM)
-        return stage_write(link, job);
+    if (job->plan.type[LOCAL] == KVF_MEM_VRAM) {
+        if (job->op == KVF_WRITE)
+            return stage_write(link, job);
+        if (link->out.staging_is_full || link->batch_counts[QUEUE_STAGE_IN] >= link->window)
+            return false;
+    }
     unsigned room = link->window - link->out.flights_out;
     unsigned messages = 1;
     size_t capacity = KVF_FRAME_BYTES(link->payload_bytes);
@@ -253,6 +257,7 @@ static kvf_status take_data(const struct flight *flight, const char *payload)
     kvf_status status = job_scatter(flight->job, LOCAL, flight->start, payload, flight->bytes);
     if (status != KVF_IN_PROGRESS)
         return status;
+    flight->job->link->out.staging_is_full = true;
     send_again(flight);
     return KVF_OK;
 }

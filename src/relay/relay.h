@@ -193,7 +193,7 @@ bool relay_progress(struct relay *relay);
 /* Breaks the links that have stalled, and sets tick_wanted while others might. */
 void relay_tick(struct relay *relay);
 
-/* Asks peers to unmap our GPU memory: all, or the regions that have no registration left. */
+/* Asks peers to unmap our GPU memory: all, or the regions that are recalled. */
 void relay_recall_leases(struct relay *relay, bool all);
 
 /* Whether a retired link is still delivering or draining, or a peer has our memory mapped. */

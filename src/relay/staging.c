@@ -82,6 +82,7 @@ static void batch_ended(kvf_link *link, struct gpu_batch *batch)
         target_staged_write_ended(link, header_load(batch->frame));
     if (!job)
         return;
+    link->out.staging_is_full &= batch->queue != QUEUE_STAGE_IN;
     if (link->state == LINK_BROKEN) {
         kvf_set_error("%s", link->error);
         job_note_failure(job, link->failure);

@@ -63,20 +63,26 @@ kvf_status gpus_find_owner(struct gpus *gpus, uint64_t address, uint64_t length,
     return status;
 }
 
+bool context_sees(cuda_context context, uint64_t address)
+{
+    struct cuda_visit visit;
+    if (cuda_enter(context, &visit) != KVF_OK)
+        return false;
+    unsigned name = POINTER_DEVICE_ADDRESS;
+    cuda_address on_device = 0;
+    cuda.pointer_attributes(1, &name, (void *[]){&on_device}, address);
+    cuda_leave(&visit);
+    return on_device == address;
+}
+
 cuda_context pinning_context(uint64_t address, uint64_t length)
 {
     if (!cuda_is_loaded())
         return NULL;
     struct pointer_facts facts = pointer_study(address);
-    struct cuda_visit visit;
-    if (facts.type != MEMORY_HOST || !facts.context || cuda_enter(facts.context, &visit))
-        return NULL;
-    unsigned name = POINTER_DEVICE_ADDRESS;
-    cuda_address on_device = 0;
-    cuda.pointer_attributes(1, &name, (void *[]){&on_device}, address);
-    cuda_leave(&visit);
-    bool whole = address + length <= facts.range_start + facts.range_size;
-    return whole && on_device == address ? facts.context : NULL;
+    bool pinned = facts.type == MEMORY_HOST && facts.context &&
+                  address + length <= facts.range_start + facts.range_size;
+    return pinned && context_sees(facts.context, address) ? facts.context : NULL;
 }
 
 bool is_device_pointer(uint64_t address)

@@ -20,6 +20,9 @@ struct pointer_facts pointer_study(uint64_t address);
 kvf_status gpus_find_owner(struct gpus *gpus, uint64_t address, uint64_t length,
                            struct gpu **gpu_out);
 
+/* Whether its kernels see pinned memory at the same address as the host does. */
+bool context_sees(cuda_context context, uint64_t address);
+
 /* The context that pinned the whole range, so that kernels see it at the same address, or NULL. */
 cuda_context pinning_context(uint64_t address, uint64_t length);
 
