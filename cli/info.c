@@ -3,6 +3,7 @@
 
 #include "commands.h"
 #include "fail.h"
+#include "gpu.h"
 
 static void print_memory_types(uint32_t mem_types)
 {
@@ -62,12 +63,32 @@ static void print_backend(const struct kvf_backend_info *backend)
     print_devices(backend->name);
 }
 
+static void print_gpus(void)
+{
+    const char *unavailable = gpu_start();
+    int version = gpu_driver_version();
+    puts("\nCUDA: NVIDIA's driver, for VRAM");
+    if (version)
+        printf("  Version: %d.%d\n", version / 1000, version % 1000 / 10);
+    if (unavailable) {
+        printf("  GPUs: none: %s\n", unavailable);
+        return;
+    }
+    puts("  GPUs:");
+    for (int index = 0; index < gpu_count(); index++) {
+        char name[256];
+        gpu_name(index, name, sizeof name);
+        printf("    %d: %s\n", index, name);
+    }
+}
+
 void info_command(int argc, char **argv)
 {
     if (argc > 0) {
         if (strcmp(argv[0], "--help") != 0)
             refuse("info takes no arguments, but was given '%s'", argv[0]);
-        puts("Usage: kvferry info\n\nLists versions, backends, their options and their devices.");
+        puts("Usage: kvferry info\n\nLists versions, backends with their options and devices, and "
+             "GPUs.");
         return;
     }
 
@@ -76,8 +97,9 @@ void info_command(int argc, char **argv)
         struct kvf_backend_info backend = {.size = sizeof backend};
         kvf_status status = kvf_backend_describe(index, &backend);
         if (status == KVF_ERR_NOT_FOUND)
-            return;
+            break;
         require(status, "list the backends");
         print_backend(&backend);
     }
+    print_gpus();
 }

@@ -16,11 +16,11 @@ static void prepare_lists(struct batch *batch)
 {
     const struct side *side = batch->side;
     size_t count = batch->row->batch_size;
-    require(
-        kvf_list_prepare(side->agent, NULL, KVF_MEM_DRAM, batch->local, count, &batch->local_list),
-        "prepare the initiator's list");
-    require(kvf_list_prepare(side->agent, side->channel.peer, KVF_MEM_DRAM, batch->remote, count,
-                             &batch->remote_list),
+    require(kvf_list_prepare(side->agent, NULL, side->flags->initiator_type, batch->local, count,
+                             &batch->local_list),
+            "prepare the initiator's list");
+    require(kvf_list_prepare(side->agent, side->channel.peer, side->flags->target_type,
+                             batch->remote, count, &batch->remote_list),
             "prepare the target's list");
     batch->indices = allocate(count, sizeof *batch->indices);
     for (size_t i = 0; i < count; i++)
@@ -63,9 +63,9 @@ kvf_xfer *batch_request(const struct batch *batch)
     } else {
         /* NIXL merges neighbours only in prepared lists, and the figures are meant to compare. */
         struct kvf_xfer_opts opts = {.size = sizeof opts, .flags = KVF_XFER_NO_MERGE};
-        status = kvf_xfer_create(side->agent, side->flags->op, KVF_MEM_DRAM, batch->local,
-                                 side->channel.peer, KVF_MEM_DRAM, batch->remote, row->batch_size,
-                                 &opts, &xfer);
+        status = kvf_xfer_create(side->agent, side->flags->op, side->flags->initiator_type,
+                                 batch->local, side->channel.peer, side->flags->target_type,
+                                 batch->remote, row->batch_size, &opts, &xfer);
     }
     require(status, "create a request");
     require(kvf_xfer_set_notification(xfer, &row->number, sizeof row->number),

@@ -5,12 +5,16 @@
 #include "bench/sweep.h"
 
 struct buffer {
-    unsigned char *bytes;
+    kvf_mem_type type;
+    unsigned char *bytes; /* for VRAM, a copy in which the pattern is made and checked */
+    uint64_t gpu_address; /* VRAM only */
+    bool is_pinned;
     uint64_t slice_size;
     uint64_t slice_count;
 };
 
-struct buffer buffer_create(const struct flags *flags);
+/* DRAM is pinned when the peer has VRAM. Either needs gpu_start(). */
+struct buffer buffer_create(const struct flags *flags, kvf_mem_type type, kvf_mem_type peer_type);
 void buffer_destroy(struct buffer *buffer);
 
 struct kvf_desc buffer_region(const struct buffer *buffer);

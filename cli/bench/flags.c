@@ -33,8 +33,8 @@ static const struct flag known_flags[] = {
     {FIELD(backend), TEXT, "UCX", "A backend that kvferry info lists", 0, 0},
     {FIELD(device_list), TEXT, "all", "The network device to use", 0, 0},
     {FIELD(op_type), TEXT, "WRITE", "READ or WRITE", 0, 0},
-    {FIELD(initiator_seg_type), TEXT, "DRAM", "The initiator's memory: DRAM", 0, 0},
-    {FIELD(target_seg_type), TEXT, "DRAM", "The target's memory: DRAM", 0, 0},
+    {FIELD(initiator_seg_type), TEXT, "DRAM", "The initiator's memory: DRAM or VRAM", 0, 0},
+    {FIELD(target_seg_type), TEXT, "DRAM", "The target's memory: DRAM or VRAM", 0, 0},
     {FIELD(start_block_size), NUMBER, "4096", "First block size, in bytes", 1, MAX_BYTES},
     {FIELD(max_block_size), NUMBER, "67108864", "Block sizes double up to this", 1, MAX_BYTES},
     {FIELD(start_batch_size), NUMBER, "1", "First number of blocks in a request", 1, MAX_COUNT},
@@ -161,10 +161,11 @@ static int parse_flag(struct flags *flags, char *argument, char *next)
     return attached ? 1 : 2;
 }
 
-static void require_dram(const char *name, const char *seg_type)
+static kvf_mem_type decode_seg_type(const char *name, const char *seg_type)
 {
-    if (!equal(seg_type, "DRAM"))
-        refuse("--%s must be DRAM, not '%s'", name, seg_type);
+    if (!equal(seg_type, "DRAM") && !equal(seg_type, "VRAM"))
+        refuse("--%s must be DRAM or VRAM, not '%s'", name, seg_type);
+    return equal(seg_type, "DRAM") ? KVF_MEM_DRAM : KVF_MEM_VRAM;
 }
 
 static void decode_text_flags(struct flags *flags)
@@ -173,8 +174,8 @@ static void decode_text_flags(struct flags *flags)
         refuse("--op_type must be READ or WRITE, not '%s'", flags->op_type);
     flags->op = equal(flags->op_type, "READ") ? KVF_READ : KVF_WRITE;
 
-    require_dram("initiator_seg_type", flags->initiator_seg_type);
-    require_dram("target_seg_type", flags->target_seg_type);
+    flags->initiator_type = decode_seg_type("initiator_seg_type", flags->initiator_seg_type);
+    flags->target_type = decode_seg_type("target_seg_type", flags->target_seg_type);
 
     /* To nixlbench a list means one device for each pair of processes, and there is one pair. */
     if (strchr(flags->device_list, ','))

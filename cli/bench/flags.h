@@ -25,7 +25,9 @@ struct flags {
     bool prepared_xfer;
     bool help;
 
-    kvf_op op;                /* op_type, decoded */
+    kvf_op op;                   /* op_type, decoded */
+    kvf_mem_type initiator_type; /* likewise */
+    kvf_mem_type target_type;
     struct kvf_param *params; /* from --param and --device_list; the caller frees it */
     size_t param_count;
 };

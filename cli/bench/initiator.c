@@ -21,7 +21,13 @@ static uint64_t add_target(const struct side *side)
 
 void initiator_run(const struct flags *flags, struct channel to_target)
 {
-    struct side side = {.flags = flags, .channel = to_target, .is_source = flags->op == KVF_WRITE};
+    struct side side = {
+        .flags = flags,
+        .channel = to_target,
+        .is_source = flags->op == KVF_WRITE,
+        .type = flags->initiator_type,
+        .peer_type = flags->target_type,
+    };
     side_open(&side, "initiator");
     channel_meet(&side.channel, "start");
     uint64_t target_address = add_target(&side);

@@ -7,9 +7,10 @@
 
 void report_heading(const struct flags *flags)
 {
-    printf("kvferry %s: %s over %s, %" PRIu64 " thread(s), consistency check %s\n\n", kvf_version(),
-           flags->op_type, flags->backend, flags->num_threads,
-           flags->check_consistency ? "on" : "off");
+    printf("kvferry %s: %s over %s, %s initiator, %s target, %" PRIu64
+           " thread(s), consistency check %s\n\n",
+           kvf_version(), flags->op_type, flags->backend, flags->initiator_seg_type,
+           flags->target_seg_type, flags->num_threads, flags->check_consistency ? "on" : "off");
 
     int width =
         printf("%-20s%-15s%-15s%-15s%-15s%-15s%-15s%-15s%-15s%-15s%s\n", "Block Size (B)",

@@ -9,6 +9,8 @@ struct side {
     const struct flags *flags;
     struct channel channel;
     bool is_source; /* of the bytes that move */
+    kvf_mem_type type;
+    kvf_mem_type peer_type;
     kvf_agent *agent;
     struct buffer buffer;
 };
@@ -19,7 +21,7 @@ struct introduction {
     uint64_t metadata_length;
 };
 
-/* The caller has set flags, channel and is_source. */
+/* The caller has set the fields before `agent`. */
 void side_open(struct side *side, const char *name);
 void side_close(struct side *side);
 

@@ -38,7 +38,12 @@ static void count_notifications(const struct side *side, const struct row *row)
 void target_run(const struct flags *flags, struct channel to_initiator)
 {
     struct side side = {
-        .flags = flags, .channel = to_initiator, .is_source = flags->op == KVF_READ};
+        .flags = flags,
+        .channel = to_initiator,
+        .is_source = flags->op == KVF_READ,
+        .type = flags->target_type,
+        .peer_type = flags->initiator_type,
+    };
     /* The initiator opens first, so that a bad backend or option is reported once. */
     channel_meet(&side.channel, "start its agent");
     side_open(&side, "target");

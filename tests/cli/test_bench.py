@@ -1,9 +1,7 @@
 """What `kvferry bench` posts, checks and prints."""
 
 import re
-import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from installed_command import output_of, run
@@ -33,15 +31,6 @@ def table(line, **variables):
 
 def sizes(rows):
     return [(int(row["Block Size (B)"]), int(row["Batch Size"])) for row in rows]
-
-
-@pytest.fixture(scope="module")
-def spy(tmp_path_factory):
-    here = Path(__file__).parent
-    library = tmp_path_factory.mktemp("spy") / "spy.so"
-    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", f"-I{here.parents[1] / 'include'}"]
-    subprocess.run(["cc", *flags, here / "spy.c", "-o", library, "-ldl"], check=True)
-    return str(library)
 
 
 def calls(spy, line):

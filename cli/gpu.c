@@ -1,0 +1,164 @@
+#include "gpu.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "fail.h"
+
+enum {
+    PIN_PORTABLE = 1,
+    PIN_MAPPED = 2,
+};
+
+typedef unsigned long long device_address;
+typedef struct CUctx_st *device_context;
+
+/* X(ours, symbol, parameters). All return zero for success. */
+#define DRIVER_CALLS(X)                                                                            \
+    X(version, cuDriverGetVersion, (int *))                                                        \
+    X(init, cuInit, (unsigned))                                                                    \
+    X(error_name, cuGetErrorName, (unsigned, const char **))                                       \
+    X(device_count, cuDeviceGetCount, (int *))                                                     \
+    X(device_get, cuDeviceGet, (int *, int))                                                       \
+    X(device_name, cuDeviceGetName, (char *, int, int))                                            \
+    X(primary_retain, cuDevicePrimaryCtxRetain, (device_context *, int))                           \
+    X(context_set, cuCtxSetCurrent, (device_context))                                              \
+    X(synchronize, cuCtxSynchronize, (void))                                                       \
+    X(allocate, cuMemAlloc_v2, (device_address *, size_t))                                         \
+    X(free, cuMemFree_v2, (device_address))                                                        \
+    X(upload, cuMemcpyHtoD_v2, (device_address, const void *, size_t))                             \
+    X(download, cuMemcpyDtoH_v2, (void *, device_address, size_t))                                 \
+    X(pin, cuMemHostRegister_v2, (void *, size_t, unsigned))                                       \
+    X(unpin, cuMemHostUnregister, (void *))
+
+static struct {
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are a name and a parameter list. */
+#define DECLARE(ours, symbol, parameters) unsigned(*ours) parameters;
+    DRIVER_CALLS(DECLARE)
+#undef DECLARE
+} driver;
+
+static const char *error_name(unsigned result)
+{
+    const char *name;
+    return driver.error_name(result, &name) == 0 ? name : "an unknown CUDA error";
+}
+
+static void require_cuda(unsigned result, const char *action)
+{
+    if (result != 0)
+        fail("cannot %s: %s", action, error_name(result));
+}
+
+/* Returns NULL, or the loader's complaint. */
+static const char *load_driver(void)
+{
+    static const struct {
+        const char *symbol;
+        void *function;
+    } calls[] = {
+#define ENTRY(ours, symbol, parameters) {#symbol, (void *)&driver.ours},
+        DRIVER_CALLS(ENTRY)
+#undef ENTRY
+    };
+
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return dlerror();
+    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
+        void *address = dlsym(library, calls[i].symbol);
+        if (!address)
+            return dlerror();
+        memcpy(calls[i].function, (void *)&address, sizeof address);
+    }
+    return NULL;
+}
+
+const char *gpu_start(void)
+{
+    static char reason[512];
+    const char *complaint = load_driver();
+    if (complaint) {
+        snprintf(reason, sizeof reason, "the CUDA driver cannot be loaded: %s", complaint);
+        return reason;
+    }
+    unsigned result = driver.init(0);
+    if (result != 0) {
+        snprintf(reason, sizeof reason, "the CUDA driver does not start: %s", error_name(result));
+        return reason;
+    }
+    return gpu_count() > 0 ? NULL : "the CUDA driver finds no GPU";
+}
+
+int gpu_driver_version(void)
+{
+    int version;
+    return driver.version && driver.version(&version) == 0 ? version : 0;
+}
+
+int gpu_count(void)
+{
+    int count;
+    require_cuda(driver.device_count(&count), "count the GPUs");
+    return count;
+}
+
+static int device_at(int index)
+{
+    int device;
+    require_cuda(driver.device_get(&device, index), "find a GPU");
+    return device;
+}
+
+void gpu_name(int index, char *name, int capacity)
+{
+    require_cuda(driver.device_name(name, capacity, device_at(index)), "name a GPU");
+}
+
+/* The context is never released, since it must outlive the agent. */
+static void enter_first_gpu(void)
+{
+    static device_context context;
+    if (!context)
+        require_cuda(driver.primary_retain(&context, device_at(0)), "make a CUDA context");
+    require_cuda(driver.context_set(context), "enter the CUDA context");
+}
+
+uint64_t gpu_allocate(size_t size)
+{
+    enter_first_gpu();
+    device_address address;
+    unsigned result = driver.allocate(&address, size);
+    if (result != 0)
+        fail("cannot allocate %zu bytes on the GPU: %s", size, error_name(result));
+    return address;
+}
+
+void gpu_free(uint64_t address)
+{
+    require_cuda(driver.free(address), "free GPU memory");
+}
+
+void gpu_upload(uint64_t address, const void *bytes, size_t size)
+{
+    require_cuda(driver.upload(address, bytes, size), "copy to the GPU");
+    /* From pageable memory that call returns once the bytes are staged, before they arrive. */
+    require_cuda(driver.synchronize(), "copy to the GPU");
+}
+
+void gpu_download(void *bytes, uint64_t address, size_t size)
+{
+    require_cuda(driver.download(bytes, address, size), "copy from the GPU");
+}
+
+void gpu_pin(void *bytes, size_t size)
+{
+    enter_first_gpu();
+    require_cuda(driver.pin(bytes, size, PIN_PORTABLE | PIN_MAPPED), "pin the buffer");
+}
+
+void gpu_unpin(void *bytes)
+{
+    require_cuda(driver.unpin(bytes), "unpin the buffer");
+}
