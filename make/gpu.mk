@@ -1,0 +1,21 @@
+# The tests and benchmarks on a real GPU; see docs/gpu.md.
+
+GPU_BUNDLE := build/gpu-bundle
+# A Python with torch, numpy and pytest; and optionally one with NIXL, to measure beside kvferry.
+GPU_PYTHON ?= python3
+GPU_PEER ?=
+# 1 rehearses on the stand-in driver, which shows nothing about a GPU.
+GPU_REHEARSAL ?= 0
+
+.PHONY: gpu-bundle test-gpu
+
+gpu-bundle: $(VENV)/.package build/release/.configured
+	$(MESON) compile -C build/release
+	scripts/gpu-bundle.sh build/release "$$(dirname "$(WHEEL_UCX)")" $(GPU_BUNDLE)
+
+# No prerequisites: it looks for a GPU before any set-up, and a carried bundle's dates mean nothing.
+test-gpu:
+	@test "$(GPU_REHEARSAL)" = 1 || "$(GPU_PYTHON)" benchmarks/gpu_driver.py
+	@test -d $(GPU_BUNDLE) || $(MAKE) gpu-bundle
+	@GPU_PYTHON="$(GPU_PYTHON)" GPU_PEER="$(GPU_PEER)" GPU_REHEARSAL="$(GPU_REHEARSAL)" \
+		scripts/test-gpu.sh $(GPU_BUNDLE)

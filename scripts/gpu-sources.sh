@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Prints a digest of the sources that a GPU bundle is built from.
+source "$(dirname "$0")/common.sh"
+
+cd "$root"
+find benchmarks/gpu cli include python src tests/{c,gpu,standin} -name __pycache__ -prune -o \
+    -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum | cut -d' ' -f1

@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and benchmarks from a bundle that gpu-bundle.sh made. It builds nothing and
+# needs no network. Usage: test-gpu.sh BUNDLE. make/gpu.mk describes the GPU_ variables.
+source "$(dirname "$0")/common.sh"
+
+# With time to stop a step that overruns, this is under eight minutes.
+deadline_s=460
+
+(($# == 1)) || die "usage: test-gpu.sh BUNDLE"
+[[ -f $1/sources.sha256 ]] || die "$1 is not a bundle; make gpu-bundle makes one"
+bundle=$(realpath "$1")
+python=${GPU_PYTHON:-python3}
+cd "$root"
+
+export UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
+export PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
+if [[ ${GPU_REHEARSAL:-0} == 1 ]]; then
+    export LD_LIBRARY_PATH=$bundle/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    subject="the stand-in driver. This rehearsal shows nothing about a GPU"
+else
+    subject=$("$python" benchmarks/gpu_driver.py)
+fi
+echo "Running on $subject."
+
+libraries=$bundle/lib:$bundle/python/libucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+in_c=(env "PATH=$bundle/bin:$PATH" "LD_LIBRARY_PATH=$libraries")
+in_python=(env "PYTHONPATH=$bundle/python${PYTHONPATH:+:$PYTHONPATH}")
+
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+summary=()
+failed=0
+
+# Usage: step TITLE MOST_SECONDS COMMAND... The later steps run even if it fails.
+step() {
+    local title=$1 limit=$2 start=$SECONDS status=0 verdict
+    shift 2
+    ((limit <= deadline_s - start)) || limit=$((deadline_s - start))
+    printf '\n==== %s\n' "$title"
+    : >"$log"
+    if ((limit > 0)); then
+        timeout --kill-after=5 "$limit" "$@" </dev/null 2>&1 | tee "$log" || status=$?
+    else
+        status=124
+    fi
+    case $status in
+    0) verdict=passed ;;
+    124) verdict="FAILED: out of time" ;;
+    *) verdict="FAILED with status $status" ;;
+    esac
+    ((status == 0)) || failed=1
+    if ((status == 0)) && grep -q 'SKIPPED' "$log"; then
+        verdict="passed, but for what it lists as SKIPPED"
+    fi
+    summary+=("$(printf '%-28s %4d s  %s' "$title" $((SECONDS - start)) "$verdict")")
+}
+
+step "kvferry info" 20 "${in_c[@]}" kvferry info
+step "kvferry bench" 40 "${in_c[@]}" UCX_TLS=^cuda_ipc kvferry bench \
+    --initiator_seg_type=VRAM --target_seg_type=VRAM --start_block_size=4096 \
+    --max_block_size=4096 --num_iter=100000
+step "torch KV cache" 90 "${in_python[@]}" "$python" tests/gpu_python/torch_kv_cache.py
+step "GPU tests" 150 "${in_c[@]}" test_gpu
+step "Conformance" 200 "${in_c[@]}" tests/c/conformance/run-gpu.sh "$bundle/bin/test_conformance"
+step "Benchmarks" "$deadline_s" "$python" benchmarks/gpu_marks.py "$bundle/bin/gpu_transfer" \
+    --library-path "$libraries" ${GPU_PEER:+--peer "$GPU_PEER"}
+
+printf '\n==== Summary, on %s\n' "$subject"
+printf '%s\n' "${summary[@]}"
+if [[ $(scripts/gpu-sources.sh) != "$(<"$bundle/sources.sha256")" ]]; then
+    echo "WARNING: the bundle was built from other sources than these; make gpu-bundle renews it."
+fi
+exit "$failed"
