@@ -1,9 +1,15 @@
 test_deps = [kvferry_dep, dependency('cmocka'), dependency('dl')]
-test_includes = [internal_includes, include_directories('.')]
+test_includes = [internal_includes, include_directories('.', '../standin')]
 support = static_library(
-  'support', 'support/testing.c', 'support/target.c', 'support/pair.c', 'support/neighbours.c',
+  'support',
+  'support/testing.c',
+  'support/pool.c',
+  'support/setup.c',
+  'support/target.c',
+  'support/pair.c',
+  'support/neighbours.c',
   include_directories: test_includes,
-  dependencies: test_deps,
+  dependencies: [test_deps, application_dep],
 )
 test_program = {'include_directories': test_includes, 'dependencies': test_deps, 'link_with': support}
 
@@ -14,6 +20,7 @@ conformance = executable(
   'conformance/registration.c',
   'conformance/notifications.c',
   'conformance/faults.c',
+  'conformance/gpu.c',
   kwargs: test_program,
 )
 setups = ['self', 'shared_memory_no_threads', 'tcp4', 'tcp6', 'tcp_no_threads']
@@ -22,6 +29,21 @@ if ucx_dep.found()
 endif
 foreach setup : setups
   test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)
+endforeach
+
+# Each line has a setup, and the local and remote memory. Those above cover dram-dram.
+foreach line : import('fs').read('conformance/gpu-runs.txt').strip().split('\n')
+  run = line.split()
+  if run[0] in setups or run[0] == 'cuda_ipc_no_threads' or ucx_dep.found()
+    test(
+      '_'.join(run), conformance,
+      args: [run[0], '--memory', run[1]],
+      suite: 'gpu_conformance',
+      env: {'LD_LIBRARY_PATH': standin_dir},
+      depends: [plugins, standin],
+      timeout: 600,
+    )
+  endif
 endforeach
 
 # Each with the library's own sources that it needs, since the library hides them.

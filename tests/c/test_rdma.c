@@ -26,14 +26,14 @@ struct traffic {
 static struct traffic measure(struct pair *pair, kvf_op op, size_t block)
 {
     expect_ok(pair_move(pair, op, 0, block, block));
-    fill_random(op == KVF_READ ? pair->target.memory : pair->memory, POOL_BYTES, block + op);
+    pair_fill_random(pair, source_of(op), POOL_BYTES, block + op);
     kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, block);
     uint64_t packets = counter("rcvd_pkts");
     uint64_t messages = counter("rdma_recvs");
     expect_ok(run_xfer(xfer));
     struct traffic traffic = {describe_xfer(xfer), counter("rcvd_pkts") - packets,
                               counter("rdma_recvs") - messages};
-    assert_true(memcmp(pair->memory, pair->target.memory, POOL_BYTES) == 0);
+    expect_same_start(pair, POOL_BYTES);
     expect_route(pair, xfer, block);
     expect_ok(kvf_xfer_destroy(xfer));
     print_message("%s of %zu blocks of %zu B: %zu operations, %zu packets, %zu sends\n",
@@ -73,8 +73,8 @@ static void large_blocks_need_nothing_from_the_targets_process(void **state)
     target_freeze(&pair->target);
     expect_ok(pair_move(pair, KVF_WRITE, 0, MIB, LARGE));
     expect_ok(pair_move(pair, KVF_READ, MIB, MIB, LARGE));
-    assert_int_equal(count_bytes(pair->target.memory, POOL_BYTES, OURS), MIB);
-    assert_int_equal(count_bytes(pair->memory, POOL_BYTES, THEIRS), MIB);
+    assert_int_equal(pair_count(pair, THERE, 0, POOL_BYTES, OURS), MIB);
+    assert_int_equal(pair_count(pair, HERE, 0, POOL_BYTES, THEIRS), MIB);
 }
 
 static void a_death_under_puts_and_gets_is_an_error(void **state)

@@ -1,4 +1,5 @@
-/* A frozen target keeps a request of small blocks unfinished. Hardware would carry on. */
+/* A frozen target keeps a request of small blocks unfinished. Hardware would carry on, and so would
+ * CUDA IPC once it has mapped the memory: here it has yet to, and gpu.c tests the other case. */
 #include "conformance/suites.h"
 #include "support/pair.h"
 
@@ -6,6 +7,12 @@ static kvf_xfer *start_against_frozen_target(struct pair *pair, kvf_op op)
 {
     kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, SMALL);
     expect_ok(run_xfer(xfer)); /* connects the worker that it was given */
+    expect_route(pair, xfer, SMALL);
+    if (setup_maps_target(pair->setup)) {
+        expect_ok(pair_deregister(pair, THERE, 0, POOL_BYTES));
+        pair_register(pair, THERE, 0, POOL_BYTES);
+        target_introduce(&pair->target, pair->agent);
+    }
     pair_refill(pair);
     target_freeze(&pair->target);
     expect_ok(kvf_xfer_set_notification(xfer, "never", 5));
@@ -13,6 +20,12 @@ static kvf_xfer *start_against_frozen_target(struct pair *pair, kvf_op op)
     assert_int_equal(kvf_xfer_wait(xfer, 0), KVF_IN_PROGRESS);
     assert_int_equal(kvf_xfer_wait(xfer, 200), KVF_IN_PROGRESS);
     return xfer;
+}
+
+/* Frames may yet land. Through CUDA IPC nothing can once the request has ended. */
+static void expect_fenced_only_if_mapped(const struct pair *pair, kvf_xfer *xfer)
+{
+    assert_int_equal(describe_xfer(xfer).fenced, setup_maps_target(pair->setup));
 }
 
 static void destroy_until_done(kvf_xfer *xfer)
@@ -32,6 +45,7 @@ static void a_running_request_refuses_to_be_posted_or_changed(void **state)
     assert_int_equal(describe_xfer(xfer).transfer_ns, 0);
     target_thaw(&pair->target);
     expect_ok(kvf_xfer_wait(xfer, PATIENCE_MS));
+    expect_route(pair, xfer, SMALL);
     expect_ok(kvf_xfer_destroy(xfer));
 }
 
@@ -44,7 +58,7 @@ static void a_cancelled_read_writes_nothing_more(void **state)
     expect_ok(kvf_xfer_destroy(xfer));
     target_thaw(&pair->target);
     expect_ok(pair_move(pair, KVF_READ, POOL_BYTES / 2, POOL_BYTES / 2, SMALL));
-    assert_int_equal(count_bytes(pair->memory, POOL_BYTES / 2, OURS), POOL_BYTES / 2);
+    assert_int_equal(pair_count(pair, HERE, 0, POOL_BYTES / 2, OURS), POOL_BYTES / 2);
     expect_no_message(pair);
 }
 
@@ -54,20 +68,21 @@ static void a_cancelled_write_is_fenced_and_never_overwrites_a_later_one(void **
     for (size_t block = SMALL; block <= LARGE; block *= LARGE / SMALL) {
         kvf_xfer *cancelled = start_against_frozen_target(pair, KVF_WRITE);
         expect_ok(kvf_xfer_cancel(cancelled));
-        assert_false(describe_xfer(cancelled).fenced);
+        expect_fenced_only_if_mapped(pair, cancelled);
 
-        memset(pair->memory, 7, POOL_BYTES);
+        pair_fill(pair, HERE, 0, POOL_BYTES, 7);
         kvf_xfer *later = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, block);
         post_xfer(later);
         pair_idle(pair, 50);
         target_thaw(&pair->target);
         expect_ok(kvf_xfer_wait(later, PATIENCE_MS));
+        expect_route(pair, later, block);
         for (int waited = 0; !describe_xfer(cancelled).fenced; waited += 10) {
             assert_true(waited < PATIENCE_MS);
             pair_idle(pair, 10);
         }
         expect_no_message(pair);
-        assert_int_equal(count_bytes(pair->target.memory, POOL_BYTES, 7), POOL_BYTES);
+        assert_int_equal(pair_count(pair, THERE, 0, POOL_BYTES, 7), POOL_BYTES);
         expect_ok(kvf_xfer_destroy(later));
         expect_ok(kvf_xfer_destroy(cancelled));
     }
@@ -82,10 +97,10 @@ static void releasing_at_any_moment_leaves_the_buffer_alone(void **state)
         for (int polls = 0; polls < round * round; polls++)
             kvf_xfer_test(xfer);
         destroy_until_done(xfer);
-        memset(pair->memory, 7, POOL_BYTES);
+        pair_fill(pair, HERE, 0, POOL_BYTES, 7);
         expect_ok(pair_move(pair, KVF_WRITE, 0, SMALL, SMALL));
         pair_idle(pair, 20);
-        assert_int_equal(count_bytes(pair->memory, POOL_BYTES, 7), POOL_BYTES);
+        assert_int_equal(pair_count(pair, HERE, 0, POOL_BYTES, 7), POOL_BYTES);
     }
 }
 
@@ -95,17 +110,17 @@ static void a_dead_peer_fails_its_requests_and_can_return_under_its_name(void **
     kvf_xfer *xfer = start_against_frozen_target(pair, KVF_WRITE);
     target_kill(&pair->target);
     expect_error(kvf_xfer_wait(xfer, PATIENCE_MS), KVF_ERR_DISCONNECTED, "peer 'target'");
-    assert_false(describe_xfer(xfer).fenced);
-    expect_error(kvf_peer_check(pair->agent, "target", KVF_MEM_DRAM, NULL, 0), KVF_ERR_DISCONNECTED,
-                 "'target'");
+    expect_fenced_only_if_mapped(pair, xfer);
+    expect_error(kvf_peer_check(pair->agent, "target", setup_type(pair->setup, THERE), NULL, 0),
+                 KVF_ERR_DISCONNECTED, "'target'");
 
     target_stop(&pair->target);
     pair->target = pair_add_target(pair, "target");
     expect_error(kvf_xfer_post(xfer), KVF_ERR_NOT_FOUND, "restarted");
     expect_ok(kvf_xfer_destroy(xfer));
-    expect_ok(kvf_peer_check(pair->agent, "target", KVF_MEM_DRAM, NULL, 0));
+    expect_ok(kvf_peer_check(pair->agent, "target", setup_type(pair->setup, THERE), NULL, 0));
     expect_ok(pair_move(pair, KVF_WRITE, 0, MIB, LARGE));
-    assert_int_equal(count_bytes(pair->target.memory, 2 * MIB, OURS), MIB);
+    assert_int_equal(pair_count(pair, THERE, 0, 2 * MIB, OURS), MIB);
 }
 
 static void use_stall_timeout(struct pair *pair)
@@ -113,7 +128,7 @@ static void use_stall_timeout(struct pair *pair)
     kvf_agent_destroy(pair->agent);
     bool emulated = pair->setup->large_route == KVF_ROUTE_DIRECT;
     pair->agent = setup_agent(pair->setup, "initiator", emulated ? 10000 : 1500);
-    register_block(pair->agent, pair->memory, POOL_BYTES);
+    pair_register(pair, HERE, 0, POOL_BYTES);
     target_introduce(&pair->target, pair->agent);
 }
 
@@ -137,17 +152,18 @@ static void a_frozen_peer_stalls_alone_and_is_reached_again_later(void **state)
     expect_ok(pair_move(&healthy, KVF_WRITE, 0, MIB, SMALL));
     target_stop(&healthy.target);
     expect_error(kvf_xfer_wait(xfer, PATIENCE_MS), KVF_ERR_STALLED, "KVFERRY_STALL_TIMEOUT_MS");
-    assert_false(describe_xfer(xfer).fenced);
+    expect_fenced_only_if_mapped(pair, xfer);
 
     /* The old connection's frames wait at the target while the new one opens. */
-    memset(pair->memory, 7, POOL_BYTES);
+    pair_fill(pair, HERE, 0, POOL_BYTES, 7);
     kvf_xfer *later = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, SMALL);
     post_xfer(later);
     target_thaw(&pair->target);
     expect_ok(kvf_xfer_wait(later, PATIENCE_MS));
+    expect_route(pair, later, SMALL);
     assert_true(describe_xfer(xfer).fenced);
     expect_no_message(pair);
-    assert_int_equal(count_bytes(pair->target.memory, POOL_BYTES, 7), POOL_BYTES);
+    assert_int_equal(pair_count(pair, THERE, 0, POOL_BYTES, 7), POOL_BYTES);
     expect_ok(kvf_xfer_destroy(later));
     expect_ok(kvf_xfer_destroy(xfer));
 }
@@ -163,7 +179,7 @@ static void removing_a_peer_ends_its_requests_for_good(void **state)
     expect_error(kvf_xfer_post(xfer), KVF_ERR_NOT_FOUND, "was removed");
     expect_ok(kvf_xfer_destroy(xfer));
     expect_ok(pair_move(pair, KVF_READ, 0, LARGE, LARGE));
-    assert_int_equal(count_bytes(pair->memory, POOL_BYTES, THEIRS), LARGE);
+    assert_int_equal(pair_count(pair, HERE, 0, POOL_BYTES, THEIRS), LARGE);
 }
 
 static void a_request_may_outlive_its_agent(void **state)

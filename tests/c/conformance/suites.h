@@ -6,5 +6,6 @@ int test_transfers(void);
 int test_registration(void);
 int test_notifications(void);
 int test_faults(void);
+int test_gpu(void);
 
 #endif

@@ -14,11 +14,12 @@ struct lists {
 static struct lists prepare_pools(struct pair *pair, size_t block, size_t stride)
 {
     struct lists lists = {NULL, NULL};
-    struct kvf_strided_desc run = {(uintptr_t)pair->memory, block, 0, stride, POOL_BYTES / stride};
-    expect_ok(kvf_list_prepare_strided(pair->agent, NULL, KVF_MEM_DRAM, &run, 1, &lists.local));
-    run.address = pair->target.address;
-    expect_ok(kvf_list_prepare_strided(pair->agent, pair->target.name, KVF_MEM_DRAM, &run, 1,
-                                       &lists.remote));
+    struct kvf_strided_desc run = {pair->pool.address, block, 0, stride, POOL_BYTES / stride};
+    expect_ok(kvf_list_prepare_strided(pair->agent, NULL, setup_type(pair->setup, HERE), &run, 1,
+                                       &lists.local));
+    run.address = pair->target.pool.address;
+    expect_ok(kvf_list_prepare_strided(pair->agent, pair->target.name,
+                                       setup_type(pair->setup, THERE), &run, 1, &lists.remote));
     return lists;
 }
 
@@ -40,10 +41,9 @@ static void pick_scattered(int64_t *indices, size_t count, size_t total, uint64_
 static void expect_same_as_copying(struct pair *pair, kvf_xfer *xfer, kvf_op op,
                                    const size_t (*blocks)[3], size_t count)
 {
-    unsigned char *source = op == KVF_READ ? pair->target.memory : pair->memory;
-    unsigned char *destination = op == KVF_READ ? pair->memory : pair->target.memory;
-    unsigned char *expected = pool_new();
-    memset(destination, 0, POOL_BYTES);
+    unsigned char *source = pair_pool(pair, source_of(op))->view;
+    unsigned char *expected = view_map(-1);
+    pair_fill(pair, destination_of(op), 0, POOL_BYTES, 0);
     size_t longest = 0;
     for (size_t i = 0; i < count; i++) {
         size_t from = blocks[i][op == KVF_READ];
@@ -51,11 +51,13 @@ static void expect_same_as_copying(struct pair *pair, kvf_xfer *xfer, kvf_op op,
         memcpy(expected + blocks[i][op != KVF_READ], source + from, blocks[i][2]);
         longest = max_u64(longest, blocks[i][2]);
     }
+    pair_store(pair, source_of(op), 0, POOL_BYTES);
     expect_ok(run_xfer(xfer));
-    assert_true(memcmp(destination, expected, POOL_BYTES) == 0);
+    assert_true(memcmp(pair_look(pair, destination_of(op), 0, POOL_BYTES), expected, POOL_BYTES) ==
+                0);
     expect_route(pair, xfer, longest);
     expect_ok(kvf_xfer_destroy(xfer));
-    pool_free(expected);
+    view_unmap(expected);
 }
 
 static void scattered_blocks_arrive_and_nothing_else_changes(void **state)
@@ -98,14 +100,15 @@ static void mixed_sizes_arrive_in_one_request(void **state)
             blocks[count][0] = at;
             blocks[count][1] = POOL_BYTES - at - size;
             blocks[count][2] = size;
-            descs[0][count] = block_at(size ? pair->memory + at : NULL, size);
-            descs[1][count] = target_block(&pair->target, blocks[count][1], size);
+            descs[0][count] = size ? pair_block(pair, HERE, at, size) : block_at(NULL, 0);
+            descs[1][count] = pair_block(pair, THERE, blocks[count][1], size);
             at += size + 1;
         }
         kvf_op op = round % 2 ? KVF_WRITE : KVF_READ;
         kvf_xfer *xfer = NULL;
-        expect_ok(kvf_xfer_create(pair->agent, op, KVF_MEM_DRAM, descs[0], pair->target.name,
-                                  KVF_MEM_DRAM, descs[1], count, NULL, &xfer));
+        expect_ok(kvf_xfer_create(pair->agent, op, setup_type(pair->setup, HERE), descs[0],
+                                  pair->target.name, setup_type(pair->setup, THERE), descs[1],
+                                  count, NULL, &xfer));
         expect_same_as_copying(pair, xfer, op, (const size_t (*)[3])blocks, count);
     }
 }
@@ -125,8 +128,8 @@ static void neighbours_merge_unless_told_not_to(void **state)
         assert_int_equal(describe_xfer(xfer).descriptors, flags ? 6 : 3);
         expect_ok(run_xfer(xfer));
         expect_route(pair, xfer, SMALL);
-        assert_int_equal(count_bytes(pair->target.memory, 16 * SMALL, OURS), 6 * SMALL);
-        assert_int_equal(pair->target.memory[7 * SMALL], THEIRS);
+        assert_int_equal(pair_count(pair, THERE, 0, 16 * SMALL, OURS), 6 * SMALL);
+        assert_int_equal(*pair_look(pair, THERE, 7 * SMALL, 1), THEIRS);
         expect_ok(kvf_xfer_destroy(xfer));
     }
     destroy_lists(lists);
@@ -139,12 +142,12 @@ static void a_request_can_be_posted_again_and_tells_its_timing(void **state)
     expect_error(kvf_xfer_test(xfer), KVF_ERR_NOT_POSTED, "not been posted");
     uint64_t ended_ns = 0;
     for (int value = 10; value < 14; value++) {
-        memset(pair->target.memory, value, 4 * LARGE);
+        pair_fill(pair, THERE, 0, 4 * LARGE, value);
         post_xfer(xfer);
         while (kvf_xfer_test(xfer) == KVF_IN_PROGRESS)
             sleep_ms(value % 2);
         expect_ok(kvf_xfer_test(xfer));
-        assert_int_equal(count_bytes(pair->memory, 4 * LARGE, value), 4 * LARGE);
+        assert_int_equal(pair_count(pair, HERE, 0, 4 * LARGE, value), 4 * LARGE);
         expect_route(pair, xfer, LARGE);
 
         struct kvf_xfer_info info = describe_xfer(xfer);
@@ -178,11 +181,10 @@ static void the_descriptor_announces_the_end_of_many_requests(void **state)
     for (size_t i = 0; i < COUNT_OF(xfers); i++) {
         expect_ok(kvf_xfer_test(xfers[i]));
         expect_route(pair, xfers[i], i % 3 ? SMALL : each);
-        assert_int_equal(count_bytes(pair->target.memory + i * each, each, i % 2 ? THEIRS : OURS),
-                         each);
+        assert_int_equal(pair_count(pair, THERE, i * each, each, i % 2 ? THEIRS : OURS), each);
         expect_ok(kvf_xfer_destroy(xfers[i]));
     }
-    assert_true(memcmp(pair->memory, pair->target.memory, COUNT_OF(xfers) * each) == 0);
+    expect_same_start(pair, COUNT_OF(xfers) * each);
 
     int rounds = 0;
     for (; rounds < 1000 && poll(&readable, 1, 1); rounds++)
@@ -201,15 +203,16 @@ struct caller {
 static void *write_and_read_back(void *argument)
 {
     struct caller *caller = argument;
-    unsigned char *memory = caller->pair->memory + caller->offset;
+    const struct pair *pair = caller->pair;
     for (int value = 10; value < 30; value++) {
-        memset(memory, value, LARGE);
+        pair_fill(pair, HERE, caller->offset, LARGE, value);
         bool written = run_xfer(caller->xfers[0]) == KVF_OK;
-        memset(memory, 0, LARGE);
+        pair_fill(pair, HERE, caller->offset, LARGE, 0);
         kvf_status status = kvf_xfer_post(caller->xfers[1]);
         while (status == KVF_IN_PROGRESS)
             status = kvf_xfer_test(caller->xfers[1]);
-        caller->good += written && status == KVF_OK && count_bytes(memory, LARGE, value) == LARGE;
+        caller->good += written && status == KVF_OK &&
+                        pair_count(pair, HERE, caller->offset, LARGE, value) == LARGE;
     }
     return NULL;
 }
@@ -225,14 +228,15 @@ static void threads_share_an_agent(void **state)
         require(pthread_create(&callers[i].thread, NULL, write_and_read_back, &callers[i]) == 0);
     }
     for (int i = 0; i < 10; i++) {
-        struct kvf_desc extra = block_at(pair->memory + 6 * MIB, SMALL);
         target_introduce(&pair->target, pair->agent);
-        register_block(pair->agent, pair->memory + 6 * MIB, SMALL);
-        expect_ok(kvf_memory_deregister(pair->agent, KVF_MEM_DRAM, &extra, 1));
+        pair_register(pair, HERE, 6 * MIB, SMALL);
+        expect_ok(pair_deregister(pair, HERE, 6 * MIB, SMALL));
     }
     for (size_t i = 0; i < THREADS; i++) {
         pthread_join(callers[i].thread, NULL);
         assert_int_equal(callers[i].good, 20);
+        expect_route(pair, callers[i].xfers[0], i % 2 ? LARGE : 32);
+        expect_route(pair, callers[i].xfers[1], i % 2 ? 32 : LARGE);
         expect_ok(kvf_xfer_destroy(callers[i].xfers[0]));
         expect_ok(kvf_xfer_destroy(callers[i].xfers[1]));
     }
@@ -241,18 +245,19 @@ static void threads_share_an_agent(void **state)
 static void both_agents_can_initiate_and_removal_is_one_sided(void **state)
 {
     struct pair *pair = pair_of_processes(state);
-    struct kvf_desc ours = block_at(pair->memory, LARGE);
+    struct kvf_desc ours = pair_block(pair, HERE, 0, LARGE);
     kvf_xfer *xfer = pair_xfer(pair, KVF_READ, MIB, MIB, LARGE);
     post_xfer(xfer);
     expect_ok(target_pull(&pair->target, pair->agent, "initiator", ours));
     expect_ok(kvf_xfer_wait(xfer, PATIENCE_MS));
+    expect_route(pair, xfer, LARGE);
     expect_ok(kvf_xfer_destroy(xfer));
-    assert_int_equal(count_bytes(pair->target.memory, 2 * LARGE, OURS), LARGE);
+    assert_int_equal(pair_count(pair, THERE, 0, 2 * LARGE, OURS), LARGE);
 
     expect_ok(kvf_peer_remove(pair->agent, "target"));
-    memset(pair->memory, 7, LARGE);
+    pair_fill(pair, HERE, 0, LARGE, 7);
     expect_ok(target_pull(&pair->target, pair->agent, "initiator", ours));
-    assert_int_equal(count_bytes(pair->target.memory, 2 * LARGE, 7), LARGE);
+    assert_int_equal(pair_count(pair, THERE, 0, 2 * LARGE, 7), LARGE);
 }
 
 int test_transfers(void)

@@ -11,7 +11,7 @@
 struct pair {
     const struct setup *setup;
     kvf_agent *agent;
-    unsigned char *memory;
+    struct pool pool;
     struct target target;
 };
 
@@ -24,6 +24,30 @@ int pair_close(void **state);
 /* Skips the test where the target is the initiator itself. */
 struct pair *pair_of_processes(void **state);
 
+const struct pool *pair_pool(const struct pair *pair, enum end end);
+struct kvf_desc pair_block(const struct pair *pair, enum end end, size_t offset, size_t length);
+void pair_register(struct pair *pair, enum end end, size_t offset, size_t length);
+kvf_status pair_deregister(struct pair *pair, enum end end, size_t offset, size_t length);
+
+static inline enum end source_of(kvf_op op)
+{
+    return op == KVF_READ ? THERE : HERE;
+}
+
+static inline enum end destination_of(kvf_op op)
+{
+    return op == KVF_READ ? HERE : THERE;
+}
+
+/* Returns the view at `offset`, with `length` bytes of it up to date. */
+const unsigned char *pair_look(const struct pair *pair, enum end end, size_t offset, size_t length);
+size_t pair_count(const struct pair *pair, enum end end, size_t offset, size_t length, int value);
+void expect_same_start(const struct pair *pair, size_t length);
+
+/* Puts into the pool what was written into its view. */
+void pair_store(const struct pair *pair, enum end end, size_t offset, size_t length);
+void pair_fill(const struct pair *pair, enum end end, size_t offset, size_t length, int value);
+void pair_fill_random(const struct pair *pair, enum end end, size_t length, uint64_t seed);
 void pair_refill(struct pair *pair);
 struct target pair_add_target(struct pair *pair, const char *name);
 

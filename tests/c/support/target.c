@@ -13,30 +13,14 @@
 #define SOCKET_FD 100
 #define POOL_FD 101
 
-#define SELF KVF_ROUTE_SELF, KVF_ROUTE_SELF, "this agent"
-#define SHARED KVF_ROUTE_SHARED_MEMORY, KVF_ROUTE_SHARED_MEMORY, "on this host"
-#define RELAY(reason) KVF_ROUTE_RELAY, KVF_ROUTE_RELAY, reason
-#define RDMA KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "UCX over rc_verbs"
-
-static const struct setup setups[] = {
-    {"self", "TCP", SELF, .agent_flags = 0},
-    {"shared_memory", "UCX", SHARED, .agent_flags = 0},
-    {"shared_memory_no_threads", "TCP", SHARED, .agent_flags = KVF_AGENT_NO_THREADS},
-    {"tcp4", "TCP", RELAY("to 127.0.0.1:"), .params = {{"ip_version", "4"}}},
-    {"tcp6", "TCP", RELAY("to [::1]:"), .params = {{"ip_version", "6"}, {"num_threads", "2"}}},
-    {"tcp_no_threads", "TCP", RELAY("TCP to"), KVF_AGENT_NO_THREADS, {{"streams", "1"}}},
-    {"ucx", "UCX", RELAY("UCX over tcp"), .agent_flags = 0},
-    {"ucx_workers", "UCX", RELAY("over tcp"), .params = {{"num_threads", "2"}}},
-    {"ucx_no_threads", "UCX", RELAY("UCX over tcp"), .agent_flags = KVF_AGENT_NO_THREADS},
-    {"rdma", "UCX", RDMA, .agent_flags = 0},
-};
-
 enum verb {
     REGISTER,
     DEREGISTER,
     EXPORT,
     RECEIVE,
-    PULL
+    PULL,
+    FETCH,
+    STORE
 };
 
 /* Both are followed by `length` bytes. */
@@ -53,40 +37,8 @@ struct answer {
     char sender[KVF_MAX_NAME_BYTES + 1];
 };
 
-const struct setup *setup_named(const char *name)
-{
-    for (size_t i = 0; i < COUNT_OF(setups); i++) {
-        if (strcmp(setups[i].name, name) == 0)
-            return &setups[i];
-    }
-    return NULL;
-}
-
-kvf_agent *setup_agent(const struct setup *setup, const char *name, int64_t stall_timeout_ms)
-{
-    setenv("KVFERRY_SAME_HOST", setup->small_route == KVF_ROUTE_RELAY ? "0" : "1", 1);
-    struct kvf_agent_opts opts = {.flags = setup->agent_flags,
-                                  .stall_timeout_ms = stall_timeout_ms};
-    return make_agent(name, &opts, setup->backend, setup->params);
-}
-
-static unsigned char *pool_map(int fd)
-{
-    void *pool = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE,
-                      fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
-    require(pool != MAP_FAILED);
-    return pool;
-}
-
-unsigned char *pool_new(void)
-{
-    return pool_map(-1);
-}
-
-void pool_free(unsigned char *pool)
-{
-    munmap(pool, POOL_BYTES);
-}
+/* The setup as the target sees it, in the target's process. */
+static struct setup reversed;
 
 static void send_all(int socket, const void *data, size_t length)
 {
@@ -124,29 +76,38 @@ static char *receive_body(int socket, size_t length)
     return body;
 }
 
-static kvf_status pull(kvf_agent *agent, uint64_t pool, const struct order *order, const void *blob)
+static kvf_status pull(kvf_agent *agent, const struct pool *pool, const struct order *order,
+                       const void *blob)
 {
     expect_ok(kvf_peer_add(agent, blob, order->length, NULL));
-    kvf_xfer *xfer = make_xfer(agent, KVF_READ, (struct kvf_desc){pool, order->block.length, 0},
-                               order->name, order->block);
+    size_t length = order->block.length;
+    kvf_xfer *xfer =
+        make_typed_xfer(agent, KVF_READ, pool_type(pool->kind), pool_block(pool, 0, length),
+                        order->name, setup_type(&reversed, THERE), order->block, length);
     kvf_status status = run_xfer(xfer);
+    if (status == KVF_OK)
+        setup_expect_route(&reversed, xfer, length);
     expect_ok(kvf_xfer_destroy(xfer));
     return status;
 }
 
-static struct message obey(kvf_agent *agent, uint64_t pool, const struct order *order,
+static struct message obey(kvf_agent *agent, const struct pool *pool, const struct order *order,
                            const void *body)
 {
     struct message reply = {0};
     struct kvf_notification *notification = NULL;
     if (order->verb == REGISTER) {
-        reply.status = kvf_memory_register(agent, KVF_MEM_DRAM, &order->block, 1, NULL);
+        reply.status = kvf_memory_register(agent, pool_type(pool->kind), &order->block, 1, NULL);
     } else if (order->verb == DEREGISTER) {
-        reply.status = kvf_memory_deregister(agent, KVF_MEM_DRAM, &order->block, 1);
+        reply.status = kvf_memory_deregister(agent, pool_type(pool->kind), &order->block, 1);
     } else if (order->verb == EXPORT) {
         reply.status = kvf_metadata_export(agent, NULL, (void **)&reply.data, &reply.length);
     } else if (order->verb == PULL) {
         reply.status = pull(agent, pool, order, body);
+    } else if (order->verb == FETCH) {
+        pool_fetch(pool, order->block.address - pool->address, order->block.length);
+    } else if (order->verb == STORE) {
+        pool_store(pool, order->block.address - pool->address, order->block.length);
     } else {
         reply.status = kvf_notification_receive(agent, order->timeout_ms, &notification);
     }
@@ -163,19 +124,21 @@ static struct message obey(kvf_agent *agent, uint64_t pool, const struct order *
 
 void target_serve_if_asked(int argc, char **argv)
 {
-    if (argc != 4 || strcmp(argv[1], SERVE_FLAG) != 0)
+    if (argc != 5 || strcmp(argv[1], SERVE_FLAG) != 0)
         return;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     const struct setup *setup = setup_named(argv[2]);
     require(setup);
-    kvf_agent *agent = setup_agent(setup, argv[3], PATIENCE_MS);
-    uint64_t pool = (uintptr_t)pool_map(POOL_FD);
-    send_all(SOCKET_FD, &pool, sizeof pool);
+    reversed = *setup;
+    require(setup_choose_memory(&reversed, argv[4]));
+    struct pool pool = pool_open(reversed.memory[HERE], POOL_FD);
+    kvf_agent *agent = setup_agent(&reversed, argv[3], PATIENCE_MS);
+    send_all(SOCKET_FD, &pool.address, sizeof pool.address);
 
     kvf_agent *driver = setup->agent_flags & KVF_AGENT_NO_THREADS ? agent : NULL;
     for (struct order order; receive_all(SOCKET_FD, &order, sizeof order, driver);) {
         char *body = receive_body(SOCKET_FD, order.length);
-        struct message reply = obey(agent, pool, &order, body);
+        struct message reply = obey(agent, &pool, &order, body);
         struct answer answer = {.status = reply.status, .length = reply.length};
         memcpy(answer.sender, reply.sender, sizeof answer.sender);
         send_all(SOCKET_FD, &answer, sizeof answer);
@@ -184,6 +147,7 @@ void target_serve_if_asked(int argc, char **argv)
         free(body);
     }
     kvf_agent_destroy(agent);
+    pool_close(&pool);
     exit(0);
 }
 
@@ -193,26 +157,30 @@ struct target target_start(const struct setup *setup, const char *name)
     int pool = memfd_create("pool", MFD_CLOEXEC);
     require(pool >= 0 && ftruncate(pool, POOL_BYTES) == 0);
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) == 0);
-    struct target target = {.name = name, .memory = pool_map(pool), .socket = sockets[0]};
+    struct target target = {.name = name,
+                            .pool = {.kind = setup->memory[THERE], .view = view_map(pool)},
+                            .socket = sockets[0]};
 
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, sockets[1], SOCKET_FD);
     posix_spawn_file_actions_adddup2(&actions, pool, POOL_FD);
-    char *arguments[] = {"target", SERVE_FLAG, (char *)setup->name, (char *)name, NULL};
+    char memory[32];
+    snprintf(memory, sizeof memory, "%s-%s", pool_kind_names[setup->memory[THERE]],
+             pool_kind_names[setup->memory[HERE]]);
+    char *arguments[] = {"target", SERVE_FLAG, (char *)setup->name, (char *)name, memory, NULL};
     require(posix_spawn(&target.pid, "/proc/self/exe", &actions, NULL, arguments, environ) == 0);
     posix_spawn_file_actions_destroy(&actions);
     close(sockets[1]);
     close(pool);
-    require(receive_all(target.socket, &target.address, sizeof target.address, NULL));
+    require(receive_all(target.socket, &target.pool.address, sizeof target.pool.address, NULL));
     return target;
 }
 
-struct target target_self(kvf_agent *agent, const char *name)
+struct target target_self(const struct setup *setup, kvf_agent *agent, const char *name)
 {
-    unsigned char *pool = pool_new();
     return (struct target){
-        .name = name, .memory = pool, .address = (uintptr_t)pool, .agent = agent};
+        .name = name, .pool = pool_open(setup->memory[THERE], -1), .agent = agent};
 }
 
 void target_kill(struct target *target)
@@ -231,7 +199,10 @@ void target_stop(struct target *target)
         close(target->socket);
         require(waitpid(target->pid, &ending, 0) == target->pid);
     }
-    pool_free(target->memory);
+    if (target->agent)
+        pool_close(&target->pool);
+    else
+        view_unmap(target->pool.view);
     assert_int_equal(ending, 0);
 }
 
@@ -250,7 +221,7 @@ static struct message ask(const struct target *target, struct order order, const
                           kvf_agent *driver)
 {
     if (target->agent)
-        return obey(target->agent, target->address, &order, body);
+        return obey(target->agent, &target->pool, &order, body);
     send_all(target->socket, &order, sizeof order);
     send_all(target->socket, body, order.length);
     struct answer answer;
@@ -268,16 +239,34 @@ static kvf_status status_of(struct message reply)
     return reply.status;
 }
 
+static void update(const struct target *target, enum verb verb, size_t offset, size_t length)
+{
+    struct order order = {.verb = verb, .block = pool_block(&target->pool, offset, length)};
+    if (pool_type(target->pool.kind) == KVF_MEM_VRAM)
+        expect_ok(status_of(ask(target, order, NULL, NULL)));
+}
+
+void target_fetch(const struct target *target, size_t offset, size_t length)
+{
+    update(target, FETCH, offset, length);
+}
+
+void target_store(const struct target *target, size_t offset, size_t length)
+{
+    update(target, STORE, offset, length);
+}
+
 kvf_status target_register(const struct target *target, size_t offset, size_t length)
 {
-    struct order order = {.verb = REGISTER, .block = target_block(target, offset, length)};
+    struct order order = {.verb = REGISTER, .block = pool_block(&target->pool, offset, length)};
     return status_of(ask(target, order, NULL, NULL));
 }
 
-kvf_status target_deregister(const struct target *target, size_t offset, size_t length)
+kvf_status target_deregister(const struct target *target, kvf_agent *driver, size_t offset,
+                             size_t length)
 {
-    struct order order = {.verb = DEREGISTER, .block = target_block(target, offset, length)};
-    return status_of(ask(target, order, NULL, NULL));
+    struct order order = {.verb = DEREGISTER, .block = pool_block(&target->pool, offset, length)};
+    return status_of(ask(target, order, NULL, driver));
 }
 
 void target_introduce(const struct target *target, kvf_agent *to)

@@ -111,7 +111,8 @@ kvf_xfer *make_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const ch
     return xfer;
 }
 
-kvf_xfer *make_split_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
+kvf_xfer *make_typed_xfer(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
+                          struct kvf_desc local, const char *peer, kvf_mem_type remote_type,
                           struct kvf_desc remote, size_t block)
 {
     size_t count = local.length / block;
@@ -123,10 +124,16 @@ kvf_xfer *make_split_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, co
     }
     kvf_xfer *xfer = NULL;
     struct kvf_xfer_opts opts = {.size = sizeof opts, .flags = KVF_XFER_NO_MERGE};
-    expect_ok(kvf_xfer_create(agent, op, KVF_MEM_DRAM, descs, peer, KVF_MEM_DRAM, descs + count,
-                              count, &opts, &xfer));
+    expect_ok(kvf_xfer_create(agent, op, local_type, descs, peer, remote_type, descs + count, count,
+                              &opts, &xfer));
     free(descs);
     return xfer;
+}
+
+kvf_xfer *make_split_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
+                          struct kvf_desc remote, size_t block)
+{
+    return make_typed_xfer(agent, op, KVF_MEM_DRAM, local, peer, KVF_MEM_DRAM, remote, block);
 }
 
 void post_xfer(kvf_xfer *xfer)

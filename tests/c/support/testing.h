@@ -59,6 +59,9 @@ kvf_xfer *make_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const ch
 /* The same, as unmerged blocks of `block` bytes. */
 kvf_xfer *make_split_xfer(kvf_agent *agent, kvf_op op, struct kvf_desc local, const char *peer,
                           struct kvf_desc remote, size_t block);
+kvf_xfer *make_typed_xfer(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
+                          struct kvf_desc local, const char *peer, kvf_mem_type remote_type,
+                          struct kvf_desc remote, size_t block);
 void post_xfer(kvf_xfer *xfer);
 kvf_status run_xfer(kvf_xfer *xfer); /* posts and waits */
 struct kvf_xfer_info describe_xfer(kvf_xfer *xfer);

@@ -1,0 +1,9 @@
+# The conformance suite on the stand-in's GPU memory, staged over Soft-RoCE.
+
+.PHONY: test-rdma-gpu
+
+test-rdma: test-rdma-gpu
+
+test-rdma-gpu: build/rdma/.configured
+	$(MESON) compile -C build/rdma
+	tests/rdma/guest.sh tests/c/conformance/run-rdma.sh build/rdma
