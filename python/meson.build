@@ -14,6 +14,7 @@ py.extension_module(
     'extension/nixl_table.c',
     'extension/notifications.c',
     'extension/peers.c',
+    'extension/pins.c',
     'extension/regions.c',
     'extension/rows.c',
     'extension/xfer.c',

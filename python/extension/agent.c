@@ -5,6 +5,7 @@
 #include "list.h"
 #include "notifications.h"
 #include "peers.h"
+#include "pins.h"
 #include "regions.h"
 #include "xfer_make.h"
 
@@ -120,6 +121,9 @@ static void agent_dealloc(struct agent *agent)
         delist(agent);
         if (!agent_is_inherited(agent)) {
             exchange_stop(agent);
+            if (!agent->closed) {
+                pins_recall(agent);
+            }
             PyThreadState *thread = PyEval_SaveThread();
             kvf_agent_destroy(agent->handle);
             PyEval_RestoreThread(thread);
@@ -138,6 +142,9 @@ static void stop(struct agent *agent)
     bool first = !agent->closed;
     agent->closed = true;
     exchange_stop(agent);
+    if (first) {
+        pins_recall(agent);
+    }
     PyThreadState *thread = PyEval_SaveThread();
     kvf_agent_close(agent->handle);
     PyEval_RestoreThread(thread);

@@ -117,3 +117,15 @@ bool arguments_bind(const struct signature *signature, PyObject *const *args, Py
     }
     return true;
 }
+
+void warn_without_raising(const char *text)
+{
+    PyObject *type = NULL;
+    PyObject *value = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, text, 1) < 0) {
+        PyErr_WriteUnraisable(NULL);
+    }
+    PyErr_Restore(type, value, traceback);
+}

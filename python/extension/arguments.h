@@ -40,4 +40,7 @@ bool arguments_bind(const struct signature *signature, PyObject *const *args, Py
 /* Raises TypeError("<what> must be <wanted>, not <type of object>"). */
 void raise_wrong_type(const char *what, const char *wanted, PyObject *object);
 
+/* A RuntimeWarning. A deallocator may run while an exception is pending, and cannot raise one. */
+void warn_without_raising(const char *text);
+
 #endif

@@ -31,6 +31,7 @@ static bool add_constants(PyObject *module)
         {"READ", KVF_READ},
         {"WRITE", KVF_WRITE},
         {"DRAM", KVF_MEM_DRAM},
+        {"VRAM", KVF_MEM_VRAM},
         {"ERR_INVALID", KVF_ERR_INVALID},
         {"ERR_NOT_FOUND", KVF_ERR_NOT_FOUND},
         {"ERR_MISMATCH", KVF_ERR_MISMATCH},

@@ -77,6 +77,23 @@ PyObject *xfer_post(struct xfer *xfer, PyObject *message_object)
     return result;
 }
 
+static PyObject *xfer_post_after(struct xfer *xfer, PyObject *const *args, Py_ssize_t arg_count)
+{
+    if (!argument_count_check("post_after", arg_count, 2)) {
+        return NULL;
+    }
+    bool is_event = args[0] == Py_True;
+    void *after = PyLong_AsVoidPtr(args[1]);
+    PyThreadState *thread = PyErr_Occurred() ? NULL : begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = is_event ? kvf_xfer_post_after_event(xfer->handle, after)
+                                 : kvf_xfer_post_after_stream(xfer->handle, after);
+    end_call(xfer, thread);
+    return is_done(xfer, status);
+}
+
 PyObject *xfer_test(struct xfer *xfer, PyObject *Py_UNUSED(unused))
 {
     PyThreadState *thread = begin_call(xfer);
@@ -183,22 +200,9 @@ PyObject *xfer_release(struct xfer *xfer, PyObject *Py_UNUSED(unused))
     return agent_result(xfer->agent, destroy(xfer));
 }
 
-/* A deallocator may run while an exception is pending, and cannot raise one. */
-static void warn_from_dealloc(const char *text)
-{
-    PyObject *type = NULL;
-    PyObject *value = NULL;
-    PyObject *traceback = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    if (PyErr_WarnEx(PyExc_RuntimeWarning, text, 1) < 0) {
-        PyErr_WriteUnraisable(NULL);
-    }
-    PyErr_Restore(type, value, traceback);
-}
-
 void xfer_warn_dropped(void)
 {
-    warn_from_dealloc("a running request was dropped, which cancelled it");
+    warn_without_raising("a running request was dropped, which cancelled it");
 }
 
 bool xfer_is_running(struct xfer *xfer)
@@ -219,7 +223,7 @@ static void abandon(struct xfer *xfer)
     kvf_status status = kvf_xfer_destroy(xfer->handle);
     PyEval_RestoreThread(thread);
     if (status != KVF_OK) {
-        warn_from_dealloc("a request was dropped while hardware still used its memory");
+        warn_without_raising("a request was dropped while hardware still used its memory");
     } else if (running) {
         xfer_warn_dropped();
     }
@@ -236,6 +240,7 @@ static void xfer_dealloc(struct xfer *xfer)
 
 static PyMethodDef methods[] = {
     {"post", AS_METHOD(xfer_post), METH_O, NULL},
+    {"post_after", AS_METHOD(xfer_post_after), METH_FASTCALL, NULL},
     {"test", AS_METHOD(xfer_test), METH_NOARGS, NULL},
     {"wait", AS_METHOD(xfer_wait), METH_O, NULL},
     {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},

@@ -11,7 +11,7 @@ from kvferry._backends import until_none
 from kvferry._blocks import Blocks, is_strided, plain_rows
 from kvferry._errors import InvalidError, make_error
 from kvferry._prepared import PreparedList
-from kvferry._registration import Registration
+from kvferry._registration import Registration, select
 from kvferry._request import Request
 from kvferry._watcher import Watcher
 
@@ -84,7 +84,7 @@ class Agent:
     def register(self, *buffers: object) -> Registration:
         """Opens arrays, tensors or buffers to requests, ours and our peers', and keeps them alive.
 
-        Peers learn of them from the next `metadata()`.
+        They may be on the host or on a GPU. Peers learn of them from the next `metadata()`.
         """
         return Registration(self._core, buffers)
 
@@ -93,7 +93,7 @@ class Agent:
 
         It lists all registered memory, or only the given registrations.
         """
-        return self._core.export_metadata(_core.DRAM, _rows_of(only), True, None)
+        return self._core.export_metadata(*select(only), True, None)
 
     def add_peer(self, metadata: bytes) -> str:
         """Adds or updates a peer, and returns its name. The first request connects."""
@@ -108,7 +108,7 @@ class Agent:
 
         The store is the etcd or TCPStore that NIXL's settings name. There, `only` needs a label.
         """
-        what = (_core.DRAM, _rows_of(only), True, None)
+        what = (*select(only), True, None)
         self._exchange().exchange_send(*_destination(at), label, what)
 
     def fetch(self, peer: str, *, at: Address | None = None, label: str = "") -> None:
@@ -131,7 +131,7 @@ class Agent:
     def prepare(self, blocks: Blocks, *, peer: str | None = None) -> PreparedList:
         """Checks blocks once: our own for the local side of requests, or else those of `peer`."""
         _require_blocks("blocks", blocks)
-        prepared = self._core.prepare(peer, _core.DRAM, blocks.rows, is_strided(blocks))
+        prepared = self._core.prepare(peer, blocks._type, blocks.rows, is_strided(blocks))
         return PreparedList(prepared, self._watcher)
 
     def read(
@@ -142,13 +142,15 @@ class Agent:
         *,
         notify: bytes = b"",
         backend: str | None = None,
+        after: object = None,
     ) -> Request:
         """Starts copying each of the peer's `remote` blocks to the `local` one in its position.
 
         `local` is Blocks, or a buffer that counts as one block. The peer receives `notify`,
-        unless it is empty, once all the data has arrived.
+        unless it is empty, once all the data has arrived. With `after`, a CUDA stream or event,
+        the copy waits for the work that is queued on it; the call does not.
         """
-        return self._start(_core.READ, local, peer, remote, notify, backend)
+        return self._start(_core.READ, local, peer, remote, notify, backend, after)
 
     def write(
         self,
@@ -158,19 +160,28 @@ class Agent:
         *,
         notify: bytes = b"",
         backend: str | None = None,
+        after: object = None,
     ) -> Request:
         """As `read()`, in the other direction."""
-        return self._start(_core.WRITE, local, peer, remote, notify, backend)
+        return self._start(_core.WRITE, local, peer, remote, notify, backend, after)
 
     def _start(
-        self, op: int, local: object, peer: str, remote: Blocks, notify: bytes, backend: str | None
+        self,
+        op: int,
+        local: object,
+        peer: str,
+        remote: Blocks,
+        notify: bytes,
+        backend: str | None,
+        after: object,
     ) -> Request:
         _require_blocks("remote", remote)
-        ours = plain_rows(local if isinstance(local, Blocks) else Blocks.of(local))
+        near = local if isinstance(local, Blocks) else Blocks.of(local)
+        ours, theirs = plain_rows(near), plain_rows(remote)
         xfer = self._core.create_xfer(
-            op, _core.DRAM, ours, peer, _core.DRAM, plain_rows(remote), notify, backend, False
+            op, near._type, ours, peer, remote._type, theirs, notify, backend, False
         )
-        return Request(xfer, self._watcher)
+        return Request(xfer, self._watcher, after)
 
     def notify(self, peer: str, message: bytes) -> None:
         """Queues a message. Those from one thread to one peer keep their order."""
@@ -194,13 +205,6 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<kvferry.Agent {self._name!r}>"
-
-
-def _rows_of(only: tuple[Registration, ...]) -> bytearray | None:
-    for registration in only:
-        if not isinstance(registration, Registration):
-            raise TypeError(f"expected a Registration, not {type(registration).__name__}")
-    return bytearray().join(registration._rows for registration in only) if only else None
 
 
 def _destination(at: Address | None) -> Address:

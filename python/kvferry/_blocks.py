@@ -2,58 +2,81 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvferry import _core
 from kvferry._errors import InvalidError
-from kvferry._memory import host_memory
+from kvferry._memory import memory_of
 
 PLAIN_COLUMNS = 3
 STRIDED_COLUMNS = 5
+
+MemoryType: TypeAlias = Literal["DRAM", "VRAM"]
+_TYPES: dict[MemoryType, int] = {"DRAM": _core.DRAM, "VRAM": _core.VRAM}
 
 
 class Blocks:
     """An ordered set of blocks. It owns no memory, and can be pickled and sent to a peer.
 
     A row is either one block, `(address, length, device)`, or `count` blocks whose starts lie
-    `stride` bytes apart, `(address, length, device, stride, count)`. Host memory is device 0.
+    `stride` bytes apart, `(address, length, device, stride, count)`.
+    `device` is a CUDA tensor's index, and 0 for anything else. All blocks are of one `mem_type`.
     A contiguous array of 64-bit integers is used without a copy.
     """
 
-    __slots__ = ("_rows",)
+    __slots__ = ("_rows", "_type")
 
-    def __init__(self, rows: NDArray[np.integer[Any]] | Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self,
+        rows: NDArray[np.integer[Any]] | Sequence[Sequence[int]],
+        mem_type: MemoryType = "DRAM",
+    ) -> None:
+        if mem_type not in _TYPES:
+            raise InvalidError(f"mem_type must be 'DRAM' or 'VRAM', not {mem_type!r}")
+        self._type = _TYPES[mem_type]
         self._rows = _from_array(rows) if isinstance(rows, np.ndarray) else _from_sequence(rows)
 
     @classmethod
     def of(cls, *buffers: object, block_bytes: int | None = None) -> Self:
         """One block for each buffer, or each buffer cut into blocks of `block_bytes`."""
-        memories = [host_memory(buffer) for buffer in buffers]
+        memories = [memory_of(buffer) for buffer in buffers]
+        types = {memory.mem_type for memory in memories if memory.length}
+        if len(types) > 1:
+            raise InvalidError("Blocks cannot mix host and GPU memory; make one set for each")
+        mem_type: MemoryType = "VRAM" if _core.VRAM in types else "DRAM"
+        rows = [memory.row for memory in memories]
         if block_bytes is None:
-            return cls([(address, length, 0) for address, length, _ in memories])
+            return cls(rows, mem_type)
         size = operator.index(block_bytes)
         if size <= 0:
             raise InvalidError(f"block_bytes must be above 0, not {size}")
-        for position, (_, length, _) in enumerate(memories):
+        for position, (_, length, _) in enumerate(rows):
             if length % size:
                 raise InvalidError(
                     f"buffer {position} has {length} bytes, which is no multiple of {size}"
                 )
-        return cls([(at, size, 0, size, length // size) for at, length, _ in memories if length])
+        return cls(
+            [(at, size, device, size, length // size) for at, length, device in rows if length],
+            mem_type,
+        )
+
+    @property
+    def mem_type(self) -> MemoryType:
+        return "VRAM" if self._type == _core.VRAM else "DRAM"
 
     @property
     def rows(self) -> NDArray[np.uint64]:
-        """The N x 3 or N x 5 array, from which `Blocks(rows)` makes the same blocks."""
+        """The N x 3 or N x 5 array, from which `Blocks(rows, mem_type)` makes the same blocks."""
         return self._rows
 
     def __len__(self) -> int:
         return sum(self._rows[:, 4].tolist()) if is_strided(self) else len(self._rows)
 
     def __repr__(self) -> str:
-        return f"<kvferry.Blocks: {len(self)} in {len(self._rows)} rows>"
+        return f"<kvferry.Blocks: {len(self)} in {len(self._rows)} rows of {self.mem_type}>"
 
 
 def is_strided(blocks: Blocks) -> bool:

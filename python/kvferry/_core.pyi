@@ -21,6 +21,7 @@ VERSION: Final[str]
 READ: Final[int]
 WRITE: Final[int]
 DRAM: Final[int]
+VRAM: Final[int]
 ERR_INVALID: Final[int]
 ERR_NOT_FOUND: Final[int]
 ERR_MISMATCH: Final[int]
@@ -66,6 +67,9 @@ class Xfer:
     def post(self, message: _Message, /) -> bool:
         """A message that is not empty replaces the attached one."""
 
+    def post_after(self, is_event: bool, handle: int, /) -> bool:
+        """Posts behind a CUDA event or stream."""
+
     def test(self) -> bool: ...
     def wait(self, timeout: float | None, /) -> bool: ...
     def cancel(self) -> None: ...
@@ -103,8 +107,11 @@ class Agent:
         /,
     ) -> Agent: ...
     @property
-    def pinned(self) -> dict[tuple[int, int], list[object]]:
-        """Whatever is in here lives until the agent has closed."""
+    def pinned(self) -> dict[tuple[int, int, int, int], list[object]]:
+        """By memory type, address, length and device: one owner for each registration.
+
+        They live until the agent has closed, and for good if a peer still has them mapped then.
+        """
 
     @property
     def closed(self) -> bool: ...

@@ -1,11 +1,16 @@
 """Finds the bytes behind an array, a tensor or a buffer."""
 
+import math
+import operator
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from kvferry import _core
 from kvferry._errors import InvalidError, UnsupportedError
+
+Row: TypeAlias = tuple[int, int, int]
 
 
 class Memory(NamedTuple):
@@ -13,6 +18,12 @@ class Memory(NamedTuple):
     length: int
     owner: object
     """Keeps the bytes where they are for as long as it lives."""
+    mem_type: int = _core.DRAM
+    device: int = 0
+
+    @property
+    def row(self) -> Row:
+        return self.address, self.length, self.device
 
 
 def is_tensor(value: object) -> bool:
@@ -27,24 +38,27 @@ def is_dense(tensor: Any) -> bool:
 
 def tensor_memory(tensor: Any) -> Memory:
     # The storage, because `tensor.data = ...` or set_() would leave the tensor without it.
-    return Memory(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
+    owner, device = tensor.untyped_storage(), tensor.device
+    if device.type == "cpu":
+        return Memory(tensor.data_ptr(), tensor.nbytes, owner)
+    return Memory(tensor.data_ptr(), tensor.nbytes, owner, _core.VRAM, device.index or 0)
 
 
-def host_memory(buffer: object) -> Memory:
+def memory_of(buffer: object) -> Memory:
     """Refuses whatever a peer's bytes could not safely be written to."""
     if is_tensor(buffer):
         return _of_tensor(buffer)
     if isinstance(buffer, np.ndarray):
         return _of_array(buffer)
-    if hasattr(buffer, "__cuda_array_interface__"):
-        raise UnsupportedError("the array is in GPU memory, and only host memory is supported")
+    if (interface := getattr(buffer, "__cuda_array_interface__", None)) is not None:
+        return _of_gpu_array(buffer, interface)
     return _of_buffer(buffer)
 
 
 def _of_tensor(tensor: Any) -> Memory:
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(
-            f"the tensor is on device '{tensor.device}', and only host memory is supported"
+            f"the tensor is on device '{tensor.device}', and only 'cpu' and 'cuda' are supported"
         )
     if not is_dense(tensor):
         raise InvalidError(f"the tensor of shape {tuple(tensor.shape)} is not contiguous")
@@ -59,6 +73,35 @@ def _of_array(array: np.ndarray[Any, Any]) -> Memory:
     if array.dtype.hasobject:
         raise InvalidError("the array holds Python objects, whose bytes mean nothing elsewhere")
     return Memory(array.ctypes.data, array.nbytes, array)
+
+
+def _of_gpu_array(array: object, interface: Any) -> Memory:
+    try:
+        shape = tuple(map(operator.index, interface["shape"]))
+        item_bytes = np.dtype(interface["typestr"]).itemsize
+        pointer, read_only = interface["data"]
+        address = operator.index(pointer)
+        strides = interface.get("strides")
+        contiguous = strides is None or _in_c_order(shape, strides, item_bytes)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidError(f"the __cuda_array_interface__ is malformed: {error!r}") from None
+    length = math.prod(shape) * item_bytes
+    if min((address, *shape)) < 0 or (address + length) >> 64:
+        raise InvalidError(f"no GPU array has the address {address:#x} and the shape {shape}")
+    if length and not contiguous:
+        raise InvalidError(f"the GPU array of shape {shape} is not contiguous in C order")
+    if read_only:
+        raise InvalidError("the GPU array is read-only, and peers may write to registered memory")
+    if interface.get("mask") is not None:
+        raise InvalidError("the GPU array has a mask, which would be left behind")
+    return Memory(address, length, array, _core.VRAM)
+
+
+def _in_c_order(shape: tuple[int, ...], strides: Any, item_bytes: int) -> bool:
+    return all(
+        extent == 1 or stride == item_bytes * math.prod(shape[axis + 1 :])
+        for axis, (extent, stride) in enumerate(zip(shape, strides, strict=True))
+    )
 
 
 def _of_buffer(buffer: Any) -> Memory:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from kvferry import _core
-from kvferry._memory import Memory
+from kvferry._memory import Memory, Row
 
 # Reentrant, because dropping a buffer can run a finalizer that deregisters another.
 _lock = threading.RLock()
@@ -12,14 +12,14 @@ _lock = threading.RLock()
 
 def pin(core: _core.Agent, memories: Sequence[Memory]) -> None:
     with _lock:
-        for address, length, owner in memories:
-            core.pinned.setdefault((address, length), []).append(owner)
+        for memory in memories:
+            core.pinned.setdefault((memory.mem_type, *memory.row), []).append(memory.owner)
 
 
-def unpin(core: _core.Agent, regions: Iterable[tuple[int, int]]) -> None:
-    """Undoes one pin of each (address, length) that has any."""
+def unpin(core: _core.Agent, mem_type: int, rows: Iterable[Row]) -> None:
+    """Undoes one pin of each region that has any."""
     with _lock:
-        for region in regions:
-            owners = core.pinned.pop(region, [])
+        for row in rows:
+            owners = core.pinned.pop((mem_type, *row), [])
             if len(owners) > 1:
-                core.pinned[region] = owners[1:]
+                core.pinned[mem_type, *row] = owners[1:]

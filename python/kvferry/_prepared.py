@@ -29,12 +29,16 @@ class PreparedList:
         *,
         notify: bytes = b"",
         backend: str | None = None,
+        after: object = None,
     ) -> Request:
         """Starts copying block `remote_indices[i]` of `remote` to our block `local_indices[i]`.
 
-        The peer receives `notify`, unless it is empty, once all the data has arrived.
+        The peer receives `notify`, unless it is empty, once all the data has arrived. With `after`,
+        a CUDA stream or event, the copy waits for the work that is queued on it; the call does not.
         """
-        return self._start(_core.READ, local_indices, remote, remote_indices, notify, backend)
+        return self._start(
+            _core.READ, local_indices, remote, remote_indices, notify, backend, after
+        )
 
     def write(
         self,
@@ -44,9 +48,12 @@ class PreparedList:
         *,
         notify: bytes = b"",
         backend: str | None = None,
+        after: object = None,
     ) -> Request:
         """As `read()`, in the other direction."""
-        return self._start(_core.WRITE, local_indices, remote, remote_indices, notify, backend)
+        return self._start(
+            _core.WRITE, local_indices, remote, remote_indices, notify, backend, after
+        )
 
     def _start(
         self,
@@ -56,13 +63,14 @@ class PreparedList:
         remote_indices: Indices,
         notify: bytes,
         backend: str | None,
+        after: object,
     ) -> Request:
         if not isinstance(remote, PreparedList):
             raise TypeError(f"remote must be a PreparedList, not {type(remote).__name__}")
         xfer = self._list.pick(
             op, local_indices, remote._list, remote_indices, notify, backend, False
         )
-        return Request(xfer, self._watcher)
+        return Request(xfer, self._watcher, after)
 
     def __len__(self) -> int:
         return self._list.length()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kvferry import _core
+from kvferry._streams import post_after
 from kvferry._watcher import Watcher
 
 
@@ -17,10 +18,10 @@ class Report:
     descriptors: int
     """Blocks, after neighbours were merged."""
     route: str
-    """One of "self", "shared_memory", "relay", "direct" and "none"."""
+    """One of "self", "cuda_ipc", "shared_memory", "relay", "direct" and "none"."""
     route_reason: str
     operations: int
-    """Frames, puts and gets that carried the data."""
+    """Frames, puts, gets and GPU launches that carried the data."""
     start_ns: int
     """time.monotonic_ns() at the post."""
     post_ns: int
@@ -38,10 +39,13 @@ class Request:
 
     __slots__ = ("_watcher", "_xfer")
 
-    def __init__(self, xfer: _core.Xfer, watcher: Watcher) -> None:
+    def __init__(self, xfer: _core.Xfer, watcher: Watcher, after: object) -> None:
         self._xfer = xfer
         self._watcher = watcher
-        xfer.post(b"")
+        if after is None:
+            xfer.post(b"")
+        else:
+            post_after(xfer, after)
 
     def done(self) -> bool:
         """Whether every byte is at its destination. Raises the error of a failed request."""
@@ -55,9 +59,12 @@ class Request:
     def __await__(self) -> Generator[Any, None, None]:
         return self._watcher.until_done(self._xfer).__await__()
 
-    def repost(self) -> None:
-        """Runs an ended request again, notification included."""
-        self._xfer.post(b"")
+    def repost(self, *, after: object = None) -> None:
+        """Runs an ended request again, notification included. `after` is not remembered."""
+        if after is None:
+            self._xfer.post(b"")
+        else:
+            post_after(self._xfer, after)
 
     def cancel(self) -> None:
         """Stops a running request and drops its notification. An ended one keeps its result."""

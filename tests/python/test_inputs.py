@@ -47,7 +47,9 @@ def test_writable_buffers_receive_data(agent, pool, make):
 
 
 class GpuArray:
-    __cuda_array_interface__ = None
+    def __init__(self, **changes):
+        usual = {"shape": (2, 3), "typestr": "<f4", "data": (4096, False), "version": 3}
+        self.__cuda_array_interface__ = usual | changes
 
 
 @pytest.mark.parametrize(
@@ -59,13 +61,32 @@ class GpuArray:
         (np.zeros((2, 3)).T, InvalidError, "not contiguous"),
         (memoryview(bytearray(8))[::2], InvalidError, "not contiguous"),
         (np.array([None]), InvalidError, "Python objects"),
-        (GpuArray(), kvferry.UnsupportedError, "GPU"),
+        (GpuArray(), kvferry.BackendError, "CUDA|not GPU memory"),
+        (GpuArray(data=(4096, True)), InvalidError, "read-only"),
+        (GpuArray(strides=(4, 8)), InvalidError, "not contiguous"),
+        (GpuArray(strides=(4,)), InvalidError, "malformed"),
+        (GpuArray(typestr="what"), InvalidError, "malformed"),
+        (GpuArray(data=None), InvalidError, "malformed"),
+        (GpuArray(shape=(-2, -3)), InvalidError, "shape"),
+        (GpuArray(mask=GpuArray()), InvalidError, "mask"),
         ([1, 2], TypeError, "not list"),
     ],
 )
 def test_unsafe_memory_is_refused(agent, buffer, error, cause):
     with pytest.raises(error, match=cause):
         agent.register(buffer)
+
+
+def test_blocks_carry_their_memory_type():
+    blocks = Blocks.of(GpuArray(shape=(2, 1, 3), strides=(12, 0, 4)), bytearray())
+    assert (blocks.mem_type, blocks.rows[0].tolist()) == ("VRAM", [4096, 24, 0])
+    assert pickle.loads(pickle.dumps(blocks)).mem_type == "VRAM"
+    assert Blocks(blocks.rows, "VRAM").mem_type == "VRAM"
+    assert Blocks(blocks.rows).mem_type == "DRAM"
+    with pytest.raises(InvalidError, match="'TAPE'"):
+        Blocks(blocks.rows, "TAPE")
+    with pytest.raises(InvalidError, match="cannot mix"):
+        Blocks.of(GpuArray(), bytearray(1))
 
 
 def test_empty_buffers_are_skipped(agent, pool):

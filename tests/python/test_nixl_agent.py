@@ -236,7 +236,8 @@ def test_unknown_backends_and_parameters_are_passed_over_aloud(caplog):
     params = agent.get_plugin_params("TCP") | {"colour": "blue"}
     agent.create_backend("TCP", params)
     assert agent.get_backend_params("TCP") == params
-    assert agent.get_backend_mem_types("TCP") == agent.get_plugin_mem_types("TCP") == ["DRAM_SEG"]
+    assert agent.get_backend_mem_types("TCP") == agent.get_plugin_mem_types("TCP")
+    assert agent.get_plugin_mem_types("TCP") == ["DRAM_SEG", "VRAM_SEG"]
     assert (agent.get_plugin_params("PIGEON"), agent.get_plugin_mem_types("PIGEON")) == ({}, [])
     assert "PIGEON" in caplog.text
     assert "colour" in caplog.text

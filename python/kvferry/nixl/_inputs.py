@@ -68,6 +68,5 @@ def _from_tensors(kind: type[DescList], tensors: list[Any]) -> DescList:
             raise UnusableDescriptors(f"item {position} is not a tensor on device '{device}'")
         if not is_dense(tensor):
             raise UnusableDescriptors(f"tensor {position} is not contiguous")
-        address, length, _ = tensor_memory(tensor)
-        descs.append((address, length, 0 if on_host else device.index or 0, b"")[: kind._WIDTH])
+        descs.append((*tensor_memory(tensor).row, b"")[: kind._WIDTH])
     return kind(nixl_mem_t.DRAM_SEG if on_host else nixl_mem_t.VRAM_SEG, descs)

@@ -123,12 +123,15 @@ class nixlAgent(_core.HandleTable):
         return _SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
-        """Takes the memory from every backend, so that no peer can reach it afterwards."""
+        """Takes the memory from every backend, so that no peer can reach it afterwards.
+
+        While a peer keeps GPU memory mapped it raises RepostActive, and nothing changes.
+        """
         require("descs", descs, nixlRegDList)
         self._names(backends)
         self._core.deregister(descs._type, descs._rows)
         if self._core.pinned:
-            unpin(self._core, [desc[:2] for desc in descs])
+            unpin(self._core, int(descs._type), [desc[:3] for desc in descs])
         return _SUCCESS
 
     def _pin(self, memories: Sequence[Memory]) -> None:

@@ -1,0 +1,7 @@
+# The stand-in CUDA driver without sanitizers, for tests that load it into Python or the command.
+
+test-python: build/standin/libcuda.so.1
+
+build/standin/libcuda.so.1: build/release/.configured $(shell find tests/standin src/memory/cuda)
+	$(BIN)/ninja -C build/release tests/standin/libcuda.so.1
+	install -D build/release/tests/standin/libcuda.so.1 $@
