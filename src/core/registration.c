@@ -177,6 +177,47 @@ static size_t remove_unregistered(kvf_agent *agent, struct region **found, size_
     return removed;
 }
 
+static kvf_status refuse_busy(const struct region *region, const char *why)
+{
+    return KVF_FAIL(KVF_ERR_BUSY, "cannot deregister the region at 0x%" PRIx64 ": %s",
+                    region->start.address, why);
+}
+
+/* Returns whether any of them is leased. */
+static bool mark_recalled(kvf_agent *agent, struct region **found, size_t count, bool recalled)
+{
+    bool leased = false;
+    pthread_rwlock_wrlock(&agent->shared.regions.lock);
+    for (size_t i = 0; i < count; i++) {
+        found[i]->is_recalled = recalled && !found[i]->registrations;
+        leased |= found[i]->is_recalled && atomic_load(&found[i]->leases);
+    }
+    pthread_rwlock_unlock(&agent->shared.regions.lock);
+    return leased;
+}
+
+/* The regions stay in the map meanwhile, so that a frozen holder harms no other peer. */
+static kvf_status recall_leases(kvf_agent *agent, struct region **found, size_t count)
+{
+    if (!mark_recalled(agent, found, count, true))
+        return KVF_OK;
+    struct worker_walk walk = {0};
+    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
+        worker_lock(worker);
+        relay_recall_leases(&worker->relay, false);
+        worker_unlock(worker);
+    }
+    uint64_t deadline = clock_ns() + HARDWARE_PATIENCE_NS;
+    for (size_t i = 0; i < count; i++) {
+        while (found[i]->is_recalled && atomic_load(&found[i]->leases)) {
+            if (clock_ns() >= deadline)
+                return refuse_busy(found[i], "a peer that has it mapped does not answer");
+            agent_pause(agent, deadline);
+        }
+    }
+    return KVF_OK;
+}
+
 static kvf_status drop_unregistered(kvf_agent *agent, struct region **found, size_t count)
 {
     size_t removed = remove_unregistered(agent, found, count);
@@ -191,12 +232,7 @@ static kvf_status drop_unregistered(kvf_agent *agent, struct region **found, siz
     for (size_t i = 0; i < removed; i++)
         region_map_insert(&agent->shared.regions, found[i]);
     pthread_rwlock_unlock(&agent->shared.regions.lock);
-    return KVF_FAIL(
-        KVF_ERR_BUSY, "cannot deregister the region at 0x%" PRIx64 ": %s",
-        found[busy]->start.address,
-        found[busy]->gpu
-            ? "a GPU has not finished with it, or a peer that has it mapped does not answer"
-            : "hardware has not finished a request that uses it");
+    return refuse_busy(found[busy], "hardware has not finished a request that uses it");
 }
 
 kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
@@ -213,7 +249,11 @@ kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
     status = found ? claim(agent, type, regions, count, found, &found_count)
                    : FAIL_NO_MEMORY("a deregistration");
     if (!status)
+        status = recall_leases(agent, found, found_count);
+    if (!status)
         status = drop_unregistered(agent, found, found_count);
+    if (status)
+        mark_recalled(agent, found, found_count, false);
     for (size_t i = 0; status && i < found_count; i++)
         found[i]->registrations++;
     free(found);

@@ -133,7 +133,8 @@ static kvf_status fill(struct filling *filling)
 static void fall_back_to_frames(kvf_link *link, struct job *job, bool for_good)
 {
     job_add_reason(job, "no CUDA IPC",
-                   for_good ? loan_refusal(link) : "the peer is deregistering a region");
+                   for_good ? loan_refusal(link)
+                            : "the peer has deregistered a region, or is about to");
     if (for_good && !atomic_exchange(&link->relay->agent->warned_of_staging, true))
         kvf_log(KVF_LOG_WARN,
                 "GPU memory of peer '%s' takes the slower way through host memory: %s. CUDA IPC "
