@@ -35,8 +35,8 @@ kvf_status buffer_borrow(struct ucx_port *port, size_t capacity, struct send_buf
     list_init(&buffer->node);
     buffer->capacity = (capacity + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
     buffer->data = aligned_alloc(PAGE_BYTES, buffer->capacity);
-    ucs_status_t result = buffer->data ? ucx_map(port->backend, buffer->data, buffer->capacity,
-                                                 false, &buffer->handle)
+    ucs_status_t result = buffer->data ? ucx_map_host(port->backend, buffer->data, buffer->capacity,
+                                                      false, &buffer->handle)
                                        : UCS_ERR_NO_MEMORY;
     if (result != UCS_OK) {
         buffer->handle = NULL;

@@ -158,15 +158,17 @@ kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *link, voi
 static void announce(struct ucx_channel *channel)
 {
     const struct ucx_endpoint *endpoint = channel->endpoint;
-    kvf_link_ready(
-        channel->link,
-        &(struct kvf_channel_traits){
-            .size = sizeof(struct kvf_channel_traits),
-            .payload_bytes = endpoint->payload_bytes,
-            .window = WINDOW,
-            .direct_threshold = endpoint->rdma ? endpoint->port->backend->direct_threshold : 0,
-            .description = endpoint->description,
-        });
+    kvf_link_ready(channel->link,
+                   &(struct kvf_channel_traits){
+                       .size = sizeof(struct kvf_channel_traits),
+                       .payload_bytes = endpoint->payload_bytes,
+                       .window = WINDOW,
+                       .direct_threshold = endpoint->rdma || endpoint->joins_gpus
+                                               ? endpoint->port->backend->direct_threshold
+                                               : 0,
+                       .description = endpoint->description,
+                       .direct_gpu_only = endpoint->joins_gpus,
+                   });
 }
 
 static kvf_status serve_opening(struct ucx_port *port, const struct held_message *opening)

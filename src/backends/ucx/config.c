@@ -22,21 +22,33 @@ const struct kvf_option_spec ucx_options[] = {
     {NULL, NULL, NULL, NULL},
 };
 
-static const struct {
+/* Two of NIXL's are left out. RC_FENCE matters only to those who fence, and we flush.
+ * MAX_HCA_PER_GPU=auto registers on the nearest cards alone, but UCX pairs each card with just one
+ * of the peer's, which leaves some pairs of GPUs without a lane. With memory registered on all of
+ * them, UCX still picks the nearest for each transfer. */
+static const struct default_setting {
     const char *name, *value;
+    unsigned transports; /* whose setting it is, if not UCP's own */
+    unsigned since_minor;
+    bool efa_only;
 } defaults[] = {
-    {"RNDV_THRESH", "inf"},
-    {"MAX_RMA_RAILS", "2"},
-    {"IB_PCI_RELAXED_ORDERING", "try"},
-    {"PROTO_EMULATION_ENABLE", "n"},
+    {.name = "RNDV_THRESH", .value = "inf"},
+    {.name = "MAX_RMA_RAILS", .value = "2"},
+    {"IB_PCI_RELAXED_ORDERING", "try", .transports = 1U << TRANSPORT_RDMA},
+    {"PROTO_EMULATION_ENABLE", "n", .since_minor = 21},
     /* Or a peer that does not answer would block the worker. */
-    {"TCP_CONN_NB", "y"},
+    {"TCP_CONN_NB", "y", .transports = 1U << TRANSPORT_TCP},
     /* Soft-RoCE takes UCX's 7 to mean for ever, and a full send queue cannot be cancelled. */
-    {"RC_RETRY_COUNT", "6"},
+    {"RC_RETRY_COUNT", "6", .transports = 1U << TRANSPORT_RC},
+    /* ROCm's memory cannot be staged, so its shortest blocks need a protocol too. */
+    {"ROCM_IPC_MIN_ZCOPY", "0", .transports = 1U << TRANSPORT_ROCM_IPC},
+    /* Such hosts have up to 32 cards. */
+    {"ADDRESS_VERSION", "v2", .efa_only = true},
+    {"MAX_COMPONENT_MDS", "32", .efa_only = true},
 #if !KVFERRY_ENABLE_RCACHE
-    {"RCACHE_ENABLE", "n"},
-    {"GDR_COPY_RCACHE", "n"},
-    {"ROCM_COPY_RCACHE", "n"},
+    {.name = "RCACHE_ENABLE", .value = "n"},
+    {"GDR_COPY_RCACHE", "n", .transports = 1U << TRANSPORT_GDR_COPY},
+    {"ROCM_COPY_RCACHE", "n", .transports = 1U << TRANSPORT_ROCM_COPY},
 #endif
 };
 
@@ -97,11 +109,18 @@ static const char *user_setting(const struct settings *settings, const char *nam
     return value;
 }
 
-static kvf_status apply_settings(const struct settings *settings, ucp_config_t *config)
+static bool applies(const struct default_setting *setting, unsigned absent)
 {
-    /* UCX refuses a default that belongs to a module or version which is not installed. */
+    return !(setting->transports & absent) && ucx_is_at_least(setting->since_minor) &&
+           (!setting->efa_only || host_has_efa());
+}
+
+static kvf_status apply_settings(const struct settings *settings, unsigned absent,
+                                 ucp_config_t *config)
+{
+    /* UCX refuses a default that belongs to a module which is not installed. */
     for (size_t i = 0; i < COUNT_OF(defaults); i++) {
-        if (user_setting(settings, defaults[i].name))
+        if (user_setting(settings, defaults[i].name) || !applies(&defaults[i], absent))
             continue;
         ucs_status_t result = ucp_config_modify(config, defaults[i].name, defaults[i].value);
         kvf_log(KVF_LOG_DEBUG, "UCX setting %s=%s: %s", defaults[i].name, defaults[i].value,
@@ -117,11 +136,12 @@ static kvf_status apply_settings(const struct settings *settings, ucp_config_t *
 }
 
 /* UCX wants the two sizes to agree, so ours apply only where the user has set neither. */
-static kvf_status size_tcp_segments(const struct settings *settings, struct ucx_backend *backend,
-                                    ucp_config_t *config)
+static kvf_status size_tcp_segments(const struct settings *settings, unsigned absent,
+                                    struct ucx_backend *backend, ucp_config_t *config)
 {
     const char *receive = user_setting(settings, "TCP_RX_SEG_SIZE");
-    if (!receive && !user_setting(settings, "TCP_TX_SEG_SIZE") &&
+    if (!(absent & (1U << TRANSPORT_TCP)) && !receive &&
+        !user_setting(settings, "TCP_TX_SEG_SIZE") &&
         ucp_config_modify(config, "TCP_RX_SEG_SIZE", TCP_SEGMENT) == UCS_OK &&
         ucp_config_modify(config, "TCP_TX_SEG_SIZE", TCP_SEGMENT) == UCS_OK)
         receive = TCP_SEGMENT;
@@ -161,6 +181,11 @@ static kvf_status choose_devices(const char *list, ucp_config_t *config)
     return result ? FAIL_UCX(result, "use device_list") : KVF_OK;
 }
 
+static bool names_cuda_ipc(struct word name)
+{
+    return word_is(name, "cuda") || word_is(name, "cuda_ipc") || word_is(name, "\\cuda_ipc");
+}
+
 static bool allows_shared_memory(const char *transports)
 {
     if (!transports || !*transports)
@@ -176,6 +201,8 @@ static bool allows_shared_memory(const char *transports)
         posix |= both || word_is(name, "posix");
         sysv |= both || word_is(name, "sysv");
         other |= word_is(name, "xpmem") || word_is(name, "cma") || word_is(name, "knem");
+        /* Our CUDA IPC is arranged over the shared memory lane, so asking for it keeps that. */
+        other |= names_cuda_ipc(name);
     }
     return excluding ? !(posix && sysv) : posix || sysv || other;
 }
@@ -188,12 +215,11 @@ static bool allows_cuda_ipc(const char *transports)
     bool named = false;
     transports += excluding;
     for (struct word name; next_word(&transports, ',', &name);)
-        named |= word_is(name, "all") || word_is(name, "cuda") || word_is(name, "cuda_ipc") ||
-                 word_is(name, "\\cuda_ipc");
+        named |= word_is(name, "all") || names_cuda_ipc(name);
     return named != excluding;
 }
 
-kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend,
+kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx_backend *backend,
                          ucp_config_t *config)
 {
     backend->reports_peers =
@@ -207,9 +233,9 @@ kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend
     if (!status)
         status = env_number("NIXL_UCX_WARNING_TIMEOUT", UINT32_MAX, &backend->slow_registration_ms);
     if (!status)
-        status = apply_settings(&settings, config);
+        status = apply_settings(&settings, absent, config);
     if (!status)
-        status = size_tcp_segments(&settings, backend, config);
+        status = size_tcp_segments(&settings, absent, backend, config);
     if (!status)
         status = choose_devices(kvf_option_text(options, "device_list"), config);
     if (!status && !allows_shared_memory(user_setting(&settings, "TLS")))
@@ -218,6 +244,7 @@ kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend
     if (!status && !allows_cuda_ipc(user_setting(&settings, "TLS")))
         backend->cuda_ipc_veto = from_environment("TLS") ? "UCX_TLS excludes cuda_ipc"
                                                          : "engine_config excludes cuda_ipc";
+    backend->equipment.cards_are_rationed = user_setting(&settings, "MAX_HCA_PER_GPU");
     free(settings.text);
     return status;
 }

@@ -31,6 +31,13 @@ const char *ucx_describe_library(void)
     return library_description;
 }
 
+bool ucx_is_at_least(unsigned minor)
+{
+    unsigned version[3];
+    ucp_get_version(&version[0], &version[1], &version[2]);
+    return version[0] > 1 || version[1] >= minor;
+}
+
 static void list_domain(uct_component_h component, const char *name, struct writer *lines)
 {
     uct_md_config_t *config;
@@ -163,10 +170,20 @@ kvf_status ucx_list_devices(char **text_out)
     return writer_take_text(&survey.lines, text_out);
 }
 
+static bool any_path_matches(const char *pattern)
+{
+    glob_t paths = {0};
+    bool found = glob(pattern, 0, NULL, &paths) == 0;
+    globfree(&paths);
+    return found;
+}
+
 bool host_has_rdma_device(void)
 {
-    glob_t cards = {0};
-    bool found = glob(RDMA_CARDS "/*", 0, NULL, &cards) == 0;
-    globfree(&cards);
-    return found;
+    return any_path_matches(RDMA_CARDS "/*");
+}
+
+bool host_has_efa(void)
+{
+    return any_path_matches("/sys/bus/pci/drivers/efa/*:*");
 }

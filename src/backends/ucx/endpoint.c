@@ -58,20 +58,16 @@ void endpoint_close(struct ucx_endpoint *endpoint)
 {
     endpoint_fail(endpoint, UCS_ERR_CANCELED);
     list_remove(&endpoint->node);
+    struct nvidia_visit visit = nvidia_enter(endpoint->port->nvidia, NULL);
     endpoint_forget_keys(endpoint);
 
     ucp_request_param_t param = operation_begin(&endpoint->closing, endpoint, closed);
     param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     param.flags = endpoint->reports_peer ? UCP_EP_CLOSE_FLAG_FORCE : 0;
     operation_track(&endpoint->closing, ucp_ep_close_nbx(endpoint->ep, &param));
+    nvidia_leave(visit);
     endpoint->references--; /* the port's; the operation holds another */
     operation_seal(&endpoint->closing);
-}
-
-static bool is_rdma(const char *transport)
-{
-    return strncmp(transport, "rc_", 3) == 0 || strncmp(transport, "dc_", 3) == 0 ||
-           strcmp(transport, "srd") == 0;
 }
 
 static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_card *card)
@@ -83,18 +79,25 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
     if (result != UCS_OK || !about.transports.num_entries)
         return FAIL_UCX(result, "tell an endpoint's transports");
 
+    struct ucx_backend *backend = endpoint->port->backend;
     const ucp_transport_entry_t *named = &lanes[0];
-    bool tcp = false;
+    unsigned transports = 0;
     for (const ucp_transport_entry_t *lane = lanes; lane < lanes + about.transports.num_entries;
          lane++) {
-        tcp |= strcmp(lane->transport_name, "tcp") == 0;
-        if (!endpoint->rdma && is_rdma(lane->transport_name)) {
+        transports |= transports_named(lane->transport_name);
+        if (!endpoint->rdma && (transports & (1U << TRANSPORT_RDMA))) {
             endpoint->rdma = true;
             named = lane;
         }
     }
-    snprintf(endpoint->description, sizeof endpoint->description, "UCX over %s on %s%s",
-             named->transport_name, named->device_name, endpoint->rdma ? "" : ", without RDMA");
+    bool tcp = transports & (1U << TRANSPORT_TCP);
+    if (transports & (1U << TRANSPORT_CUDA_IPC))
+        endpoint->port->nvidia = &backend->nvidia;
+    endpoint->joins_gpus =
+        !endpoint->rdma && lanes_join_gpus(transports, &backend->equipment.fabric, &card->fabric);
+    snprintf(endpoint->description, sizeof endpoint->description, "UCX over %s on %s%s%s",
+             named->transport_name, named->device_name, endpoint->rdma ? "" : ", without RDMA",
+             endpoint->joins_gpus ? " but with a lane between GPUs" : "");
 
     /* A TCP segment longer than the peer's receive buffer would overrun it. */
     endpoint->payload_bytes = endpoint->rdma ? RDMA_PAYLOAD : SOCKET_PAYLOAD;
@@ -103,7 +106,6 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
         if (endpoint->payload_bytes < KVF_MIN_PAYLOAD)
             return KVF_FAIL(KVF_ERR_BACKEND, "the peer's UCX_TCP_RX_SEG_SIZE must be 9K or more");
     }
-    struct ucx_backend *backend = endpoint->port->backend;
     if (tcp && !endpoint->rdma && !atomic_exchange(&backend->warned_of_tcp, true) &&
         host_has_rdma_device())
         kvf_log(KVF_LOG_WARN,

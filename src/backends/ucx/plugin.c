@@ -1,11 +1,11 @@
-/* The plugin's entry, its UCX context, and registration. */
+/* The plugin's entry, and its UCX context. */
 #include "backends/ucx/ucx.h"
-#include "sys/clock.h"
 
-#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define OLDEST_MINOR 19
+#define FIRST_MINOR_THAT_IGNORES_UNUSED_SETTINGS 21
 
 #if !KVFERRY_ENABLE_RCACHE
 /* Merely loading UCX calls this, to patch mmap() and its kin whether or not a cache will listen.
@@ -18,24 +18,35 @@ void ucm_mmap_init(void)
 
 static kvf_status probe(const char **version_out)
 {
-    unsigned major;
-    unsigned minor;
-    unsigned release;
-    ucp_get_version(&major, &minor, &release);
     *version_out = ucx_describe_library();
-    if (major == 1 && minor < OLDEST_MINOR)
+    if (!ucx_is_at_least(OLDEST_MINOR))
         return KVF_FAIL(KVF_ERR_BACKEND, "the UCX that was loaded is %s; it takes 1.%d or later",
                         *version_out, OLDEST_MINOR);
     return KVF_OK;
 }
 
-static kvf_status create_context(const kvf_options *options, struct ucx_backend *backend)
+static kvf_status take_stock(struct ucx_backend *backend)
+{
+    char *text = NULL;
+    size_t length;
+    FILE *stream = open_memstream(&text, &length);
+    if (stream)
+        ucp_context_print_info(backend->context, stream);
+    bool printed = stream && fclose(stream) == 0 && text;
+    if (printed)
+        equipment_parse(text, &backend->equipment);
+    free(text);
+    return printed ? KVF_OK : FAIL_NO_MEMORY("UCX's list of transports");
+}
+
+static kvf_status create_context(const kvf_options *options, unsigned absent,
+                                 struct ucx_backend *backend)
 {
     ucp_config_t *config;
     ucs_status_t result = ucp_config_read(NULL, NULL, &config);
     if (result != UCS_OK)
         return FAIL_UCX(result, "read its UCX_* variables");
-    kvf_status status = ucx_configure(options, backend, config);
+    kvf_status status = ucx_configure(options, absent, backend, config);
     if (!status) {
         ucp_params_t params = {
             .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -47,14 +58,42 @@ static kvf_status create_context(const kvf_options *options, struct ucx_backend 
             status = FAIL_UCX(result, "start with these transports and devices");
     }
     ucp_config_release(config);
+    if (status)
+        return status;
+    status = take_stock(backend);
+    if (status)
+        ucp_cleanup(backend->context);
     return status;
+}
+
+static kvf_status start(const kvf_options *options, struct ucx_backend *backend)
+{
+    struct equipment *equipment = &backend->equipment;
+    kvf_status status = create_context(options, 0, backend);
+    /* An older UCX's first worker warns of each setting that no transport took, and it takes a
+     * context to learn which transports there are. */
+    if (!status && !ucx_is_at_least(FIRST_MINOR_THAT_IGNORES_UNUSED_SETTINGS)) {
+        unsigned absent = 0;
+        for (unsigned i = 0; i < TRANSPORTS; i++)
+            absent |= equipment->domains[i] ? 0 : 1U << i;
+        ucp_cleanup(backend->context);
+        status = create_context(options, absent, backend);
+    }
+    if (status)
+        return status;
+    if (equipment->domains[TRANSPORT_CUDA_COPY] || equipment->domains[TRANSPORT_CUDA_IPC])
+        nvidia_find(&backend->nvidia);
+    /* With cards, a key promises only that they reach the memory. UCX still prefers NVLink. */
+    if (equipment->domains[TRANSPORT_CUDA_IPC] && !equipment->domains[TRANSPORT_RDMA])
+        equipment->fabric = nvidia_fabric();
+    return KVF_OK;
 }
 
 static kvf_status open_backend(const kvf_options *options, void **backend_out)
 {
     ucx_warn_of_undriven_cards();
     struct ucx_backend *backend = calloc(1, sizeof *backend);
-    kvf_status status = backend ? create_context(options, backend) : FAIL_NO_MEMORY("UCX");
+    kvf_status status = backend ? start(options, backend) : FAIL_NO_MEMORY("UCX");
     if (status)
         free(backend);
     else
@@ -78,73 +117,11 @@ static const char *cuda_ipc_veto(void *backend)
     return ((struct ucx_backend *)backend)->cuda_ipc_veto;
 }
 
-ucs_status_t ucx_map(const struct ucx_backend *backend, void *address, size_t length, bool writable,
-                     ucp_mem_h *handle_out)
-{
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      (writable ? 0 : UCP_MEM_MAP_PARAM_FIELD_PROT),
-        .address = address,
-        .length = length,
-        .prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ,
-    };
-    return ucp_mem_map(backend->context, &params, handle_out);
-}
-
-static void memory_deregister(void *backend, void *handle)
-{
-    struct ucx_registration *registration = handle;
-    if (registration->packed_key)
-        ucp_rkey_buffer_release(registration->packed_key);
-    ucs_status_t result =
-        ucp_mem_unmap(((struct ucx_backend *)backend)->context, registration->handle);
-    if (result != UCS_OK)
-        kvf_log(KVF_LOG_ERROR, "UCX cannot deregister memory: %s", ucs_status_string(result));
-    free(registration);
-}
-
-static kvf_status memory_register(void *state, const struct kvf_memory *memory, void **handle_out,
-                                  struct kvf_bytes *key_out)
-{
-    struct ucx_backend *backend = state;
-    struct ucx_registration *registration = calloc(1, sizeof *registration);
-    if (!registration)
-        return FAIL_NO_MEMORY("a registration");
-
-    uint64_t start = clock_ns();
-    ucs_status_t result = ucx_map(backend, (void *)(uintptr_t)memory->desc.address,
-                                  memory->desc.length, !memory->read_only, &registration->handle);
-    uint64_t took = clock_ns() - start;
-    if (took > backend->slow_registration_ms * MILLISECOND)
-        kvf_log(KVF_LOG_WARN,
-                "UCX took %.3f ms to register %" PRIu64 " bytes, over NIXL_UCX_WARNING_TIMEOUT "
-                "(%" PRIu64 " ms). Huge pages register faster",
-                (double)took / (double)MILLISECOND, memory->desc.length,
-                backend->slow_registration_ms);
-    if (result != UCS_OK) {
-        free(registration);
-        return FAIL_UCX(result, "register it (check `ulimit -l`)");
-    }
-
-    size_t length;
-    /* Its successor, ucp_memh_pack(), aborts when asked for a plain key. */
-    result =
-        ucp_rkey_pack(backend->context, registration->handle, &registration->packed_key, &length);
-    if (result != UCS_OK) {
-        registration->packed_key = NULL;
-        memory_deregister(backend, registration);
-        return FAIL_UCX(result, "pack its key");
-    }
-    *handle_out = registration;
-    *key_out = (struct kvf_bytes){registration->packed_key, length};
-    return KVF_OK;
-}
-
 const struct kvf_backend_ops *kvf_plugin_v1(void)
 {
     static const struct kvf_backend_ops ops = {
         .size = sizeof ops,
-        .mem_types = 1U << KVF_MEM_DRAM,
+        .mem_types = 1U << KVF_MEM_DRAM | 1U << KVF_MEM_VRAM,
         .name = "UCX",
         .summary = "InfiniBand, RoCE and TCP through UCX",
         .options = ucx_options,
@@ -154,8 +131,8 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .open = open_backend,
         .close = close_backend,
         .same_host_veto = same_host_veto,
-        .memory_register = memory_register,
-        .memory_deregister = memory_deregister,
+        .memory_register = ucx_memory_register,
+        .memory_deregister = ucx_memory_deregister,
         .cuda_ipc_veto = cuda_ipc_veto,
     };
     return &ops;

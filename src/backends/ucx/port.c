@@ -23,11 +23,27 @@ static bool close_endpoints(struct ucx_port *port, bool all)
     return true;
 }
 
+static bool progress_worker(struct ucx_port *port)
+{
+    struct nvidia_visit visit = nvidia_enter(port->nvidia, NULL);
+    bool worked = ucp_worker_progress(port->worker) != 0;
+    nvidia_leave(visit);
+    return worked;
+}
+
+static bool arm_worker(struct ucx_port *port)
+{
+    struct nvidia_visit visit = nvidia_enter(port->nvidia, NULL);
+    bool armed = ucp_worker_arm(port->worker) == UCS_OK;
+    nvidia_leave(visit);
+    return armed;
+}
+
 static bool port_progress(void *state)
 {
     struct ucx_port *port = state;
     port->had_events = false;
-    bool worked = ucp_worker_progress(port->worker) != 0;
+    bool worked = progress_worker(port);
     worked |= close_endpoints(port, false);
     worked |= ucx_serve_openings(port);
     /* While UCX's descriptor is watched, each packet pays for waking the watchers. */
@@ -42,7 +58,7 @@ static bool port_arm(void *state)
     /* UCX has been seen to miss wake-ups, so a port that has peers sleeps a tick at most. */
     if (!list_is_empty(&port->endpoints) || !list_is_empty(&port->operations))
         kvf_port_request_tick(port->host);
-    if (port_progress(port) || ucp_worker_arm(port->worker) != UCS_OK)
+    if (port_progress(port) || !arm_worker(port))
         return false;
     if (kvf_port_watch(port->host, &port->events, EPOLLIN) != KVF_OK)
         kvf_port_request_tick(port->host);
@@ -60,7 +76,7 @@ static void drain(struct ucx_port *port, uint64_t patience_ns)
 {
     for (uint64_t deadline = clock_ns() + patience_ns;
          !list_is_empty(&port->operations) && clock_ns() < deadline;)
-        ucp_worker_progress(port->worker);
+        progress_worker(port);
 }
 
 static void port_close(void *state)
@@ -70,7 +86,9 @@ static void port_close(void *state)
     drain(port, port->backend->force_close ? 0 : LAST_WORDS_NS);
     close_endpoints(port, true);
     drain(port, DRAIN_NS);
+    struct nvidia_visit visit = nvidia_enter(&port->backend->nvidia, NULL);
     ucp_worker_destroy(port->worker);
+    nvidia_leave(visit);
     /* Only without error reporting can any be left. Their queues went with the worker. */
     port->worker = NULL;
     while (!list_is_empty(&port->operations)) {
@@ -93,6 +111,9 @@ static kvf_status write_card(struct ucx_port *port)
     write_u64(&port->card, port->id);
     write_u32(&port->card, port->backend->reports_peers);
     write_u64(&port->card, port->backend->tcp_segment);
+    const struct fabric *fabric = &port->backend->equipment.fabric;
+    write_raw(&port->card, fabric->cluster, sizeof fabric->cluster);
+    write_u32(&port->card, fabric->clique);
     write_bytes(&port->card, (struct kvf_bytes){about.address, about.address_length});
     ucp_worker_release_address(port->worker, about.address);
     return port->card.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
@@ -104,6 +125,11 @@ bool card_parse(struct kvf_bytes encoded, struct ucx_card *card)
     card->id = read_u64(&reader);
     card->reports_peers = read_u32(&reader);
     card->tcp_segment = read_u64(&reader);
+    const void *cluster = read_raw(&reader, sizeof card->fabric.cluster);
+    if (!cluster)
+        return false;
+    memcpy(card->fabric.cluster, cluster, sizeof card->fabric.cluster);
+    card->fabric.clique = read_u32(&reader);
     card->worker = read_bytes(&reader);
     return card->worker.length && !reader.left;
 }

@@ -73,6 +73,8 @@ static void batch_ended(struct operation *operation)
     kvf_status status = KVF_OK;
     if (operation->status == UCS_ERR_NO_MEMORY || operation->status == UCS_ERR_INVALID_PARAM)
         status = FAIL_UCX(operation->status, "post a put or get");
+    else if (operation->status == UCS_ERR_CANCELED && !operation->endpoint->failure)
+        status = FAIL_UCX(operation->status, "find a lane that reaches the memory on both sides");
     else if (operation->status)
         status = KVF_FAIL(KVF_ERR_DISCONNECTED,
                           "RDMA failed (%s): the peer is gone, or has deregistered the memory",
@@ -95,7 +97,13 @@ void ucx_direct_post(void *channel, struct kvf_direct_batch *batch)
     struct operation *operation = &state->operation;
     ucp_request_param_t param = begin(endpoint, state);
     param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_MULTI_SEND;
-    param.memh = ((const struct ucx_registration *)batch->local_handle)->handle;
+    const struct ucx_registration *local = batch->local_handle;
+    param.memh = local->handle;
+    /* Without a handle, UCX might take GPU memory for the host's, and touch it. */
+    if (!operation->status && !local->handle)
+        operation->status = UCS_ERR_INVALID_PARAM;
+    /* Unpacking a key maps the peer's memory into the current context. */
+    struct nvidia_visit visit = nvidia_enter(endpoint->port->nvidia, local->context);
     if (!operation->status)
         operation->status = key_get(endpoint, batch, &state->key);
 
@@ -107,6 +115,7 @@ void ucx_direct_post(void *channel, struct kvf_direct_batch *batch)
                             : ucp_get_nbx(endpoint->ep, batch->local[i], batch->lengths[i],
                                           batch->remote[i], state->key->key, &param));
     }
+    nvidia_leave(visit);
     operation_seal(operation);
 }
 
@@ -115,7 +124,9 @@ void ucx_direct_flush(void *channel, struct kvf_direct_batch *batch)
     struct ucx_endpoint *endpoint = ((struct ucx_channel *)channel)->endpoint;
     struct batch_state *state = (void *)batch->scratch;
     ucp_request_param_t param = begin(endpoint, state);
+    struct nvidia_visit visit = nvidia_enter(endpoint->port->nvidia, NULL);
     if (!state->operation.status)
         operation_track(&state->operation, ucp_ep_flush_nbx(endpoint->ep, &param));
+    nvidia_leave(visit);
     operation_seal(&state->operation);
 }

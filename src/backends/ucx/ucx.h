@@ -6,6 +6,7 @@
 #ifndef KVF_UCX_UCX_H
 #define KVF_UCX_UCX_H
 
+#include "backends/ucx/nvidia.h"
 #include "base/codec.h"
 #include "base/error.h"
 #include "base/list.h"
@@ -23,7 +24,10 @@ struct ucx_backend {
     uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
     uint64_t slow_registration_ms;
     const char *same_host_veto, *cuda_ipc_veto;
+    struct equipment equipment;
+    struct nvidia nvidia;
     atomic_bool warned_of_tcp;
+    bool warned_of_staging;
 };
 
 /* A port's address. */
@@ -31,6 +35,7 @@ struct ucx_card {
     uint64_t id;
     bool reports_peers;
     uint64_t tcp_segment;
+    struct fabric fabric;
     struct kvf_bytes worker;
 };
 
@@ -47,6 +52,7 @@ struct ucx_port {
     struct list openings;   /* requests for a channel, until progress has returned */
     struct list spare_buffers;
     size_t spare_count;
+    const struct nvidia *nvidia; /* NULL until some endpoint has a cuda_ipc lane */
     bool endpoint_failed, had_events;
 };
 
@@ -68,6 +74,7 @@ struct ucx_endpoint {
     uint64_t nonce, peer_nonce; /* tell one endpoint between two ports from the next */
     ucs_status_t failure;
     bool reports_peer, rdma;
+    bool joins_gpus; /* without RDMA */
     uint32_t payload_bytes;
     char description[96];
     struct list channels;
@@ -93,18 +100,24 @@ struct ucx_channel {
 
 /* config.c */
 extern const struct kvf_option_spec ucx_options[];
-kvf_status ucx_configure(const kvf_options *options, struct ucx_backend *backend,
+/* Leaves out the defaults of the transports in `absent`: bit N for transport N. */
+kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx_backend *backend,
                          ucp_config_t *config);
 
 /* devices.c */
 kvf_status ucx_list_devices(char **text_out);
 bool host_has_rdma_device(void);
+bool host_has_efa(void);
+bool ucx_is_at_least(unsigned minor);
 const char *ucx_describe_library(void); /* "1.22.0 (/path/libucp.so.0)"; static */
 void ucx_warn_of_undriven_cards(void);  /* once in a process */
 
-/* plugin.c */
-ucs_status_t ucx_map(const struct ucx_backend *backend, void *address, size_t length, bool writable,
-                     ucp_mem_h *handle_out);
+/* memory.c */
+ucs_status_t ucx_map_host(const struct ucx_backend *backend, void *address, size_t length,
+                          bool writable, ucp_mem_h *handle_out);
+kvf_status ucx_memory_register(void *state, const struct kvf_memory *memory, void **handle_out,
+                               struct kvf_bytes *key_out);
+void ucx_memory_deregister(void *backend, void *handle);
 
 /* port.c */
 extern const struct kvf_carrier_ops ucx_carrier;
@@ -158,8 +171,9 @@ void endpoint_forget_keys(struct ucx_endpoint *endpoint);
 
 /* What memory_register hands out. */
 struct ucx_registration {
-    ucp_mem_h handle;
+    ucp_mem_h handle; /* NULL for GPU memory that has no key */
     void *packed_key;
+    cuda_context context;
 };
 
 #endif

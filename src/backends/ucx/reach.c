@@ -1,0 +1,116 @@
+#include "backends/ucx/reach.h"
+
+#include "base/util.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MOST_DOMAINS 64
+
+unsigned transports_named(const char *name)
+{
+    static const struct {
+        const char *prefix;
+        unsigned transports;
+    } known[] = {
+        {"tcp", 1U << TRANSPORT_TCP},
+        {"rc_verbs", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_RC},
+        {"rc_mlx5", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_RC},
+        {"dc_mlx5", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_RC},
+        {"srd", 1U << TRANSPORT_RDMA},
+        {"cuda_copy", 1U << TRANSPORT_CUDA_COPY},
+        {"cuda_ipc", 1U << TRANSPORT_CUDA_IPC},
+        {"gdr_copy", 1U << TRANSPORT_GDR_COPY},
+        {"rocm_copy", 1U << TRANSPORT_ROCM_COPY},
+        {"rocm_ipc", 1U << TRANSPORT_ROCM_IPC},
+    };
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)
+            return known[i].transports;
+    }
+    return 0;
+}
+
+/* As in "#      resource 2  :  md 1  dev 1  flags -- rc_mlx5/mlx5_0:1". */
+void equipment_parse(const char *text, struct equipment *equipment)
+{
+    memset(equipment->domains, 0, sizeof equipment->domains);
+    for (; (text = strstr(text, " resource ")); text++) {
+        char number[8];
+        char name[32];
+        if (sscanf(text, " resource %*s : md %7[0-9] dev %*s flags -%*c %31s", number, name) != 2)
+            continue;
+        unsigned long domain = strtoul(number, NULL, 10);
+        unsigned transports = domain < MOST_DOMAINS ? transports_named(name) : 0;
+        for (unsigned i = 0; i < TRANSPORTS; i++) {
+            if (transports & (1U << i))
+                equipment->domains[i] |= UINT64_C(1) << domain;
+        }
+    }
+}
+
+static bool exists(const struct fabric *fabric)
+{
+    static const struct fabric none;
+    return memcmp(fabric->cluster, none.cluster, sizeof none.cluster) != 0;
+}
+
+const char *why_no_gpu_is_reached(const struct equipment *equipment)
+{
+    const uint64_t *domains = equipment->domains;
+    if (!domains[TRANSPORT_CUDA_COPY] && !domains[TRANSPORT_ROCM_COPY])
+        return "UCX has neither cuda_copy nor rocm_copy, so it cannot tell GPU memory. Allow one "
+               "in UCX_TLS, and use a UCX that was built for this GPU (KVFERRY_UCX)";
+    if (!domains[TRANSPORT_RDMA] && !domains[TRANSPORT_ROCM_IPC] && !exists(&equipment->fabric))
+        return "UCX uses no RDMA card. Check UCX_TLS, UCX_NET_DEVICES and `kvferry info`";
+    return NULL;
+}
+
+/* Peers of different versions read a packed key, so its start is fixed: the map of its domains. */
+static uint64_t domains_of(struct kvf_bytes key)
+{
+    uint64_t domains = 0;
+    if (key.length >= sizeof domains)
+        memcpy(&domains, key.data, sizeof domains);
+    return domains;
+}
+
+const char *why_not_reached(const struct equipment *equipment, const struct mapping *mapping)
+{
+    if (mapping->type != UCS_MEMORY_TYPE_CUDA && mapping->type != UCS_MEMORY_TYPE_CUDA_MANAGED &&
+        mapping->type != UCS_MEMORY_TYPE_ROCM && mapping->type != UCS_MEMORY_TYPE_ROCM_MANAGED)
+        return "UCX does not take it for GPU memory. Try UCX_MEMTYPE_CACHE=n";
+
+    uint64_t domains = domains_of(mapping->key);
+    uint64_t cards = equipment->domains[TRANSPORT_RDMA];
+    /* ROCm's memory cannot be staged, so any lane that takes it is better than none. */
+    if (mapping->type == UCS_MEMORY_TYPE_ROCM || mapping->type == UCS_MEMORY_TYPE_ROCM_MANAGED)
+        return domains & (cards | equipment->domains[TRANSPORT_ROCM_IPC])
+                   ? NULL
+                   : "neither an RDMA card nor rocm_ipc can reach it. Check UCX_TLS, and that the "
+                     "kernel has dma-buf or peer memory for amdgpu";
+    if (!cards)
+        return exists(&equipment->fabric) && mapping->has_fabric_handle &&
+                       (domains & equipment->domains[TRANSPORT_CUDA_IPC])
+                   ? NULL
+                   : "NVLink between hosts takes only memory that was allocated with "
+                     "CU_MEM_HANDLE_TYPE_FABRIC";
+    if (!(domains & cards))
+        return mapping->type == UCS_MEMORY_TYPE_CUDA_MANAGED
+                   ? "no RDMA card can reach managed memory. Allocate device memory"
+                   : "no RDMA card can reach it. Load nvidia-peermem, or use NVIDIA's open kernel "
+                     "modules, which have dma-buf";
+    /* A peer's lanes may end at any of them. */
+    if ((domains & cards) != cards && !equipment->cards_are_rationed)
+        return "only some of the RDMA cards can reach it. Name those in UCX_NET_DEVICES";
+    return NULL;
+}
+
+bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fabric *theirs)
+{
+    /* UCX makes a cuda_ipc lane to any host that has a fabric, even if it is another one. */
+    return (lanes & (1U << TRANSPORT_ROCM_IPC)) ||
+           ((lanes & (1U << TRANSPORT_CUDA_IPC)) && exists(ours) &&
+            memcmp(ours, theirs, sizeof *ours) == 0);
+}

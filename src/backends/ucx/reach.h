@@ -1,0 +1,55 @@
+/* Whether UCX can put and get GPU memory, decided from what it reports. A put that finds no
+ * protocol would fail its request, so whatever is in doubt is staged. Nothing here calls UCX. */
+#ifndef KVF_UCX_REACH_H
+#define KVF_UCX_REACH_H
+
+#include <kvferry/backend.h>
+
+#include <ucs/memory/memory_type.h>
+
+enum transport {
+    TRANSPORT_TCP,
+    TRANSPORT_RC,
+    TRANSPORT_RDMA, /* RC among them */
+    TRANSPORT_CUDA_COPY,
+    TRANSPORT_CUDA_IPC,
+    TRANSPORT_GDR_COPY,
+    TRANSPORT_ROCM_COPY,
+    TRANSPORT_ROCM_IPC,
+    TRANSPORTS
+};
+
+/* GPUs with equal bytes share an NVLink fabric. All zero: none. */
+struct fabric {
+    unsigned char cluster[16];
+    uint32_t clique;
+};
+
+/* What a UCX context has. */
+struct equipment {
+    uint64_t domains[TRANSPORTS]; /* bit N: memory domain N has that transport */
+    bool cards_are_rationed;      /* the user has set MAX_HCA_PER_GPU */
+    struct fabric fabric;         /* only where NVLink is the one way to other hosts */
+};
+
+/* What UCX has made of some GPU memory. */
+struct mapping {
+    ucs_memory_type_t type;
+    struct kvf_bytes key;
+    bool has_fabric_handle;
+};
+
+/* Bit N: the name is that of transport N. */
+unsigned transports_named(const char *name);
+
+/* From the text of ucp_context_print_info(), since no call tells a context's domains. */
+void equipment_parse(const char *text, struct equipment *equipment);
+
+/* Each gives NULL, or a static string with the cause and its cure. The first needs no mapping. */
+const char *why_no_gpu_is_reached(const struct equipment *equipment);
+const char *why_not_reached(const struct equipment *equipment, const struct mapping *mapping);
+
+/* Whether an endpoint with these lanes and no RDMA can put and get between keyed GPU memory. */
+bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fabric *theirs);
+
+#endif
