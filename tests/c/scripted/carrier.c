@@ -40,8 +40,12 @@ void script_complete(kvf_status status)
     memmove(script.batches, script.batches + 1, --script.batch_count * sizeof script.batches[0]);
     for (size_t i = 0; !status && i < batch->count; i++) {
         void *remote = (void *)(uintptr_t)batch->remote[i];
-        memcpy(batch->op == KVF_WRITE ? remote : batch->local[i],
-               batch->op == KVF_WRITE ? batch->local[i] : remote, batch->lengths[i]);
+        void *to = batch->op == KVF_WRITE ? remote : batch->local[i];
+        const void *from = batch->op == KVF_WRITE ? batch->local[i] : remote;
+        if (script.copy)
+            script.copy(to, from, batch->lengths[i]);
+        else
+            memcpy(to, from, batch->lengths[i]);
     }
     kvf_set_error("the card gave up");
     kvf_direct_done(batch, status);
@@ -191,7 +195,8 @@ static kvf_status memory_register(void *backend, const struct kvf_memory *memory
     require(handle);
     *handle = memory->desc;
     *handle_out = handle;
-    *key_out = (struct kvf_bytes){handle, sizeof *handle};
+    bool keyed = !script.gives_key || script.gives_key(memory);
+    *key_out = (struct kvf_bytes){handle, keyed ? sizeof *handle : 0};
     script.registrations++;
     return KVF_OK;
 }

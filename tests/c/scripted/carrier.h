@@ -22,7 +22,9 @@ struct script_batch {
 struct script {
     /* Set by the test. */
     struct kvf_channel_traits traits;
-    size_t failing_post; /* counts from 1; that post fails at once */
+    size_t failing_post;                                /* counts from 1; that post fails at once */
+    bool (*gives_key)(const struct kvf_memory *memory); /* NULL: always */
+    void (*copy)(void *to, const void *from, size_t length); /* NULL: memcpy() */
 
     /* On their way, oldest first. */
     struct script_frame frames[MOST_PENDING];
