@@ -1,0 +1,243 @@
+/* Requests that wait for the application's stream or event. */
+#include "groups.h"
+
+#include <stdatomic.h>
+
+#define LATE 9
+
+/* A stream that will write LATE into our buffer, once it is let go, and a WRITE of that buffer. */
+struct late_work {
+    struct scene scene;
+    struct buffer source;
+    cuda_stream stream;
+    atomic_bool let_go;
+    kvf_xfer *xfer;
+};
+
+static void await_word(void *let_go)
+{
+    while (!atomic_load((atomic_bool *)let_go))
+        sleep_ms(1);
+}
+
+static void begin(struct late_work *work, const char *way, bool on_default_stream)
+{
+    struct scene *scene = &work->scene;
+    scene_open(scene, way, PLAIN, PLAIN, MIB);
+    /* A real driver may wait for the device when it first maps or pins memory. */
+    expect_round_trip(scene->ours, scene->theirs, scene->route);
+    paint(scene->ours, OURS);
+    paint(scene->theirs, THEIRS);
+    work->source = offer(&scene->us, PLAIN, MIB, LATE);
+    work->xfer = request(KVF_WRITE, scene->ours, scene->theirs, 4 * KIB);
+    expect_ok(kvf_xfer_set_notification(work->xfer, "done", 4));
+
+    atomic_init(&work->let_go, false);
+    work->stream = NULL;
+    expect_cuda(app.context_set(primary_context(0)));
+    if (!on_default_stream)
+        expect_cuda(app.stream_create_plain(&work->stream, STREAM_NON_BLOCKING));
+    expect_cuda(app.launch_host_function(work->stream, await_word, &work->let_go));
+    expect_cuda(app.copy(scene->ours.desc.address, work->source.desc.address, MIB, work->stream));
+}
+
+static void post_behind_stream(const struct late_work *work)
+{
+    check_status(kvf_xfer_post_after_stream(work->xfer, work->stream), KVF_IN_PROGRESS, "",
+                 __FILE__, __LINE__);
+}
+
+static void expect_late_data(struct late_work *work)
+{
+    assert_int_equal(kvf_xfer_wait(work->xfer, GLANCE_MS), KVF_IN_PROGRESS);
+    assert_false(party_is_notified(work->scene.theirs.party, 0));
+    atomic_store(&work->let_go, true);
+    /* The request itself gets no further call. */
+    assert_true(party_is_notified(work->scene.theirs.party, PATIENCE_MS));
+    assert_true(shows(work->scene.theirs, LATE));
+    expect_ok(kvf_xfer_wait(work->xfer, PATIENCE_MS));
+}
+
+static void end(struct late_work *work)
+{
+    expect_ok(kvf_xfer_destroy(work->xfer));
+    scene_close(&work->scene);
+    if (standin_is_loaded()) {
+        assert_int_equal(standin_count("context_synchronizes"), 0);
+        assert_int_equal(standin_count("events"), 0);
+    }
+}
+
+static void expect_nothing_to_arrive(struct late_work *work)
+{
+    atomic_store(&work->let_go, true);
+    expect_cuda(app.stream_synchronize(work->stream));
+    assert_false(party_is_notified(&work->scene.them, GLANCE_MS));
+    assert_true(shows(work->scene.theirs, THEIRS));
+}
+
+TEST(a_request_waits_for_a_stream)
+{
+    struct late_work work;
+    begin(&work, *state, false);
+    post_behind_stream(&work);
+    expect_cuda(app.stream_destroy(work.stream));
+    expect_error(kvf_xfer_post(work.xfer), KVF_ERR_ACTIVE, "still running");
+    expect_late_data(&work);
+    end(&work);
+}
+
+TEST(a_request_waits_for_the_default_stream_of_its_gpu)
+{
+    struct late_work work;
+    begin(&work, "cuda_ipc", true);
+    expect_cuda(app.context_set(NULL));
+    post_behind_stream(&work);
+    expect_late_data(&work);
+    end(&work);
+}
+
+TEST(a_request_waits_for_an_event)
+{
+    struct late_work work;
+    begin(&work, *state, false);
+    cuda_event event;
+    expect_cuda(app.event_create(&event, EVENT_NO_TIMING));
+    expect_cuda(app.event_record(event, work.stream));
+    assert_int_equal(kvf_xfer_post_after_event(work.xfer, event), KVF_IN_PROGRESS);
+    expect_cuda(app.event_record(event, LEGACY_STREAM)); /* which is idle */
+    expect_cuda(app.event_destroy(event));
+    expect_late_data(&work);
+    end(&work);
+}
+
+TEST(later_work_on_the_stream_is_not_waited_for)
+{
+    struct late_work work;
+    atomic_bool let_later_go = false;
+    begin(&work, "cuda_ipc", false);
+    post_behind_stream(&work);
+    expect_cuda(app.launch_host_function(work.stream, await_word, &let_later_go));
+    expect_late_data(&work);
+    atomic_store(&let_later_go, true);
+    expect_cuda(app.stream_synchronize(work.stream));
+    end(&work);
+}
+
+TEST(other_requests_overtake)
+{
+    struct late_work work;
+    begin(&work, *state, false);
+    post_behind_stream(&work);
+    expect_done(&work.scene.us, transfer(KVF_WRITE, work.scene.ours, work.scene.theirs, NULL));
+    assert_true(shows(work.scene.theirs, OURS));
+    expect_late_data(&work);
+    end(&work);
+}
+
+TEST(a_waiting_request_is_cancelled_and_posted_again)
+{
+    struct late_work work;
+    begin(&work, "cuda_ipc", false);
+    post_behind_stream(&work);
+    expect_ok(kvf_xfer_cancel(work.xfer));
+    expect_error(kvf_xfer_test(work.xfer), KVF_ERR_CANCELED, "before it started");
+    assert_true(describe_xfer(work.xfer).fenced);
+    expect_nothing_to_arrive(&work);
+    expect_ok(run_xfer(work.xfer));
+    assert_true(shows(work.scene.theirs, LATE));
+    end(&work);
+}
+
+TEST(the_peer_is_removed_meanwhile)
+{
+    struct late_work work;
+    begin(&work, "relay", false);
+    post_behind_stream(&work);
+    expect_ok(kvf_peer_remove(work.scene.us.agent, "them"));
+    expect_error(kvf_xfer_wait(work.xfer, PATIENCE_MS), KVF_ERR_NOT_FOUND, "them");
+    expect_nothing_to_arrive(&work);
+    end(&work);
+}
+
+TEST(the_agent_closes_meanwhile)
+{
+    need_standin(); /* a real driver waits for the device when it frees pinned memory */
+    struct late_work work;
+    begin(&work, "cuda_ipc", false);
+    post_behind_stream(&work);
+    kvf_agent_close(work.scene.us.agent);
+    expect_error(kvf_xfer_wait(work.xfer, 0), KVF_ERR_CLOSED, "closed");
+    expect_nothing_to_arrive(&work);
+    end(&work);
+}
+
+TEST(the_memory_is_deregistered_meanwhile)
+{
+    struct late_work work;
+    begin(&work, "cuda_ipc", false);
+    post_behind_stream(&work);
+    expect_done(&work.scene.us, withdraw(work.scene.ours));
+    expect_nothing_to_arrive(&work);
+    expect_error(kvf_xfer_wait(work.xfer, PATIENCE_MS), KVF_ERR_NOT_FOUND, "deregistered");
+    end(&work);
+}
+
+TEST(the_awaited_work_fails)
+{
+    need_standin();
+    struct late_work work;
+    begin(&work, "cuda_ipc", false);
+    standin_set("fail_copy", 1);
+    post_behind_stream(&work);
+    atomic_store(&work.let_go, true);
+    expect_error(kvf_xfer_wait(work.xfer, PATIENCE_MS), KVF_ERR_BACKEND, "LAUNCH_FAILED");
+    assert_true(shows(work.scene.theirs, THEIRS));
+    expect_ok(kvf_xfer_destroy(work.xfer));
+    scene_close(&work.scene);
+}
+
+TEST(a_capturing_stream_is_refused_and_unharmed)
+{
+    struct scene scene;
+    scene_open(&scene, "self", PLAIN, PLAIN, MIB);
+    kvf_xfer *xfer = request(KVF_WRITE, scene.ours, scene.theirs, MIB);
+    cuda_stream stream;
+    cuda_graph graph;
+    expect_cuda(app.context_set(primary_context(0)));
+    expect_cuda(app.stream_create_plain(&stream, STREAM_NON_BLOCKING));
+    expect_cuda(app.begin_capture(stream, CAPTURE_GLOBAL));
+    expect_error(kvf_xfer_post_after_stream(xfer, stream), KVF_ERR_INVALID, "being captured");
+    expect_cuda(app.end_capture(stream, &graph));
+    expect_cuda(app.graph_destroy(graph));
+    assert_int_equal(kvf_xfer_test(xfer), KVF_ERR_NOT_POSTED);
+    expect_ok(kvf_xfer_destroy(xfer));
+    scene_close(&scene);
+}
+
+TEST(a_gate_that_names_nothing_is_refused)
+{
+    struct scene scene;
+    scene_open(&scene, "self", PAGEABLE, PAGEABLE, MIB);
+    kvf_xfer *xfer = request(KVF_WRITE, scene.ours, scene.theirs, MIB);
+    expect_error(kvf_xfer_post_after_event(xfer, NULL), KVF_ERR_INVALID, "event");
+    expect_error(kvf_xfer_post_after_stream(xfer, NULL), KVF_ERR_INVALID, "no CUDA context");
+    expect_ok(kvf_xfer_destroy(xfer));
+    scene_close(&scene);
+}
+
+const struct CMUnitTest gate_tests[] = {
+    EVERY_WAY(a_request_waits_for_a_stream),
+    cmocka_unit_test(a_request_waits_for_the_default_stream_of_its_gpu),
+    EVERY_WAY(a_request_waits_for_an_event),
+    cmocka_unit_test(later_work_on_the_stream_is_not_waited_for),
+    EVERY_WAY(other_requests_overtake),
+    cmocka_unit_test(a_waiting_request_is_cancelled_and_posted_again),
+    cmocka_unit_test(the_peer_is_removed_meanwhile),
+    cmocka_unit_test(the_agent_closes_meanwhile),
+    cmocka_unit_test(the_memory_is_deregistered_meanwhile),
+    cmocka_unit_test(the_awaited_work_fails),
+    cmocka_unit_test(a_capturing_stream_is_refused_and_unharmed),
+    cmocka_unit_test(a_gate_that_names_nothing_is_refused),
+    {0},
+};
