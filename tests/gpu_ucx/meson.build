@@ -1,5 +1,10 @@
 gpu_lane_program = test_program + {'dependencies': test_deps + [application_dep]}
-on_standin = {'suite': 'gpu_ucx', 'env': {'LD_LIBRARY_PATH': standin_dir}, 'timeout': 600}
+on_standin = {
+  'suite': 'gpu_ucx',
+  # On a machine with NVML, UCX's CUDA module would load, and call what the stand-in lacks.
+  'env': {'LD_LIBRARY_PATH': standin_dir, 'UCX_MODULES': '^cuda'},
+  'timeout': 600,
+}
 
 test(
   'direct_lane',

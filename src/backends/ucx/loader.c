@@ -37,6 +37,12 @@ static kvf_status load_from_prefix(const char *prefix)
         !(find_file(prefix, "lib64", directory) && find_file(directory, "libucp.so.0", path)))
         return KVF_FAIL(KVF_ERR_BACKEND, "there is no libucp.so.0 in its lib or lib64");
 
+    /* libucm calls libucs without naming it. Built to bind at once, as conda-forge's is, it loads
+     * only as a dependency of that. */
+    if (find_file(directory, "libucm.so.0", path) && !open_library(path) &&
+        find_file(directory, "libucs.so.0", path))
+        open_library(path);
+
     for (size_t i = 0; i < sizeof ucx_libraries / sizeof *ucx_libraries; i++) {
         if (!find_file(directory, ucx_libraries[i], path))
             return KVF_FAIL(KVF_ERR_BACKEND, "%s is missing", path);

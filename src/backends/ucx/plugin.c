@@ -53,7 +53,7 @@ static kvf_status create_context(const kvf_options *options, unsigned absent,
             .features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
             .mt_workers_shared = 1,
         };
-        result = ucp_init(&params, config, &backend->context);
+        result = ucp_init_version(1, OLDEST_MINOR, &params, config, &backend->context);
         if (result != UCS_OK)
             status = FAIL_UCX(result, "start with these transports and devices");
     }
