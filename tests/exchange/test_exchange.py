@@ -138,6 +138,27 @@ def test_takes_what_another_program_wrote_if_it_is_sound(store):
     fetch(reader, "owner")
 
 
+def test_the_typed_api_publishes_fetches_and_withdraws(store, join):
+    owner, reader = join("owner"), join("reader")
+    shared, other, received = bytearray(b"kv"), bytearray(2), bytearray(2)
+    registration = owner.register(shared)
+    owner.register(other)
+    reader.register(received)
+    owner.publish(registration, label="part")
+    reader.fetch("owner", label="part")
+    reader.read(received, "owner", kvferry.Blocks.of(shared)).wait(PATIENCE)
+    assert received == b"kv"
+    with pytest.raises(kvferry.NotFoundError):
+        reader.prepare(kvferry.Blocks.of(other), peer="owner")
+
+    owner.publish()
+    reader.fetch("owner")
+    reader.prepare(kvferry.Blocks.of(other), peer="owner")
+    assert store.get(store.key("owner"))
+    owner.withdraw()
+    assert not store.get(store.key("owner"))
+
+
 def test_idle_threads_sleep(store, join):
     owner, reader = join("owner", listen=0), join("reader")
     owner.publish()

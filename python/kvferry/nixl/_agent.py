@@ -51,6 +51,7 @@ class nixl_agent:
         self.backend_options: dict[str, dict[str, str]] = {}
         self.plugin_b_options: dict[str, dict[str, str]] = {}
         self.plugin_mem_types: dict[str, list[str]] = {}
+        self._substitutes: dict[str, str] = {}
         self.plugin_list = self.agent.getAvailPlugins()
         for name in self.plugin_list:
             self._describe_plugin(name)
@@ -72,7 +73,7 @@ class nixl_agent:
     def _create_configured_backends(self, wanted: list[str], num_threads: int) -> None:
         if wanted == list(DEFAULT_BACKENDS) and "UCX" not in self.plugin_list:
             logger.warning("using the TCP backend, because UCX %s", why_unavailable("UCX"))
-            wanted = ["TCP"]
+            wanted, self._substitutes = ["TCP"], {"UCX": "TCP"}
         for name in wanted:
             if name not in self.plugin_list:
                 logger.warning("skipping the backend %s, which %s", name, why_unavailable(name))
@@ -93,10 +94,10 @@ class nixl_agent:
         return dict(self.plugin_b_options.get(backend, {}))
 
     def get_backend_mem_types(self, backend: str) -> list[str]:
-        return self.backend_mems.get(backend, [])
+        return self.backend_mems.get(self._serving(backend), [])
 
     def get_backend_params(self, backend: str) -> dict[str, str]:
-        return dict(self.backend_options.get(backend, {}))
+        return dict(self.backend_options.get(self._serving(backend), {}))
 
     def create_backend(self, backend: str, initParams: Mapping[str, str] | None = None) -> None:
         handle = self.agent.createBackend(backend, initParams or {})
@@ -104,15 +105,20 @@ class nixl_agent:
         self.backends[backend] = handle
         self.backend_options[backend], self.backend_mems[backend] = options, mem_types
 
+    def _serving(self, backend: str) -> str:
+        """Clients go on naming UCX after the agent has fallen back from it."""
+        return self._substitutes.get(backend, backend)
+
     def _handles_of(self, backends: Sequence[str] | None) -> list[int]:
         if not backends:
             return []
         if isinstance(backends, str):
             raise TypeError(f"backends must be a list of names, such as [{backends!r}]")
-        for name in backends:
+        names = dict.fromkeys(map(self._serving, backends))
+        for name in names:
             if name not in self.backends:
                 raise KeyError(f"agent {self.name!r} has not created the backend {name!r}")
-        return [self.backends[name] for name in backends]
+        return [self.backends[name] for name in names]
 
     # Descriptors
 
@@ -152,6 +158,7 @@ class nixl_agent:
     def query_memory(
         self, reg_list: Any, backend: str, mem_type: str | None = None
     ) -> list[dict[str, str] | None]:
+        backend = self._serving(backend)
         if backend not in self.backends:
             raise ValueError(f"agent {self.name!r} has not created the backend {backend!r}")
         descs = to_list(nixlRegDList, reg_list, mem_type)
