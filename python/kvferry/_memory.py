@@ -98,9 +98,10 @@ def _of_gpu_array(array: object, interface: Any) -> Memory:
 
 
 def _in_c_order(shape: tuple[int, ...], strides: Any, item_bytes: int) -> bool:
+    axes = list(zip(shape, strides, strict=True))
     return all(
         extent == 1 or stride == item_bytes * math.prod(shape[axis + 1 :])
-        for axis, (extent, stride) in enumerate(zip(shape, strides, strict=True))
+        for axis, (extent, stride) in enumerate(axes)
     )
 
 

@@ -68,5 +68,6 @@ def _from_tensors(kind: type[DescList], tensors: list[Any]) -> DescList:
             raise UnusableDescriptors(f"item {position} is not a tensor on device '{device}'")
         if not is_dense(tensor):
             raise UnusableDescriptors(f"tensor {position} is not contiguous")
-        descs.append((*tensor_memory(tensor).row, b"")[: kind._WIDTH])
+        memory = tensor_memory(tensor)
+        descs.append((*memory.row, b"")[: kind._WIDTH])
     return kind(nixl_mem_t.DRAM_SEG if on_host else nixl_mem_t.VRAM_SEG, descs)
