@@ -101,6 +101,10 @@ class Game:
                 move(*self.random.sample(list(self.sides.values()), 2))
         for side in self.sides.values():
             side.release_all()
+        # Last, because NIXL's metadata no longer loads after this has failed.
+        for side, name in zip(self.sides.values(), ("VRAM", "cuda"), strict=True):
+            host = [(side.address(0), SLOT_BYTES, 0, "")]
+            self.call(side.agent, "register_memory", host, name, about="host memory as VRAM")
         return self.record
 
     def call(self, owner, method, *args, about="", show=None, **keywords):
@@ -367,8 +371,6 @@ class Game:
             ("register_memory", [row], "DRAM"),
             ("register_memory", regions, None, ["GDS"]),
             ("register_memory", [(0, 8, 3, "")], "FILE"),
-            ("register_memory", [(*row, "")], "VRAM"),
-            ("register_memory", [(*row, "")], "cuda"),
             ("prep_xfer_dlist", "", [row], "VRAM"),
             ("deregister_memory", descs),
             ("query_memory", regions, "UCX"),

@@ -59,6 +59,10 @@ def list_or_none(kind: type[DescList], descs: Any, mem_type: str | None) -> Desc
         return None
 
 
+def _descriptor_of(tensor: Any) -> tuple[int, int, int, bytes]:
+    return *tensor_memory(tensor).row, b""
+
+
 def _from_tensors(kind: type[DescList], tensors: list[Any]) -> DescList:
     device = tensors[0].device
     on_host = device.type == "cpu"
@@ -68,6 +72,5 @@ def _from_tensors(kind: type[DescList], tensors: list[Any]) -> DescList:
             raise UnusableDescriptors(f"item {position} is not a tensor on device '{device}'")
         if not is_dense(tensor):
             raise UnusableDescriptors(f"tensor {position} is not contiguous")
-        memory = tensor_memory(tensor)
-        descs.append((*memory.row, b"")[: kind._WIDTH])
+        descs.append(_descriptor_of(tensor)[: kind._WIDTH])
     return kind(nixl_mem_t.DRAM_SEG if on_host else nixl_mem_t.VRAM_SEG, descs)
