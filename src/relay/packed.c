@@ -37,17 +37,18 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
     const size_t most_entries = entries_for(link->payload_bytes);
     const struct region *current = NULL;
     const struct gpu *gpu = NULL;
+    const bool local = writing || walk->job->plan.type[LOCAL] == KVF_MEM_VRAM;
     const uint64_t most_bytes = payload_for(link, walk->job);
     uint64_t room = most_bytes;
     size_t entries = 0;
     size_t pieces = 0;
     while (room && entries + 2 <= most_entries) {
-        uint64_t length = walk_peek(walk, room, writing, true);
+        uint64_t length = walk_peek(walk, room, local, true);
         if (!length)
             break;
-        if (writing && pieces && walk->region[LOCAL]->gpu != gpu)
+        if (local && entries && walk->region[LOCAL]->gpu != gpu)
             break;
-        gpu = writing ? walk->region[LOCAL]->gpu : NULL;
+        gpu = local ? walk->region[LOCAL]->gpu : NULL;
         if (!current || walk->region[REMOTE] != current) {
             if (current && current->home != walk->region[REMOTE]->home)
                 break;
@@ -116,9 +117,11 @@ static size_t encode_message(kvf_link *link, struct job *job, char *message, kvf
         pthread_rwlock_unlock(&local->lock);
         length += header.value;
     } else {
+        pthread_rwlock_rdlock(&local->lock);
         pthread_rwlock_rdlock(&remote->lock);
         list_pieces(link, &walk, false, message + HEADER_BYTES, &header);
         pthread_rwlock_unlock(&remote->lock);
+        pthread_rwlock_unlock(&local->lock);
         length = HEADER_BYTES + header.count * ENTRY_BYTES;
     }
     *status_out = walk.status;
