@@ -160,7 +160,7 @@ static struct kvf_xfer_info move(kvf_op op, size_t block)
 {
     static uint64_t seed;
     unsigned char sent[POOL_BYTES];
-    unsigned char arrived[POOL_BYTES];
+    unsigned char arrived[POOL_BYTES] = {0};
     fill_random(sent, sizeof sent, ++seed);
     card_copy((void *)(uintptr_t)pools[op == KVF_READ].address, sent, sizeof sent);
     kvf_xfer *xfer = post(op, block, NULL);

@@ -1,8 +1,8 @@
 /* Which GPU memory gets a key and which lanes join GPUs, from what UCX would report. */
-#include "backends/ucx/reach.h"
+#include "backends/ucx/ucx.h"
 #include "support/testing.h"
 
-#include <ucp/api/ucp.h>
+#include <sys/mman.h>
 
 enum {
     TCP = 1 << 0,
@@ -61,15 +61,15 @@ static void cuda_memory_needs_every_card(void **state)
 {
     (void)state;
     struct equipment host = parsed(CUDA_HOST CARDS);
-    const ucs_memory_type_t cuda = UCS_MEMORY_TYPE_CUDA;
-    expect_text(verdict(&host, cuda, CARD_0 | CARD_1, false), "keyed");
+    const ucs_memory_type_t device = UCS_MEMORY_TYPE_CUDA;
+    expect_text(verdict(&host, device, CARD_0 | CARD_1, false), "keyed");
     expect_text(verdict(&host, UCS_MEMORY_TYPE_CUDA_MANAGED, CARD_0 | CARD_1, false), "keyed");
     expect_text(verdict(&host, UCS_MEMORY_TYPE_CUDA_MANAGED, CUDA_COPY, false), "managed");
-    expect_text(verdict(&host, cuda, CUDA_COPY | CUDA_IPC, true), "nvidia-peermem");
-    expect_text(verdict(&host, cuda, CARD_1, false), "UCX_NET_DEVICES");
+    expect_text(verdict(&host, device, CUDA_COPY | CUDA_IPC, true), "nvidia-peermem");
+    expect_text(verdict(&host, device, CARD_1, false), "UCX_NET_DEVICES");
     host.cards_are_rationed = true;
-    expect_text(verdict(&host, cuda, CARD_1, false), "keyed");
-    expect_text(verdict(&host, cuda, 0, false), "nvidia-peermem");
+    expect_text(verdict(&host, device, CARD_1, false), "keyed");
+    expect_text(verdict(&host, device, 0, false), "nvidia-peermem");
 }
 
 static void what_ucx_takes_for_host_memory_gets_no_key(void **state)
@@ -160,6 +160,35 @@ static void the_real_ucx_prints_and_packs_as_we_expect(void **state)
     ucp_cleanup(context);
 }
 
+static void memory_that_the_real_ucx_mistakes_is_left_untouched_with_one_warning(void **state)
+{
+    (void)state;
+    keep_to_loopback();
+    setenv("UCX_TLS", "tcp", 1);
+    struct ucx_backend backend = {.equipment = parsed(CUDA_HOST CARDS),
+                                  .slow_registration_ms = PATIENCE_MS};
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA};
+    require(ucp_init(&params, NULL, &backend.context) == UCS_OK);
+    void *untouchable = mmap(NULL, MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(untouchable != MAP_FAILED);
+    struct kvf_memory memory = {KVF_MEM_VRAM, false, block_at(untouchable, MIB)};
+
+    for (int round = 0; round < 2; round++) {
+        void *handle;
+        struct kvf_bytes key;
+        capture_log();
+        kvf_status status = ucx_memory_register(&backend, &memory, &handle, &key);
+        const char *log = captured_log();
+        expect_ok(status);
+        assert_int_equal(strstr(log, "UCX_MEMTYPE_CACHE") != NULL, round == 0);
+        assert_int_equal(key.length, 0);
+        assert_null(((struct ucx_registration *)handle)->handle);
+        ucx_memory_deregister(&backend, handle);
+    }
+    munmap(untouchable, MIB);
+    ucp_cleanup(backend.context);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -170,6 +199,8 @@ int main(void)
         cmocka_unit_test(rocm_memory_takes_any_lane),
         cmocka_unit_test(a_cuda_ipc_lane_joins_gpus_only_within_one_fabric),
         cmocka_unit_test(the_real_ucx_prints_and_packs_as_we_expect),
+        cmocka_unit_test(memory_that_the_real_ucx_mistakes_is_left_untouched_with_one_warning),
     };
+    setenv("KVFERRY_LOG_LEVEL", "WARN", 1);
     return cmocka_run_group_tests(tests, NULL, NULL) != 0;
 }

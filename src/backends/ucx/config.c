@@ -244,7 +244,8 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx
     if (!status && !allows_cuda_ipc(user_setting(&settings, "TLS")))
         backend->cuda_ipc_veto = from_environment("TLS") ? "UCX_TLS excludes cuda_ipc"
                                                          : "engine_config excludes cuda_ipc";
-    backend->equipment.cards_are_rationed = user_setting(&settings, "MAX_HCA_PER_GPU");
+    const char *ration = user_setting(&settings, "MAX_HCA_PER_GPU");
+    backend->equipment.cards_are_rationed = ration && strcmp(ration, "inf") != 0;
     free(settings.text);
     return status;
 }

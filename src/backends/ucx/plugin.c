@@ -10,7 +10,7 @@
 #if !KVFERRY_ENABLE_RCACHE
 /* Merely loading UCX calls this, to patch mmap() and its kin whether or not a cache will listen.
  * Ours comes first in the plugin's lookup order, so UCX installs hooks only once one is wanted. */
-KVF_API void ucm_mmap_init(void);
+KVF_API void ucm_mmap_init(void); /* NOLINT(misc-use-internal-linkage) */
 void ucm_mmap_init(void)
 {
 }
