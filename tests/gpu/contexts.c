@@ -21,12 +21,12 @@ TEST(device_ids_are_only_labels)
     party_end(&them);
 }
 
-/* One request whose blocks go between all four pairs of GPUs in turn. */
+/* One request whose blocks go between all four pairs of GPUs. Ours alternate throughout. */
 static void mix_gpus(const char *way)
 {
     enum {
-        BLOCKS = 64,
-        BLOCK = 5000
+        BLOCKS = 600, /* in one frame, they change GPU more often than there are batches */
+        BLOCK = 100
     };
     need_two_gpus();
     struct scene scene;
@@ -45,7 +45,7 @@ static void mix_gpus(const char *way)
         struct buffer destinations[BLOCKS];
         for (size_t i = 0; i < BLOCKS; i++) {
             struct buffer here = slice(ours[i % 2], i * BLOCK, BLOCK);
-            struct buffer there = slice(theirs[i / 2 % 2], i * BLOCK, BLOCK);
+            struct buffer there = slice(theirs[i < 40 && i / 2 % 2], i * BLOCK, BLOCK);
             local[i] = here.desc;
             remote[i] = there.desc;
             paint(op == KVF_READ ? there : here, 10 + 2 * i + op);

@@ -283,6 +283,70 @@ TEST(a_stuck_gpu_at_the_target_is_a_stall)
     scene_close(&scene);
 }
 
+struct pest {
+    kvf_xfer *xfer;
+    uint64_t seed;
+    atomic_bool stop;
+    atomic_int surprise;
+    atomic_uint done;
+};
+
+static void *post_and_cancel(void *argument)
+{
+    struct pest *pest = argument;
+    while (!pest->stop) {
+        kvf_xfer_post(pest->xfer);
+        if (random_below(&pest->seed, 2)) {
+            sleep_ms((long)random_below(&pest->seed, 3));
+            kvf_xfer_cancel(pest->xfer);
+        }
+        kvf_status status = kvf_xfer_wait(pest->xfer, PATIENCE_MS);
+        if (status == KVF_OK)
+            pest->done++;
+        else if (status == KVF_ERR_NOT_FOUND)
+            sleep_ms(1);
+        else if (status != KVF_ERR_CANCELED)
+            pest->surprise = status;
+    }
+    return NULL;
+}
+
+/* One thread writes and one reads, and both cancel, while the memory on either side comes and goes.
+ */
+TEST(deregistered_memory_is_left_alone_under_load)
+{
+    struct scene scene;
+    scene_open(&scene, *state, PLAIN, VIRTUAL, CHUNK);
+    struct party *owner = scene.theirs.party;
+    struct pest pests[2] = {{.seed = 1}, {.seed = 2}};
+    pthread_t threads[2];
+    for (size_t i = 0; i < 2; i++) {
+        pests[i].xfer = request(i ? KVF_READ : KVF_WRITE, slice(scene.ours, i * MIB, MIB),
+                                slice(scene.theirs, i * MIB, MIB), 3001);
+        require(pthread_create(&threads[i], NULL, post_and_cancel, &pests[i]) == 0);
+    }
+    for (uint64_t round = 10; round < 22; round++) {
+        unsigned before[] = {pests[0].done, pests[1].done};
+        eventually(pests[0].done > before[0] && pests[1].done > before[1]);
+        struct buffer buffer = round % 2 ? scene.ours : scene.theirs;
+        withdraw_in_the_end(buffer);
+        paint(buffer, round);
+        sleep_ms(20);
+        assert_true(shows(buffer, round));
+        expect_done(buffer.party, enrol(buffer));
+        if (owner != &scene.us)
+            party_introduce(owner, &scene.us);
+    }
+    for (size_t i = 0; i < 2; i++) {
+        pests[i].stop = true;
+        pthread_join(threads[i], NULL);
+        assert_int_equal(pests[i].surprise, KVF_OK);
+        expect_ok(kvf_xfer_destroy(pests[i].xfer));
+    }
+    expect_round_trip(scene.ours, scene.theirs, scene.route);
+    scene_close(&scene);
+}
+
 const struct CMUnitTest promise_tests[] = {
     cmocka_unit_test(deregistering_waits_for_a_frozen_holder_to_thaw),
     cmocka_unit_test(deregistering_waits_for_a_frozen_holder_to_die),
@@ -299,5 +363,6 @@ const struct CMUnitTest promise_tests[] = {
     EVERY_WAY(a_write_notifies_once_the_data_is_in_vram),
     EVERY_WAY(a_read_notifies_once_the_data_is_in_vram),
     cmocka_unit_test(a_stuck_gpu_at_the_target_is_a_stall),
+    EVERY_WAY(deregistered_memory_is_left_alone_under_load),
     {0},
 };
