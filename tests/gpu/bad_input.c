@@ -93,14 +93,16 @@ TEST(no_driver)
     /* An empty file hides the machine's driver, if it has one. */
     char folder[] = "/tmp/kvferry-XXXXXX";
     char path[64];
-    char setting[64];
+    char *setting = NULL;
+    const char *others = getenv("LD_LIBRARY_PATH");
     require(mkdtemp(folder));
     snprintf(path, sizeof path, "%s/libcuda.so.1", folder);
-    snprintf(setting, sizeof setting, "LD_LIBRARY_PATH=%s", folder);
+    require(asprintf(&setting, "LD_LIBRARY_PATH=%s:%s", folder, others ? others : folder) > 0);
     FILE *file = fopen(path, "w");
     require(file && fclose(file) == 0);
     expect_no_vram(setting, "no CUDA driver");
     require(unlink(path) == 0 && rmdir(folder) == 0);
+    free(setting);
 }
 
 TEST(no_device)

@@ -78,6 +78,10 @@ TEST(two_gpus_without_peer_access)
 TEST(memory_pinned_for_another_gpu)
 {
     need_two_gpus();
+    int reachable = 0;
+    expect_cuda(app.can_access_peer(&reachable, 1, 0));
+    if (!reachable)
+        skip();
     struct scene scene;
     scene_open(&scene, *state, PLAIN, PLAIN, MIB);
     struct buffer pinned = allocate_in(&scene.us, PINNED, MIB, 1, NULL);
