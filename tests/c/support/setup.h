@@ -15,8 +15,8 @@ struct setup {
     kvf_route small_route, large_route; /* for host memory */
     const char *reason;                 /* part of the route's reason */
     uint32_t agent_flags;
-    struct kvf_param params[3];
     bool cuda_ipc;
+    struct kvf_param params[3];
     enum pool_kind memory[2];
 };
 
