@@ -15,8 +15,8 @@ trap 'rm -rf "$work"' EXIT
 chmod 755 "$work"
 mkdir -p "$work"/{bin,lib,standin,python/libucx/lib/ucx}
 
-cp "$built"/{cli/kvferry,benchmarks/gpu_transfer,tests/c/test_conformance} "$work/bin"
-find "$built/tests/gpu" -maxdepth 1 -type f -name 'test_*' -exec cp -t "$work/bin" {} +
+cp "$built"/{cli/kvferry,benchmarks/gpu_transfer,tests/c/test_conformance,tests/gpu/test_gpu} \
+    "$work/bin"
 cp "$built"/src/{libkvferry.so.0,libkvferry_ucx.so,libkvferry_plugin_ucx.so} "$work/lib"
 cp "$(ldd "$work/bin/test_conformance" | awk '/libcmocka/ { print $3 }')" "$work/lib"
 cp "$built/tests/standin/libcuda.so.1" "$work/standin"
@@ -27,7 +27,7 @@ ucx=$work/python/libucx
 cp "$packages"/libucx/*.py "$ucx"
 cp "$packages"/libucx/lib/libuc[mpst].so.0 "$ucx/lib"
 cp "$packages"/libucx/lib/ucx/libuc[mt]_*.so.0 "$ucx/lib/ucx"
-cp -r "$packages"/libucx_*.libs "$work/python"
+cp -rL "$packages"/libucx_*.libs "$work/python"
 find "$work" -name __pycache__ -prune -exec rm -r {} +
 
 "$root/scripts/gpu-sources.sh" >"$work/sources.sha256"

@@ -74,7 +74,10 @@ static void serve(const struct plan *plan, int socket)
 static void start_target(struct pair *pair)
 {
     int sockets[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) != 0 || (pair->target = fork()) < 0)
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) != 0)
+        fail("cannot make a socket: %s", strerror(errno));
+    pair->target = fork();
+    if (pair->target < 0)
         fail("cannot start the target: %s", strerror(errno));
     if (pair->target == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
