@@ -2,7 +2,7 @@
 
 GPU_BUNDLE := build/gpu-bundle
 GPU_TARGETS := cli/kvferry benchmarks/gpu_transfer tests/c/test_conformance tests/gpu/test_gpu \
-	src/libkvferry_ucx.so src/libkvferry_plugin_ucx.so tests/standin/libcuda.so.1
+	src/libkvferry.so.0 src/libkvferry_ucx.so src/libkvferry_plugin_ucx.so tests/standin/libcuda.so.1
 
 # A Python with torch, numpy and pytest; and optionally one with NIXL, to measure beside kvferry.
 GPU_PYTHON ?= python3
@@ -14,7 +14,7 @@ GPU_REHEARSAL ?= 0
 
 gpu-bundle: $(VENV)/.package build/release/.configured
 	$(BIN)/ninja -C build/release $(GPU_TARGETS)
-	scripts/gpu-bundle.sh build/release "$$(dirname "$(WHEEL_UCX)")" $(GPU_BUNDLE)
+	scripts/gpu-bundle.sh build/release "$$(dirname "$(WHEEL_UCX)")" $(GPU_BUNDLE) $(GPU_TARGETS)
 
 # No prerequisites: it looks for a GPU before any set-up, and a carried bundle's dates mean nothing.
 test-gpu:

@@ -1,25 +1,26 @@
 #!/usr/bin/env bash
 # Gathers what test-gpu.sh runs into one folder, which can be carried to a machine with no network.
-# Usage: gpu-bundle.sh MESON_BUILD SITE_PACKAGES BUNDLE
+# Usage: gpu-bundle.sh MESON_BUILD SITE_PACKAGES BUNDLE BUILT_FILE...
 source "$(dirname "$0")/common.sh"
 
 # Leaves room for the source tree within 64 MiB.
 most_mib=56
 
-(($# == 3)) || die "usage: gpu-bundle.sh MESON_BUILD SITE_PACKAGES BUNDLE"
+(($# > 3)) || die "usage: gpu-bundle.sh MESON_BUILD SITE_PACKAGES BUNDLE BUILT_FILE..."
 built=$1 packages=$2 bundle=${3%/}
+shift 3
 [[ ! -e $bundle || -f $bundle/sources.sha256 ]] || die "$bundle exists, and is not a bundle"
 mkdir -p "$(dirname "$bundle")"
 work=$(mktemp -d "$bundle.XXXXXX")
 trap 'rm -rf "$work"' EXIT
 chmod 755 "$work"
-mkdir -p "$work"/{bin,lib,standin,python/libucx/lib/ucx}
+mkdir -p "$work/python/libucx/lib/ucx"
 
-cp "$built"/{cli/kvferry,benchmarks/gpu_transfer,tests/c/test_conformance,tests/gpu/test_gpu} \
-    "$work/bin"
-cp "$built"/src/{libkvferry.so.0,libkvferry_ucx.so,libkvferry_plugin_ucx.so} "$work/lib"
-cp "$(ldd "$work/bin/test_conformance" | awk '/libcmocka/ { print $3 }')" "$work/lib"
-cp "$built/tests/standin/libcuda.so.1" "$work/standin"
+# Each keeps its place, since the programs find src/ by a relative path.
+for file in "$@"; do
+    install -D "$built/$file" "$work/$file"
+done
+cp "$(ldd "$built/tests/gpu/test_gpu" | awk '/libcmocka/ { print $3 }')" "$work/src"
 
 # The extension uses the stable ABI, so it suits the other machine's Python too.
 cp -r "$packages"/kvferry{,-*.dist-info} "$work/python"

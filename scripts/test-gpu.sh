@@ -14,16 +14,19 @@ cd "$root"
 
 export UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
 export PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
+is_rehearsal=0
 if [[ ${GPU_REHEARSAL:-0} == 1 ]]; then
-    export LD_LIBRARY_PATH=$bundle/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    is_rehearsal=1
+    deadline_s=1800
+    export LD_LIBRARY_PATH=$bundle/tests/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     subject="the stand-in driver. This rehearsal shows nothing about a GPU"
 else
     subject=$("$python" benchmarks/gpu_driver.py)
 fi
 echo "Running on $subject."
 
-libraries=$bundle/lib:$bundle/python/libucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-in_c=(env "PATH=$bundle/bin:$PATH" "LD_LIBRARY_PATH=$libraries")
+libraries=$bundle/src:$bundle/python/libucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+in_c=(env "PATH=$bundle/cli:$bundle/tests/gpu:$PATH" "LD_LIBRARY_PATH=$libraries")
 in_python=(env "PYTHONPATH=$bundle/python${PYTHONPATH:+:$PYTHONPATH}")
 
 log=$(mktemp)
@@ -35,6 +38,8 @@ failed=0
 step() {
     local title=$1 limit=$2 start=$SECONDS status=0 verdict
     shift 2
+    # The stand-in is slow, and the steps' limits are a GPU's.
+    ((!is_rehearsal)) || limit=$deadline_s
     ((limit <= deadline_s - start)) || limit=$((deadline_s - start))
     printf '\n==== %s\n' "$title"
     : >"$log"
@@ -59,11 +64,19 @@ step "kvferry info" 20 "${in_c[@]}" kvferry info
 step "kvferry bench" 40 "${in_c[@]}" UCX_TLS=^cuda_ipc kvferry bench \
     --initiator_seg_type=VRAM --target_seg_type=VRAM --start_block_size=4096 \
     --max_block_size=4096 --num_iter=100000
-step "torch KV cache" 90 "${in_python[@]}" "$python" tests/gpu_python/torch_kv_cache.py
-step "GPU tests" 150 "${in_c[@]}" test_gpu
-step "Conformance" 200 "${in_c[@]}" tests/c/conformance/run-gpu.sh "$bundle/bin/test_conformance"
-step "Benchmarks" "$deadline_s" "$python" benchmarks/gpu_marks.py "$bundle/bin/gpu_transfer" \
-    --library-path "$libraries" ${GPU_PEER:+--peer "$GPU_PEER"}
+step "Python package" 20 "${in_python[@]}" "$python" -m kvferry info
+if ((is_rehearsal)); then
+    summary+=("torch KV cache: SKIPPED, since torch cannot use the stand-in")
+else
+    step "torch KV cache" 90 "${in_python[@]}" "$python" tests/gpu_python/torch_kv_cache.py
+fi
+# Side by side, because each test starts CUDA anew.
+step "GPU tests" 150 "${in_c[@]}" bash -c 'printf "%s\n" "$@" | xargs -P 0 -n 1 test_gpu' groups \
+    $(sed -n "/^gpu_groups = /,/]/p" tests/gpu/meson.build | grep -o "'[a-z_]*'" | tr -d "'")
+step "Conformance" 200 "${in_c[@]}" tests/c/conformance/run-gpu.sh \
+    "$bundle/tests/c/test_conformance"
+step "Benchmarks" "$deadline_s" "$python" benchmarks/gpu_marks.py \
+    "$bundle/benchmarks/gpu_transfer" --library-path "$libraries" ${GPU_PEER:+--peer "$GPU_PEER"}
 
 printf '\n==== Summary, on %s\n' "$subject"
 printf '%s\n' "${summary[@]}"
