@@ -58,7 +58,6 @@ void loans_close(kvf_link *link);
 void leases_receive(kvf_link *link, const struct header *header);
 bool leases_progress(kvf_link *link);
 bool leases_are_idle(const kvf_link *link);
-bool leases_exist(const kvf_link *link);
 void leases_close(kvf_link *link);
 
 #endif

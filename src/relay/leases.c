@@ -127,17 +127,17 @@ bool leases_are_idle(const kvf_link *link)
     return !link->in.wished_lease.kind && list_is_empty(&link->in.leases[LEASE_WANTED]);
 }
 
-bool leases_exist(const kvf_link *link)
+bool link_has_lent(const kvf_link *link)
 {
     bool any = false;
-    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++)
+    for (enum lease_state state = LEASE_HELD; link->inbound && state < LEASE_STATES; state++)
         any |= !list_is_empty(&link->in.leases[state]);
     return any;
 }
 
 void leases_close(kvf_link *link)
 {
-    if (link->failure == KVF_ERR_CLOSED && leases_exist(link))
+    if (link->failure == KVF_ERR_CLOSED && link_has_lent(link))
         kvf_log(KVF_LOG_WARN,
                 "closing while peer '%s' does not answer, and may still have our GPU memory mapped",
                 link->in.name);

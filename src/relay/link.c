@@ -261,7 +261,7 @@ static bool close_inbound(kvf_link *link)
         target_say_goodbye(link);
     link->closing = true;
     staging_progress(link);
-    if (link_has_batches(link) || (leases_exist(link) && !link->other_side_is_gone))
+    if (link_has_batches(link) || (link_has_lent(link) && !link->other_side_is_gone))
         return false;
     target_close(link);
     disconnect(link, false);
@@ -337,7 +337,7 @@ bool relay_is_lingering(const struct relay *relay)
 {
     LIST_FOR_EACH (node, &relay->links) {
         const kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (link->inbound ? leases_exist(link) : link->out.retired)
+        if (link->inbound ? link_has_lent(link) : link->out.retired)
             return true;
     }
     return false;

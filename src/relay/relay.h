@@ -193,6 +193,9 @@ bool relay_progress(struct relay *relay);
 /* Breaks the links that have stalled, and sets tick_wanted while others might. */
 void relay_tick(struct relay *relay);
 
+/* Whether the initiator at the other end may have GPU memory of ours mapped. */
+bool link_has_lent(const kvf_link *link);
+
 /* Asks peers to unmap our GPU memory: all, or the regions that are recalled. */
 void relay_recall_leases(struct relay *relay, bool all);
 

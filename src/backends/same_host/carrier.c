@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -33,6 +34,9 @@ struct ring_channel {
     struct ring_port *port;
     kvf_link *link;
     struct kvf_watch socket;
+    struct kvf_watch
+        process; /* the peer's, whose forked child may keep the socket open; fd may be -1 */
+    unsigned side;
     struct shared_segment *segment;
     struct ring_writer out;
     struct ring_reader in;
@@ -53,6 +57,7 @@ static socklen_t make_address(uint64_t name, struct sockaddr_un *address)
 static void begin(struct ring_channel *channel, unsigned side)
 {
     struct shared_segment *segment = channel->segment;
+    channel->side = side;
     channel->out.memory = &segment->rings[side];
     channel->in.memory = &segment->rings[!side];
     channel->our_wishes = &segment->sleepers[side].wishes;
@@ -113,8 +118,33 @@ static bool receive_bells(struct ring_channel *channel)
     char bells[64];
     ssize_t received = receive_descriptor(channel->socket.fd, (struct iovec){bells, sizeof bells},
                                           &channel->passed_fd);
-    channel->hung_up |= received == 0 || (received < 0 && errno != EAGAIN);
-    return received > 0;
+    if (received > 0 || (received < 0 && errno == EAGAIN))
+        return received > 0;
+    /* A dying process may lose its socket before the driver has stopped its GPU work. */
+    if (channel->process.events && link_has_lent(channel->link) &&
+        !atomic_load(&channel->segment->sleepers[!channel->side].has_left))
+        kvf_port_watch(channel->port->listener.port, &channel->socket, 0);
+    else
+        channel->hung_up = true;
+    return false;
+}
+
+static bool process_ended(struct kvf_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct ring_channel *channel = CONTAINER_OF(watch, struct ring_channel, process);
+    channel->hung_up = true;
+    kvf_port_watch(channel->port->listener.port, watch, 0);
+    return true;
+}
+
+/* Zero where the peer is in a PID namespace that we cannot see. */
+static pid_t peer_process(const struct ring_channel *channel)
+{
+    struct ucred peer = {0};
+    socklen_t length = sizeof peer;
+    getsockopt(channel->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+    return peer.pid;
 }
 
 static bool socket_ready(struct kvf_watch *watch, uint32_t events)
@@ -138,6 +168,9 @@ static void disconnect(void *state, bool abandon)
     (void)abandon;
     struct ring_channel *channel = state;
     list_remove(&channel->node);
+    if (channel->segment)
+        atomic_store(&channel->segment->sleepers[channel->side].has_left, true);
+    watch_close(channel->port->listener.port, &channel->process);
     shutdown(channel->socket.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
     watch_close(channel->port->listener.port, &channel->socket);
     segment_unmap(channel->segment);
@@ -157,7 +190,11 @@ static kvf_status channel_new(struct ring_port *port, int socket, struct ring_ch
     channel->port = port;
     channel->passed_fd = -1;
     channel->socket = (struct kvf_watch){.handle = socket_ready, .fd = socket};
+    channel->process = (struct kvf_watch){
+        .handle = process_ended, .fd = (int)syscall(SYS_pidfd_open, peer_process(channel), 0)};
     kvf_status status = kvf_port_watch(port->listener.port, &channel->socket, EPOLLIN);
+    if (!status && channel->process.fd >= 0)
+        status = kvf_port_watch(port->listener.port, &channel->process, EPOLLIN);
     if (status)
         disconnect(channel, true);
     else
@@ -324,11 +361,7 @@ static int take_descriptor(void *state)
 
 static bool is_this_process(void *state)
 {
-    struct ucred peer;
-    socklen_t length = sizeof peer;
-    return getsockopt(((struct ring_channel *)state)->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer,
-                      &length) == 0 &&
-           peer.pid == getpid();
+    return peer_process(state) == getpid();
 }
 
 const struct descriptor_ops same_host_descriptors = {pass_descriptor, take_descriptor,
