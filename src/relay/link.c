@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define EXPLAINING_NS (5 * SECOND)
+
 static kvf_link *link_new(struct relay *relay, bool inbound)
 {
     kvf_link *link = calloc(1, sizeof *link);
@@ -254,14 +256,30 @@ static bool close_outbound(kvf_link *link)
     return true;
 }
 
+/* Where the fault is ours, the initiator gets time to read why, and to close first. */
+static bool is_explaining(kvf_link *link)
+{
+    if ((link->failure != KVF_ERR_BACKEND && link->failure != KVF_ERR_NO_MEMORY) ||
+        link->other_side_is_gone || clock_ns() - link->closing_since_ns >= EXPLAINING_NS)
+        return false;
+    link->relay->tick_wanted = true;
+    return true;
+}
+
 /* Likewise. It also stays while the initiator may have our memory mapped. */
 static bool close_inbound(kvf_link *link)
 {
-    if (!link->closing)
-        target_say_goodbye(link);
-    link->closing = true;
+    if (!link->closing) {
+        link->closing = true;
+        link->closing_since_ns = clock_ns();
+        bool ordinary = link->failure == KVF_ERR_DISCONNECTED || link->failure == KVF_ERR_CLOSED;
+        kvf_log(ordinary ? KVF_LOG_DEBUG : KVF_LOG_WARN, "dropped the connection from '%s': %s",
+                link->in.name, link->error);
+    }
+    link->said_goodbye = link->said_goodbye || target_say_goodbye(link);
     staging_progress(link);
-    if (link_has_batches(link) || (link_has_lent(link) && !link->other_side_is_gone))
+    if (is_explaining(link) || link_has_batches(link) ||
+        (link_has_lent(link) && !link->other_side_is_gone))
         return false;
     target_close(link);
     disconnect(link, false);

@@ -97,7 +97,8 @@ struct kvf_link {
     struct list batches[QUEUES]; /* on GPUs */
     unsigned batch_counts[QUEUES];
 
-    bool closing, other_side_is_gone;
+    bool closing, said_goodbye, other_side_is_gone;
+    uint64_t closing_since_ns;
     bool advanced; /* since the last tick */
     uint64_t stalled_ns;
     kvf_status failure;
@@ -147,7 +148,7 @@ bool target_progress(kvf_link *link);
 bool target_is_idle(const kvf_link *link);
 void target_receive(kvf_link *link, const struct header *header, struct reader *body);
 void target_staged_write_ended(kvf_link *link, struct header ack);
-void target_say_goodbye(kvf_link *link);
+bool target_say_goodbye(kvf_link *link); /* false when the channel is full */
 void target_close(kvf_link *link);
 
 /* job.c */

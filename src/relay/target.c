@@ -399,16 +399,11 @@ bool target_is_idle(const kvf_link *link)
     return !in->reply_count && !in->waiting_count && !in->held_fence.kind && leases_are_idle(link);
 }
 
-void target_say_goodbye(kvf_link *link)
+bool target_say_goodbye(kvf_link *link)
 {
-    struct target *in = &link->in;
-    bool ordinary = link->failure == KVF_ERR_DISCONNECTED || link->failure == KVF_ERR_CLOSED;
-    kvf_log(ordinary ? KVF_LOG_DEBUG : KVF_LOG_WARN, "dropped the connection from '%s': %s",
-            in->name, link->error);
-    if (link->payload_bytes)
-        link_send_message(
-            link, &(struct header){.kind = MESSAGE_GOODBYE, .code = (uint16_t)-link->failure},
-            link->error, strlen(link->error));
+    struct header goodbye = {.kind = MESSAGE_GOODBYE, .code = (uint16_t)-link->failure};
+    return !link->payload_bytes ||
+           link_send_message(link, &goodbye, link->error, strlen(link->error));
 }
 
 void target_close(kvf_link *link)
