@@ -34,6 +34,23 @@ trap 'rm -f "$log"' EXIT
 summary=()
 failed=0
 
+# timeout makes a process group of its own, which an interrupt would not reach.
+running=
+trap '[[ -z $running ]] || kill "$running"; exit 130' INT TERM HUP
+
+run_logged() {
+    local output copier status=0
+    exec {output}> >(tee "$log")
+    copier=$!
+    timeout --kill-after=5 "$@" >&"$output" 2>&1 {output}>&- &
+    running=$!
+    exec {output}>&-
+    wait "$running" || status=$?
+    running=
+    wait "$copier"
+    return "$status"
+}
+
 # Usage: step TITLE MOST_SECONDS COMMAND... The later steps run even if it fails.
 step() {
     local title=$1 limit=$2 start=$SECONDS status=0 verdict
@@ -44,7 +61,7 @@ step() {
     printf '\n==== %s\n' "$title"
     : >"$log"
     if ((limit > 0)); then
-        timeout --kill-after=5 "$limit" "$@" </dev/null 2>&1 | tee "$log" || status=$?
+        run_logged "$limit" "$@" || status=$?
     else
         status=124
     fi
