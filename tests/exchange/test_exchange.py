@@ -182,9 +182,15 @@ def test_idle_threads_sleep(store, join):
         ]
 
     def sleep_through_a_second():
-        before = activity()
-        time.sleep(1)
-        return activity() == before
+        try:
+            before = activity()
+            time.sleep(1)
+            return activity() == before
+        except OSError:
+            # libcurl's short-lived resolver threads bear the name of the thread that made them.
+            for task in [task for task in threads if not task.exists()]:
+                del threads[task]
+            return False
 
     eventually(sleep_through_a_second)
 

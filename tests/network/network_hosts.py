@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 PATIENCE = 120
@@ -64,6 +65,12 @@ class Network(contextlib.ExitStack):
             if address:
                 host.ip(f"address add {address} dev {name}" + (" nodad" if ":" in address else ""))
             host.ip(f"link set {name} up")
+        # The kernel reports a carrier up to a second late, and UCX passes over a link without one.
+        deadline = time.monotonic() + PATIENCE
+        for host, name in zip((near, far), names, strict=True):
+            while " state UP " not in host.ip(f"link show {name}"):
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
         return names
 
 
@@ -76,7 +83,8 @@ class Host:
         return ["nsenter", f"--target={self.pid}", *KINDS, *ENTER_USER, *command]
 
     def ip(self, arguments):
-        subprocess.run(self.inside("ip", *arguments.split()), env=ENVIRONMENT, check=True)
+        command = self.inside("ip", *arguments.split())
+        return subprocess.check_output(command, env=ENVIRONMENT, text=True)
 
     def add_dead_end(self, address):
         """Adds an interface that is up, and swallows whatever is sent through it."""
