@@ -39,7 +39,7 @@ test-c: build/sanitize/.configured build/rcache/.configured
 	$(LOOPBACK) UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 		$(MESON) test -C build/sanitize --print-errorlogs
 	@scripts/cmocka-summary.sh build/sanitize
-	$(LOOPBACK) $(MESON) test -C build/rcache --print-errorlogs --suite ucx_options
+	$(LOOPBACK) $(MESON) test -C build/rcache --print-errorlogs --suite ucx_options --suite benchmarks
 	@scripts/cmocka-summary.sh build/rcache
 
 test-python: $(VENV)/.package $(VENV)/.dev $(PEER)/.installed

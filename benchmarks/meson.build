@@ -14,11 +14,13 @@ gpu_transfer = executable(
   'gpu/yardstick.c',
   dependencies: [kvferry_dep, application_dep],
 )
-if ucx_dep.found()
+# Python loads the stand-in too, which it cannot do with a sanitized one.
+if ucx_dep.found() and 'address' not in get_option('b_sanitize')
   test(
     'gpu_benchmarks', find_program('python3'),
     args: [files('gpu_marks.py'), gpu_transfer],
     env: {'LD_LIBRARY_PATH': standin_dir},
+    suite: 'benchmarks',
     depends: [standin, plugins],
     timeout: 600,
   )
