@@ -158,8 +158,8 @@ static void an_unknown_peer_or_backend_is_named(void **state)
     struct kvf_register_opts opts = {.size = sizeof opts, .backends = "PIGEON"};
     expect_error(kvf_memory_register(agent, KVF_MEM_DRAM, &block, 1, &opts), KVF_ERR_NOT_FOUND,
                  "'PIGEON'");
-    expect_error(kvf_memory_register(agent, KVF_MEM_VRAM, &block, 1, NULL), KVF_ERR_NOT_FOUND,
-                 "VRAM");
+    expect_error(kvf_memory_register(agent, KVF_MEM_FILE, &block, 1, NULL), KVF_ERR_NOT_FOUND,
+                 "FILE");
     /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the mistake under test */
     expect_error(kvf_memory_register(agent, (kvf_mem_type)40, &block, 1, NULL), KVF_ERR_INVALID,
                  "40 is no memory type");
@@ -209,7 +209,7 @@ static void every_listed_option_takes_its_default(void **state)
     for (; kvf_backend_describe(count, &backend) == KVF_OK; count++) {
         assert_null(backend.unavailable);
         assert_true(*backend.summary && *backend.version);
-        assert_int_equal(backend.mem_types, 1U << KVF_MEM_DRAM);
+        assert_int_equal(backend.mem_types, 1U << KVF_MEM_DRAM | 1U << KVF_MEM_VRAM);
         struct kvf_param params[16] = {{NULL, NULL}};
         struct kvf_option_info option = {.size = sizeof option};
         size_t options = 0;
