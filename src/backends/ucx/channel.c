@@ -121,7 +121,10 @@ void ucx_disconnect(void *state, bool abandon)
     struct ucx_endpoint *endpoint = channel->endpoint;
     list_remove(&channel->node);
     channel->link = NULL;
-    if (abandon)
+    /* Only hardware needs the endpoint closed in order to let go. Over TCP that is unsafe with data
+     * unsent: when the peer wakes and closes too, UCX 1.22 uses the socket's state after freeing
+     * it. */
+    if (abandon && (endpoint->rdma || endpoint->joins_gpus))
         endpoint_fail(endpoint, UCS_ERR_ENDPOINT_TIMEOUT);
     if (!endpoint->failure)
         send_control(channel, CLOSE);
