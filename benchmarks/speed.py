@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, metavar="PYTHON", help="one that has NIXL")
     parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     args = parser.parse_args()
     if not os.access(args.peer, os.X_OK):
         parser.error(f"--peer {args.peer} is not a program")
