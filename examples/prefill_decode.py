@@ -7,6 +7,8 @@ The demo fails unless the tokens equal those that one process generates alone.
 import argparse
 import multiprocessing
 import os
+import shlex
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -49,24 +51,52 @@ def make_prompt(tokenizer: Any, length: int) -> list[int]:
     return list(tokenizer(log).input_ids[:length])
 
 
-def prefill(pipe: Connection, model_name: str, prompt: list[int]) -> None:
-    output = load_model(model_name)(torch.tensor([prompt]), use_cache=True)
+def load_with_prompt(name: str, prompt_tokens: int, new_tokens: int) -> tuple[Any, Any, list[int]]:
+    """Returns the model, its tokenizer, and a prompt that leaves room for the new tokens."""
+    try:
+        model, tokenizer = load_model(name), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot load {name} as a causal language model: {error}")
+    context = getattr(model.config, "max_position_embeddings", sys.maxsize)
+    if prompt_tokens + new_tokens > context:
+        sys.exit(f"{name} takes {context} tokens at most; lower --prompt-tokens")
+    return model, tokenizer, make_prompt(tokenizer, prompt_tokens)
+
+
+def run_prompt(model: Any, prompt: list[int]) -> tuple[list[Any], int]:
+    """Returns each layer's keys and values, and the first new token."""
+    output = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
     tensors = [
         tensor.contiguous()
         for layer in output.cache.layers
         for tensor in (layer.keys, layer.values)
     ]
+    return tensors, int(output.logits[0, -1].argmax())
+
+
+def prefill(pipe: Connection) -> None:
+    model_name, prompt, backends = pipe.recv()
+    tensors, first_token = run_prompt(load_model(model_name), prompt)
     shapes = [tuple(tensor.shape) for tensor in tensors]
-    first_token = int(output.logits[0, -1].argmax())
-    with kvferry.Agent("prefill") as agent, agent.register(*tensors):
+    with kvferry.Agent("prefill", backends=backends) as agent, agent.register(*tensors):
         pipe.send(Handover(agent.metadata(), kvferry.Blocks.of(*tensors), shapes, first_token))
         # The agent serves the read by itself. Stay until the other end of the pipe closes.
         pipe.poll(None)
 
 
-def pull_cache(handover: Handover) -> list[Any]:
+def start_prefill(launcher: list[str]) -> tuple[subprocess.Popen[bytes], Connection]:
+    pipe, theirs = multiprocessing.Pipe()
+    command = [*launcher, sys.executable, __file__, f"--prefill-pipe={theirs.fileno()}"]
+    with theirs:
+        try:
+            return subprocess.Popen(command, pass_fds=[theirs.fileno()]), pipe
+        except OSError as error:
+            sys.exit(f"cannot start the prefill process: {error}")
+
+
+def pull_cache(handover: Handover, backends: list[str] | None) -> list[Any]:
     tensors = [torch.zeros(shape, dtype=torch.float32) for shape in handover.shapes]
-    with kvferry.Agent("decode") as agent, agent.register(*tensors):
+    with kvferry.Agent("decode", backends=backends) as agent, agent.register(*tensors):
         peer = agent.add_peer(handover.metadata)
         start = time.perf_counter()
         with agent.read(kvferry.Blocks.of(*tensors), peer, handover.blocks) as request:
@@ -74,7 +104,7 @@ def pull_cache(handover: Handover) -> list[Any]:
             seconds, report = time.perf_counter() - start, request.report()
     print(
         f"moved:    {report.nbytes / 2**20:.1f} MiB in {len(tensors)} tensors by {report.route} "
-        f"in {seconds * 1e3:.1f} ms, connecting included"
+        f"({report.backend}) in {seconds * 1e3:.1f} ms, connecting included"
     )
     return tensors
 
@@ -102,6 +132,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--prompt-tokens", type=int, default=900)
     parser.add_argument("--new-tokens", type=int, default=40)
+    usable = [backend.name for backend in kvferry.backends() if backend.unavailable is None]
+    parser.add_argument("--backend", choices=usable, help="by default the library chooses")
+    parser.add_argument(
+        "--prefill-under",
+        type=shlex.split,
+        default=[],
+        metavar="COMMAND",
+        help="starts the prefill process with this prefix, such as 'ip netns exec NAME'",
+    )
+    parser.add_argument("--prefill-pipe", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.prompt_tokens < 1 or args.new_tokens < 2:
         parser.error("--prompt-tokens must be at least 1, and --new-tokens at least 2")
@@ -110,24 +150,22 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    try:
-        model, tokenizer = load_model(args.model), AutoTokenizer.from_pretrained(args.model)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot load {args.model} as a causal language model: {error}")
-    context = getattr(model.config, "max_position_embeddings", sys.maxsize)
-    if args.prompt_tokens + args.new_tokens > context:
-        sys.exit(f"{args.model} takes {context} tokens at most; lower --prompt-tokens")
-    prompt = make_prompt(tokenizer, args.prompt_tokens)
+    if args.prefill_pipe is not None:
+        prefill(Connection(args.prefill_pipe))
+        return
+    model, tokenizer, prompt = load_with_prompt(args.model, args.prompt_tokens, args.new_tokens)
     print(f"prompt:   {len(prompt)} tokens for {args.model}, ending in", end=" ")
     print(repr(tokenizer.decode(prompt[-12:])))
 
-    pipe, theirs = multiprocessing.Pipe()
-    spawn = multiprocessing.get_context("spawn")
-    spawn.Process(target=prefill, args=(theirs, args.model, prompt)).start()
-    theirs.close()
-    with pipe:
-        handover = pipe.recv()
-        tensors = pull_cache(handover)
+    backends = [args.backend] if args.backend else None
+    process, pipe = start_prefill(args.prefill_under)
+    with process, pipe:
+        try:
+            pipe.send((args.model, prompt, backends))
+            handover = pipe.recv()
+        except (EOFError, ConnectionError):
+            sys.exit(f"the prefill process ended with status {process.wait()}")
+        tensors = pull_cache(handover, backends)
 
     tokens = decode(model, tensors, handover.first_token, args.new_tokens)
     print(f"decoded:  {tokenizer.decode(tokens)!r}")
@@ -141,7 +179,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # Both ends are on this machine. Leave these two out to reach other hosts.
+    # Both ends are on this machine. Leave these out to reach other hosts.
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     os.environ.setdefault("KVFERRY_TCP_INTERFACES", "lo")
+    os.environ.setdefault("KVFERRY_SPRAY_INTERFACES", "lo")
     main()
