@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a job needs, if any are missing.
-# Usage: system-packages.sh build|test|namespaces|guest...
+# Usage: system-packages.sh build|test|namespaces|fabric|guest...
 source "$(dirname "$0")/common.sh"
 
 missing=()
@@ -39,6 +39,10 @@ for job in "$@"; do
         need util-linux have unshare
         need mount have mount
         ;;
+    fabric)
+        need iproute2 have tc
+        need nftables have nft
+        ;;
     guest)
         need qemu-system-x86 have qemu-system-x86_64
         need busybox-static has_static_busybox
@@ -46,7 +50,7 @@ for job in "$@"; do
         need cpio have cpio
         need iproute2 have rdma
         ;;
-    *) die "unknown job '$job'; the jobs are build, test, namespaces and guest" ;;
+    *) die "unknown job '$job'; the jobs are build, test, namespaces, fabric and guest" ;;
     esac
 done
 

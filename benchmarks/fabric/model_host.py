@@ -1,0 +1,67 @@
+"""Runs on both hosts of the first-token benchmark: a real model, and its cache in a pool."""
+
+import math
+import sys
+import time
+import zlib
+from typing import Any
+
+import numpy as np
+import prefill_decode
+import torch
+
+from fabric.contenders import Contender
+from fabric.endpoints import BLOCK_BYTES, Card, Move, open_endpoint
+
+PATIENCE_S = 60
+
+
+class ModelHost:
+    def __init__(
+        self,
+        name: str,
+        contender: Contender,
+        model: str,
+        shapes: list[tuple[int, ...]],
+        borrowed_packages: list[str],
+    ) -> None:
+        sys.path.extend(borrowed_packages)
+        self._model = prefill_decode.load_model(model)
+        sizes = [math.prod(shape) for shape in shapes]
+        block_floats = BLOCK_BYTES // 4
+        self._pool = np.zeros((math.ceil(sum(sizes) / block_floats), block_floats), np.float32)
+        parts = torch.from_numpy(self._pool).flatten()[: sum(sizes)].split(sizes)
+        self._cache: list[Any] = [
+            part.view(shape) for part, shape in zip(parts, shapes, strict=True)
+        ]
+        self._endpoint = open_endpoint(name, contender, self._pool)
+
+    def card(self) -> Card:
+        return self._endpoint.card
+
+    def meet(self, peer: Card) -> None:
+        self._endpoint.meet(peer)
+
+    def clear(self) -> None:
+        self._pool.fill(0)
+
+    def prefill(self, prompt: list[int]) -> int:
+        tensors, token = prefill_decode.run_prompt(self._model, prompt)
+        for kept, computed in zip(self._cache, tensors, strict=True):
+            kept.copy_(computed)
+        return token
+
+    def pull(self, peer: str) -> float:
+        blocks = list(range(len(self._pool)))
+        start = time.monotonic()
+        request = self._endpoint.post(Move("READ", peer, blocks, blocks))
+        end = self._endpoint.finish(request, start + PATIENCE_S)
+        if end is None:
+            raise TimeoutError(f"the cache did not arrive in {PATIENCE_S} s")
+        return end - start
+
+    def decode(self, token: int, count: int) -> list[int]:
+        return prefill_decode.decode(self._model, self._cache, token, count)
+
+    def checksum(self) -> int:
+        return zlib.crc32(self._pool.data)

@@ -1,0 +1,138 @@
+"""Draws the results as SVG, on a clear background and in colours for light and dark pages."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from fabric.cases import CASES
+from fabric.contenders import CONTENDERS
+from fabric.results import Cell, FirstToken, Results
+
+INK = "#7d8590"
+COLOURS = {
+    "nixl": "#d1603d",
+    "ucx": "#b07aa1",
+    "tcp": "#c9a227",
+    "swift": "#2f81d6",
+    "timely": "#58b5c9",
+    "eqds": "#3a9d5d",
+}
+STYLE: dict[Any, Any] = {
+    **dict.fromkeys(
+        ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], INK
+    ),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 10,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    # The same results then give the same file.
+    "svg.hashsalt": "kvferry",
+}
+
+
+def _panels(cells: list[Cell], height: float) -> tuple[Any, list[tuple[Any, list[Cell]]]]:
+    """One panel for each operation, with its cells."""
+    operations = sorted({cell.operation for cell in cells})
+    figure = Figure(figsize=(8, height), layout="constrained")
+    row = figure.subplots(1, len(operations), sharex=True, sharey=True, squeeze=False)[0]
+    panels = []
+    for axes, operation in zip(row, operations, strict=True):
+        axes.set_title(operation)
+        panels.append((axes, [cell for cell in cells if cell.operation == operation]))
+    return figure, panels
+
+
+def _add_legend(figure: Any, handles: dict[str, Any]) -> None:
+    names = [name for name in CONTENDERS if name in handles]
+    figure.legend(
+        [handles[name] for name in names],
+        [CONTENDERS[name].label for name in names],
+        loc="outside lower center",
+        ncols=len(names) if len(names) <= 5 else 3,
+        columnspacing=1,
+        handlelength=1,
+    )
+
+
+def _throughput(cells: list[Cell]) -> Any:
+    cases = [name for name in CASES if any(cell.case == name for cell in cells)]
+    names = [name for name in CONTENDERS if any(cell.contender == name for cell in cells)]
+    figure, panels = _panels(cells, 1.3 + len(cases) * (0.12 * len(names) + 0.15))
+    thickness, handles = 0.8 / len(names), {}
+    for axes, shown in panels:
+        for cell in shown:
+            place = cases.index(cell.case) - 0.4 + (names.index(cell.contender) + 0.5) * thickness
+            colour = COLOURS[cell.contender]
+            bar = axes.barh(place, 100 * cell.share, 0.9 * thickness, color=colour)
+            handles[cell.contender] = bar
+            stalled = f"stalled in {cell.stalls} of {len(cell.seconds)}"
+            axes.bar_label(bar, [stalled if cell.stalls else f"{cell.mbit:.0f}"], size=8, padding=2)
+        axes.axvline(100, color=INK, linestyle=":", linewidth=1)
+        axes.set(xlim=(0, 108), ylim=(len(cases) - 0.5, -0.5))
+        axes.set_xlabel("% of the ceiling; labels in Mbit/s")
+        labels = [f"{CASES[case].label}\n{CASES[case].ceiling_mbit:.0f} Mbit/s" for case in cases]
+        axes.set_yticks(range(len(cases)), labels)
+    _add_legend(figure, handles)
+    return figure
+
+
+def _incast(cells: list[Cell]) -> Any:
+    figure, panels = _panels(cells, 3.2)
+    handles, ideal_ms = {}, 1e3 * CASES["incast"].ideal_s
+    for axes, shown in panels:
+        for cell in shown:
+            times = 1e3 * np.sort(cell.rounds)
+            slower = 100 * np.arange(len(times), 0, -1) / len(times)
+            (handles[cell.contender],) = axes.plot(times, slower, color=COLOURS[cell.contender])
+        axes.axvline(ideal_ms, color=INK, linestyle=":", linewidth=1)
+        axes.set(xscale="log", yscale="log", xlabel=f"ms for a round; the ideal is {ideal_ms:.1f}")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+    panels[0][0].set_ylabel("% of rounds at least this slow")
+    _add_legend(figure, handles)
+    return figure
+
+
+def _first_token(run: FirstToken) -> Any:
+    figure = Figure(figsize=(8, 1.1 + 0.35 * len(run.total)), layout="constrained")
+    axes = figure.subplots()
+    for name, times in run.total.items():
+        total, transfer = (1e3 * statistics.median(each) for each in (times, run.transfer[name]))
+        label, compute = CONTENDERS[name].label, total - transfer
+        axes.barh(label, compute, color=INK, alpha=0.5)
+        bar = axes.barh(label, transfer, left=compute, color=COLOURS[name])
+        axes.bar_label(bar, [f"{total:.0f}"], padding=3)
+    axes.invert_yaxis()
+    axes.use_sticky_edges = False
+    axes.margins(x=0.08)
+    axes.set_xlim(left=0)
+    axes.set_title(f"{run.model}, {run.prompt_tokens} tokens, {run.cache_bytes / 2**20:.1f} MiB")
+    axes.set_xlabel("ms to the first token: computing in grey, the transfer in colour")
+    return figure
+
+
+def _figures(results: Results) -> Iterator[tuple[str, Any]]:
+    if cells := [cell for cell in results.cells.values() if cell.case != "incast"]:
+        yield "throughput", _throughput(cells)
+    if cells := [cell for cell in results.cells.values() if cell.case == "incast"]:
+        yield "incast", _incast(cells)
+    if results.first_token:
+        yield "first-token", _first_token(results.first_token)
+
+
+def draw(results: Results, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context(STYLE):
+        for name, figure in _figures(results):
+            path = folder / f"fabric-{name}.svg"
+            figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
+            print(f"drew {path}")
