@@ -69,6 +69,7 @@ void agent_drop(kvf_agent *agent)
         backend_free(agent->backends[i]);
     telemetry_free(agent->telemetry);
     close_fd(&agent->epoll_fd);
+    admission_destroy(&agent->shared);
     inbox_destroy(&agent->shared.inbox);
     region_map_destroy(&agent->shared.regions);
     pthread_mutex_destroy(&agent->shared.gpus.lock);
@@ -98,6 +99,8 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
         status = env_number("KVFERRY_GPU_SMS", UINT16_MAX, &agent->shared.gpus.wanted_sms);
     if (!status)
         status = random_id(&agent->shared.instance);
+    if (!status)
+        status = admission_configure(&agent->shared);
 
     bool telemetry = opts->flags & KVF_AGENT_TELEMETRY;
     if (!status)
@@ -153,6 +156,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     list_init(&agent->shared.origins);
     region_map_init(&agent->shared.regions);
     inbox_init(&agent->shared.inbox);
+    admission_init(&agent->shared);
     gpus_init(&agent->shared.gpus);
 
     status = configure(agent, &opts);

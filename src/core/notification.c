@@ -39,6 +39,8 @@ static void start(struct submission *submission)
 static kvf_status queue(struct lane *lane, const void *message, size_t length)
 {
     struct relay_peer *peer = &lane->peer->shared;
+    if (atomic_load(&peer->refused_links))
+        return KVF_FAIL(KVF_ERR_LIMIT, "cannot notify '%s': " INBOX_IS_FULL, peer->name);
     if (atomic_load(&peer->queued_note_bytes) + length > MOST_QUEUED_BYTES)
         return KVF_FAIL(KVF_ERR_LIMIT, "%zu MiB of notifications already wait for peer '%s'",
                         atomic_load(&peer->queued_note_bytes) / MIB, peer->name);
@@ -92,13 +94,12 @@ kvf_status kvf_notification_receive(kvf_agent *agent, int64_t timeout_ms,
         kvf_status status = agent_check_open(agent);
         if (status)
             return status;
-        struct letter *letter = inbox_take(inbox);
-        if (letter) {
+        struct letter *letter = NULL;
+        status = inbox_take(inbox, &letter);
+        if (status == KVF_OK)
             *notification_out = &letter->notification;
-            return KVF_OK;
-        }
-        if (last_look)
-            return KVF_IN_PROGRESS;
+        if (status != KVF_IN_PROGRESS || last_look)
+            return status;
         last_look = !deadline || clock_ns() >= deadline;
         if (!last_look)
             sleep_for_arrival(agent, seen, deadline);

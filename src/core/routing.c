@@ -64,7 +64,7 @@ kvf_status lane_connect(struct lane *lane)
     if (lane->link)
         return KVF_OK;
 
-    struct itinerary itinerary = {.why_not_shared = NULL};
+    struct itinerary itinerary = {.is_first_lane = lane == lane->peer->lanes[lane->backend->index]};
     if (!lane->peer->is_self) {
         kvf_port *ports = lane->worker->ports;
         itinerary.why_not_shared = lane_why_not_shared(lane);

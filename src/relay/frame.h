@@ -1,23 +1,26 @@
 /* The relay's wire format. Every field is little-endian.
  *
- * A frame is one or more messages, each a header and a body. READ has its table as body, and ACK,
- * REJECT, WELCOME, FENCE, FENCED, LEASE, RETURNED and RECALL have none, so others may follow these.
- * The other kinds take the rest of the frame. */
+ * A frame is one or more messages, each a header and a body. READ has its table as body. HELLO,
+ * PROOF, WRITE, NOTE, DATA, GRANT and GOODBYE take the rest of the frame. The other kinds have no
+ * body, so more messages may follow them. A token fills tag, epoch and value. */
 #ifndef KVF_RELAY_FRAME_H
 #define KVF_RELAY_FRAME_H
 
 #include "base/codec.h"
 #include "base/util.h"
 
-#define RELAY_VERSION 1
+#define RELAY_VERSION 2
+#define OLDEST_RELAY_VERSION 1
+#define GUARDED_RELAY_VERSION 2 /* the first with CHALLENGE, PROOF, ASK and ALLOW */
 #define HEADER_BYTES ((size_t)32)
 #define ENTRY_BYTES ((size_t)16)
 #define PAYLOAD_PER_ENTRY 256
 #define MOST_ENTRIES (KVF_MAX_PAYLOAD / PAYLOAD_PER_ENTRY + 2)
+#define NOTE_ALLOWANCE (256 * KIB)
 
 enum message_kind {
     /* From the initiator. */
-    MESSAGE_HELLO = 1,    /* code: version, count: payload size, tag: its instance, value: the
+    MESSAGE_HELLO = 1,    /* code: version, count: payload size, tag: its alias, value: the
                              target's instance, epoch; body: its name */
     MESSAGE_WRITE = 2,    /* count: entries, tag, epoch, value: bytes; body: table, then payload */
     MESSAGE_READ = 3,     /* as WRITE, without the payload */
@@ -25,9 +28,11 @@ enum message_kind {
     MESSAGE_FENCE = 5,    /* epoch */
     MESSAGE_LEASE = 6,    /* tag: a region's key, value: an address in it */
     MESSAGE_RETURNED = 7, /* tag: the key of a region that is no longer mapped */
+    MESSAGE_PROOF = 8,    /* token: its proof; body: its nonce */
+    MESSAGE_ASK = 9,      /* value: the allowance for notifications that it wants */
 
     /* From the target. */
-    MESSAGE_WELCOME = 64, /* code: version, count: payload size */
+    MESSAGE_WELCOME = 64, /* code: version, count: payload size, token: its proof, or zeros */
     MESSAGE_ACK = 65,     /* tag */
     MESSAGE_DATA = 66,    /* tag, value: bytes; body: payload */
     MESSAGE_REJECT = 67,  /* tag, code: enum rejection, value: the key at fault, or our epoch */
@@ -35,12 +40,17 @@ enum message_kind {
     MESSAGE_GOODBYE = 69, /* code: minus the status; body: the reason */
     MESSAGE_GRANT = 70,   /* code: enum share_kind or 0; body: start, length, handle, or why not */
     MESSAGE_RECALL = 71,  /* tag: the key of a region to unmap */
+    MESSAGE_CHALLENGE = 72, /* token: its nonce */
+    MESSAGE_ALLOW = 73, /* value: the allowance, counted from the ASK on; 0: the inbox is full */
 };
 
 enum {
     FLAG_BYPASS_CACHE = 1U << 0, /* part of a request too large to stay in the cache */
     FLAG_MORE = 1U << 1,         /* more of the request follows, so the ACK may wait for company */
     FLAG_NOT_NOW = 1U << 2,      /* a refused lease says nothing about later ones */
+    FLAG_FIRST_LANE = 1U << 3,   /* HELLO: the link that standalone notifications take */
+    FLAG_HARDWARE = 1U << 4,     /* HELLO: it may put and get. GOODBYE: so drain, and then close */
+    FLAG_ALLOWANCE = 1U << 5,    /* WELCOME: with an allowance of NOTE_ALLOWANCE */
 };
 
 enum rejection {
@@ -86,6 +96,12 @@ static inline void entry_store(char *table, size_t index, uint64_t offset_or_key
 {
     store_u64(table + index * ENTRY_BYTES, offset_or_key);
     store_u64(table + index * ENTRY_BYTES + 8, length);
+}
+
+/* What a notification takes of an allowance. */
+static inline uint64_t note_cost(uint64_t length)
+{
+    return length + 256;
 }
 
 static inline size_t entries_for(size_t payload_bytes)

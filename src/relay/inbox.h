@@ -9,20 +9,35 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define MOST_INBOX_BYTES (1024 * MIB)
+#define INBOX_IS_FULL                                                                              \
+    "the peer's inbox is full of notifications that it has yet to receive (KVFERRY_INBOX_MIB)"
 
 /* One allocation, which the user frees through its first member. */
 struct letter {
     struct kvf_notification notification;
     struct list node;
+    struct sender *sender;
+    uint64_t repeats; /* identical ones that followed it */
     size_t footprint;
     _Alignas(16) char message[];
 };
 
+/* All initiators of one name. Guarded by the inbox's lock. */
+struct sender {
+    struct list node;
+    size_t references; /* links and letters */
+    size_t bytes;
+    struct letter *newest; /* NULL once it has been taken */
+    char name[KVF_MAX_NAME_BYTES + 1];
+};
+
 struct inbox {
     pthread_mutex_t lock;
-    struct list letters;
+    struct list letters, senders;
+    struct sender own;
     atomic_size_t bytes;
+    atomic_size_t reserved_bytes; /* for large letters that are on their way */
+    size_t limit;
     atomic_uint arrivals; /* a futex */
     atomic_uint sleepers;
 
@@ -31,14 +46,26 @@ struct inbox {
 };
 
 /* The caller fills in the message. */
-kvf_status letter_new(const struct inbox *inbox, const char *sender, const char *backend,
-                      uint64_t length, struct letter **letter_out);
+kvf_status letter_new(const char *sender, const char *backend, uint64_t length,
+                      struct letter **letter_out);
 
 void inbox_init(struct inbox *inbox); /* event_fd is then for the caller to open */
 void inbox_destroy(struct inbox *inbox);
 
-void inbox_put(struct inbox *inbox, struct letter *letter);
-struct letter *inbox_take(struct inbox *inbox); /* NULL when empty */
+/* NULL when out of memory. */
+struct sender *inbox_hold_sender(struct inbox *inbox, const char *name);
+void inbox_drop_sender(struct inbox *inbox, struct sender *sender);
+
+/* Whether there is room for so many more bytes from the sender. Unless `reserved_out` is NULL, more
+ * than a NOTE_ALLOWANCE of them stay reserved until inbox_unreserve(), which zeroes the number. */
+bool inbox_admit(struct inbox *inbox, const struct sender *sender, uint64_t bytes,
+                 uint64_t *reserved_out);
+void inbox_unreserve(struct inbox *inbox, uint64_t *reserved);
+
+/* Takes the letter over. One that repeats the sender's last is only counted. */
+void inbox_put(struct inbox *inbox, struct sender *sender, struct letter *letter);
+/* KVF_IN_PROGRESS when it is empty. */
+kvf_status inbox_take(struct inbox *inbox, struct letter **letter_out);
 
 /* Sleeps unless `arrivals` has moved on from `seen`. */
 void inbox_sleep(struct inbox *inbox, unsigned seen, uint64_t deadline_ns);

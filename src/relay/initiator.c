@@ -1,36 +1,11 @@
-/* The initiator's side of a link: the greeting, fences, and what to send next. */
+/* The initiator's side of a link: its start and end, fences, and what to send next. */
 #include "relay/gpu.h"
 
-static bool send_hello(kvf_link *link)
-{
-    const struct relay_agent *agent = link->relay->agent;
-    struct header hello = {.kind = MESSAGE_HELLO,
-                           .code = RELAY_VERSION,
-                           .count = link->payload_bytes,
-                           .tag = agent->instance,
-                           .epoch = atomic_load(&link->out.peer->epoch),
-                           .value = link->out.peer->instance};
-    if (!link_send_message(link, &hello, agent->name, strlen(agent->name)))
-        return false;
-    link->out.announced_epoch = hello.epoch;
-    if (link->state == LINK_GREETING)
-        link->state = LINK_GREETED;
-    return true;
-}
+#include <stdio.h>
 
-static void receive_welcome(kvf_link *link, const struct header *welcome)
+void initiator_begin(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    if (welcome->code != RELAY_VERSION || welcome->count < KVF_MIN_PAYLOAD ||
-        welcome->count > link->payload_bytes) {
-        link_malformed(link, "its version or frame size is not one that we offered");
-        return;
-    }
-    if (link->direct_threshold != UINT64_MAX && direct_open(link) != KVF_OK) {
-        kvf_link_break(link, KVF_ERR_NO_MEMORY, "%s", kvf_last_error());
-        return;
-    }
-    link->payload_bytes = welcome->count;
     link->state = LINK_READY;
     out->welcomed = true;
     raise_to(&out->peer->fenced_epoch, out->announced_epoch);
@@ -49,8 +24,19 @@ static void receive_goodbye(kvf_link *link, const struct header *goodbye, struct
     kvf_status status = -(kvf_status)goodbye->code;
     if (status != KVF_ERR_MISMATCH && status != KVF_ERR_LIMIT)
         status = KVF_ERR_DISCONNECTED;
-    kvf_link_break(link, status, "the peer says: %.*s", (int)min_u64(body->left, 200),
-                   (const char *)body->data);
+    char reason[ERROR_TEXT_BYTES];
+    int length = (int)min_u64(body->left, 200);
+    snprintf(reason, sizeof reason, "the peer says: %.*s", length,
+             (const char *)read_raw(body, body->left));
+    if (!(goodbye->flags & FLAG_HARDWARE) || !link->out.direct) {
+        kvf_link_break(link, status, "%s", reason);
+        return;
+    }
+    /* The target takes our closing as proof that no put is still on its way. */
+    link->out.dismissed = true;
+    atomic_store(&link->out.peer->broken, true);
+    link_retire(link, status, reason);
+    notes_drop(link, reason);
 }
 
 void initiator_receive(kvf_link *link, const struct header *header, struct reader *body)
@@ -58,9 +44,10 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
     struct initiator *out = &link->out;
     if (header->kind == MESSAGE_GOODBYE) {
         receive_goodbye(link, header, body);
-    } else if (header->kind == MESSAGE_WELCOME && link->state == LINK_GREETED) {
-        link->advanced = true;
-        receive_welcome(link, header);
+    } else if (link->state == LINK_GREETED) {
+        greeting_take_answer(link, header);
+    } else if (header->kind == MESSAGE_ALLOW && out->allowance.is_asking) {
+        allowance_take_answer(link, header);
     } else if (header->kind == MESSAGE_FENCED && out->fence_out) {
         link->advanced = true;
         out->fence_out = false;
@@ -101,12 +88,12 @@ static bool has_work(const kvf_link *link)
     const struct initiator *out = &link->out;
     if (!list_is_empty(&out->jobs) || !list_is_empty(&out->notes) || loans_are_recalled(link))
         return true;
-    return out->welcomed && (out->fence_out || wants_fence(link));
+    return out->welcomed && !out->dismissed && (out->fence_out || wants_fence(link));
 }
 
 bool initiator_is_idle(const kvf_link *link)
 {
-    return link->state != LINK_GREETING && !link->out.retired && !has_work(link);
+    return !link_owes_greeting(link) && !link->out.retired && !has_work(link);
 }
 
 bool initiator_progress(kvf_link *link)
@@ -118,7 +105,7 @@ bool initiator_progress(kvf_link *link)
     if (!link->port)
         return self_progress(link);
     if (link->state != LINK_READY)
-        return link->state == LINK_GREETING && send_hello(link);
+        return greeting_progress(link);
 
     bool worked = direct_reap(link);
     worked |= send_fence(link);

@@ -54,6 +54,8 @@ static kvf_status share_region(kvf_link *link, struct gpu_share *share)
     if (!region || region->is_recalled || !region->gpu ||
         !region_holds(region, region->start.device, wish->value))
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "the peer has deregistered the region, or is about to");
+    if (region->read_only)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "the region is read-only, and a mapping would not be");
     kvf_status status =
         gpu_export(region->gpu, wish->value, descriptors->is_this_process(link->channel), share);
     if (!status && share->fd >= 0 && !descriptors->send(link->channel, share->fd))

@@ -89,6 +89,8 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
     out->peer = peer;
     out->slot = slot;
     out->fallback = itinerary->fallback;
+    link->is_first_lane = itinerary->is_first_lane;
+    link->follows_another = itinerary->is_first_lane;
     *slot = link;
 
     if (itinerary->why_not_shared)
@@ -113,6 +115,7 @@ kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
     link->port = port;
     link->channel = channel;
     port->link_count++;
+    link_arrive(link);
     *link_out = link;
     return KVF_OK;
 }
@@ -241,7 +244,7 @@ static bool close_outbound(kvf_link *link)
             kvf_log(KVF_LOG_INFO, "lost peer '%s': %s", out->peer->name, link->error);
         }
         link_fail_jobs(link, link->failure, link->error);
-        notes_drop(link);
+        notes_drop(link, link->error);
     }
     staging_progress(link);
     if (link_has_batches(link))
@@ -256,30 +259,34 @@ static bool close_outbound(kvf_link *link)
     return true;
 }
 
-/* Where the fault is ours, the initiator gets time to read why, and to close first. */
+/* Where the fault is not in its frames, the initiator gets time to read why, and to close first. */
 static bool is_explaining(kvf_link *link)
 {
-    if ((link->failure != KVF_ERR_BACKEND && link->failure != KVF_ERR_NO_MEMORY) ||
-        link->other_side_is_gone || clock_ns() - link->closing_since_ns >= EXPLAINING_NS)
+    bool is_owed = link->in.is_owed_reason || link->failure == KVF_ERR_BACKEND ||
+                   link->failure == KVF_ERR_NO_MEMORY;
+    if (!is_owed || link->other_side_is_gone ||
+        clock_ns() - link->closing_since_ns >= EXPLAINING_NS)
         return false;
     link->relay->tick_wanted = true;
     return true;
 }
 
-/* Likewise. It also stays while the initiator may have our memory mapped. */
+/* Likewise. It also stays while the initiator may have our memory mapped, or put into it. */
 static bool close_inbound(kvf_link *link)
 {
     if (!link->closing) {
         link->closing = true;
         link->closing_since_ns = clock_ns();
         bool ordinary = link->failure == KVF_ERR_DISCONNECTED || link->failure == KVF_ERR_CLOSED;
-        kvf_log(ordinary ? KVF_LOG_DEBUG : KVF_LOG_WARN, "dropped the connection from '%s': %s",
-                link->in.name, link->error);
+        bool is_stray = !link->in.name[0] &&
+                        (link->failure == KVF_ERR_STALLED || link->failure == KVF_ERR_LIMIT);
+        kvf_log(ordinary || is_stray ? KVF_LOG_DEBUG : KVF_LOG_WARN,
+                "dropped the connection from '%s': %s", link->in.name, link->error);
     }
     link->said_goodbye = link->said_goodbye || target_say_goodbye(link);
     staging_progress(link);
     if (is_explaining(link) || link_has_batches(link) ||
-        (link_has_lent(link) && !link->other_side_is_gone))
+        (link_is_within_reach(link) && !link->other_side_is_gone))
         return false;
     target_close(link);
     disconnect(link, false);
@@ -320,30 +327,33 @@ bool relay_progress(struct relay *relay)
     return worked;
 }
 
-static bool awaits_the_other_side(const kvf_link *link)
+/* How long the other side may keep the link waiting. Zero where it waits for nothing, or for ever.
+ */
+static uint64_t patience_for(const kvf_link *link)
 {
+    const struct relay_agent *agent = link->relay->agent;
+    if (link->state == LINK_BROKEN)
+        return 0;
     if (link->state != LINK_READY)
-        return link->state != LINK_BROKEN;
-    return !link->inbound && link->port && !initiator_is_idle(link);
+        return link->inbound ? agent->greeting_ns : agent->stall_ns;
+    return !link->inbound && link->port && !initiator_is_idle(link) ? agent->stall_ns : 0;
 }
 
 void relay_tick(struct relay *relay)
 {
-    uint64_t limit = relay->agent->stall_ns;
     /* A long gap means that this process was not running, which is no fault of the peer's. */
-    uint64_t elapsed = min_u64(relay->now_ns - relay->last_tick_ns, limit / 4);
+    uint64_t elapsed = min_u64(relay->now_ns - relay->last_tick_ns, relay->agent->greeting_ns / 4);
     relay->last_tick_ns = relay->now_ns;
-    if (!limit)
-        return;
 
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        bool waiting = awaits_the_other_side(link);
-        link->stalled_ns = waiting && !link->advanced ? link->stalled_ns + elapsed : 0;
-        link->advanced = !waiting;
-        relay->tick_wanted |= waiting;
-        if (waiting)
-            link_activate(link); /* a fence may be due to another worker's link */
+        uint64_t limit = patience_for(link);
+        link->stalled_ns = limit && !link->advanced ? link->stalled_ns + elapsed : 0;
+        link->advanced = !limit;
+        if (!limit)
+            continue;
+        relay->tick_wanted = true;
+        link_activate(link); /* a fence may be due to another worker's link */
         if (link->stalled_ns >= limit)
             kvf_link_break(link, KVF_ERR_STALLED,
                            "no progress for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)%s",

@@ -14,6 +14,7 @@ enum link_state {
     LINK_CONNECTING, /* the carrier is not ready */
     LINK_GREETING,   /* HELLO is still to be sent, or to be received */
     LINK_GREETED,    /* WELCOME is still to be received */
+    LINK_CHALLENGED, /* PROOF is still to be sent, or to be received */
     LINK_READY,
     LINK_BROKEN,
 };
@@ -27,12 +28,21 @@ struct flight {
     uint64_t bytes;
 };
 
+/* For notifications, in note_cost(). */
+struct allowance {
+    uint64_t bytes, spent_since_asking;
+    uint64_t ask_after_ns;
+    bool is_asking;
+};
+
 struct initiator {
     struct relay_peer *peer;
     kvf_link **slot;
     struct way fallback;
-    bool welcomed, fell_back, retired;
-    bool notes_unconfirmed;
+    bool has_proved, welcomed, fell_back, retired;
+    bool dismissed; /* by the target, which waits for our hardware to drain */
+    bool notes_unconfirmed, notes_refused;
+    struct allowance allowance;
     char reason[ROUTE_REASON_BYTES];
 
     struct list jobs, notes;
@@ -66,8 +76,11 @@ enum lease_state {
 struct target {
     struct origin *origin;
     char name[KVF_MAX_NAME_BYTES + 1];
+    struct header hello;
+    bool is_half_open, is_admitted;
+    bool is_owed_reason; /* it gets time to read our GOODBYE */
 
-    struct header replies[KVF_MAX_WINDOW + 2]; /* a window of frames, WELCOME and FENCED */
+    struct header replies[KVF_MAX_WINDOW + 3]; /* a window of frames, WELCOME, FENCED and ALLOW */
     unsigned reply_count;
     uint64_t replies_due_ns;
 
@@ -80,6 +93,9 @@ struct target {
 
     struct letter *letter; /* partly received */
     size_t letter_filled;
+    struct sender *sender;
+    uint64_t allowed_bytes, reserved_bytes;
+    uint64_t asked_bytes, asked_ns; /* of an ASK that has yet to be answered */
 };
 
 struct kvf_link {
@@ -88,6 +104,7 @@ struct kvf_link {
     void *channel;
     struct list node, active_node;
     enum link_state state;
+    uint16_t version;
     uint32_t payload_bytes, window;
     bool reader_is_distant;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
@@ -103,6 +120,10 @@ struct kvf_link {
     uint64_t stalled_ns;
     kvf_status failure;
     char error[ERROR_TEXT_BYTES];
+
+    struct token challenge, response;
+    bool is_first_lane;
+    bool follows_another; /* whose notifications may still be on their way */
 
     bool inbound;
     union {
@@ -124,6 +145,29 @@ static inline bool link_has_batches(const kvf_link *link)
            link->batch_counts[QUEUE_COPY];
 }
 
+static inline bool link_owes_greeting(const kvf_link *link)
+{
+    return link->state == LINK_GREETING || link->state == LINK_CHALLENGED;
+}
+
+/* Of an inbound link: whether its initiator may put and get. */
+static inline bool link_has_hardware(const kvf_link *link)
+{
+    return link->in.is_admitted &&
+           (link->direct_threshold != UINT64_MAX || (link->in.hello.flags & FLAG_HARDWARE));
+}
+
+/* Of an inbound link: whether its initiator can reach our memory without sending us a frame. */
+static inline bool link_is_within_reach(const kvf_link *link)
+{
+    return link_has_lent(link) || link_has_hardware(link);
+}
+
+static inline bool initiator_awaits_data(const kvf_link *link)
+{
+    return link->out.flights_out || link->out.batches_out || link->out.fence_out;
+}
+
 static inline char *link_frame_begin(kvf_link *link, size_t capacity, bool ordered)
 {
     return link->port->carrier.frame_begin(link->channel, capacity, ordered);
@@ -141,15 +185,40 @@ static inline void link_gather(const kvf_link *link, char *payload, size_t spans
 }
 
 /* initiator.c and target.c. A `receive` takes one message from the reader. */
+void initiator_begin(kvf_link *link); /* once it is welcome */
 bool initiator_progress(kvf_link *link);
 bool initiator_is_idle(const kvf_link *link);
 void initiator_receive(kvf_link *link, const struct header *header, struct reader *body);
+kvf_status target_begin(kvf_link *link, struct header welcome);
+void target_reply(kvf_link *link, struct header header);
 bool target_progress(kvf_link *link);
 bool target_is_idle(const kvf_link *link);
 void target_receive(kvf_link *link, const struct header *header, struct reader *body);
 void target_staged_write_ended(kvf_link *link, struct header ack);
 bool target_say_goodbye(kvf_link *link); /* false when the channel is full */
 void target_close(kvf_link *link);
+
+/* greeting.c */
+bool greeting_progress(kvf_link *link);
+void greeting_take_answer(kvf_link *link, const struct header *answer);
+void greeting_take_request(kvf_link *link, const struct header *request, struct reader *body);
+
+/* admission.c. An inbound link arrives, may be admitted, and departs. */
+void link_arrive(kvf_link *link);
+kvf_status link_admit(kvf_link *link);
+void link_depart(kvf_link *link);
+
+/* allowance.c, for the initiator */
+bool allowance_covers(const kvf_link *link, const struct note *note);
+bool allowance_ask_for(kvf_link *link, const struct note *note);
+void allowance_spend(kvf_link *link, const struct note *note);
+void allowance_top_up(kvf_link *link);
+void allowance_take_answer(kvf_link *link, const struct header *answer);
+/* And for the target. */
+bool allowance_begin(kvf_link *link); /* whether WELCOME brings one */
+void allowance_take_request(kvf_link *link, const struct header *request);
+bool allowance_answer(kvf_link *link); /* false while it must wait */
+kvf_status allowance_charge(kvf_link *link, uint64_t length);
 
 /* job.c */
 void job_divide(struct job *job);       /* between frames and hardware, once the link is ready */
@@ -181,7 +250,10 @@ void direct_flush(struct job *job);
 /* notes.c */
 void note_done(kvf_link *link, struct note *note); /* finishes its job, or frees it */
 bool notes_progress(kvf_link *link);
-void notes_drop(kvf_link *link);
+void notes_drop(kvf_link *link, const char *why); /* the standalone ones, once no job is left */
+/* The inbox is full: requests with a notification fail, and standalone ones wait. */
+void notes_refused(kvf_link *link);
+void notes_resume(kvf_link *link);
 kvf_status notes_receive(kvf_link *link, const struct header *header, struct reader *body);
 
 /* self.c */

@@ -14,6 +14,7 @@
 #include "relay/frame.h"
 #include "relay/inbox.h"
 #include "sys/poller.h"
+#include "sys/secret.h"
 
 #define LARGE_FRAME_BYTES (16 * KIB)
 #define ROUTE_REASON_BYTES sizeof(((struct kvf_xfer_info *)0)->route_reason)
@@ -21,7 +22,8 @@
 /* What all the workers of an agent share. */
 struct relay_agent {
     char name[KVF_MAX_NAME_BYTES + 1];
-    uint64_t instance;
+    uint64_t instance; /* knowing it is the proof of holding our metadata */
+    uint64_t alias;    /* what targets know us by instead */
     uint64_t stall_ns; /* 0: never */
     struct region_map regions;
     struct list origins; /* under the write lock of `regions` */
@@ -29,6 +31,13 @@ struct relay_agent {
     atomic_uint_least64_t last_epoch;
     struct gpus gpus;
     atomic_bool warned_of_fallback, warned_of_staging;
+
+    char *secret;         /* or NULL */
+    uint64_t greeting_ns; /* how long a stranger may take to become a peer */
+    uint64_t most_connections;
+    atomic_uint_least64_t connections; /* admitted ones */
+    pthread_mutex_t revoked_lock;      /* taken last */
+    struct list revoked;
 };
 
 /* A target, as all our links to it see it. */
@@ -41,6 +50,7 @@ struct relay_peer {
     atomic_uint_least64_t epoch, fenced_epoch;
     atomic_bool broken;
     atomic_size_t queued_note_bytes;
+    atomic_uint refused_links; /* whose notifications wait for room in its inbox */
     atomic_uint references;
     void (*free)(struct relay_peer *peer);
 };
@@ -102,6 +112,7 @@ struct relay {
     unsigned backend_index;
     struct poller poller;
     struct list links, active_links;
+    size_t half_open_count;
     const char *cuda_ipc_veto; /* NULL, or the setting that forbids it */
     bool tick_wanted;
     bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
@@ -136,6 +147,7 @@ struct way {
 struct itinerary {
     struct way first, fallback;
     const char *why_not_shared; /* static; NULL when `first` is shared memory */
+    bool is_first_lane;         /* which standalone notifications take */
 };
 
 static inline bool job_uses_gpu(const struct job *job)
@@ -153,6 +165,17 @@ static inline void relay_peer_drop(struct relay_peer *peer)
     if (atomic_fetch_sub(&peer->references, 1) == 1)
         peer->free(peer);
 }
+
+void admission_init(struct relay_agent *agent);
+kvf_status admission_configure(struct relay_agent *agent); /* once stall_ns is set */
+void admission_destroy(struct relay_agent *agent);
+
+/* Whether initiators of that name may connect. These two need no worker's lock. */
+kvf_status admission_revoke(struct relay_agent *agent, const char *name);
+void admission_restore(struct relay_agent *agent, const char *name);
+
+/* Breaks the links from initiators of that name. Returns whether one's writes may still land. */
+bool relay_dismiss(struct relay *relay, const char *name);
 
 /* Starts connecting. *slot points at the link for as long as it takes new work. */
 kvf_status link_open(struct relay *relay, struct relay_peer *peer,

@@ -7,15 +7,20 @@ static bool deliver_note(kvf_link *link)
         return false;
     struct note *note = CONTAINER_OF(link->out.notes.next, struct note, node);
     struct relay_agent *agent = link->relay->agent;
+    if (!inbox_admit(&agent->inbox, &agent->inbox.own, note->length, NULL)) {
+        notes_refused(link);
+        link->relay->tick_wanted = true;
+        return false;
+    }
+    notes_resume(link);
     struct letter *letter;
-    kvf_status status =
-        letter_new(&agent->inbox, agent->name, link->relay->backend_name, note->length, &letter);
+    kvf_status status = letter_new(agent->name, link->relay->backend_name, note->length, &letter);
     if (status) {
         kvf_link_break(link, status, "%s", kvf_last_error());
         return true;
     }
     memcpy(letter->message, note->message, note->length);
-    inbox_put(&agent->inbox, letter);
+    inbox_put(&agent->inbox, &agent->inbox.own, letter);
     note_done(link, note);
     return true;
 }

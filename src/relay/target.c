@@ -12,7 +12,7 @@
  * no older frame is still being written once the epoch has been raised. */
 struct origin {
     struct list node;
-    uint64_t instance;
+    uint64_t alias;
     uint64_t epoch;
     size_t links;
     atomic_uint staged_writes; /* that a GPU has yet to finish */
@@ -25,26 +25,26 @@ struct waiting_message {
     uint8_t table[]; /* and then the payload of a WRITE */
 };
 
-static struct origin *origin_new(struct relay_agent *agent, uint64_t instance)
+static struct origin *origin_new(struct relay_agent *agent, uint64_t alias)
 {
     struct origin *origin = calloc(1, sizeof *origin);
     if (origin) {
-        origin->instance = instance;
+        origin->alias = alias;
         list_append(&agent->origins, &origin->node);
     }
     return origin;
 }
 
-static struct origin *join_origin(struct relay_agent *agent, uint64_t instance)
+static struct origin *join_origin(struct relay_agent *agent, uint64_t alias)
 {
     struct origin *origin = NULL;
     pthread_rwlock_wrlock(&agent->regions.lock);
     LIST_FOR_EACH (node, &agent->origins) {
-        if (CONTAINER_OF(node, struct origin, node)->instance == instance)
+        if (CONTAINER_OF(node, struct origin, node)->alias == alias)
             origin = CONTAINER_OF(node, struct origin, node);
     }
     if (!origin)
-        origin = origin_new(agent, instance);
+        origin = origin_new(agent, alias);
     if (origin)
         origin->links++;
     pthread_rwlock_unlock(&agent->regions.lock);
@@ -132,41 +132,23 @@ void target_staged_write_ended(kvf_link *link, struct header ack)
         reply(link, ack, ack.flags & FLAG_MORE);
 }
 
-static void welcome(kvf_link *link, const struct header *hello)
+void target_reply(kvf_link *link, struct header header)
 {
-    link->in.origin = join_origin(link->relay->agent, hello->tag);
-    if (!link->in.origin) {
-        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a connection");
-        return;
-    }
-    raise_epoch(link, hello->epoch);
-    link->payload_bytes = (uint32_t)min_u64(link->payload_bytes, hello->count);
-    link->state = LINK_READY;
-    struct header answer = {
-        .kind = MESSAGE_WELCOME, .code = RELAY_VERSION, .count = link->payload_bytes};
-    reply_when_landed(link, answer);
+    reply(link, header, false);
 }
 
-static void receive_hello(kvf_link *link, const struct header *hello, struct reader *body)
+kvf_status target_begin(kvf_link *link, struct header welcome)
 {
-    struct relay_agent *agent = link->relay->agent;
     struct target *in = &link->in;
-    size_t name_length = body->left;
-    if (hello->kind != MESSAGE_HELLO || !name_length || name_length > KVF_MAX_NAME_BYTES ||
-        hello->count < KVF_MIN_PAYLOAD) {
-        link_malformed(link, "the first message is no greeting");
-        return;
-    }
-    memcpy(in->name, read_raw(body, name_length), name_length);
-    /* A newer initiator is answered in our version, and decides whether it still speaks that. */
-    if (hello->code < RELAY_VERSION) {
-        kvf_link_break(link, KVF_ERR_MISMATCH, "the initiator's relay version %u is too old",
-                       hello->code);
-    } else if (hello->value != agent->instance) {
-        kvf_link_break(link, KVF_ERR_DISCONNECTED, "this is not the agent that the metadata names");
-    } else {
-        welcome(link, hello);
-    }
+    in->origin = join_origin(link->relay->agent, in->hello.tag);
+    in->sender = inbox_hold_sender(&link->relay->agent->inbox, in->name);
+    if (!in->origin || !in->sender)
+        return FAIL_NO_MEMORY("a connection");
+    raise_epoch(link, in->hello.epoch);
+    link->state = LINK_READY;
+    welcome.flags = allowance_begin(link) ? FLAG_ALLOWANCE : 0;
+    reply_when_landed(link, welcome);
+    return KVF_OK;
 }
 
 struct blocks {
@@ -352,13 +334,15 @@ static void receive_blocks(kvf_link *link, const struct header *header, struct r
 void target_receive(kvf_link *link, const struct header *header, struct reader *body)
 {
     if (link->state != LINK_READY) {
-        receive_hello(link, header, body);
+        greeting_take_request(link, header, body);
     } else if (header->kind == MESSAGE_WRITE || header->kind == MESSAGE_READ) {
         receive_blocks(link, header, body);
     } else if (header->kind == MESSAGE_NOTE) {
         kvf_status status = notes_receive(link, header, body);
         if (status)
             kvf_link_break(link, status, "%s", kvf_last_error());
+    } else if (header->kind == MESSAGE_ASK) {
+        allowance_take_request(link, header);
     } else if (header->kind == MESSAGE_FENCE) {
         raise_epoch(link, header->epoch);
         reply_when_landed(link, (struct header){.kind = MESSAGE_FENCED, .epoch = header->epoch});
@@ -377,6 +361,8 @@ bool target_progress(kvf_link *link)
         in->reply_count && (link->relay->now_ns < in->replies_due_ns || send_replies(link));
     if (in->held_fence.kind)
         worked |= release_fence(link);
+    if (in->asked_bytes)
+        worked |= allowance_answer(link);
     worked |= leases_progress(link);
     if (!in->waiting_count)
         return worked;
@@ -396,12 +382,15 @@ bool target_progress(kvf_link *link)
 bool target_is_idle(const kvf_link *link)
 {
     const struct target *in = &link->in;
-    return !in->reply_count && !in->waiting_count && !in->held_fence.kind && leases_are_idle(link);
+    return !in->reply_count && !in->waiting_count && !in->held_fence.kind && !in->asked_bytes &&
+           leases_are_idle(link);
 }
 
 bool target_say_goodbye(kvf_link *link)
 {
-    struct header goodbye = {.kind = MESSAGE_GOODBYE, .code = (uint16_t)-link->failure};
+    struct header goodbye = {.kind = MESSAGE_GOODBYE,
+                             .flags = link_has_hardware(link) ? FLAG_HARDWARE : 0,
+                             .code = (uint16_t)-link->failure};
     return !link->payload_bytes ||
            link_send_message(link, &goodbye, link->error, strlen(link->error));
 }
@@ -415,6 +404,10 @@ void target_close(kvf_link *link)
     for (struct list *node; (node = list_pop(&in->waiting));)
         free(CONTAINER_OF(node, struct waiting_message, node));
     free(in->letter);
+    inbox_unreserve(&link->relay->agent->inbox, &in->reserved_bytes);
+    if (in->sender)
+        inbox_drop_sender(&link->relay->agent->inbox, in->sender);
+    link_depart(link);
     if (in->origin)
         leave_origin(link->relay->agent, in->origin);
 }

@@ -4,6 +4,8 @@
 #include "base/util.h"
 #include "sys/poller.h"
 
+#include <sys/resource.h>
+
 static bool accept_one(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
@@ -49,6 +51,13 @@ void listener_resume(struct listener *listener)
 {
     if (kvf_port_watch(listener->port, &listener->watch, EPOLLIN) != KVF_OK)
         kvf_port_request_tick(listener->port);
+}
+
+size_t most_strangers(void)
+{
+    struct rlimit files = {.rlim_cur = RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &files);
+    return min_u64(max_u64(files.rlim_cur / 8, 16), 1024);
 }
 
 void watch_close(kvf_port *port, struct kvf_watch *watch)

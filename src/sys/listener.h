@@ -22,6 +22,10 @@ void listener_close(struct listener *listener);
 /* Call it on each tick: a listener that ran out of descriptors pauses until then. */
 void listener_resume(struct listener *listener);
 
+/* How many connections that have yet to say who they are a port keeps: an eighth of the limit on
+ * open files, from 16 to 1024. */
+size_t most_strangers(void);
+
 /* Ends the watch and closes its descriptor, if it has one. */
 void watch_close(kvf_port *port, struct kvf_watch *watch);
 

@@ -2,6 +2,7 @@
  * and the first to answer wins. More streams then join it. Each stream begins with a greeting and
  * its answer: a magic number, the port's token, and the channel's id, zero to ask for a new one. */
 #include "backends/tcp/tcp.h"
+#include "relay/relay.h"
 #include "sys/clock.h"
 #include "sys/identity.h"
 
@@ -13,7 +14,6 @@
 
 #define MAGIC UINT64_C(0x313050435446564B) /* "KVFTCP01" */
 #define NEXT_ADDRESS_NS (100 * MILLISECOND)
-#define STRANGER_PATIENCE_NS (60 * SECOND)
 
 static void set_option(int fd, int level, int name, int value)
 {
@@ -64,7 +64,9 @@ static kvf_status receive_greeting(struct stream *stream, uint64_t token, uint64
     stream->greeting_length += received > 0 ? (size_t)received : 0;
     if (received && stream->greeting_length < GREETING_BYTES)
         return KVF_IN_PROGRESS;
-    if (!received || load_u64(stream->greeting) != MAGIC || load_u64(stream->greeting + 8) != token)
+    if (!received)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there, or it is too crowded");
+    if (load_u64(stream->greeting) != MAGIC || load_u64(stream->greeting + 8) != token)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there");
     *channel_id_out = load_u64(stream->greeting + 16);
     return KVF_OK;
@@ -270,6 +272,12 @@ static struct tcp_channel *find_inbound(struct tcp_port *port, uint64_t id)
     return NULL;
 }
 
+static void drop_stranger(struct tcp_port *port, struct list *node)
+{
+    port->stranger_count--;
+    stream_free(CONTAINER_OF(node, struct stream, node));
+}
+
 static bool stranger_ready(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
@@ -283,9 +291,10 @@ static bool stranger_ready(struct kvf_watch *watch, uint32_t events)
     if (status == KVF_OK)
         channel = id ? find_inbound(port, id) : open_inbound(port);
     if (!channel) {
-        stream_free(stream);
+        drop_stranger(port, &stream->node);
         return false;
     }
+    port->stranger_count--;
     join(channel, stream);
     announce(channel, "TCP");
     /* If this fails, reading the stream will too. */
@@ -296,12 +305,16 @@ static bool stranger_ready(struct kvf_watch *watch, uint32_t events)
 void tcp_accepted(void *state, int fd)
 {
     struct tcp_port *port = state;
+    /* The oldest makes way, so that silent strangers cannot keep a peer out. */
+    if (port->stranger_count >= most_strangers())
+        drop_stranger(port, port->strangers.next);
     struct stream *stream = stream_new(port, fd, &port->strangers, stranger_ready, EPOLLIN);
     if (!stream) {
         kvf_log(KVF_LOG_WARN, "cannot accept a TCP connection: %s", kvf_last_error());
         return;
     }
-    stream->deadline_ns = clock_ns() + STRANGER_PATIENCE_NS;
+    port->stranger_count++;
+    stream->deadline_ns = clock_ns() + port->host->relay->agent->greeting_ns;
     kvf_port_request_tick(port->host);
 }
 
@@ -312,9 +325,8 @@ void tcp_tick(void *state, uint64_t now_ns)
         listener_resume(&port->listeners[i]);
 
     LIST_FOR_EACH (node, &port->strangers) {
-        struct stream *stream = CONTAINER_OF(node, struct stream, node);
-        if (now_ns >= stream->deadline_ns)
-            stream_free(stream);
+        if (now_ns >= CONTAINER_OF(node, struct stream, node)->deadline_ns)
+            drop_stranger(port, node);
     }
     bool again = !list_is_empty(&port->strangers);
 

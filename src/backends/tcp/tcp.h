@@ -29,6 +29,7 @@ struct tcp_port {
     struct listener listeners[MOST_ADDRESSES];
     struct list channels;
     struct list strangers; /* accepted streams that have not said who they are */
+    size_t stranger_count;
 
     /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
     size_t spare_count;

@@ -8,6 +8,7 @@
 #include "metadata/exchange/publisher.h"
 #include "metadata/exchange/server.h"
 #include "sys/poller.h"
+#include "sys/secret.h"
 
 #include <kvferry/exchange.h>
 
@@ -20,6 +21,7 @@
 struct kvf_exchange {
     kvf_agent *agent;
     pid_t pid;
+    char *secret; /* or NULL */
     uint64_t listener_timeout_ns;
     struct fetcher fetcher;
     struct server *server; /* NULL without a listener */
@@ -37,7 +39,7 @@ static kvf_status attempt_fetch(void *owner, const struct fetch_order *order, in
 
     struct writer blob = {0};
     uint64_t instance;
-    kvf_status status = client_fetch(&order->listener, cancel_fd, &blob);
+    kvf_status status = client_fetch(&order->listener, exchange->secret, cancel_fd, &blob);
     *hopeless = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_BUSY;
     if (!status)
         status = identify_blob((struct kvf_bytes){blob.data, blob.length}, order->peer, &instance);
@@ -53,12 +55,13 @@ static kvf_status start_listening(kvf_exchange *exchange, const struct kvf_excha
         return KVF_FAIL(KVF_ERR_INVALID, "cannot listen on port %d: ports go from 0 to 65535",
                         opts->listen_port);
     if (opts->listen_address && *opts->listen_address)
-        return server_start(exchange->agent, opts->listen_address, opts->listen_port,
-                            &exchange->server);
+        return server_start(exchange->agent, exchange->secret, opts->listen_address,
+                            opts->listen_port, &exchange->server);
     char *setting = NULL;
     kvf_status status = kvf_setting("KVFERRY_LISTEN_ADDRESS", &setting);
     if (!status)
-        status = server_start(exchange->agent, setting, opts->listen_port, &exchange->server);
+        status = server_start(exchange->agent, exchange->secret, setting, opts->listen_port,
+                              &exchange->server);
     kvf_free(setting);
     return status;
 }
@@ -85,6 +88,8 @@ kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts 
 
     struct store *store = &exchange->store;
     status = store_configure(store);
+    if (!status)
+        status = secret_load(&exchange->secret);
     if (opts.fetch_timeout_ms)
         exchange->listener_timeout_ns = store->timeout_ns = opts.fetch_timeout_ms * MILLISECOND;
     if (!status && store->driver)
@@ -115,6 +120,7 @@ void kvf_exchange_destroy(kvf_exchange *exchange)
     if (exchange->publisher)
         publisher_destroy(exchange->publisher);
     store_destroy(&exchange->store);
+    secret_free(exchange->secret);
     free(exchange);
 }
 
@@ -182,7 +188,7 @@ kvf_status kvf_exchange_send(kvf_exchange *exchange, const char *host, int port,
 
     struct kvf_bytes blob = {data, length};
     status = to.label[0] ? publisher_send(exchange->publisher, to.label, blob)
-                         : client_send(&to.listener, blob);
+                         : client_send(&to.listener, exchange->secret, blob);
     kvf_free(data);
     return status ? KVF_FAIL(status, "cannot send metadata: %s", kvf_last_error()) : KVF_OK;
 }
@@ -215,6 +221,7 @@ kvf_status kvf_exchange_invalidate(kvf_exchange *exchange, const char *host, int
     if (status)
         return status;
     status = to.label[0] ? publisher_invalidate(exchange->publisher)
-                         : client_invalidate(&to.listener, kvf_agent_name(exchange->agent));
+                         : client_invalidate(&to.listener, exchange->secret,
+                                             kvf_agent_name(exchange->agent));
     return status ? KVF_FAIL(status, "cannot invalidate metadata: %s", kvf_last_error()) : KVF_OK;
 }

@@ -9,15 +9,30 @@
  *   SYNC         answered by a DONE, which tells how the last LOAD or INVL went
  *   DONE         a negated kvf_status in one byte, then the error's text; also a failed SEND's
  * answer
+ *
+ * With KVFERRY_SECRET, these come before any other:
+ *
+ *   HELO         answered by a DARE, or by a DONE from a listener that has no secret
+ *   DARE nonce   answered by an AUTH with the client's nonce and then its proof
+ *   AUTH         answered by an AUTH with the listener's proof alone, or by a DONE
  */
 #ifndef KVF_EXCHANGE_FRAME_H
 #define KVF_EXCHANGE_FRAME_H
 
 #include "base/codec.h"
+#include "sys/secret.h"
 
 #define FRAME_MAGIC "NIXLCOMM:"
 #define FRAME_MAGIC_BYTES (sizeof FRAME_MAGIC - 1)
 #define FRAME_COMMAND_BYTES 4
+
+#define CLIENT_ROLE "kvferry client"
+#define LISTENER_ROLE "kvferry listener"
+
+/* The payload of a client's AUTH. */
+struct credentials {
+    struct token nonce, proof;
+};
 
 struct frame_head {
     uint8_t length[8]; /* of all that follows it */

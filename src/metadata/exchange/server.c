@@ -23,10 +23,12 @@ struct client {
     struct server *server;
     uint64_t deadline;
     struct frame_head head;
-    size_t head_bytes;
+    size_t head_bytes, payload_bytes;
     struct writer buffer; /* the request's payload, then the answer */
     size_t sent, held;
     bool answering;
+    bool is_dared, is_trusted;
+    struct token challenge;
     char outcome[1 + ERROR_TEXT_BYTES]; /* the payload of a DONE */
 };
 
@@ -37,6 +39,7 @@ struct entrance {
 
 struct server {
     kvf_agent *agent;
+    const char *secret;
     struct sockets sockets;
     struct entrance entrances[MOST_SOCKETS];
     struct poller poller;
@@ -91,6 +94,14 @@ static void answer_outcome(struct client *client)
     answer(client, "DONE", client->outcome, 1 + strlen(client->outcome + 1));
 }
 
+static kvf_status check_trusted(const struct client *client)
+{
+    if (!client->is_trusted)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "it has a KVFERRY_SECRET, and the client has none, or "
+                                          "its kvferry is too old for one");
+    return KVF_OK;
+}
+
 /* NIXL's agents listen before they have backends, and a client may be quicker than those. */
 static kvf_status check_ready(kvf_agent *agent)
 {
@@ -99,16 +110,60 @@ static kvf_status check_ready(kvf_agent *agent)
     return KVF_OK;
 }
 
+static void answer_failure(struct client *client, kvf_status status)
+{
+    set_outcome(client, status);
+    answer_outcome(client);
+}
+
+static void answer_challenge(struct client *client)
+{
+    kvf_status status = client->server->secret
+                            ? nonce_draw(&client->challenge)
+                            : KVF_FAIL(KVF_ERR_MISMATCH, "it has no KVFERRY_SECRET");
+    client->is_dared = !status;
+    if (status)
+        answer_failure(client, status);
+    else
+        answer(client, "DARE", &client->challenge, sizeof client->challenge);
+}
+
+static kvf_status authenticate(struct client *client, struct token *proof_out)
+{
+    struct credentials theirs;
+    if (!client->is_dared || client->buffer.length != sizeof theirs)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the proof of KVFERRY_SECRET is out of turn");
+    client->is_dared = false;
+    memcpy(&theirs, client->buffer.data, sizeof theirs);
+    struct claim claim = {CLIENT_ROLE, client->challenge, theirs.nonce, {NULL, 0}};
+    kvf_status status = secret_verify(client->server->secret, &claim, &theirs.proof);
+    claim.role = LISTENER_ROLE;
+    return status ? status : secret_prove(client->server->secret, &claim, proof_out);
+}
+
+static void answer_proof(struct client *client)
+{
+    struct token proof;
+    kvf_status status = authenticate(client, &proof);
+    client->is_trusted |= !status;
+    empty_buffer(client);
+    if (status)
+        answer_failure(client, status);
+    else
+        answer(client, "AUTH", &proof, sizeof proof);
+}
+
 static void answer_metadata(struct client *client)
 {
     void *blob;
     size_t length;
-    kvf_status status = check_ready(client->server->agent);
+    kvf_status status = check_trusted(client);
+    if (!status)
+        status = check_ready(client->server->agent);
     if (!status)
         status = kvf_metadata_export(client->server->agent, NULL, &blob, &length);
     if (status) {
-        set_outcome(client, status);
-        answer_outcome(client);
+        answer_failure(client, status);
         return;
     }
     answer(client, "LOAD", blob, length);
@@ -131,30 +186,48 @@ static kvf_status remove_peer(kvf_agent *agent, const struct writer *payload)
     return status == KVF_ERR_NOT_FOUND || status == KVF_ERR_CLOSED ? KVF_OK : status;
 }
 
+static kvf_status change_peers(const struct client *client)
+{
+    kvf_status status = check_trusted(client);
+    if (status)
+        return status;
+    return frame_is(&client->head, "INVL", KVF_MAX_NAME_BYTES)
+               ? remove_peer(client->server->agent, &client->buffer)
+               : add_peer(client->server->agent, &client->buffer);
+}
+
+static bool is_credentials(const struct frame_head *head)
+{
+    return frame_is(head, "AUTH", sizeof(struct credentials));
+}
+
 static void run_command(struct client *client)
 {
-    kvf_agent *agent = client->server->agent;
-    const struct writer *payload = &client->buffer;
     if (frame_is(&client->head, "SEND", 0)) {
         answer_metadata(client);
     } else if (frame_is(&client->head, "SYNC", 0)) {
         answer_outcome(client);
+    } else if (frame_is(&client->head, "HELO", 0)) {
+        answer_challenge(client);
+    } else if (is_credentials(&client->head)) {
+        answer_proof(client);
     } else {
-        set_outcome(client, frame_is(&client->head, "INVL", KVF_MAX_NAME_BYTES)
-                                ? remove_peer(agent, payload)
-                                : add_peer(agent, payload));
+        set_outcome(client, change_peers(client));
         if (client->outcome[0])
             kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", client->outcome + 1);
         empty_buffer(client);
     }
     client->head_bytes = 0;
-    client->deadline = clock_ns() + PATIENCE_NS;
+    client->payload_bytes = 0;
+    if (client->is_trusted)
+        client->deadline = clock_ns() + PATIENCE_NS;
 }
 
 static bool is_request(const struct frame_head *head)
 {
     return frame_is(head, "LOAD", KVF_MAX_METADATA_BYTES) || frame_is(head, "SEND", 0) ||
-           frame_is(head, "INVL", KVF_MAX_NAME_BYTES) || frame_is(head, "SYNC", 0);
+           frame_is(head, "INVL", KVF_MAX_NAME_BYTES) || frame_is(head, "SYNC", 0) ||
+           frame_is(head, "HELO", 0) || is_credentials(head);
 }
 
 /* These two return what send() and recv() do. Memory is taken as bytes come, not as announced. */
@@ -175,13 +248,16 @@ static ssize_t read_some(struct client *client)
         }
     } else {
         char piece[64 * KIB];
-        uint64_t missing = frame_payload_bytes(&client->head) - client->buffer.length;
+        uint64_t missing = frame_payload_bytes(&client->head) - client->payload_bytes;
         moved = recv(client->watch.fd, piece, min_u64(missing, sizeof piece), 0);
         if (moved <= 0)
             return moved;
-        write_raw(&client->buffer, piece, (size_t)moved);
+        client->payload_bytes += (size_t)moved;
+        /* A stranger's is read only so that it gets to hear the refusal. */
+        if (client->is_trusted || is_credentials(&client->head))
+            write_raw(&client->buffer, piece, (size_t)moved);
     }
-    if (client->buffer.length == frame_payload_bytes(&client->head))
+    if (!client->buffer.failed && client->payload_bytes == frame_payload_bytes(&client->head))
         run_command(client);
     return client->buffer.failed ? 0 : moved;
 }
@@ -213,7 +289,8 @@ static bool serve_client(struct kvf_watch *watch, uint32_t events)
         drop_client(server, client);
         return true;
     }
-    client->deadline = extend_deadline(client->deadline, (size_t)moved, PATIENCE_NS);
+    if (client->is_trusted)
+        client->deadline = extend_deadline(client->deadline, (size_t)moved, PATIENCE_NS);
     server->held += client->buffer.length - client->held;
     client->held = client->buffer.length;
     list_remove(&client->node);
@@ -261,6 +338,7 @@ static bool accept_client(struct kvf_watch *watch, uint32_t events)
         drop_quietest(server);
     client->watch = (struct kvf_watch){.handle = serve_client, .fd = fd};
     client->server = server;
+    client->is_trusted = !server->secret;
     client->deadline = clock_ns() + PATIENCE_NS;
     list_append(&server->clients, &client->node);
     server->client_count++;
@@ -305,13 +383,14 @@ static void server_free(struct server *server)
     free(server);
 }
 
-kvf_status server_start(kvf_agent *agent, const char *addresses, int port,
+kvf_status server_start(kvf_agent *agent, const char *secret, const char *addresses, int port,
                         struct server **server_out)
 {
     struct server *server = calloc(1, sizeof *server);
     if (!server)
         return FAIL_NO_MEMORY("a listener");
     server->agent = agent;
+    server->secret = secret;
     server->poller.fd = server->stop_fd = -1;
     list_init(&server->clients);
 

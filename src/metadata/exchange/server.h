@@ -6,8 +6,8 @@
 
 struct server;
 
-/* `addresses` and `port` are as for sockets_open(). */
-kvf_status server_start(kvf_agent *agent, const char *addresses, int port,
+/* `addresses` and `port` are as for sockets_open(). `secret` may be NULL, and must outlive it. */
+kvf_status server_start(kvf_agent *agent, const char *secret, const char *addresses, int port,
                         struct server **server_out);
 int server_port(const struct server *server);
 void server_stop(struct server *server);

@@ -139,7 +139,7 @@ static void another_version_says_who_is_too_old(void **state)
     stage_step();
     kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
     struct header hello = header_load(script.frames[0].data);
-    hello.code = RELAY_VERSION - 1;
+    hello.code = OLDEST_RELAY_VERSION - 1;
     header_store(script.frames[0].data, &hello);
     stage_deliver_all();
     expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "relay version 0 is too old");
