@@ -73,8 +73,8 @@ def _throughput(cells: list[Cell]) -> Any:
             bar = axes.barh(place, 100 * cell.share, 0.9 * thickness, color=colour)
             handles[cell.contender] = bar
             stalled = f"stalled in {cell.stalls} of {len(cell.seconds)}"
-            axes.bar_label(bar, [stalled if cell.stalls else f"{cell.mbit:.0f}"], size=8, padding=2)
-        axes.axvline(100, color=INK, linestyle=":", linewidth=1)
+            text, ink = (stalled, colour) if cell.stalls else (f"{cell.mbit:.0f}", INK)
+            axes.bar_label(bar, [text], color=ink, size=8, padding=2)
         axes.set(xlim=(0, 108), ylim=(len(cases) - 0.5, -0.5))
         axes.set_xlabel("% of the ceiling; labels in Mbit/s")
         labels = [f"{CASES[case].label}\n{CASES[case].ceiling_mbit:.0f} Mbit/s" for case in cases]

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -95,7 +95,8 @@ def _serve(pipe: Connection, factory: str) -> None:
         # An orderly exit would wait for peers that may be cut off.
         os._exit(0)
     except Exception as error:
-        pipe.send((f"{type(error).__name__}: {error}", None))
+        with suppress(BrokenPipeError):
+            pipe.send((f"{type(error).__name__}: {error}", None))
         os._exit(1)
 
 
