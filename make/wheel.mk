@@ -33,7 +33,7 @@ $(RELEASE)/venv/.installed: pyproject.toml
 	$(RELEASE_BIN)/python $(PIP_INSTALL) --requirement $(@D)/release.txt
 	@touch $@
 
-$(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh
+$(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh make/wheel.mk
 	rm -rf $(RELEASE)/meson
-	scripts/conda-ucx.sh $(@D) jansson
+	scripts/conda-ucx.sh $(@D) jansson libsodium liburing
 	@touch $@

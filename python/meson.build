@@ -17,6 +17,7 @@ py.extension_module(
     'extension/pins.c',
     'extension/regions.c',
     'extension/rows.c',
+    'extension/storage.c',
     'extension/xfer.c',
     'extension/xfer_make.c',
   ),

@@ -12,7 +12,8 @@ USER_HEADERS = ("include/kvferry/kvferry.h", "include/kvferry/exchange.h")
 BASE = ("include/", "src/base/")
 SYS = (*BASE, "src/sys/")
 MEMORY = (*SYS, "src/memory/")
-BACKEND = (*MEMORY, "src/relay/", "src/spray/", "src/backends/builtin.h")
+FILES = (*SYS, "src/storage/driver.h", "src/files/")
+BACKEND = (*MEMORY, *FILES, "src/relay/", "src/spray/", "src/backends/builtin.h")
 ALLOWED = {
     "include/": (),
     "src/base/": BASE,
@@ -20,11 +21,14 @@ ALLOWED = {
     "src/memory/": SYS,
     "src/metadata/": MEMORY,
     "src/relay/": MEMORY,
+    "src/storage/": MEMORY,
+    "src/files/": FILES,
     "src/spray/": BASE,
     "src/telemetry/": SYS,
     "src/core/": (
         *MEMORY,
         "src/relay/",
+        "src/storage/",
         "src/metadata/",
         "src/telemetry/",
         "src/backends/builtin.h",

@@ -28,6 +28,8 @@ for job in "$@"; do
         need pkg-config have pkg-config
         need libcurl4-openssl-dev pkg-config --exists libcurl
         need libjansson-dev pkg-config --exists jansson
+        need libsodium-dev pkg-config --exists libsodium
+        need liburing-dev pkg-config --exists liburing
         ;;
     test)
         need gcc have gcc

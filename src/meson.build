@@ -65,10 +65,12 @@ library_sources = files(
   'core/region_life.c',
   'core/registration.c',
   'core/routing.c',
+  'core/storage.c',
   'core/survey.c',
   'core/worker.c',
   'core/xfer_create.c',
   'core/xfer_run.c',
+  'core/xfer_storage.c',
   'backends/same_host/carrier.c',
   'backends/same_host/ring.c',
   'backends/same_host/segment.c',
@@ -80,10 +82,11 @@ library_sources = files(
 
 subdir('memory/cuda')
 subdir('metadata/exchange')
+subdir('storage')
 
 version_script = meson.current_source_dir() / 'kvferry.map'
 kvferry = shared_library(
-  'kvferry', library_sources, exchange_sources, kernel_sources,
+  'kvferry', library_sources, exchange_sources, kernel_sources, storage_sources,
   c_args: '-DKVFERRY_VERSION="@0@"'.format(meson.project_version()),
   include_directories: internal_includes,
   dependencies: system_deps,
@@ -126,5 +129,27 @@ if ucx_dep.found()
     install_rpath: '$ORIGIN',
   )
 endif
+subdir('files')
+subdir('backends/gds')
+subdir('backends/obj')
+storage_plugins = {
+  'posix': [[file_sources, 'backends/posix/plugin.c'], uring_dep],
+  'gds': [[file_sources, gds_sources, 'backends/gds/plugin.c'], uring_dep],
+  'gds_mt': [[file_sources, gds_sources, 'backends/gds/plugin_mt.c'], uring_dep],
+}
+if has_obj
+  storage_plugins += {'obj': [obj_sources, obj_deps]}
+endif
+foreach name, parts : storage_plugins
+  plugins += shared_library(
+    'kvferry_plugin_' + name, parts[0],
+    include_directories: internal_includes,
+    dependencies: [kvferry_dep, system_deps, parts[1]],
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: library_dir,
+    install_rpath: '$ORIGIN',
+  )
+endforeach
 subdir('metadata/etcd')
 summary('UCX backend', ucx_dep.found(), bool_yn: true)

@@ -77,7 +77,8 @@ capi_status nixl_capi_register_mem(struct capi_agent *agent, const struct capi_d
                                    const struct capi_options *options)
 {
     REQUIRE(agent, regions);
-    struct kvf_register_opts opts = {.size = sizeof opts, .backends = backends_of(options)};
+    struct kvf_register_opts opts = {
+        .size = sizeof opts, .backends = backends_of(options), .names = names_of(regions)};
     return REPORT(kvf_memory_register(agent->core, regions->type, regions->descs.items,
                                       regions->descs.count, &opts));
 }

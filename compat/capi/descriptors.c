@@ -1,5 +1,5 @@
-/* NIXL's three kinds of descriptor list are one here. What the other two add to a transfer list,
- * a file's path or a peer's name, serves only storage backends and memory views. */
+/* NIXL's three kinds of descriptor list are one here. Of what the other two add to a transfer
+ * list, a path or key is kept for storage; a peer's name would serve only memory views. */
 #include "failure.h"
 #include "handles.h"
 
@@ -44,9 +44,20 @@ static capi_status create(const char *call, capi_mem_type type, struct capi_desc
     return CAPI_OK;
 }
 
+/* There must be room for them. */
+static void resize_names(struct capi_descs *list, size_t count)
+{
+    while (list->names.count > count)
+        free(list->names.items[--list->names.count]);
+    while (list->names.count < count)
+        list->names.items[list->names.count++] = NULL;
+}
+
 static capi_status destroy(const char *call, struct capi_descs *list)
 {
     REQUIRE_IN(call, list);
+    resize_names(list, 0);
+    free((void *)list->names.items);
     free(list->descs.items);
     free(list);
     return CAPI_OK;
@@ -58,8 +69,10 @@ static capi_status resize(const char *call, struct capi_descs *list, size_t coun
     if (count > MOST_DESCRIPTORS)
         return FAIL_IN(call, CAPI_FAILED, "%zu descriptors are over the limit of %d", count,
                        MOST_DESCRIPTORS);
-    if (!RESERVE(list->descs, count))
+    bool has_names = list->type > KVF_MEM_VRAM;
+    if (!RESERVE(list->descs, count) || (has_names && !RESERVE(list->names, count)))
         return NO_MEMORY_IN(call);
+    resize_names(list, has_names ? count : 0);
     for (size_t i = list->descs.count; i < count; i++)
         list->descs.items[i] = (struct kvf_desc){0};
     list->descs.count = count;
@@ -84,6 +97,12 @@ static capi_status remove_at(const char *call, struct capi_descs *list, int inde
     struct kvf_desc *gap = &list->descs.items[index];
     list->descs.count--;
     memmove(gap, gap + 1, (list->descs.count - (size_t)index) * sizeof *gap);
+    if (list->names.count) {
+        char **name = &list->names.items[index];
+        free(*name);
+        memmove((void *)name, (void *)(name + 1),
+                (--list->names.count - (size_t)index) * sizeof *name);
+    }
     return CAPI_OK;
 }
 
@@ -207,9 +226,22 @@ capi_status nixl_capi_destroy_reg_dlist(struct capi_descs *list)
 capi_status nixl_capi_reg_dlist_add_desc(struct capi_descs *list, uintptr_t address, size_t length,
                                          uint64_t device, const void *meta, size_t meta_length)
 {
-    (void)meta;
-    (void)meta_length;
-    return add(__func__, list, (struct kvf_desc){address, length, device});
+    REQUIRE(list);
+    char *name = NULL;
+    if (meta && meta_length && list->type > KVF_MEM_VRAM) {
+        /* A C caller may have counted the terminator. */
+        if (memchr(meta, 0, meta_length - 1))
+            return FAIL(CAPI_INVALID, "the metadata has a NUL, which no path or key can");
+        name = strndup(meta, meta_length);
+        if (!name)
+            return NO_MEMORY();
+    }
+    capi_status status = add(__func__, list, (struct kvf_desc){address, length, device});
+    if (!status && name)
+        list->names.items[list->names.count - 1] = name;
+    else
+        free(name);
+    return status;
 }
 
 capi_status nixl_capi_reg_dlist_rem_desc(struct capi_descs *list, int index)

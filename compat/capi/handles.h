@@ -45,7 +45,13 @@ struct capi_agent {
 struct capi_descs {
     kvf_mem_type type;
     ARRAY(struct kvf_desc) descs;
+    ARRAY(char *) names; /* empty, or a path, a key or NULL for each descriptor */
 };
+
+static inline const char *const *names_of(const struct capi_descs *list)
+{
+    return list->names.count ? (const char *const *)list->names.items : NULL;
+}
 
 struct bytes {
     void *data;

@@ -10,6 +10,7 @@ nixl_capi = shared_library(
   'notifications.c',
   'options.c',
   'params.c',
+  'queries.c',
   'requests.c',
   'storage.c',
   'unsupported.c',

@@ -149,6 +149,9 @@ struct kvf_backend_ops {
 
     /* Optional. As same_host_veto, for CUDA IPC alone. */
     const char *(*cuda_ipc_veto)(void *backend);
+
+    /* In place of a carrier, for the storage backends that come with the library. Leave it NULL. */
+    const struct kvf_storage_ops *storage;
 };
 
 /* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */

@@ -47,7 +47,8 @@ typedef enum kvf_status {
     KVF_ERR_CLOSED = -14, /* the agent has been closed */
 } kvf_status;
 
-/* No backend takes anything but DRAM and VRAM yet; the others give KVF_ERR_NOT_FOUND. */
+/* The last three are storage. In their descriptors `address` is an offset, and `device` the id of
+ * a file or object. They are the remote side of a request whose peer is the agent itself. */
 typedef enum kvf_mem_type {
     KVF_MEM_DRAM = 0,
     KVF_MEM_VRAM = 1,
@@ -68,6 +69,7 @@ typedef enum kvf_route {
     KVF_ROUTE_RELAY = 3,         /* the relay over the backend's network */
     KVF_ROUTE_DIRECT = 4,        /* hardware put or get, for at least one block */
     KVF_ROUTE_CUDA_IPC = 5,      /* a GPU's copy to or from the peer's mapped memory, likewise */
+    KVF_ROUTE_STORAGE = 6,       /* to or from a file or an object */
 } kvf_route;
 
 typedef struct kvf_agent kvf_agent;
@@ -197,12 +199,20 @@ KVF_API void kvf_agent_destroy(kvf_agent *agent);
 struct kvf_register_opts {
     uint32_t size;
     const char *backends;
+    /* For storage, one for each region; the array and any name may be NULL. An object's name is
+     * its key, by default its id in decimal. A file or block device that the library is to open is
+     * named "ro" or "rw", any of ",direct", ",sync", ",noatime" and ",create", a colon, and its
+     * path. With any other name its id is a descriptor, which the caller keeps open. */
+    const char *const *names;
 };
 
 /* Lets requests, ours and our peers', use the memory, which must stay mapped, with one protection
  * throughout, until it is deregistered. Regions may overlap or repeat; each repeat needs its own
  * deregistration. All or nothing. The address of VRAM tells its GPU and its context, which must
- * outlive the agent. KVF_ERR_BACKEND: it is no GPU's, or the driver is missing or too old. */
+ * outlive the agent. KVF_ERR_BACKEND: it is no GPU's, or the driver is missing or too old.
+ *
+ * A region of storage with length zero has no end. KVF_ERR_BACKEND: the file cannot be opened or
+ * used, or its id is registered for another. */
 KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,
                                        const struct kvf_desc *regions, size_t count,
                                        const struct kvf_register_opts *opts);
@@ -213,6 +223,21 @@ KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,
  * stay registered. */
 KVF_API kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
                                          const struct kvf_desc *regions, size_t count);
+
+/* All zero for what does not exist. */
+struct kvf_stored {
+    uint32_t exists;
+    uint32_t mode; /* a file's st_mode */
+    uint64_t length;
+    int64_t modified_s; /* since 1970 */
+};
+
+/* Looks files up by path, or objects by key, on the first of `backends` that has the type. They
+ * need no registration. It waits for the answers. KVF_ERR_UNSUPPORTED: there is no such backend.
+ * KVF_ERR_BACKEND: the store could not tell. */
+KVF_API kvf_status kvf_storage_query(kvf_agent *agent, kvf_mem_type type, const char *const *names,
+                                     size_t count, const char *backends,
+                                     struct kvf_stored *answers);
 
 /* ---- Metadata and peers ---- */
 
@@ -297,7 +322,8 @@ KVF_API kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type loc
                                    kvf_xfer **xfer_out);
 
 /* Each later post delivers this message to the peer, once, after all its data has arrived.
- * Length zero removes it. KVF_ERR_ACTIVE: the request is running. */
+ * Length zero removes it. KVF_ERR_ACTIVE: the request is running.
+ * KVF_ERR_BACKEND: it is a request to storage, where nobody could receive it. */
 KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length);
 
 /* Starts the request, or starts it again once it has ended, and returns without waiting. Returns
@@ -327,6 +353,13 @@ KVF_API kvf_status kvf_xfer_cancel(kvf_xfer *xfer);
 /* Cancels and frees. NULL is ignored. After KVF_ERR_BUSY the handle is still valid. */
 KVF_API kvf_status kvf_xfer_destroy(kvf_xfer *xfer);
 
+/* What became of each of the `count` pairs that an ended request was made from. Between agents
+ * they all share the request's result. A request to storage goes on past a descriptor that fails,
+ * and ends as KVF_ERR_BACKEND; here KVF_OK marks those that are whole at their destination, and
+ * KVF_ERR_NOT_FOUND those that lie in no object, or past the end.
+ * KVF_ERR_ACTIVE, KVF_ERR_NOT_POSTED: it has not ended. */
+KVF_API kvf_status kvf_xfer_outcomes(kvf_xfer *xfer, kvf_status *outcomes, size_t count);
+
 struct kvf_xfer_info {
     uint32_t size;
     uint32_t worker;
@@ -338,8 +371,8 @@ struct kvf_xfer_info {
     uint64_t start_ns;     /* CLOCK_MONOTONIC at the post */
     uint64_t post_ns;      /* spent inside the post */
     uint64_t transfer_ns;  /* from the post to the end, however late that was noticed */
-    uint64_t operations;   /* relay frames, puts, gets and GPU launches that carried the data */
-    uint64_t direct_bytes; /* moved by put, get or CUDA IPC */
+    uint64_t operations;   /* frames, puts, gets, GPU launches, or reads and writes of storage */
+    uint64_t direct_bytes; /* moved by put, get, CUDA IPC or cuFile */
     kvf_route route;
     /* Nonzero when the request can no longer change the peer's memory. After a WRITE failed or was
      * cancelled it is zero, meaning unknown, until the peer has confirmed. */

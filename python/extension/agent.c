@@ -7,6 +7,7 @@
 #include "peers.h"
 #include "pins.h"
 #include "regions.h"
+#include "storage.h"
 #include "xfer_make.h"
 
 #include <pthread.h>
@@ -268,6 +269,7 @@ static PyMethodDef methods[] = {
     {"close", AS_METHOD(agent_close), METH_NOARGS, NULL},
     {"register", AS_METHOD(regions_register), METH_VARARGS, NULL},
     {"deregister", AS_METHOD(regions_deregister), METH_VARARGS, NULL},
+    {"query", AS_METHOD(storage_query), METH_VARARGS, NULL},
     {"export_metadata", AS_METHOD(regions_export_metadata), METH_VARARGS, NULL},
     {"add_peer", AS_METHOD(peer_add), METH_VARARGS, NULL},
     {"remove_peer", AS_METHOD(peer_remove), METH_O, NULL},

@@ -1,20 +1,30 @@
 #include "regions.h"
 
+#include "storage.h"
+
 PyObject *regions_register(struct agent *agent, PyObject *args)
 {
     int type = 0;
     PyObject *rows_object = NULL;
+    PyObject *names = NULL;
     struct kvf_register_opts opts = {.size = sizeof(opts)};
     struct rows rows;
     if (!agent_check_usable(agent) ||
-        !PyArg_ParseTuple(args, "iOz", &type, &rows_object, &opts.backends) ||
+        !PyArg_ParseTuple(args, "iOz|O!", &type, &rows_object, &opts.backends, &PyTuple_Type,
+                          &names) ||
         !rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
+        return NULL;
+    }
+    opts.names = names ? names_read(agent, names, rows.count) : NULL;
+    if (names && !opts.names) {
+        rows_release(&rows);
         return NULL;
     }
     PyThreadState *thread = PyEval_SaveThread();
     kvf_status status =
         kvf_memory_register(agent->handle, (kvf_mem_type)type, rows.view.buf, rows.count, &opts);
     PyEval_RestoreThread(thread);
+    PyMem_Free((void *)opts.names);
     rows_release(&rows);
     return agent_result(agent, status);
 }

@@ -8,12 +8,13 @@ struct xfer {
     PyObject base;
     struct agent *agent;
     kvf_xfer *handle;
+    size_t pairs;
     struct guard guard;
 };
 
 PyTypeObject *xfer_type;
 
-PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle)
+PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle, size_t pairs)
 {
     struct xfer *xfer = PyObject_New(struct xfer, xfer_type);
     if (!xfer) {
@@ -23,6 +24,7 @@ PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle)
     Py_INCREF(&agent->base);
     xfer->agent = agent;
     xfer->handle = handle;
+    xfer->pairs = pairs;
     guard_init(&xfer->guard);
     return &xfer->base;
 }
@@ -178,6 +180,42 @@ static PyObject *xfer_estimate(struct xfer *xfer, PyObject *Py_UNUSED(unused))
     return Py_BuildValue("KK", (unsigned long long)duration_ns, (unsigned long long)margin_ns);
 }
 
+static PyObject *failures_to_dict(const kvf_status *outcomes, size_t count)
+{
+    PyObject *failures = PyDict_New();
+    for (size_t i = 0; failures && i < count; i++) {
+        if (outcomes[i] == KVF_OK) {
+            continue;
+        }
+        PyObject *position = PyLong_FromSize_t(i);
+        PyObject *status = PyLong_FromLong(outcomes[i]);
+        if (!position || !status || PyDict_SetItem(failures, position, status) != 0) {
+            Py_CLEAR(failures);
+        }
+        Py_XDECREF(position);
+        Py_XDECREF(status);
+    }
+    return failures;
+}
+
+static PyObject *xfer_failures(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    kvf_status *outcomes = PyMem_Calloc(xfer->pairs, sizeof(*outcomes));
+    if (!outcomes) {
+        return PyErr_NoMemory();
+    }
+    PyObject *result = NULL;
+    PyThreadState *thread = begin_call(xfer);
+    if (thread) {
+        kvf_status status = kvf_xfer_outcomes(xfer->handle, outcomes, xfer->pairs);
+        end_call(xfer, thread);
+        result = status == KVF_OK ? failures_to_dict(outcomes, xfer->pairs)
+                                  : agent_raise_last(xfer->agent, status);
+    }
+    PyMem_Free(outcomes);
+    return result;
+}
+
 static kvf_status destroy(struct xfer *xfer)
 {
     if (agent_is_inherited(xfer->agent) || !guard_claim(&xfer->guard)) {
@@ -246,6 +284,7 @@ static PyMethodDef methods[] = {
     {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},
     {"describe", AS_METHOD(xfer_describe), METH_NOARGS, NULL},
     {"estimate", AS_METHOD(xfer_estimate), METH_NOARGS, NULL},
+    {"failures", AS_METHOD(xfer_failures), METH_NOARGS, NULL},
     {"release", AS_METHOD(xfer_release), METH_NOARGS, NULL},
     {0},
 };

@@ -7,7 +7,7 @@
 bool xfer_type_add(PyObject *module);
 
 /* Takes over the handle, on failure too. */
-PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle);
+PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle, size_t pairs);
 
 struct xfer;
 extern PyTypeObject *xfer_type;

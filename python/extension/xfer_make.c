@@ -33,10 +33,10 @@ static kvf_status attach_message(kvf_xfer *handle, const struct plan *plan)
     return kvf_xfer_set_notification(handle, plan->message.buf, (size_t)plan->message.len);
 }
 
-static PyObject *finish(struct agent *agent, kvf_status status, kvf_xfer *handle)
+static PyObject *finish(struct agent *agent, kvf_status status, kvf_xfer *handle, size_t pairs)
 {
     if (status == KVF_OK) {
-        return xfer_wrap(agent, handle);
+        return xfer_wrap(agent, handle, pairs);
     }
     agent_raise_last(agent, status);
     (void)kvf_xfer_destroy(handle); /* never posted, so never busy */
@@ -74,7 +74,7 @@ static PyObject *pick(const struct plan *plan, struct list *local, const struct 
         status = attach_message(handle, plan);
     }
     PyEval_RestoreThread(thread);
-    return finish(local->agent, status, handle);
+    return finish(local->agent, status, handle, ours->count);
 }
 
 static PyObject *chosen_backends(const struct list *local, PyObject *const *args)
@@ -153,7 +153,7 @@ static PyObject *create(struct agent *agent, const struct plan *plan, const stru
         status = attach_message(handle, plan);
     }
     PyEval_RestoreThread(thread);
-    return finish(agent, status, handle);
+    return finish(agent, status, handle, local->rows.count);
 }
 
 PyObject *xfer_create(struct agent *agent, PyObject *args)

@@ -23,6 +23,7 @@ from kvferry._errors import (
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration
 from kvferry._request import Report, Request
+from kvferry._storage import Stored, StoredInfo
 
 __all__ = [
     "Agent",
@@ -45,6 +46,8 @@ __all__ = [
     "Report",
     "Request",
     "StalledError",
+    "Stored",
+    "StoredInfo",
     "UnsupportedError",
     "backends",
 ]

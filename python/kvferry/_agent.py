@@ -13,6 +13,17 @@ from kvferry._errors import InvalidError, make_error
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration, select
 from kvferry._request import Request
+from kvferry._storage import (
+    FileMode,
+    HasFileno,
+    Name,
+    StorageType,
+    Stored,
+    StoredInfo,
+    query,
+    stored_file,
+    stored_object,
+)
 from kvferry._watcher import Watcher
 
 BackendChoice: TypeAlias = Iterable[str] | Mapping[str, Mapping[str, str | int]]
@@ -87,6 +98,30 @@ class Agent:
         They may be on the host or on a GPU. Peers learn of them from the next `metadata()`.
         """
         return Registration(self._core, buffers)
+
+    def register_file(
+        self,
+        file: Name | int | HasFileno,
+        mode: FileMode | None = None,
+        *,
+        direct: bool = False,
+        sync: bool = False,
+    ) -> Stored:
+        """Opens a file or block device to requests whose peer is this agent's own name.
+
+        A path is opened to "read", which is the default, to "write" as well, or to "create" if it
+        is missing; `direct` and `sync` add O_DIRECT and O_SYNC. An open file or a descriptor
+        stays the caller's, who keeps it open. It needs the backend POSIX, GDS or GDS_MT.
+        """
+        return stored_file(self._core, file, mode, direct, sync)
+
+    def register_object(self, key: str | bytes) -> Stored:
+        """As `register_file()`, for the backend OBJ. The object need not exist yet."""
+        return stored_object(self._core, key)
+
+    def query(self, mem_type: StorageType, *names: Name) -> list[StoredInfo | None]:
+        """Looks up paths ("FILE") or keys ("OBJ"), and gives None for each that does not exist."""
+        return query(self._core, mem_type, names)
 
     def metadata(self, *only: Registration) -> bytes:
         """What a peer needs for `add_peer()`. Whoever holds it can read and write the memory.

@@ -14,8 +14,14 @@ from kvferry._memory import memory_of
 PLAIN_COLUMNS = 3
 STRIDED_COLUMNS = 5
 
-MemoryType: TypeAlias = Literal["DRAM", "VRAM"]
-_TYPES: dict[MemoryType, int] = {"DRAM": _core.DRAM, "VRAM": _core.VRAM}
+MemoryType: TypeAlias = Literal["DRAM", "VRAM", "FILE", "OBJ"]
+MEMORY_TYPES: dict[MemoryType, int] = {
+    "DRAM": _core.DRAM,
+    "VRAM": _core.VRAM,
+    "FILE": _core.FILE,
+    "OBJ": _core.OBJECT,
+}
+_NAMES = {number: name for name, number in MEMORY_TYPES.items()}
 
 
 class Blocks:
@@ -24,6 +30,7 @@ class Blocks:
     A row is either one block, `(address, length, device)`, or `count` blocks whose starts lie
     `stride` bytes apart, `(address, length, device, stride, count)`.
     `device` is a CUDA tensor's index, and 0 for anything else. All blocks are of one `mem_type`.
+    In a file or an object, `address` is the offset and `device` is `Stored.id`.
     A contiguous array of 64-bit integers is used without a copy.
     """
 
@@ -34,9 +41,11 @@ class Blocks:
         rows: NDArray[np.integer[Any]] | Sequence[Sequence[int]],
         mem_type: MemoryType = "DRAM",
     ) -> None:
-        if mem_type not in _TYPES:
-            raise InvalidError(f"mem_type must be 'DRAM' or 'VRAM', not {mem_type!r}")
-        self._type = _TYPES[mem_type]
+        if mem_type not in MEMORY_TYPES:
+            raise InvalidError(
+                f"mem_type must be 'DRAM', 'VRAM', 'FILE' or 'OBJ', not {mem_type!r}"
+            )
+        self._type = MEMORY_TYPES[mem_type]
         self._rows = _from_array(rows) if isinstance(rows, np.ndarray) else _from_sequence(rows)
 
     @classmethod
@@ -65,7 +74,7 @@ class Blocks:
 
     @property
     def mem_type(self) -> MemoryType:
-        return "VRAM" if self._type == _core.VRAM else "DRAM"
+        return _NAMES[self._type]
 
     @property
     def rows(self) -> NDArray[np.uint64]:

@@ -22,6 +22,9 @@ READ: Final[int]
 WRITE: Final[int]
 DRAM: Final[int]
 VRAM: Final[int]
+BLOCK: Final[int]
+OBJECT: Final[int]
+FILE: Final[int]
 ERR_INVALID: Final[int]
 ERR_NOT_FOUND: Final[int]
 ERR_MISMATCH: Final[int]
@@ -77,6 +80,9 @@ class Xfer:
     def estimate(self) -> tuple[int, int]:
         """The duration and its margin, in nanoseconds."""
 
+    def failures(self) -> dict[int, int]:
+        """By position, the status of each pair that failed."""
+
     def release(self) -> None: ...
 
 @final
@@ -122,7 +128,14 @@ class Agent:
     def fileno(self) -> int: ...
     def progress(self) -> None: ...
     def close(self) -> None: ...
-    def register(self, mem_type: int, rows: _Rows, backends: str | None, /) -> None: ...
+    def register(
+        self, mem_type: int, rows: _Rows, backends: str | None, names: tuple[bytes, ...] = ..., /
+    ) -> None: ...
+    def query(
+        self, mem_type: int, names: tuple[bytes, ...], backends: str | None, /
+    ) -> list[tuple[int, int, int] | None]:
+        """Size, time of the last change, and mode."""
+
     def deregister(self, mem_type: int, rows: _Rows, /) -> None: ...
     def export_metadata(
         self, mem_type: int, only: _Rows | None, with_addresses: bool, backends: str | None, /

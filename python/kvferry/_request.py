@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kvferry import _core
+from kvferry._errors import make_error
 from kvferry._streams import post_after
 from kvferry._watcher import Watcher
 
@@ -18,10 +19,10 @@ class Report:
     descriptors: int
     """Blocks, after neighbours were merged."""
     route: str
-    """One of "self", "cuda_ipc", "shared_memory", "relay", "direct" and "none"."""
+    """One of "self", "cuda_ipc", "shared_memory", "relay", "direct", "storage" and "none"."""
     route_reason: str
     operations: int
-    """Frames, puts, gets and GPU launches that carried the data."""
+    """Frames, puts, gets, GPU launches, or reads and writes of storage."""
     start_ns: int
     """time.monotonic_ns() at the post."""
     post_ns: int
@@ -69,6 +70,14 @@ class Request:
     def cancel(self) -> None:
         """Stops a running request and drops its notification. An ended one keeps its result."""
         self._xfer.cancel()
+
+    def failures(self) -> dict[int, type[Exception]]:
+        """For an ended request: by position, the kind of error of each block that failed.
+
+        With storage the other blocks have arrived, and NotFoundError marks a miss. Between agents
+        all blocks share the request's fate.
+        """
+        return {at: type(make_error(status, "")) for at, status in self._xfer.failures().items()}
 
     def report(self) -> Report:
         return Report(**self._xfer.describe())

@@ -27,6 +27,7 @@ UCX_MODULES = [
     "uct_ib_mlx5_gda",
     "uct_rdmacm",
 ]
+STORAGE_PLUGINS = ["posix", "gds", "gds_mt", "obj"]
 # Left to the host, and needed only by parts that are loaded on demand. CUDA must match its driver,
 # and libcurl brings the host's certificates and security updates.
 HOST_LIBRARIES = ["libcuda.so.*", "libcudart.so.*", "libnvidia-ml.so.*", "libcurl.so.*"]
@@ -91,6 +92,7 @@ def add_libraries(tree: Path, prefix: Prefix, work: Path) -> set[Package]:
     shutil.copy(plain, bundled)
     elf.patch(bundled, "--set-soname", bundled.name)
     ours = [bundled, package / "libkvferry_etcd.so"]
+    ours += [package / f"libkvferry_plugin_{name}.so" for name in STORAGE_PLUGINS]
 
     modules = [(prefix.root / f"lib/ucx/lib{name}.so").resolve(strict=True) for name in UCX_MODULES]
     providers = prefix.verbs_providers()

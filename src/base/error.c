@@ -38,12 +38,6 @@ void set_errno_error(const char *format, ...)
     va_end(arguments);
 }
 
-const char *errno_text(int number)
-{
-    static _Thread_local char text[96];
-    return strerror_r(number, text, sizeof text);
-}
-
 const char *kvf_status_name(kvf_status status)
 {
 #define NAME(constant) [KVF_IN_PROGRESS - (constant)] = #constant

@@ -4,14 +4,19 @@
 #include <kvferry/backend.h>
 
 #include <errno.h>
+#include <string.h>
 
 #define ERROR_TEXT_BYTES 640
 
 /* As kvf_set_error(), followed by the text of errno. */
 void set_errno_error(const char *format, ...) KVF_PRINTF(1);
 
-/* The system's words for an errno value, until the thread's next call. */
-const char *errno_text(int number);
+/* The system's words for an errno value, until the thread's next call. Plugins use it too. */
+static inline const char *errno_text(int number)
+{
+    static _Thread_local char text[96];
+    return strerror_r(number, text, sizeof text);
+}
 
 #define FAIL_ERRNO(status, ...) (set_errno_error(__VA_ARGS__), (status))
 #define FAIL_NO_MEMORY(what) KVF_FAIL(KVF_ERR_NO_MEMORY, "out of memory for %s", what)

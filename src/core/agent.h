@@ -5,6 +5,7 @@
 
 #include "core/worker.h"
 #include "metadata/blob.h"
+#include "storage/storage.h"
 #include "telemetry/telemetry.h"
 
 struct backend {
@@ -14,6 +15,8 @@ struct backend {
     void *state;
     bool opened;
     const char *same_host_veto;
+    struct storage *storage; /* in place of workers, for a storage backend */
+    bool lacks_cores;        /* so that a caller that spins would slow it */
 
     /* The last `pool_size` workers take requests of `pool_threshold` descriptors and more. */
     struct worker *workers;
@@ -73,6 +76,9 @@ static inline kvf_status agent_result(const kvf_agent *agent, kvf_status status)
 /* backend.c */
 kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,
                                  struct backend_choice *choice);
+/* The same, without storage backends. */
+kvf_status agent_choose_network(const kvf_agent *agent, const char *names,
+                                struct backend_choice *choice);
 void backend_stop(struct backend *backend);
 void backend_close(struct backend *backend); /* once its registrations are gone */
 void backend_free(struct backend *backend);
@@ -88,6 +94,12 @@ struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *wal
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
                                uint32_t backends, struct region **region_out);
 void agent_release_region(kvf_agent *agent, struct region *region);
+
+/* storage.c. All need setup_lock. */
+kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend);
+kvf_status agent_open_file(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
+                           const char *name, uint32_t backends, struct region **region_out);
+void agent_close_file(kvf_agent *agent, struct region *region);
 
 /* registration.c */
 void agent_deregister_all(kvf_agent *agent);

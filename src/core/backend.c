@@ -9,6 +9,7 @@ void backend_stop(struct backend *backend)
 {
     for (unsigned i = 0; i < backend->worker_count; i++)
         worker_close(&backend->workers[i]);
+    storage_stop(backend->storage);
 }
 
 void backend_close(struct backend *backend)
@@ -22,6 +23,7 @@ void backend_free(struct backend *backend)
     for (unsigned i = 0; i < backend->worker_count; i++)
         worker_destroy(&backend->workers[i]);
     free(backend->workers);
+    storage_free(backend->storage);
     options_free(backend->options);
     free(backend);
 }
@@ -79,10 +81,13 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
         status = type->ops.open(backend->options, &backend->state);
     backend->opened = !status;
     if (!status)
-        status = open_workers(agent, backend);
+        status =
+            type->ops.storage ? backend_open_storage(agent, backend) : open_workers(agent, backend);
     if (!status)
         status = agent_watch_backend(agent, backend);
-    if (!status)
+    if (!status && backend->storage)
+        atomic_fetch_or(&agent->self->backends, 1U << index);
+    else if (!status)
         status = peer_add_lanes(agent->self, backend, NULL);
     if (status) {
         backend_stop(backend);
@@ -148,6 +153,19 @@ kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,
     for (unsigned index = 0; index < count; index++)
         choose(choice, index);
     return KVF_OK;
+}
+
+kvf_status agent_choose_network(const kvf_agent *agent, const char *names,
+                                struct backend_choice *choice)
+{
+    struct backend_choice all;
+    kvf_status status = agent_choose_backends(agent, names, &all);
+    *choice = (struct backend_choice){0};
+    for (unsigned i = 0; !status && i < all.count; i++) {
+        if (!agent->backends[all.order[i]]->storage)
+            choose(choice, all.order[i]);
+    }
+    return status;
 }
 
 unsigned backend_pick_worker(struct backend *backend, uint64_t descriptors)

@@ -5,6 +5,7 @@
 #include "base/sized.h"
 #include "base/text.h"
 #include "base/util.h"
+#include "storage/driver.h"
 
 #include <ctype.h>
 #include <dirent.h>
@@ -120,6 +121,18 @@ static kvf_status open_plugin(const char *path, const struct kvf_backend_ops **o
     return *ops_out ? KVF_OK : KVF_ERR_BACKEND; /* the plugin has said why */
 }
 
+static kvf_status check_operations(const struct backend_type *type)
+{
+    const struct kvf_carrier_ops *carrier = &type->carrier;
+    if (type->ops.storage && type->ops.storage->version != STORAGE_DRIVER_VERSION)
+        return KVF_FAIL(KVF_ERR_BACKEND, "it belongs to another version of kvferry");
+    bool carries = carrier->port_open && carrier->port_close && carrier->connect &&
+                   carrier->disconnect && carrier->frame_begin && carrier->frame_send;
+    if (!type->ops.open || !type->ops.close || !(carries || type->ops.storage))
+        return KVF_FAIL(KVF_ERR_BACKEND, "it lacks a required operation");
+    return KVF_OK;
+}
+
 static kvf_status load(struct entry *entry)
 {
     const struct kvf_backend_ops *ops = &tcp_backend;
@@ -132,13 +145,13 @@ static kvf_status load(struct entry *entry)
     if (status)
         return status;
 
-    const struct kvf_carrier_ops *carrier = &type->carrier;
     if (!type->ops.name || strcasecmp(type->ops.name, entry->name) != 0)
         return KVF_FAIL(KVF_ERR_BACKEND, "its file is named after another backend");
-    if (!type->ops.open || !type->ops.close || !carrier->port_open || !carrier->port_close ||
-        !carrier->connect || !carrier->disconnect || !carrier->frame_begin || !carrier->frame_send)
-        return KVF_FAIL(KVF_ERR_BACKEND, "it lacks a required operation");
-    type->options = (struct option_tables){type->ops.options, worker_options};
+    status = check_operations(type);
+    if (status)
+        return status;
+    type->options =
+        (struct option_tables){type->ops.options, type->ops.storage ? NULL : worker_options};
     bool stages = type->ops.mem_types & (1U << KVF_MEM_DRAM);
     type->mem_types = type->ops.mem_types | (stages ? 1U << KVF_MEM_VRAM : 0);
     entry->version = kvf_version();

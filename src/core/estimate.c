@@ -51,6 +51,10 @@ kvf_status kvf_xfer_estimate(kvf_xfer *xfer, uint64_t *duration_ns_out, uint64_t
     if (status)
         return status;
 
+    if (xfer->errand)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "backend %s gives no estimates",
+                        xfer->backend->type->ops.name);
+
     /* The usual figures are those of docs/performance.md, rounded. */
     bool near = xfer->peer->is_self || !lane_why_not_shared(xfer->lane);
     struct guess latency = pace_or(&xfer->lane->latency_ns, near ? 4000 : 25000);

@@ -75,7 +75,7 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
                          struct writer *writer)
 {
     struct backend_choice choice;
-    kvf_status status = agent_choose_backends(agent, opts->backends, &choice);
+    kvf_status status = agent_choose_network(agent, opts->backends, &choice);
     if (status)
         return status;
     if (!choice.count)
@@ -91,7 +91,8 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
         memcpy(blob->name, agent->shared.name, sizeof blob->name);
         blob->instance = agent->shared.instance;
         blob->host = agent->host;
-        if (!partial && choice.count == agent->backend_count)
+        struct backend_choice all;
+        if (!partial && !agent_choose_network(agent, NULL, &all) && choice.count == all.count)
             blob->complete_to = agent->last_serial;
         describe_backends(agent, &choice, !(opts->flags & KVF_METADATA_NO_ADDRESSES), blob);
         blob_write_head(writer, blob);

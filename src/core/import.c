@@ -19,8 +19,8 @@ static kvf_status match_backends(const kvf_agent *agent, struct import *import)
     for (size_t theirs = 0; theirs < import->blob.backend_count; theirs++) {
         struct kvf_bytes name = import->blob.backends[theirs].name;
         for (unsigned i = 0; i < import->backend_count; i++) {
-            if (word_is((struct word){name.data, (int)name.length},
-                        agent->backends[i]->type->ops.name)) {
+            if (!agent->backends[i]->storage && word_is((struct word){name.data, (int)name.length},
+                                                        agent->backends[i]->type->ops.name)) {
                 import->ours[theirs] = agent->backends[i];
                 any = true;
             }

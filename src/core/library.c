@@ -11,8 +11,8 @@ const char *kvf_version(void)
 
 const char *kvf_route_name(kvf_route route)
 {
-    static const char *const names[] = {"none",  "self",   "shared_memory",
-                                        "relay", "direct", "cuda_ipc"};
+    static const char *const names[] = {"none",   "self",     "shared_memory", "relay",
+                                        "direct", "cuda_ipc", "storage"};
     return (size_t)route < COUNT_OF(names) ? names[route] : "unknown";
 }
 

@@ -20,7 +20,7 @@ kvf_status agent_watch_backend(kvf_agent *agent, const struct backend *backend)
 {
     if (agent->threaded || agent->epoll_fd < 0)
         return KVF_OK;
-    kvf_status status = KVF_OK;
+    kvf_status status = backend->storage ? watch(agent, storage_fd(backend->storage)) : KVF_OK;
     for (unsigned i = 0; !status && i < backend->worker_count; i++) {
         status = watch(agent, backend->workers[i].wake_fd);
         if (!status)
@@ -68,6 +68,14 @@ static struct worker *next_threadless_worker(const kvf_agent *agent, struct work
     return agent->threaded ? NULL : agent_next_worker(agent, walk);
 }
 
+static bool help_storage(kvf_agent *agent)
+{
+    bool worked = false;
+    for (unsigned i = 0; !agent->threaded && i < agent->backend_count; i++)
+        worked |= agent->backends[i]->storage && storage_help(agent->backends[i]->storage);
+    return worked;
+}
+
 void kvf_agent_progress(kvf_agent *agent)
 {
     if (!agent || agent_is_inherited(agent))
@@ -75,12 +83,13 @@ void kvf_agent_progress(kvf_agent *agent)
     struct worker_walk walk = {0};
     for (struct worker *worker; (worker = next_threadless_worker(agent, &walk));)
         worker_step_and_arm(worker);
+    help_storage(agent);
     inbox_clear_event(&agent->shared.inbox);
 }
 
 bool agent_help(kvf_agent *agent)
 {
-    bool worked = false;
+    bool worked = help_storage(agent);
     struct worker_walk walk = {0};
     for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
         /* Helping a sleeping thread would only wake it. */

@@ -16,6 +16,10 @@ static bool is_told_of(const struct backend *backend, const struct region *regio
 
 void agent_release_region(kvf_agent *agent, struct region *region)
 {
+    if (is_storage_type(region->start.type)) {
+        agent_close_file(agent, region);
+        return;
+    }
     struct cuda_visit visit;
     bool entered = region->gpu && cuda_enter(region->gpu->context, &visit) == KVF_OK;
     for (unsigned i = 0; i < region->hardware_count; i++) {

@@ -15,17 +15,28 @@ static struct region *find_exact(kvf_agent *agent, kvf_mem_type type, struct kvf
                             desc.address + desc.length, backends);
 }
 
+/* Length zero means no end for storage. For memory it stays, and such a region is skipped. */
+static struct kvf_desc with_end(kvf_mem_type type, struct kvf_desc desc)
+{
+    if (is_storage_type(type) && !desc.length)
+        desc.length = UINT64_MAX - desc.address;
+    return desc;
+}
+
 static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               uint32_t backends)
+                               const char *name, uint32_t backends)
 {
     if (desc_wraps(desc))
         return KVF_FAIL(KVF_ERR_INVALID, "it overflows the address space");
-    struct region *region = find_exact(agent, type, desc, backends);
+    /* A file is opened anew each time: its descriptor or path may have come to mean another. */
+    bool is_file = is_storage_type(type);
+    struct region *region = is_file ? NULL : find_exact(agent, type, desc, backends);
     if (region) {
         region->registrations++;
         return KVF_OK;
     }
-    kvf_status status = agent_create_region(agent, type, desc, backends, &region);
+    kvf_status status = is_file ? agent_open_file(agent, type, desc, name, backends, &region)
+                                : agent_create_region(agent, type, desc, backends, &region);
     if (status)
         return status;
     region->registrations = 1;
@@ -73,8 +84,8 @@ static void undo_registrations(kvf_agent *agent, kvf_mem_type type, const struct
                                size_t count, uint32_t backends)
 {
     for (size_t i = 0; i < count; i++) {
-        struct region *region =
-            descs[i].length ? find_exact(agent, type, descs[i], backends) : NULL;
+        struct kvf_desc desc = with_end(type, descs[i]);
+        struct region *region = desc.length ? find_exact(agent, type, desc, backends) : NULL;
         if (!region || --region->registrations)
             continue;
         remove_now(agent, region);
@@ -86,10 +97,10 @@ static void undo_registrations(kvf_agent *agent, kvf_mem_type type, const struct
 }
 
 static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *descs,
-                               size_t count, const char *backend_names)
+                               size_t count, const struct kvf_register_opts *opts)
 {
     struct backend_choice choice;
-    kvf_status status = agent_choose_backends(agent, backend_names, &choice);
+    kvf_status status = agent_choose_backends(agent, opts->backends, &choice);
     if (status)
         return status;
     uint32_t backends = 0;
@@ -102,7 +113,9 @@ static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct
                         agent->shared.name, mem_type_name(type));
 
     for (size_t i = 0; i < count; i++) {
-        status = descs[i].length ? register_one(agent, type, descs[i], backends) : KVF_OK;
+        struct kvf_desc desc = with_end(type, descs[i]);
+        const char *name = opts->names ? opts->names[i] : NULL;
+        status = desc.length ? register_one(agent, type, desc, name, backends) : KVF_OK;
         if (status) {
             kvf_set_error("cannot register region %zu " DESC_FORMAT ": %s", i,
                           DESC_FIELDS(descs[i]), kvf_last_error());
@@ -133,7 +146,7 @@ kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type, const struct
         status = agent_lock_setup(agent);
     if (status)
         return status;
-    status = register_all(agent, type, regions, count, opts.backends);
+    status = register_all(agent, type, regions, count, &opts);
     if (!status)
         count_bytes(agent, EVENT_MEMORY_REGISTERED, regions, count);
     pthread_mutex_unlock(&agent->setup_lock);
@@ -145,9 +158,15 @@ static kvf_status claim(kvf_agent *agent, kvf_mem_type type, const struct kvf_de
                         size_t count, struct region **found, size_t *found_count)
 {
     for (size_t i = 0; i < count; i++) {
-        if (!descs[i].length)
+        struct kvf_desc desc = with_end(type, descs[i]);
+        if (!desc.length)
             continue;
-        struct region *region = find_exact(agent, type, descs[i], 0);
+        /* Of a file's registrations the newest stays, since the others may be stale. */
+        struct region *region =
+            is_storage_type(type)
+                ? region_map_oldest(&agent->shared.regions, desc_start(type, desc),
+                                    desc.address + desc.length)
+                : find_exact(agent, type, desc, 0);
         if (!region)
             return KVF_FAIL(KVF_ERR_NOT_FOUND,
                             "cannot deregister %s region %zu " DESC_FORMAT

@@ -13,7 +13,8 @@ kvf_status peer_pick_backend(const kvf_agent *agent, const struct peer *peer,
         }
     }
     if (!choice->count)
-        return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend", agent->shared.name);
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend%s", agent->shared.name,
+                        agent->backend_count ? " for that, among those that it may use" : "");
     return KVF_FAIL(KVF_ERR_NOT_FOUND, "backend %s%s %s peer '%s'",
                     agent->backends[choice->order[0]]->type->ops.name,
                     choice->count > 1 ? ", like the others," : "",
@@ -31,7 +32,7 @@ kvf_status agent_hold_first_lane(kvf_agent *agent, const char *name, const char 
         return status;
     struct backend_choice choice;
     struct backend *backend;
-    status = agent_choose_backends(agent, backends, &choice);
+    status = agent_choose_network(agent, backends, &choice);
     if (!status)
         status = peer_pick_backend(agent, peer, &choice, choice.mask, &backend);
     if (status) {

@@ -62,6 +62,8 @@ kvf_status xfer_survey(kvf_xfer *xfer, const struct backend *backend)
         struct survey survey = {xfer, side, backend->index, side == LOCAL || xfer->peer->is_self,
                                 (side == LOCAL) == (xfer->job.op == KVF_READ)};
         const struct peer *owner = side == LOCAL ? xfer->agent->self : xfer->peer;
+        if (is_storage_type(xfer->job.plan.type[side]))
+            continue;
         if (!job_uses_gpu(&xfer->job) &&
             !(survey.is_destination && atomic_load(&owner->had_read_only_region)))
             continue;

@@ -17,7 +17,6 @@
 #define TIGHT_LOOP_NS (30 * MICROSECOND)
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
 #define LONGEST_STANDBY_NS (640 * MICROSECOND)
-#define SCARCE_CPUS 4
 
 static _Thread_local uint64_t last_poll_ns;
 

@@ -6,6 +6,9 @@
 #include "core/catalog.h"
 #include "relay/relay.h"
 
+/* With this many or fewer, a thread that spins takes its core from one that works. */
+#define SCARCE_CPUS 4
+
 enum {
     PORT_NETWORK,
     PORT_SAME_HOST,

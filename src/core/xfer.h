@@ -13,7 +13,11 @@ struct kvf_xfer {
     pthread_mutex_t lock; /* orders posting, cancelling, describing and changing */
     kvf_agent *agent;
     struct peer *peer;
-    struct lane *lane;
+    struct backend *backend;
+    struct lane *lane;        /* NULL for storage, */
+    struct errand *errand;    /* which has this instead */
+    size_t pairs;             /* as the caller gave them */
+    uint64_t descriptors;     /* after merging */
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t start_ns, post_ns, end_ns;
     atomic_uint milestones;
@@ -47,6 +51,10 @@ kvf_status xfer_survey(kvf_xfer *xfer, const struct backend *backend);
 
 /* Under the worker's lock, for a request that has succeeded. */
 void xfer_learn_pace(const kvf_xfer *xfer);
+
+/* xfer_storage.c */
+kvf_status check_storage_sides(const struct peer *peer, kvf_mem_type local, kvf_mem_type remote);
+kvf_status xfer_make_errand(kvf_xfer *xfer, bool merge);
 
 void xfer_free(kvf_xfer *xfer);
 

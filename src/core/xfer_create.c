@@ -6,26 +6,36 @@
 
 #include <stdlib.h>
 
+enum joining {
+    MERGE,
+    KEEP_APART,
+    KEEP_ALL /* empty ones too, so that storage can tell each pair's outcome */
+};
+
 struct draft {
     kvf_xfer *xfer;
     struct backend_choice choice;
     bool merge;
+    enum joining joining;
 };
 
 void xfer_free(kvf_xfer *xfer)
 {
     if (xfer->message != xfer->short_message)
         free(xfer->message);
+    errand_free(xfer->errand);
     pthread_mutex_destroy(&xfer->lock);
     peer_drop(xfer->peer);
     agent_drop(xfer->agent);
     free(xfer);
 }
 
-static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, size_t count,
+static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
+                              const kvf_mem_type types[SIDES], size_t count,
                               const struct kvf_xfer_opts *user_opts, struct draft *draft)
 {
     struct kvf_xfer_opts opts;
+    bool is_storage = is_storage_type(types[REMOTE]);
     kvf_status status = agent_check_ours(agent);
     if (!status)
         status = sized_read(&opts, sizeof opts, user_opts);
@@ -34,7 +44,10 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, si
     if (!status)
         status = peer_check_present(peer);
     if (!status)
-        status = agent_choose_backends(agent, opts.backends, &draft->choice);
+        status = check_storage_sides(peer, types[LOCAL], types[REMOTE]);
+    if (!status)
+        status = is_storage ? agent_choose_backends(agent, opts.backends, &draft->choice)
+                            : agent_choose_network(agent, opts.backends, &draft->choice);
     if (status)
         return status;
     if (op != KVF_READ && op != KVF_WRITE)
@@ -55,31 +68,56 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op, si
     relay_peer_hold(&peer->shared);
     xfer->agent = agent;
     xfer->peer = peer;
+    xfer->pairs = count;
     xfer->job.op = op;
-    xfer->job.plan = (struct plan){.segments = xfer->segments, .shortest = UINT64_MAX};
+    xfer->job.plan = (struct plan){
+        .type = {types[LOCAL], types[REMOTE]}, .segments = xfer->segments, .shortest = UINT64_MAX};
     draft->xfer = xfer;
     draft->merge = !(opts.flags & KVF_XFER_NO_MERGE);
+    draft->joining = is_storage ? KEEP_ALL : draft->merge ? MERGE : KEEP_APART;
     return KVF_OK;
+}
+
+static void pick_lane(kvf_xfer *xfer)
+{
+    struct backend *backend = xfer->backend;
+    unsigned first = xfer->job.traits & JOB_FOREIGN ? backend->worker_count : 0;
+    xfer->descriptors = xfer->job.plan.count;
+    xfer->lane =
+        &xfer->peer->lanes[backend->index][first + backend_pick_worker(backend, xfer->descriptors)];
+}
+
+/* The backends that take the request's remote memory, which empty descriptors leave open. */
+static uint32_t backends_for_type(const kvf_xfer *xfer)
+{
+    uint32_t backends = 0;
+    for (unsigned i = 0; i < xfer->agent->backend_count; i++)
+        backends |= (xfer->agent->backends[i]->type->mem_types >> xfer->job.plan.type[REMOTE] & 1)
+                    << i;
+    return backends;
 }
 
 static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t backends,
                             kvf_xfer **xfer_out)
 {
     kvf_xfer *xfer = draft->xfer;
-    struct backend *backend = NULL;
+    bool is_storage = draft->joining == KEEP_ALL;
+    if (is_storage)
+        backends &= backends_for_type(xfer);
     if (!status)
-        status = peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &backend);
+        status =
+            peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &xfer->backend);
     if (!status)
-        status = xfer_survey(xfer, backend);
+        status = xfer_survey(xfer, xfer->backend);
+    if (!status && is_storage)
+        status = xfer_make_errand(xfer, draft->merge);
     if (status) {
         agent_result(xfer->agent, status);
         xfer_free(xfer);
         return status;
     }
-    unsigned first = xfer->job.traits & JOB_FOREIGN ? backend->worker_count : 0;
-    xfer->lane =
-        &xfer->peer
-             ->lanes[backend->index][first + backend_pick_worker(backend, xfer->job.plan.count)];
+    if (!is_storage)
+        pick_lane(xfer);
     *xfer_out = xfer;
     return KVF_OK;
 }
@@ -89,7 +127,7 @@ static inline bool continues(const struct segment *last, enum side side, struct 
     return last->address[side] + last->length == desc.address && last->device[side] == desc.device;
 }
 
-static inline kvf_status add_pair(struct plan *plan, bool merge, size_t position,
+static inline kvf_status add_pair(struct plan *plan, enum joining joining, size_t position,
                                   struct kvf_desc local, struct kvf_desc remote)
 {
     if (local.length != remote.length)
@@ -97,13 +135,13 @@ static inline kvf_status add_pair(struct plan *plan, bool merge, size_t position
                         "pair %zu has %" PRIu64 " bytes on the local side and %" PRIu64
                         " on the remote side",
                         position, local.length, remote.length);
-    if (!local.length)
+    if (!local.length && joining != KEEP_ALL)
         return KVF_OK;
     if (__builtin_add_overflow(plan->bytes, local.length, &plan->bytes))
         return KVF_FAIL(KVF_ERR_INVALID, "the request's length overflows at pair %zu", position);
 
     struct segment *next = plan->segments + plan->count;
-    if (merge && plan->count && continues(next - 1, LOCAL, local) &&
+    if (joining == MERGE && plan->count && continues(next - 1, LOCAL, local) &&
         continues(next - 1, REMOTE, remote)) {
         (--next)->length += local.length;
     } else {
@@ -150,7 +188,14 @@ kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends)
         changed = true;
         status = check_side(xfer, side, NULL, xfer->job.plan.count, backends);
     }
-    return !status && changed && xfer->lane ? xfer_survey(xfer, xfer->lane->backend) : status;
+    if (status || !changed || !xfer->backend)
+        return status;
+    status = xfer_survey(xfer, xfer->backend);
+    if (!status && xfer->errand)
+        status = errand_survey(xfer->errand);
+    /* Or the next post would take the plan for checked. */
+    xfer->removals[LOCAL] -= status != KVF_OK;
+    return status;
 }
 
 static kvf_status bad_index(const char *side, size_t position, int64_t index, const kvf_list *list)
@@ -175,7 +220,7 @@ static kvf_status pick_pairs(struct draft *draft, const kvf_list *local,
         if ((uint64_t)there >= lists[REMOTE].length)
             return bad_index("remote", i, there, remote);
         kvf_status status =
-            add_pair(&plan, draft->merge, i, list_block(&lists[LOCAL], (uint64_t)here),
+            add_pair(&plan, draft->joining, i, list_block(&lists[LOCAL], (uint64_t)here),
                      list_block(&lists[REMOTE], (uint64_t)there));
         if (status)
             return status;
@@ -196,13 +241,12 @@ kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_
     if (local->agent != remote->agent)
         return KVF_FAIL(KVF_ERR_INVALID, "the two lists belong to different agents");
     struct draft draft;
-    kvf_status status = begin_draft(local->agent, remote->peer, op, count, opts, &draft);
+    const kvf_mem_type types[SIDES] = {local->type, remote->type};
+    kvf_status status = begin_draft(local->agent, remote->peer, op, types, count, opts, &draft);
     if (status)
         return agent_result(local->agent, status);
 
     kvf_xfer *xfer = draft.xfer;
-    xfer->job.plan.type[LOCAL] = local->type;
-    xfer->job.plan.type[REMOTE] = remote->type;
     xfer->removals[LOCAL] = local->removals;
     xfer->removals[REMOTE] = remote->removals;
     uint32_t backends = local->backends & remote->backends;
@@ -228,17 +272,16 @@ kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
     if (status)
         return agent_result(agent, status);
     struct draft draft;
-    status = begin_draft(agent, peer, op, count, opts, &draft);
+    const kvf_mem_type types[SIDES] = {local_type, remote_type};
+    status = begin_draft(agent, peer, op, types, count, opts, &draft);
     uint32_t backends = peer->backends;
     peer_drop(peer);
     if (status)
         return agent_result(agent, status);
 
     struct plan *plan = &draft.xfer->job.plan;
-    plan->type[LOCAL] = local_type;
-    plan->type[REMOTE] = remote_type;
     for (size_t i = 0; !status && i < count; i++)
-        status = add_pair(plan, draft.merge, i, local[i], remote[i]);
+        status = add_pair(plan, draft.joining, i, local[i], remote[i]);
     if (!status)
         status = check_side(draft.xfer, LOCAL, local, count, &backends);
     if (!status)

@@ -10,6 +10,9 @@
 #define INLINE_BYTES (32 * KIB)
 #define WAIT_SPIN_NS (100 * MICROSECOND)
 #define DRAIN_PATIENCE_MS 2000
+/* A caller that has polled a request to storage for this long naps for that long at each poll. */
+#define NAP_AFTER_NS (100 * MICROSECOND)
+#define NAP_NS (500 * MICROSECOND)
 
 static uint64_t transfer_ns(const kvf_xfer *xfer)
 {
@@ -121,6 +124,9 @@ static kvf_status lock_idle(kvf_xfer *xfer)
 kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length)
 {
     kvf_status status = check_notification(message, length);
+    if (!status && length && xfer && xfer->errand)
+        status = KVF_FAIL(KVF_ERR_BACKEND, "backend %s carries no notifications",
+                          xfer->backend->type->ops.name);
     if (!status)
         status = lock_idle(xfer);
     if (status)
@@ -147,13 +153,16 @@ static kvf_status post_locked(kvf_xfer *xfer)
         job->last_stamp[side] = atomic_load(&xfer_regions(xfer, side)->insertions);
     atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));
 
-    uint32_t backends = 1U << lane->backend->index;
+    uint32_t backends = 1U << xfer->backend->index;
     kvf_status status = peer_check_present(xfer->peer);
     if (!status)
         status = xfer_recheck(xfer, &backends);
     if (status) {
         gate_remove(&xfer->gate);
         job_refuse(job, status);
+    } else if (xfer->errand) {
+        xfer->errand->last_stamp = job->last_stamp[LOCAL];
+        errand_start(xfer->errand);
     } else {
         xfer->submission.take = start;
         worker_submit(lane->worker, &xfer->submission,
@@ -198,17 +207,9 @@ kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *event)
 
 static bool help(kvf_xfer *xfer)
 {
-    return xfer->agent->threaded ? worker_help(xfer->lane->worker) : agent_help(xfer->agent);
-}
-
-kvf_status kvf_xfer_test(kvf_xfer *xfer)
-{
-    kvf_status status = check_ours(xfer);
-    if (status)
-        return status;
-    if (xfer_status(xfer) == KVF_IN_PROGRESS && (!xfer->agent->threaded || caller_is_spinning()))
-        help(xfer);
-    return report(xfer);
+    if (!xfer->agent->threaded)
+        return agent_help(xfer->agent);
+    return xfer->lane && worker_help(xfer->lane->worker);
 }
 
 static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
@@ -217,11 +218,43 @@ static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
         agent_pause(xfer->agent, deadline_ns);
         return;
     }
-    worker_hand_back(xfer->lane->worker);
+    if (xfer->lane)
+        worker_hand_back(xfer->lane->worker);
     unsigned state = STATE_OF(KVF_IN_PROGRESS);
     unsigned awaited = state | STATE_WAITERS;
     if (atomic_compare_exchange_strong(&xfer->state, &state, awaited) || state == awaited)
         futex_wait(&xfer->state, awaited, deadline_ns);
+}
+
+/* A caller cannot help storage, whose calls may block. Where cores are scarce, one that does
+ * nothing but poll this request gives up its core instead, until the end or for a moment. */
+static void make_way(kvf_xfer *xfer)
+{
+    static _Thread_local const kvf_xfer *polled;
+    static _Thread_local uint64_t since_ns;
+    uint64_t now = clock_ns();
+    if (!caller_is_spinning() || polled != xfer) {
+        polled = xfer;
+        since_ns = now;
+    } else if (now - since_ns >= NAP_AFTER_NS && xfer->backend->lacks_cores) {
+        sleep_on(xfer, now + NAP_NS);
+        (void)caller_is_spinning(); /* the nap is no gap in its polling */
+    }
+    if (xfer_status(xfer) != KVF_IN_PROGRESS)
+        polled = NULL;
+}
+
+kvf_status kvf_xfer_test(kvf_xfer *xfer)
+{
+    kvf_status status = check_ours(xfer);
+    if (status)
+        return status;
+    bool threaded = xfer->agent->threaded;
+    if (xfer->errand && threaded)
+        make_way(xfer);
+    else if (xfer_status(xfer) == KVF_IN_PROGRESS && (!threaded || caller_is_spinning()))
+        help(xfer);
+    return report(xfer);
 }
 
 static void await_end(kvf_xfer *xfer, uint64_t deadline_ns)
@@ -250,14 +283,8 @@ kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms)
     return report(xfer);
 }
 
-kvf_status kvf_xfer_cancel(kvf_xfer *xfer)
+static void cancel_job(kvf_xfer *xfer)
 {
-    if (!xfer)
-        return FAIL_NULL(xfer);
-    if (xfer_status(xfer) != KVF_IN_PROGRESS || agent_is_inherited(xfer->agent))
-        return KVF_OK;
-
-    pthread_mutex_lock(&xfer->lock);
     worker_lock(xfer->lane->worker);
     if (list_is_linked(&xfer->submission.node)) {
         leave_gate(xfer);
@@ -267,6 +294,20 @@ kvf_status kvf_xfer_cancel(kvf_xfer *xfer)
         job_fail(&xfer->job, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
     }
     worker_unlock(xfer->lane->worker);
+}
+
+kvf_status kvf_xfer_cancel(kvf_xfer *xfer)
+{
+    if (!xfer)
+        return FAIL_NULL(xfer);
+    if (xfer_status(xfer) != KVF_IN_PROGRESS || agent_is_inherited(xfer->agent))
+        return KVF_OK;
+
+    pthread_mutex_lock(&xfer->lock);
+    if (xfer->errand)
+        errand_cancel(xfer->errand);
+    else
+        cancel_job(xfer);
     await_end(xfer, deadline_after_ms(DRAIN_PATIENCE_MS));
     bool draining = xfer_status(xfer) == KVF_IN_PROGRESS;
     pthread_mutex_unlock(&xfer->lock);
@@ -293,10 +334,10 @@ kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
         return status;
     const struct job *job = &xfer->job;
     struct kvf_xfer_info ours = {
-        .worker = (uint32_t)(xfer->lane->worker - xfer->lane->backend->workers),
-        .backend = xfer->lane->backend->type->ops.name,
+        .worker = xfer->lane ? (uint32_t)(xfer->lane->worker - xfer->backend->workers) : 0,
+        .backend = xfer->backend->type->ops.name,
         .bytes = job->plan.bytes,
-        .descriptors = job->plan.count,
+        .descriptors = xfer->descriptors,
     };
     pthread_mutex_lock(&xfer->lock);
     if (xfer->start_ns && xfer_status(xfer) != KVF_IN_PROGRESS) {
@@ -307,6 +348,9 @@ kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
         ours.direct_bytes = job->direct_bytes;
         ours.route = job->route;
         ours.fenced = atomic_load(&xfer->peer->shared.fenced_epoch) >= job->fence_epoch;
+        /* A store may yet act on an upload whose answer never came. */
+        if (job->status && job->op == KVF_WRITE && job->plan.type[REMOTE] == KVF_MEM_OBJECT)
+            ours.fenced = !job->operations;
         memcpy(ours.route_reason, job->reason, strlen(job->reason));
     }
     pthread_mutex_unlock(&xfer->lock);

@@ -14,7 +14,7 @@ enum side {
 };
 
 struct segment {
-    uint64_t length; /* never zero */
+    uint64_t length; /* zero only in a request to storage */
     uint64_t address[SIDES];
     uint64_t device[SIDES];
 };

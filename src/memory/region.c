@@ -232,6 +232,33 @@ struct region *region_map_exact(const struct region_map *map, struct place start
     return find_exact(map->root, start, end, backends);
 }
 
+static struct region *find_oldest(struct region *tree, struct place start, uint64_t end)
+{
+    while (tree) {
+        int order = compare_range(tree, start, end);
+        struct region *older = order == 0 ? find_oldest(tree->left, start, end) : NULL;
+        if (older || (order == 0 && tree->registrations))
+            return older ? older : tree;
+        tree = order <= 0 ? tree->right : tree->left;
+    }
+    return NULL;
+}
+
+struct region *region_map_oldest(const struct region_map *map, struct place start, uint64_t end)
+{
+    return find_oldest(map->root, start, end);
+}
+
+struct region *region_map_on_device(const struct region_map *map, kvf_mem_type type,
+                                    uint64_t device)
+{
+    struct region *tree = map->root;
+    while (tree && (tree->start.type != type || tree->start.device != device))
+        tree = compare_places(tree->start, (struct place){type, device, 0}) < 0 ? tree->right
+                                                                                : tree->left;
+    return tree;
+}
+
 struct region *region_map_by_key(const struct region_map *map, uint64_t key)
 {
     struct region *region = map->count ? *bucket_of(map, key) : NULL;

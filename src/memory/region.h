@@ -90,6 +90,11 @@ struct region *region_map_by_key(const struct region_map *map, uint64_t key);
 /* Still registered, with exactly this range, and exactly these backends unless they are zero. */
 struct region *region_map_exact(const struct region_map *map, struct place start, uint64_t end,
                                 uint32_t backends);
+/* The oldest such, with any backends. */
+struct region *region_map_oldest(const struct region_map *map, struct place start, uint64_t end);
+/* Any one on that device. */
+struct region *region_map_on_device(const struct region_map *map, kvf_mem_type type,
+                                    uint64_t device);
 
 /* Visits all regions in no order, starting from NULL. Fetch the next before removing one. */
 struct region *region_map_next(const struct region_map *map, const struct region *region);

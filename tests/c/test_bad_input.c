@@ -209,7 +209,10 @@ static void every_listed_option_takes_its_default(void **state)
     for (; kvf_backend_describe(count, &backend) == KVF_OK; count++) {
         assert_null(backend.unavailable);
         assert_true(*backend.summary && *backend.version);
-        assert_int_equal(backend.mem_types, 1U << KVF_MEM_DRAM | 1U << KVF_MEM_VRAM);
+        const uint32_t memory = 1U << KVF_MEM_DRAM | 1U << KVF_MEM_VRAM;
+        assert_int_equal(backend.mem_types & memory, memory);
+        if (backend.mem_types != memory)
+            continue; /* storage, which tests/storage starts with its defaults */
         struct kvf_param params[16] = {{NULL, NULL}};
         struct kvf_option_info option = {.size = sizeof option};
         size_t options = 0;

@@ -16,7 +16,7 @@ from kvferry.nixl import _bindings
 from kvferry.nixl._config import DEFAULT_BACKENDS, low_level_config, nixl_agent_config
 from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import DEFAULT_COMM_PORT, MEM_TYPES, OPERATIONS, nixl_mem_t, nixl_status_t
-from kvferry.nixl._errors import require
+from kvferry.nixl._errors import nixlBackendError, require
 from kvferry.nixl._inputs import list_or_none, mem_type_named, tensors_in, to_list
 from kvferry.nixl._lowlevel import Notifications, Text, as_bytes, why_unavailable
 from kvferry.nixl._serialization import deserialize, serialize
@@ -55,8 +55,10 @@ class nixl_agent:
         self.plugin_list = self.agent.getAvailPlugins()
         for name in self.plugin_list:
             self._describe_plugin(name)
-        wanted = self.plugin_list if instantiate_all and nixl_conf is None else config.backends
-        self._create_configured_backends(list(wanted), config.num_threads)
+        if instantiate_all and nixl_conf is None:
+            self._create_all_backends()
+        else:
+            self._create_configured_backends(list(config.backends), config.num_threads)
 
     @property
     def listen_port(self) -> int:
@@ -70,6 +72,15 @@ class nixl_agent:
             options, mem_types = self.agent.getPluginParams(name)
             self.plugin_b_options[name], self.plugin_mem_types[name] = options, mem_types
 
+    def _create_all_backends(self) -> None:
+        for name in self.plugin_list:
+            try:
+                self.create_backend(name)
+            except nixlBackendError as refusal:
+                if name != "OBJ":  # It alone cannot start without settings.
+                    raise
+                logger.warning("skipping the backend OBJ: %s", refusal)
+
     def _create_configured_backends(self, wanted: list[str], num_threads: int) -> None:
         if wanted == list(DEFAULT_BACKENDS) and "UCX" not in self.plugin_list:
             logger.warning("using the TCP backend, because UCX %s", why_unavailable("UCX"))
@@ -77,10 +88,10 @@ class nixl_agent:
         for name in wanted:
             if name not in self.plugin_list:
                 logger.warning("skipping the backend %s, which %s", name, why_unavailable(name))
-            elif num_threads > 0 and "num_threads" in self.plugin_b_options[name]:
-                self.create_backend(name, {"num_threads": str(num_threads)})
-            else:
-                self.create_backend(name)
+                continue
+            option = "thread_count" if name == "GDS_MT" else "num_threads"
+            has_threads = num_threads > 0 and option in self.plugin_b_options[name]
+            self.create_backend(name, {option: str(num_threads)} if has_threads else {})
 
     def get_plugin_list(self) -> list[str]:
         return self.plugin_list
@@ -324,6 +335,14 @@ class nixl_agent:
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         require("handle", handle, nixl_xfer_handle)
         return self.agent.getXferTelemetry(handle._handle)
+
+    def get_xfer_failures(self, handle: nixl_xfer_handle) -> dict[int, type[Exception]]:
+        """kvferry's addition: by position, the kind of error of each descriptor that failed.
+
+        With storage the others have arrived, and nixlNotFoundError marks a miss.
+        """
+        require("handle", handle, nixl_xfer_handle)
+        return self.agent._failures(handle._handle)
 
     def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
         """The expected duration and its margin, in microseconds, and how they were found."""

@@ -41,6 +41,7 @@ Params: TypeAlias = tuple[dict[str, str], list[str]]
 Notifications: TypeAlias = dict[str, list[bytes]]
 
 _SUCCESS = nixl_status_t.NIXL_SUCCESS
+_STORAGE = (nixl_mem_t.BLK_SEG, nixl_mem_t.OBJ_SEG, nixl_mem_t.FILE_SEG)
 _ALL_MEMORY = (_core.DRAM, None, True, None)
 
 # Shared by all agents, so that one agent's handle is never mistaken for another's.
@@ -73,6 +74,7 @@ class nixlAgent(_core.HandleTable):
         self._name = as_bytes(name)
         self._inbox = Inbox(self._core)
         self._backends: dict[int, tuple[str, dict[str, str]]] = {}
+        self._reaches_peers = False
 
     # Backends
 
@@ -101,6 +103,7 @@ class nixlAgent(_core.HandleTable):
             logger.warning("the backend %s has no parameter %s", name, ", ".join(ignored))
         handle = next(_backend_handles)
         self._backends = {**self._backends, handle: (name, params)}
+        self._reaches_peers |= not any(kind.name in _mem_types_of(name) for kind in _STORAGE)
         return handle
 
     def _backend(self, handle: int) -> tuple[str, dict[str, str]]:
@@ -119,7 +122,8 @@ class nixlAgent(_core.HandleTable):
 
     def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
         require("descs", descs, nixlRegDList)
-        self._core.register(descs._type, descs._rows, self._joined(backends))
+        names = (tuple(descs._metas),) if descs._type in _STORAGE else ()
+        self._core.register(descs._type, descs._rows, self._joined(backends), *names)
         return _SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
@@ -138,7 +142,13 @@ class nixlAgent(_core.HandleTable):
         pin(self._core, memories)
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
-        raise not_supported(f"memory queries on the backend {self._backend(backend)[0]}")
+        require("descs", descs, nixlRegDList)
+        names, fields = descs._metas, ["size", "mtime", "mode"]
+        if descs._type == nixl_mem_t.OBJ_SEG:
+            names = [name or b"%d" % desc[2] for name, desc in zip(names, descs, strict=True)]
+            fields.remove("mode")
+        answers = self._core.query(descs._type, tuple(names), self._backend(backend)[0])
+        return [answer and dict(zip(fields, map(str, answer), strict=False)) for answer in answers]
 
     # Metadata
 
@@ -159,7 +169,7 @@ class nixlAgent(_core.HandleTable):
         return descs._type, descs._rows, with_addresses or descs.isEmpty(), self._joined(backends)
 
     def _require_a_backend(self) -> None:
-        if not self._backends:
+        if not self._reaches_peers:
             raise error(nixlInvalidParamError, "the agent has no backend for peers to reach")
 
     def loadRemoteMD(self, metadata: Text, /) -> bytes:
@@ -298,6 +308,10 @@ class nixlAgent(_core.HandleTable):
             raise error(nixlNoTelemetryError, "set capture_telemetry or NIXL_TELEMETRY_ENABLE")
         return telemetry_of(xfer)
 
+    def _failures(self, reqh: int) -> dict[int, type[Exception]]:
+        failures = self._request(reqh).failures()
+        return {at: type(make_error(status, "")) for at, status in failures.items()}
+
     def estimateXferCost(self, req_handle: int) -> tuple[int, int, nixl_cost_t]:
         duration_ns, margin_ns = self._request(req_handle).estimate()
         method = nixl_cost_t.NIXL_COST_ANALYTICAL_BACKEND
@@ -327,7 +341,7 @@ class nixlAgent(_core.HandleTable):
         self, notif_map: Mapping[str, Sequence[bytes]], backends: Sequence[int] = ()
     ) -> Notifications:
         """A copy of `notif_map`, with what has arrived added to it."""
-        if not self._backends:
+        if not self._reaches_peers:
             raise error(nixlBackendError, "the agent has no backend to carry notifications")
         merged = {sender: list(old) for sender, old in notif_map.items()} if notif_map else {}
         self._inbox.take(self._names(backends) if backends else (), merged)
@@ -348,7 +362,7 @@ def _start(name: Text, config: nixlAgentConfig) -> tuple[_core.Agent, int]:
 
 def _mem_types_of(backend: str) -> list[str]:
     masks = {name: mask for name, _, _, _, mask in until_none(_core.backend_describe)}
-    return [mem_type.name for mem_type in nixl_mem_t if masks[backend] >> mem_type & 1]
+    return [mem_type.name for mem_type in nixl_mem_t if masks[backend.upper()] >> mem_type & 1]
 
 
 def why_unavailable(backend: str) -> str:

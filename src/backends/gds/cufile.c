@@ -1,0 +1,73 @@
+#include "backends/gds/cufile.h"
+
+#include "base/error.h"
+#include "base/util.h"
+
+#include <dlfcn.h>
+
+/* NVIDIA's texts are in its header alone. */
+static const char *text_of(unsigned code)
+{
+    static const struct {
+        unsigned code;
+        const char *text;
+    } texts[] = {
+        {GDS_NO_DRIVER, "nvidia-fs is not loaded"},
+        {GDS_BAD_PLATFORM, "this machine is not supported"},
+        {GDS_BAD_FILE, "the file system is not supported"},
+        {GDS_BAD_GPU, "the GPU is not supported"},
+        {GDS_CUDA_FAILED, "CUDA failed"},
+        {GDS_BAD_POINTER, "it is no GPU's memory"},
+        {GDS_TOO_MUCH_PINNED, "that is more than it may pin"},
+        {GDS_BAD_FILE_TYPE, "the kind of file is not supported"},
+        {GDS_BAD_OPEN_FLAG, "a flag of the file is not supported"},
+        {GDS_NEEDS_DIRECT, "the file lacks O_DIRECT"},
+        {GDS_MEMORY_KNOWN, "it already has memory at that address"},
+    };
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
+        if (texts[i].code == code)
+            return texts[i].text;
+    }
+    return "see cufile.log";
+}
+
+kvf_status cufile_check(struct gds_result result, const char *what)
+{
+    if (result.code == GDS_OK)
+        return KVF_OK;
+    return KVF_FAIL(KVF_ERR_BACKEND, "cuFile cannot %s: %s (error %u)", what, text_of(result.code),
+                    result.code);
+}
+
+kvf_status cufile_load(struct cufile *cufile)
+{
+    static const struct {
+        const char *name;
+        size_t offset;
+    } symbols[] = {
+#define GDS_SYMBOL(result, ours, symbol, parameters) {#symbol, offsetof(struct cufile, ours)},
+        GDS_CALLS(GDS_SYMBOL)
+#undef GDS_SYMBOL
+    };
+    void *library = dlopen("libcufile.so.0", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (!library)
+        return KVF_FAIL(KVF_ERR_BACKEND, "libcufile.so.0 cannot be loaded");
+    for (size_t i = 0; i < COUNT_OF(symbols); i++) {
+        void *address = dlsym(library, symbols[i].name);
+        if (!address)
+            return KVF_FAIL(KVF_ERR_BACKEND, "this cuFile is too old to have %s", symbols[i].name);
+        memcpy((char *)cufile + symbols[i].offset, (void *)&address, sizeof address);
+    }
+    struct gds_result opened = cufile->open();
+    return opened.code == GDS_ALREADY_OPEN ? KVF_OK : cufile_check(opened, "start");
+}
+
+kvf_status cufile_check_direct(const struct cufile *cufile)
+{
+    /* With room for what a later version may add. */
+    struct gds_properties properties[4] = {{0}};
+    kvf_status status = cufile_check(cufile->properties(properties), "describe itself");
+    if (!status && !properties->driver_major && !(properties->storage_bits >> GDS_NVME_P2P_BIT & 1))
+        return KVF_FAIL(KVF_ERR_BACKEND, "cuFile has neither nvidia-fs nor NVMe peer-to-peer");
+    return status;
+}

@@ -1,0 +1,1 @@
+gds_sources = files('backend.c', 'cufile.c', 'transfer.c')

@@ -1,0 +1,186 @@
+/* Moving GPU memory with cuFile. Whatever one of its batches leaves undone gets a blocking call,
+ * which finishes it or finds the cause. */
+#include "backends/gds/gds.h"
+
+#include <stdlib.h>
+
+struct submitted {
+    struct extent *extent;
+    uint64_t start; /* within it */
+    ssize_t result;
+};
+
+kvf_status gds_channel_open(void *backend, void **channel_out)
+{
+    const struct gds *gds = backend;
+    struct gds_channel *channel = calloc(1, sizeof *channel);
+    if (!channel)
+        return FAIL_NO_MEMORY("a channel");
+    channel->gds = gds;
+    channel->files.files = &gds->files;
+    channel->operations = calloc(gds->batch_limit + 1, sizeof *channel->operations);
+    channel->events = calloc(gds->batch_limit + 1, sizeof *channel->events);
+    channel->submitted = calloc(gds->batch_limit + 1, sizeof *channel->submitted);
+    if (!channel->operations || !channel->events || !channel->submitted) {
+        gds_channel_close(channel);
+        return FAIL_NO_MEMORY("a channel");
+    }
+    *channel_out = channel;
+    return KVF_OK;
+}
+
+void gds_channel_close(void *argument)
+{
+    struct gds_channel *channel = argument;
+    if (channel->batch)
+        channel->gds->cufile.batch_destroy(channel->batch);
+    file_channel_close(&channel->files);
+    free(channel->operations);
+    free(channel->events);
+    free(channel->submitted);
+    free(channel);
+}
+
+/* The operation for the bytes from `start` within the extent. */
+static struct gds_operation operation_at(const struct gds *gds, kvf_op op,
+                                         const struct extent *extent, uint64_t start)
+{
+    size_t index = 0;
+    uint64_t skipped = start;
+    while (skipped >= extent->vectors[index].iov_len)
+        skipped -= extent->vectors[index++].iov_len;
+    const struct iovec *vector = &extent->vectors[index];
+    void *base = extent->memories[index];
+    return (struct gds_operation){
+        .mode = GDS_BATCH_MODE,
+        .base = base,
+        .file_offset = (off_t)(extent->offset + start),
+        .memory_offset = (off_t)((uintptr_t)vector->iov_base - (uintptr_t)base + skipped),
+        .length = min_u64(vector->iov_len - skipped, gds->longest_operation),
+        .file = gds_file_from(extent->file)->handle,
+        .opcode = op == KVF_READ ? GDS_READ : GDS_WRITE};
+}
+
+static void finish(const struct gds *gds, struct batch *batch, struct extent *extent)
+{
+    while (!extent->status && extent->done < extent->length && !batch_is_stopped(batch)) {
+        struct gds_operation next = operation_at(gds, batch->op, extent, extent->done);
+        ssize_t result = batch->op == KVF_READ
+                             ? gds->cufile.read(next.file, next.base, next.length, next.file_offset,
+                                                next.memory_offset)
+                             : gds->cufile.write(next.file, next.base, next.length,
+                                                 next.file_offset, next.memory_offset);
+        batch->operations++;
+        if (result > 0)
+            extent->done += (uint64_t)result;
+        else if (result >= -1)
+            extent_fail_with(batch, extent, result ? -errno : 0);
+        else
+            extent_fail(batch, extent,
+                        cufile_check((struct gds_result){(unsigned)-result, 0}, "move it"));
+    }
+}
+
+static void give_up_batches(struct gds_channel *channel)
+{
+    const struct gds *gds = channel->gds;
+    kvf_log(KVF_LOG_WARN, "a thread of backend %s goes on without batches: %s", gds->name,
+            kvf_last_error());
+    if (channel->batch) {
+        gds->cufile.batch_cancel(channel->batch);
+        gds->cufile.batch_destroy(channel->batch);
+    }
+    channel->batch = NULL;
+    channel->lacks_batch = true;
+}
+
+static kvf_status await_operations(struct gds_channel *channel, unsigned count)
+{
+    for (unsigned left = count; left;) {
+        unsigned got = left;
+        kvf_status status = cufile_check(
+            channel->gds->cufile.batch_wait(channel->batch, left, &got, channel->events,
+                                            &(struct timespec){.tv_sec = 1}),
+            "tell how a batch went");
+        if (status)
+            return status;
+        for (const struct gds_event *event = channel->events; event < channel->events + got;
+             event++) {
+            if (event->status == GDS_WAITING || event->status == GDS_PENDING)
+                continue;
+            struct submitted *submitted = event->cookie;
+            submitted->result = event->status == GDS_COMPLETE ? (ssize_t)event->result : 0;
+            left--;
+        }
+    }
+    return KVF_OK;
+}
+
+static void submit(struct gds_channel *channel, struct batch *batch, unsigned count)
+{
+    const struct cufile *cufile = &channel->gds->cufile;
+    if (cufile_check(cufile->batch_submit(channel->batch, count, channel->operations, 0),
+                     "start a batch") ||
+        await_operations(channel, count)) {
+        give_up_batches(channel);
+        return;
+    }
+    batch->operations += count;
+    for (const struct submitted *each = channel->submitted; each < channel->submitted + count;
+         each++) {
+        if (each->result > 0 && each->extent->done == each->start)
+            each->extent->done += (uint64_t)each->result;
+    }
+}
+
+static void run_in_batches(struct gds_channel *channel, struct batch *batch)
+{
+    const struct gds *gds = channel->gds;
+    unsigned count = 0;
+    for (struct extent *extent = batch->extents; extent < batch->extents + batch->count; extent++) {
+        for (uint64_t start = 0; !extent->status && start < extent->length;) {
+            if (!channel->batch || batch_is_stopped(batch))
+                return;
+            channel->submitted[count] = (struct submitted){extent, start, 0};
+            channel->operations[count] = operation_at(gds, batch->op, extent, start);
+            channel->operations[count].cookie = &channel->submitted[count];
+            start += channel->operations[count].length;
+            if (++count == gds->batch_limit) {
+                submit(channel, batch, count);
+                count = 0;
+            }
+        }
+    }
+    if (count)
+        submit(channel, batch, count);
+}
+
+static bool has_batch(struct gds_channel *channel)
+{
+    const struct gds *gds = channel->gds;
+    if (!gds->batch_limit || channel->batch || channel->lacks_batch)
+        return channel->batch;
+    void *created = NULL;
+    if (cufile_check(gds->cufile.batch_create(&created, gds->batch_limit), "make a batch"))
+        give_up_batches(channel);
+    else
+        channel->batch = created;
+    return channel->batch;
+}
+
+void gds_run(void *argument, struct batch *batch)
+{
+    struct gds_channel *channel = argument;
+    const struct gds *gds = channel->gds;
+    if (!batch->in_vram) {
+        files_run(&channel->files, batch);
+        return;
+    }
+    files_check_batch(batch);
+    if (has_batch(channel))
+        run_in_batches(channel, batch);
+    batch->how = channel->lacks_batch ? "cuFile, without its batches" : gds->how;
+    for (size_t i = 0; i < batch->count; i++)
+        finish(gds, batch, &batch->extents[i]);
+    files_sync_batch(&gds->files, batch);
+}

@@ -1,0 +1,160 @@
+/* The OBJ backend: S3 through libcurl. */
+#ifndef KVF_BACKENDS_OBJ_OBJ_H
+#define KVF_BACKENDS_OBJ_OBJ_H
+
+#include "base/list.h"
+#include "storage/driver.h"
+
+#include <curl/curl.h>
+
+#define MOST_KEY_BYTES 1024
+#define MOST_PARTS 10000
+#define MOST_UPLOAD_ID_BYTES 1024
+#define MOST_CALLS_AT_ONCE 16
+#define ETAG_BYTES 128
+#define SHA256_HEX_BYTES 65
+
+/* Where the store is, and who we are to it. All strings are its own; absent ones are NULL. */
+struct account {
+    char *origin;     /* scheme://host[:port], with the bucket where addressing is virtual */
+    const char *host; /* within origin */
+    char *bucket, *region, *ca_bundle;
+    char *access_key, *secret_key, *session_token;
+    bool bucket_in_host;
+    unsigned attempts;
+};
+
+struct store {
+    struct account account;
+    bool signs_bodies;
+    unsigned threads;
+    uint64_t part_bytes;
+    char how[120];
+    atomic_bool bucket_exists;
+
+    pthread_mutex_t lock;       /* of the rest */
+    struct list spare_channels; /* for queries */
+    struct list abandoned;      /* uploads that could not be aborted yet */
+};
+
+struct stored_object {
+    struct stored_file stored;
+    char key[];
+};
+
+/* Its connections stay open from call to call. */
+struct channel {
+    struct store *store;
+    struct list node;
+    CURLM *multi;
+    CURL *handles[MOST_CALLS_AT_ONCE];
+};
+
+/* A place in a list of vectors. */
+struct tape {
+    const struct iovec *vector;
+    size_t offset;
+    uint64_t position;
+};
+
+/* What one try has brought. */
+struct answer {
+    long http_status;
+    char etag[ETAG_BYTES];
+    bool has_range;
+    uint64_t range_first, range_last, object_length;
+    int64_t modified_s;
+    uint64_t retry_after_s;
+    uint64_t text_bytes; /* including those that did not fit */
+    char text[4096];
+};
+
+/* One S3 operation, with its retries. */
+struct call {
+    const char *method;
+    const char *key;             /* NULL for the bucket */
+    const char *query;           /* NULL, or in canonical form */
+    const struct iovec *vectors; /* a GET's destination, or else the body */
+    uint64_t offset, length;
+    bool is_worth_awaiting; /* for a moment after a stop: only its answer lets us clean up */
+
+    kvf_status status;
+    char code[64]; /* S3's name for the error */
+    char error[400];
+    struct answer answer;
+    unsigned attempts;
+    struct tape tape;
+
+    /* http.c's. */
+    CURL *handle; /* while a try runs */
+    struct curl_slist *headers;
+    uint64_t not_before_ns, progress_ns;
+    char curl_error[CURL_ERROR_SIZE];
+};
+
+struct patience {
+    uint64_t stall_ns;       /* 0: never */
+    const atomic_bool *stop; /* NULL: it ends at the deadline instead */
+    uint64_t deadline_ns;
+};
+
+static inline struct patience patience_of(const struct batch *batch)
+{
+    return (struct patience){batch->stall_ns, batch->stop, UINT64_MAX};
+}
+
+static inline const char *key_of(const struct extent *extent)
+{
+    return CONTAINER_OF(extent->file, struct stored_object, stored)->key;
+}
+
+static inline bool call_is(const struct call *call, const char *method)
+{
+    return strcmp(call->method, method) == 0;
+}
+
+/* account.c. Free it whatever the result. No error quotes a secret. */
+kvf_status account_read(const kvf_options *options, struct account *account);
+void account_free(struct account *account);
+
+/* profile.c: a value from AWS's credentials file, or else its config file. The caller frees it;
+ * it is NULL where there is none. */
+kvf_status profile_read(const char *name, char **value_out);
+
+/* sign.c */
+/* Percent-encodes. `to` needs three times the text's length, and one. Returns its end. */
+char *uri_encode(char *to, const char *text, bool keep_slashes);
+/* Gives the call's URL, which the caller frees, and sets its headers. NULL when out of memory. */
+char *call_sign(const struct store *store, struct call *call);
+
+/* answer.c */
+size_t call_take_header(char *line, size_t size, size_t count, void *call);
+size_t call_take_body(char *data, size_t size, size_t count, void *call);
+size_t call_give_body(char *data, size_t size, size_t count, void *call);
+int call_rewind(void *call, curl_off_t offset, int origin);
+/* Sets the status and the error of a try that has ended. Returns whether another might succeed. */
+bool call_judge(const struct account *account, struct call *call, CURLcode result);
+/* The text of an element of the answer. False where there is none, or it does not fit. */
+bool answer_find(const struct answer *answer, const char *element, char *text, size_t capacity);
+
+/* http.c */
+kvf_status channel_new(struct store *store, struct channel **channel_out);
+void channel_free(struct channel *channel);
+/* Runs up to MOST_CALLS_AT_ONCE to their ends. */
+void calls_run(struct channel *channel, struct patience patience, struct call *calls, size_t count);
+/* Runs one, and leaves its error as the thread's. */
+kvf_status call_run(struct channel *channel, struct patience patience, struct call *call);
+
+/* objects.c */
+kvf_status check_key(const char *key);
+void objects_run(void *channel, struct batch *batch);
+kvf_status objects_query(void *backend, const struct batch *batch, const char *const *keys,
+                         size_t count, struct kvf_stored *answers);
+
+/* upload.c */
+kvf_status upload_part(struct channel *channel, struct batch *batch, const struct extent *extent);
+kvf_status upload_seal(void *channel, const struct batch *batch, bool keep);
+/* Tries again to abort the uploads that were abandoned. The last time, it logs those that stay. */
+void uploads_sweep(struct store *store, struct channel *channel, bool is_last_time);
+
+#endif

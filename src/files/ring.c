@@ -1,0 +1,77 @@
+#include "files/files.h"
+
+#include <liburing.h>
+#include <stdlib.h>
+
+struct ring {
+    struct io_uring uring;
+    unsigned depth;
+};
+
+kvf_status ring_open(unsigned depth, struct ring **ring_out)
+{
+    struct ring *ring = calloc(1, sizeof *ring);
+    if (!ring)
+        return FAIL_NO_MEMORY("io_uring");
+    int result = io_uring_queue_init(depth, &ring->uring, 0);
+    if (result < 0) {
+        free(ring);
+        return KVF_FAIL(KVF_ERR_BACKEND, "io_uring is denied: %s", errno_text(-result));
+    }
+    ring->depth = depth;
+    *ring_out = ring;
+    return KVF_OK;
+}
+
+void ring_close(struct ring *ring)
+{
+    io_uring_queue_exit(&ring->uring);
+    free(ring);
+}
+
+static void prepare(struct ring *ring, kvf_op op, struct extent *extent)
+{
+    struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
+    int fd = file_from(extent->file)->fd;
+    unsigned count = (unsigned)extent->vector_count;
+    if (op == KVF_READ)
+        io_uring_prep_readv(entry, fd, extent->vectors, count, extent->offset);
+    else
+        io_uring_prep_writev(entry, fd, extent->vectors, count, extent->offset);
+    io_uring_sqe_set_data(entry, extent);
+}
+
+static unsigned reap(struct ring *ring, struct batch *batch)
+{
+    unsigned count = 0;
+    for (struct io_uring_cqe *event; io_uring_peek_cqe(&ring->uring, &event) == 0; count++) {
+        struct extent *extent = io_uring_cqe_get_data(event);
+        extent->done = event->res > 0 ? (uint64_t)event->res : 0;
+        io_uring_cqe_seen(&ring->uring, event);
+    }
+    batch->operations += count;
+    return count;
+}
+
+/* The kernel uses the memory until each operation that it has taken is complete. */
+static void drain(struct ring *ring, struct batch *batch, unsigned in_kernel)
+{
+    for (in_kernel -= reap(ring, batch); in_kernel; in_kernel -= reap(ring, batch))
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+}
+
+bool ring_run(struct ring *ring, struct batch *batch, const size_t *extents, size_t count)
+{
+    unsigned out = 0;
+    for (size_t next = 0;; out -= reap(ring, batch)) {
+        for (; next < count && out < ring->depth && !batch_is_stopped(batch); next++, out++)
+            prepare(ring, batch->op, &batch->extents[extents[next]]);
+        if (!out)
+            return true;
+        int result = io_uring_submit_and_wait(&ring->uring, next < count ? (out + 3) / 4 : out);
+        if (result < 0 && result != -EINTR) {
+            drain(ring, batch, out - io_uring_sq_ready(&ring->uring));
+            return false;
+        }
+    }
+}
