@@ -1,0 +1,16 @@
+spray_engine_sources = files(
+  'assembly.c',
+  'connection.c',
+  'controllers.c',
+  'delay.c',
+  'eqds.c',
+  'host.c',
+  'parcels.c',
+  'paths.c',
+  'receiver.c',
+  'recovery.c',
+  'sender.c',
+  'sizing.c',
+  'swift.c',
+  'timely.c',
+)

@@ -1,0 +1,77 @@
+/* Real engines on the simulated network, with flows whose every byte is checked. */
+#ifndef KVF_TESTS_SIMULATION_H
+#define KVF_TESTS_SIMULATION_H
+
+#include "network.h"
+#include "spray/spray.h"
+
+#define MOST_FLOWS 64
+#define SIMULATED_PATHS 64
+
+struct end {
+    struct flow *flow;
+    unsigned host;
+    struct spray_connection *connection;
+    uint64_t due_ns;
+};
+
+struct placement {
+    struct spray_parcel parcel;
+    size_t lengths[4];
+    uint64_t address;
+    bool is_out;
+};
+
+/* One direction of data between two hosts. */
+struct flow {
+    struct simulation *simulation;
+    struct end sender, receiver;
+    uint64_t bytes, queued, arrived;
+    uint64_t started_ns, finished_ns;
+
+    uint64_t messages_sent, ordered_sent, ordered_arrived;
+    uint8_t *times_arrived; /* of each message */
+    size_t most_messages;
+
+    /* The receiver's memory, by cell. A cell is handed back once its placement is done. */
+    uint8_t *cell_states;
+    struct placement placements[16];
+    uint32_t generations[SIMULATED_PATHS]; /* a fence shuts a path's old one */
+    uint64_t fences, fences_due[SIMULATED_PATHS / 64];
+};
+
+struct workload {
+    const char *controller;
+    uint32_t message_bytes; /* 0: random lengths, half of them ordered */
+    bool placed;            /* by the wire, as verbs does, in place of messages */
+};
+
+struct simulation {
+    struct network network;
+    struct workload workload;
+    struct spray_host *hosts[MOST_HOSTS];
+    struct flow flows[MOST_FLOWS];
+    size_t flow_count;
+    uint64_t duplicates_dropped;
+};
+
+struct simulation *simulation_open(struct topology topology, struct workload workload,
+                                   uint64_t seed);
+void simulation_close(struct simulation *simulation);
+/* Between those hosts of the first and second leaf. */
+struct flow *simulation_connect(struct simulation *simulation, unsigned from, unsigned to);
+void flow_start(struct flow *flow, uint64_t bytes);
+
+/* Returns whether every flow is done and confirmed. It stops there, or after that long. */
+bool simulation_run(struct simulation *simulation, uint64_t longest_ns);
+void simulation_pause(struct simulation *simulation, uint64_t ns);
+
+/* Sums over all senders and paths since the last call. */
+struct path_traffic simulation_take_traffic(struct simulation *simulation);
+
+/* flow.c: the application at each end. */
+extern const struct spray_events flow_events;
+void flow_feed(struct flow *flow);
+void flow_take_placed(struct flow *flow, const struct datagram *datagram);
+
+#endif
