@@ -8,7 +8,8 @@ VERBS_UCX := build/ucx
 BIN := $(VENV)/bin
 MESON := PATH="$(CURDIR)/$(BIN):$$PATH" meson
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
-LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
+LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_SPRAY_INTERFACES=lo \
+	KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
 WHEEL_UCX = $$($(BIN)/python -c 'import libucx; print(libucx.__path__[0])')
 
 C_FILES := $(shell find $(wildcard benchmarks cli compat examples include python src tests) -name '*.[ch]')

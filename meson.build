@@ -44,6 +44,7 @@ if get_option('tests')
   subdir('tests/exchange')
   subdir('tests/capi')
   subdir('tests/settings')
+  subdir('tests/spray')
   subdir('tests/telemetry')
 endif
 if get_option('python')

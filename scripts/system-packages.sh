@@ -29,6 +29,8 @@ for job in "$@"; do
         need libcurl4-openssl-dev pkg-config --exists libcurl
         need libjansson-dev pkg-config --exists jansson
         need libsodium-dev pkg-config --exists libsodium
+        need libibverbs-dev pkg-config --exists libibverbs
+        need libxxhash-dev pkg-config --exists libxxhash
         need liburing-dev pkg-config --exists liburing
         ;;
     test)
@@ -50,6 +52,7 @@ for job in "$@"; do
         need busybox-static has_static_busybox
         need kmod have depmod
         need cpio have cpio
+        need ibverbs-providers test -f /etc/libibverbs.d/rxe.driver
         need iproute2 have rdma
         ;;
     *) die "unknown job '$job'; the jobs are build, test, namespaces, fabric and guest" ;;

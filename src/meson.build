@@ -10,6 +10,7 @@ library_sources = files(
   'base/sized.c',
   'base/text.c',
   'base/toml.c',
+  'sys/address.c',
   'sys/identity.c',
   'sys/listener.c',
   'sys/pages.c',
@@ -74,7 +75,6 @@ library_sources = files(
   'backends/same_host/carrier.c',
   'backends/same_host/ring.c',
   'backends/same_host/segment.c',
-  'backends/tcp/address.c',
   'backends/tcp/backend.c',
   'backends/tcp/handshake.c',
   'backends/tcp/stream.c',
@@ -83,13 +83,16 @@ library_sources = files(
 subdir('memory/cuda')
 subdir('metadata/exchange')
 subdir('storage')
+subdir('spray')
+subdir('backends/spray')
 
 version_script = meson.current_source_dir() / 'kvferry.map'
 kvferry = shared_library(
   'kvferry', library_sources, exchange_sources, kernel_sources, storage_sources,
+  spray_engine_sources, spray_sources,
   c_args: '-DKVFERRY_VERSION="@0@"'.format(meson.project_version()),
   include_directories: internal_includes,
-  dependencies: system_deps,
+  dependencies: [system_deps, spray_headers],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + version_script,
   link_depends: version_script,

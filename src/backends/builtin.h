@@ -4,7 +4,7 @@
 
 #include "relay/relay.h"
 
-extern const struct kvf_backend_ops tcp_backend;
+extern const struct kvf_backend_ops tcp_backend, spray_backend;
 
 /* No backend of its own: it runs beside the carrier of each network backend. */
 extern const struct kvf_carrier_ops same_host_carrier;

@@ -12,6 +12,7 @@ struct option_value {
     const char *name;
     char *text;
     uint64_t number;
+    bool was_given;
 };
 
 struct kvf_options {
@@ -81,6 +82,7 @@ static kvf_status resolve(const char *backend, const struct kvf_option_spec *spe
         return KVF_FAIL(KVF_ERR_BACKEND, "option %s of backend %s is '%s'; it takes %s", source,
                         backend, text, spec->accepts);
     value->name = spec->name;
+    value->was_given = text != spec->default_value;
     value->text = strndup(spelling.text, (size_t)spelling.length);
     return value->text ? KVF_OK : FAIL_NO_MEMORY("an option");
 }
@@ -134,6 +136,15 @@ void options_free(kvf_options *options)
     for (size_t i = 0; options && i < options->count; i++)
         free(options->values[i].text);
     free(options);
+}
+
+bool option_was_given(const kvf_options *options, const char *name)
+{
+    for (size_t i = 0; i < options->count; i++) {
+        if (strcmp(options->values[i].name, name) == 0)
+            return options->values[i].was_given;
+    }
+    return false;
 }
 
 static const struct option_value *find_value(const kvf_options *options, const char *name)

@@ -18,4 +18,7 @@ kvf_status options_parse(const char *backend, struct option_tables tables,
                          kvf_options **options_out);
 void options_free(kvf_options *options);
 
+/* By a parameter or a variable. False for one that is not declared. */
+bool option_was_given(const kvf_options *options, const char *name);
+
 #endif

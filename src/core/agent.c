@@ -166,6 +166,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
         status = add_default_backends(agent);
     if (!status && (agent->flags & KVF_AGENT_TELEMETRY))
         status = telemetry_open(name, &agent->telemetry);
+    agent->shared.traffic_sink = telemetry_traffic_sink(agent->telemetry);
     if (status) {
         kvf_agent_destroy(agent);
         return status;

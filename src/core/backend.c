@@ -32,8 +32,9 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
 {
     backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
     backend->pool_threshold = kvf_option_number(backend->options, "split_batch_size");
-    size_t count =
-        max_u64(kvf_option_number(backend->options, "num_workers"), backend->pool_size + 1);
+    const char *workers =
+        option_was_given(backend->options, "num_cpus") ? "num_cpus" : "num_workers";
+    size_t count = max_u64(kvf_option_number(backend->options, workers), backend->pool_size + 1);
     backend->workers = aligned_alloc(_Alignof(struct worker), count * sizeof(struct worker));
     if (!backend->workers)
         return FAIL_NO_MEMORY("workers");
@@ -136,7 +137,7 @@ kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,
     *choice = (struct backend_choice){0};
     for (struct word name; next_word(&names, ',', &name);) {
         unsigned index = 0;
-        while (index < count && !word_is(name, agent->backends[index]->type->ops.name))
+        while (index < count && !backend_is_called(agent->backends[index]->type, name))
             index++;
         if (index == count)
             return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend '%.*s'",

@@ -19,10 +19,12 @@
 
 #define PLUGIN_PREFIX "libkvferry_plugin_"
 #define PLUGIN_SUFFIX ".so"
+#define SPRAY_ALIAS "UCCL"
 
 struct entry {
     char name[32];
-    char *path; /* NULL when built in */
+    const struct kvf_backend_ops *built_in;
+    char *path; /* of a plugin */
     bool loaded;
     const char *version;
     char unavailable[ERROR_TEXT_BYTES];
@@ -89,7 +91,12 @@ static void scan_directory(struct word directory)
 
 static void scan(void)
 {
-    snprintf(entries[entry_count++].name, sizeof entries[0].name, "%s", tcp_backend.name);
+    const struct kvf_backend_ops *const built_in[] = {&tcp_backend, &spray_backend};
+    for (; entry_count < COUNT_OF(built_in); entry_count++) {
+        struct entry *entry = &entries[entry_count];
+        entry->built_in = built_in[entry_count];
+        snprintf(entry->name, sizeof entry->name, "%s", entry->built_in->name);
+    }
 
     const char *directories = secure_getenv("KVFERRY_PLUGIN_DIR");
     for (struct word directory; next_word(&directories, ':', &directory);)
@@ -135,7 +142,7 @@ static kvf_status check_operations(const struct backend_type *type)
 
 static kvf_status load(struct entry *entry)
 {
-    const struct kvf_backend_ops *ops = &tcp_backend;
+    const struct kvf_backend_ops *ops = entry->built_in;
     struct backend_type *type = &entry->type;
     kvf_status status = entry->path ? open_plugin(entry->path, &ops) : KVF_OK;
     if (!status)
@@ -168,12 +175,20 @@ static const struct entry *loaded(struct entry *entry)
     return entry;
 }
 
+bool backend_is_called(const struct backend_type *type, struct word name)
+{
+    return word_is(name, type->ops.name) ||
+           (word_is(name, SPRAY_ALIAS) && type->ops.open == spray_backend.open);
+}
+
 kvf_status catalog_find(const char *name, const struct backend_type **type_out)
 {
     if (!name)
         return FAIL_NULL(backend);
     scan_once();
     struct entry *entry = find_entry(name);
+    if (!entry && strcasecmp(name, SPRAY_ALIAS) == 0)
+        entry = find_entry(spray_backend.name);
     if (!entry)
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "there is no backend '%s'; `kvferry info` lists them",
                         name);

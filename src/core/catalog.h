@@ -3,6 +3,7 @@
 #define KVF_CORE_CATALOG_H
 
 #include "base/options.h"
+#include "base/text.h"
 
 struct backend_type {
     struct kvf_backend_ops ops;
@@ -14,5 +15,7 @@ struct backend_type {
 /* Letter case is ignored. The type lives as long as the process.
  * KVF_ERR_NOT_FOUND: there is none. KVF_ERR_BACKEND: it is there, but cannot be used. */
 kvf_status catalog_find(const char *name, const struct backend_type **type_out);
+
+bool backend_is_called(const struct backend_type *type, struct word name);
 
 #endif

@@ -166,7 +166,7 @@ bool relay_dismiss(struct relay *relay, const char *name)
         bool was_gone = link->other_side_is_gone;
         kvf_link_break(link, status, "%s", kvf_last_error());
         link->other_side_is_gone = was_gone;
-        may_still_write |= link_has_batches(link) || link_is_within_reach(link);
+        may_still_write |= link_has_batches(link) || link_has_lent(link) || link_has_hardware(link);
     }
     return may_still_write;
 }

@@ -51,6 +51,21 @@ void link_set_reader_distant(kvf_link *link, bool distant)
     link->reader_is_distant = distant;
 }
 
+void link_set_direct_stoppable(kvf_link *link)
+{
+    link->direct_is_stoppable = true;
+}
+
+bool link_is_waiting(const kvf_link *link)
+{
+    return link->state != LINK_READY || (!link->inbound && !initiator_is_idle(link));
+}
+
+const char *link_peer_name(const kvf_link *link)
+{
+    return link->inbound ? link->in.name : link->out.peer->name;
+}
+
 static void connect_by(kvf_link *link, struct way way)
 {
     link->port = way.port;

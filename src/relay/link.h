@@ -109,7 +109,7 @@ struct kvf_link {
     bool reader_is_distant;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
 
-    bool direct_gpu_only;
+    bool direct_gpu_only, direct_is_stoppable;
 
     struct list batches[QUEUES]; /* on GPUs */
     unsigned batch_counts[QUEUES];
@@ -160,7 +160,7 @@ static inline bool link_has_hardware(const kvf_link *link)
 /* Of an inbound link: whether its initiator can reach our memory without sending us a frame. */
 static inline bool link_is_within_reach(const kvf_link *link)
 {
-    return link_has_lent(link) || link_has_hardware(link);
+    return link_has_lent(link) || (link_has_hardware(link) && !link->direct_is_stoppable);
 }
 
 static inline bool initiator_awaits_data(const kvf_link *link)

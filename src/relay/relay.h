@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/list.h"
+#include "base/traffic.h"
 #include "memory/copy.h"
 #include "memory/cuda/gpu.h"
 #include "memory/plan.h"
@@ -31,6 +32,7 @@ struct relay_agent {
     atomic_uint_least64_t last_epoch;
     struct gpus gpus;
     atomic_bool warned_of_fallback, warned_of_staging;
+    _Atomic(struct traffic_sink *) traffic_sink; /* or NULL */
 
     char *secret;         /* or NULL */
     uint64_t greeting_ns; /* how long a stranger may take to become a peer */
@@ -186,6 +188,13 @@ bool link_is_ready(const kvf_link *link);
 /* For a carrier whose frames are read where they were written. A core that shares no cache with
  * ours gets large frames five times faster through memory than out of our cache. */
 void link_set_reader_distant(kvf_link *link, bool distant);
+
+/* For a carrier whose hardware can reach no memory of ours once the channel is disconnected. */
+void link_set_direct_stoppable(kvf_link *link);
+
+/* Whether a link has a request, a notification or a greeting under way. */
+bool link_is_waiting(const kvf_link *link);
+const char *link_peer_name(const kvf_link *link);
 
 /* Sends one frame at most. Returns whether it did any work. The link may be gone afterwards. */
 bool link_progress(kvf_link *link);

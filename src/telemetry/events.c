@@ -23,6 +23,7 @@ const struct event_info event_infos[EVENTS] = {
     {.name = ERROR_EVENT_PREFIX "no_telemetry"},
     {"agent_telemetry_events_dropped", "Events that an exporter lost", NULL},
     {"agent_peer_bytes", "Bytes of finished requests, by peer, route and direction", NULL},
+    {.name = "kvferry_spray"},
 };
 
 enum event event_for_error(kvf_status status)

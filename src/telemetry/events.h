@@ -26,7 +26,9 @@ enum event {
     EVENT_CANCELED,
     EVENT_NO_TELEMETRY,
     EVENT_DROPPED,
-    EVENT_PEER_BYTES, /* ours; never in the ring file */
+    /* Ours; never in the ring file. */
+    EVENT_PEER_BYTES,
+    EVENT_SPRAY,
     EVENTS
 };
 
@@ -36,7 +38,7 @@ enum event {
 
 struct event_info {
     const char *name;
-    const char *help;  /* NULL for errors, which share one family */
+    const char *help;  /* NULL for those with families of their own */
     const char *gauge; /* NULL, or the metric for its latest value */
 };
 

@@ -9,6 +9,7 @@ struct series {
     FILE *out;
     const struct ledger_page *page;
     bool labels_process;
+    enum path_figure figure;
 };
 
 /* Zero where the bytes are no UTF-8. */
@@ -118,6 +119,61 @@ static void write_peers(const struct series *series, const char *name, enum even
     }
 }
 
+static const struct {
+    const char *name, *help;
+} path_figures[PATH_FIGURES] = {
+    {"kvferry_spray_sent_bytes", "Payload sent, with what was resent"},
+    {"kvferry_spray_resent_bytes", "Payload sent again"},
+    {"kvferry_spray_placed_bytes", "Payload that a card wrote straight to its place"},
+    {"kvferry_spray_lost_packets", "Packets of data that were given up"},
+    {"kvferry_spray_delay_ns", "The latest round trip"},
+    {"kvferry_spray_usable", "Whether the path takes data"},
+};
+
+static void write_path_block(const struct series *series, const char *name, const char *peer,
+                             size_t block, size_t first_path)
+{
+    for (size_t i = 0; i < PATHS_PER_BLOCK; i++) {
+        const tally *figures = series->page->paths[block][i];
+        if (!figures[PATH_SENT_BYTES] && !figures[PATH_DELAY_NS])
+            continue;
+        begin_sample(series, name, "");
+        write_label(series->out, ",peer", peer, NAME_BYTES);
+        fprintf(series->out, ",path=\"%zu\"", first_path + i);
+        end_sample(series, figures[series->figure]);
+    }
+}
+
+static void write_paths(const struct series *series, const char *name, enum event event)
+{
+    (void)event;
+    static const char others[NAME_BYTES] = OTHER_PEERS;
+    size_t count = min_u64(series->page->peer_count, LEDGER_PEERS);
+    for (size_t part = 0; part < BLOCKS_PER_PEER; part++) {
+        write_path_block(series, name, others, part, part * PATHS_PER_BLOCK);
+        for (const struct ledger_peer *peer = series->page->peers;
+             peer < series->page->peers + count; peer++) {
+            size_t block = peer->path_blocks[part];
+            if (block && block < PATH_BLOCKS)
+                write_path_block(series, name, peer->name, block, part * PATHS_PER_BLOCK);
+        }
+    }
+}
+
+static void write_drops(const struct series *series, const char *name, enum event event)
+{
+    (void)event;
+    static const char *const reasons[DROP_REASONS] = {NULL,    "stray",     "damaged",
+                                                      "stale", "duplicate", "no_memory"};
+    for (size_t i = DROP_NONE + 1; i < DROP_REASONS; i++) {
+        if (!series->page->drops[i])
+            continue;
+        begin_sample(series, name, "");
+        fprintf(series->out, ",reason=\"%s\"", reasons[i]);
+        end_sample(series, series->page->drops[i]);
+    }
+}
+
 /* Two series must not have the same labels. Of agents that share a name, the oldest live one keeps
  * the plain labels. Returns false for a dead one that has a successor. */
 static bool label(const struct ledger_views *views, size_t index, struct series *series)
@@ -141,6 +197,7 @@ struct family {
     const char *name, *suffix, *type, *help;
     enum event first, last;
     void (*write)(const struct series *series, const char *name, enum event event);
+    enum path_figure figure;
 };
 
 static void write_family(FILE *out, const struct ledger_views *views, struct family family)
@@ -149,7 +206,7 @@ static void write_family(FILE *out, const struct ledger_views *views, struct fam
     snprintf(name, sizeof name, "%s%s", family.name, family.suffix);
     fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, family.help, name, family.type);
     for (size_t i = 0; i < views->count; i++) {
-        struct series series = {.out = out};
+        struct series series = {.out = out, .figure = family.figure};
         if (!label(views, i, &series))
             continue;
         for (enum event event = family.first; event <= family.last; event++) {
@@ -166,17 +223,29 @@ void exposition_write(FILE *out, const struct ledger_views *views)
         if (info->help)
             write_family(out, views,
                          (struct family){info->name, "_total", "counter", info->help, event, event,
-                                         event == EVENT_PEER_BYTES ? write_peers : write_counter});
+                                         event == EVENT_PEER_BYTES ? write_peers : write_counter,
+                                         0});
         if (info->gauge)
             write_family(out, views,
                          (struct family){info->gauge, "", "gauge", "The latest value", event, event,
-                                         write_gauge});
+                                         write_gauge, 0});
         if (event == EVENT_XFER_TIME || event == EVENT_POST_TIME)
             write_family(out, views,
                          (struct family){info->name, "_us", "histogram", info->help, event, event,
-                                         write_histogram});
+                                         write_histogram, 0});
     }
     write_family(out, views,
                  (struct family){"agent_errors", "_total", "counter", "Failed calls and requests",
-                                 FIRST_ERROR_EVENT, LAST_ERROR_EVENT, write_error});
+                                 FIRST_ERROR_EVENT, LAST_ERROR_EVENT, write_error, 0});
+    for (enum path_figure figure = 0; figure < PATH_FIGURES; figure++) {
+        bool counts = figure < PATH_DELAY_NS;
+        write_family(out, views,
+                     (struct family){path_figures[figure].name, counts ? "_total" : "",
+                                     counts ? "counter" : "gauge", path_figures[figure].help,
+                                     EVENT_SPRAY, EVENT_SPRAY, write_paths, figure});
+    }
+    write_family(out, views,
+                 (struct family){"kvferry_spray_dropped_packets", "_total", "counter",
+                                 "Packets that arrived and were not used", EVENT_SPRAY, EVENT_SPRAY,
+                                 write_drops, 0});
 }

@@ -18,9 +18,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define MAGIC UINT64_C(0x3130474C4446564B) /* "KVFDLG01" */
+#define MAGIC UINT64_C(0x3230474C4446564B) /* "KVFDLG02" */
 #define FILE_PREFIX "kvferry-ledger-"
-#define OTHER_PEERS "(others)"
 
 /* Looking also sweeps out dead agents' files, which nothing else does if nobody scrapes. */
 static bool has_live_namesake(const struct telemetry_config *config, const char *agent_name)
@@ -119,12 +118,40 @@ static size_t find_peer(struct ledger_page *page, const char *name)
     return count;
 }
 
+static struct ledger_peer *peer_named(struct ledger *ledger, const char *name)
+{
+    if (strcmp(ledger->page->peers[ledger->last_peer].name, name) != 0)
+        ledger->last_peer = find_peer(ledger->page, name);
+    return &ledger->page->peers[ledger->last_peer];
+}
+
 void ledger_add_peer_bytes(struct ledger *ledger, const char *peer, kvf_route route, kvf_op op,
                            uint64_t bytes)
 {
-    if (strcmp(ledger->page->peers[ledger->last_peer].name, peer) != 0)
-        ledger->last_peer = find_peer(ledger->page, peer);
-    add(&ledger->page->peers[ledger->last_peer].bytes[route][op], bytes);
+    add(&peer_named(ledger, peer)->bytes[route][op], bytes);
+}
+
+void ledger_add_path(struct ledger *ledger, const char *peer, unsigned path,
+                     const struct path_traffic *traffic)
+{
+    tally *own = &peer_named(ledger, peer)->path_blocks[path / PATHS_PER_BLOCK];
+    if (!*own && ledger->last_peer < LEDGER_PEERS - 1 &&
+        BLOCKS_PER_PEER + ledger->path_blocks_taken < PATH_BLOCKS)
+        *own = BLOCKS_PER_PEER + ledger->path_blocks_taken++;
+    tally *figures =
+        ledger->page->paths[*own ? *own : path / PATHS_PER_BLOCK][path % PATHS_PER_BLOCK];
+    for (size_t i = 0; i < PATH_FIGURES; i++) {
+        if (i < PATH_DELAY_NS)
+            add(&figures[i], traffic->figures[i]);
+        else
+            atomic_store_explicit(&figures[i], traffic->figures[i], memory_order_relaxed);
+    }
+}
+
+void ledger_add_drops(struct ledger *ledger, const uint64_t drops[DROP_REASONS])
+{
+    for (size_t i = DROP_NONE + 1; i < DROP_REASONS; i++)
+        add(&ledger->page->drops[i], drops[i]);
 }
 
 void ledger_remove(const struct ledger *ledger, int directory)

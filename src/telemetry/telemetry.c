@@ -17,6 +17,7 @@ struct telemetry {
     struct ring_file ring;
     struct ledger ledger;
     struct endpoint endpoint;
+    struct traffic_sink sink;
 };
 
 static pthread_mutex_t exporters_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -163,4 +164,31 @@ void telemetry_count_request(struct telemetry *telemetry, const struct finished_
                                   request->direct_bytes);
     }
     pthread_mutex_unlock(&telemetry->lock);
+}
+
+static void count_path(struct traffic_sink *sink, const char *peer, unsigned path,
+                       const struct path_traffic *traffic)
+{
+    struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
+    pthread_mutex_lock(&telemetry->lock);
+    if (telemetry->ledger.page)
+        ledger_add_path(&telemetry->ledger, peer, path, traffic);
+    pthread_mutex_unlock(&telemetry->lock);
+}
+
+static void count_drops(struct traffic_sink *sink, const uint64_t drops[DROP_REASONS])
+{
+    struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
+    pthread_mutex_lock(&telemetry->lock);
+    if (telemetry->ledger.page)
+        ledger_add_drops(&telemetry->ledger, drops);
+    pthread_mutex_unlock(&telemetry->lock);
+}
+
+struct traffic_sink *telemetry_traffic_sink(struct telemetry *telemetry)
+{
+    if (!telemetry || !telemetry->ledger.page || !(telemetry->config.enabled & 1U << EVENT_SPRAY))
+        return NULL;
+    telemetry->sink = (struct traffic_sink){count_path, count_drops};
+    return &telemetry->sink;
 }

@@ -2,6 +2,7 @@
 #ifndef KVF_TELEMETRY_TELEMETRY_H
 #define KVF_TELEMETRY_TELEMETRY_H
 
+#include "base/traffic.h"
 #include "telemetry/events.h"
 
 struct telemetry;
@@ -23,6 +24,9 @@ void telemetry_free(struct telemetry *telemetry);
 
 void telemetry_count(struct telemetry *telemetry, enum event event, uint64_t value);
 void telemetry_count_request(struct telemetry *telemetry, const struct finished_request *request);
+
+/* NULL where the exporter has no use for it. Ask once, before others use the exporter. */
+struct traffic_sink *telemetry_traffic_sink(struct telemetry *telemetry);
 
 /* Returns the status, so that it can wrap a call's result. */
 static inline kvf_status telemetry_count_error(struct telemetry *telemetry, kvf_status status)

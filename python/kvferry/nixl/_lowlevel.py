@@ -45,6 +45,7 @@ _STORAGE = (nixl_mem_t.BLK_SEG, nixl_mem_t.OBJ_SEG, nixl_mem_t.FILE_SEG)
 _ALL_MEMORY = (_core.DRAM, None, True, None)
 
 # Shared by all agents, so that one agent's handle is never mistaken for another's.
+BACKEND_ALIASES = {"UCCL": "SPRAY"}
 _backend_handles = itertools.count(1)
 
 
@@ -80,7 +81,8 @@ class nixlAgent(_core.HandleTable):
 
     def getAvailPlugins(self) -> list[str]:
         listing = until_none(_core.backend_describe)
-        return [name for name, _, _, unavailable, _ in listing if unavailable is None]
+        names = [name for name, _, _, unavailable, _ in listing if unavailable is None]
+        return names + [alias for alias in BACKEND_ALIASES if alias not in names]
 
     def getPluginParams(self, name: str, /) -> Params:
         if name not in self.getAvailPlugins():
@@ -362,7 +364,8 @@ def _start(name: Text, config: nixlAgentConfig) -> tuple[_core.Agent, int]:
 
 def _mem_types_of(backend: str) -> list[str]:
     masks = {name: mask for name, _, _, _, mask in until_none(_core.backend_describe)}
-    return [mem_type.name for mem_type in nixl_mem_t if masks[backend.upper()] >> mem_type & 1]
+    mask = masks.get(backend.upper()) or masks[BACKEND_ALIASES[backend.upper()]]
+    return [mem_type.name for mem_type in nixl_mem_t if mask >> mem_type & 1]
 
 
 def why_unavailable(backend: str) -> str:

@@ -13,18 +13,9 @@ static const struct kvf_option_spec options[] = {
 
 static kvf_status list_devices(char **text_out)
 {
-    struct interfaces found;
-    kvf_status status = interfaces_find("", AF_UNSPEC, &found);
-    if (status)
-        return status;
     struct writer lines = {0};
-    for (const struct interface *one = found.entries; one < found.entries + found.count; one++) {
-        char address[ADDRESS_TEXT_BYTES];
-        const char *parts[] = {one->name, " ", address_text(&one->address, address), "\n"};
-        for (size_t i = 0; i < COUNT_OF(parts); i++)
-            write_raw(&lines, parts[i], strlen(parts[i]));
-    }
-    return writer_take_text(&lines, text_out);
+    kvf_status status = interfaces_list(&lines);
+    return status ? status : writer_take_text(&lines, text_out);
 }
 
 static kvf_status open_backend(const kvf_options *values, void **backend_out)
@@ -34,16 +25,7 @@ static kvf_status open_backend(const kvf_options *values, void **backend_out)
         return FAIL_NO_MEMORY("the TCP backend");
     backend->streams = (unsigned)kvf_option_number(values, "streams");
     backend->network = network_id();
-
-    const char *version = kvf_option_text(values, "ip_version");
-    int family = AF_UNSPEC;
-    if (strcmp(version, "any") != 0)
-        family = strcmp(version, "4") == 0 ? AF_INET : AF_INET6;
-    kvf_status status =
-        interfaces_find(kvf_option_text(values, "interfaces"), family, &backend->interfaces);
-    if (!status && !backend->interfaces.count)
-        status =
-            KVF_FAIL(KVF_ERR_BACKEND, "no network interface is up with IP version %s", version);
+    kvf_status status = interfaces_choose("TCP", values, &backend->interfaces);
     if (status) {
         free(backend);
         return status;

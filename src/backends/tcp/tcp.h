@@ -2,9 +2,9 @@
 #ifndef KVF_TCP_TCP_H
 #define KVF_TCP_TCP_H
 
-#include "backends/tcp/address.h"
 #include "base/error.h"
 #include "base/list.h"
+#include "sys/address.h"
 #include "sys/listener.h"
 
 /* With its table, just under four of the kernel's 64 KiB packets. Just over costs a tenth. */

@@ -67,6 +67,7 @@ struct cuda_copy_attributes {
     X(HOST_DEVICE_MAP, CU_MEMHOSTALLOC_DEVICEMAP, 2)                                               \
     X(IPC_LAZY_PEER_ACCESS, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)                                 \
     X(HANDLE_FILE_DESCRIPTOR, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1)                         \
+    X(RANGE_HANDLE_DMABUF, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 1)                                 \
     X(LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE, 1)                                             \
     X(ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)                                    \
     X(SOURCE_IN_STREAM_ORDER, CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, 1)
@@ -130,8 +131,10 @@ enum {
     X(set_access, cuMemSetAccess, (cuda_address, size_t, const struct cuda_access *, size_t))      \
     X(flush_rdma_writes, cuFlushGPUDirectRDMAWrites, (unsigned, unsigned))
 
-/* NULL where the driver is older than 12.8, and 13.0. */
+/* NULL where the driver is older than 11.7, 12.8 and 13.0. */
 #define CUDA_OPTIONAL_CALLS(X)                                                                     \
+    X(range_handle, cuMemGetHandleForAddressRange,                                                 \
+      (void *, cuda_address, size_t, unsigned, unsigned long long))                                \
     X(copy_batch_12, cuMemcpyBatchAsync,                                                           \
       (cuda_address *, cuda_address *, size_t *, size_t, struct cuda_copy_attributes *, size_t *,  \
        size_t, size_t *, cuda_stream))                                                             \

@@ -1,6 +1,6 @@
 /* This host's IP addresses, and the order in which to try a peer's. */
-#ifndef KVF_TCP_ADDRESS_H
-#define KVF_TCP_ADDRESS_H
+#ifndef KVF_SYS_ADDRESS_H
+#define KVF_SYS_ADDRESS_H
 
 #include "base/codec.h"
 
@@ -34,10 +34,17 @@ struct port_card {
     union ip_address addresses[MOST_ADDRESSES];
 };
 
-/* Those that are up. `wanted` lists names or addresses, or is empty; family may be AF_UNSPEC. */
-kvf_status interfaces_find(const char *wanted, int family, struct interfaces *found);
+/* Those that are up, and that the backend's options `interfaces` and `ip_version` allow. */
+kvf_status interfaces_choose(const char *backend, const kvf_options *options,
+                             struct interfaces *found);
+/* All that are up, one to a line. */
+kvf_status interfaces_list(struct writer *lines);
 
 socklen_t address_length(const union ip_address *address);
+uint16_t address_port(const union ip_address *address);
+void address_set_port(union ip_address *address, uint16_t port);
+bool address_is_loopback(const union ip_address *address);
+bool address_same_host(const union ip_address *a, const union ip_address *b);
 /* Returns `text`. The port is left out when it is zero. */
 const char *address_text(const union ip_address *address, char text[ADDRESS_TEXT_BYTES]);
 

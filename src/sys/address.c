@@ -1,7 +1,8 @@
-#include "backends/tcp/address.h"
+#include "sys/address.h"
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/util.h"
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
@@ -31,20 +32,31 @@ static struct kvf_bytes host_part(const union ip_address *address)
                           : (struct kvf_bytes){&address->v6.sin6_addr, sizeof(struct in6_addr)};
 }
 
-static uint16_t port_of(const union ip_address *address)
+uint16_t address_port(const union ip_address *address)
 {
     return ntohs(is_v4(address) ? address->v4.sin_port : address->v6.sin6_port);
+}
+
+void address_set_port(union ip_address *address, uint16_t port)
+{
+    *(is_v4(address) ? &address->v4.sin_port : &address->v6.sin6_port) = htons(port);
+}
+
+bool address_same_host(const union ip_address *a, const union ip_address *b)
+{
+    return a->any.sa_family == b->any.sa_family &&
+           memcmp(host_part(a).data, host_part(b).data, host_part(a).length) == 0;
 }
 
 const char *address_text(const union ip_address *address, char text[ADDRESS_TEXT_BYTES])
 {
     char host[INET6_ADDRSTRLEN] = "";
     inet_ntop(address->any.sa_family, host_part(address).data, host, sizeof host);
-    if (!port_of(address))
+    if (!address_port(address))
         snprintf(text, ADDRESS_TEXT_BYTES, "%s", host);
     else
         snprintf(text, ADDRESS_TEXT_BYTES, is_v4(address) ? "%s:%u" : "[%s]:%u", host,
-                 port_of(address));
+                 address_port(address));
     return text;
 }
 
@@ -80,7 +92,8 @@ static bool is_wanted(const struct interface *interface, const char *wanted)
     return !any;
 }
 
-static kvf_status check_all_found(const char *wanted, const struct interfaces *found)
+static kvf_status check_all_found(const char *backend, const char *wanted,
+                                  const struct interfaces *found)
 {
     for (struct word name; next_word(&wanted, ',', &name);) {
         size_t i = 0;
@@ -88,14 +101,15 @@ static kvf_status check_all_found(const char *wanted, const struct interfaces *f
             i++;
         if (i == found->count)
             return KVF_FAIL(KVF_ERR_BACKEND,
-                            "option interfaces of backend TCP names '%.*s', which is not up here "
+                            "option interfaces of backend %s names '%.*s', which is not up here "
                             "with a usable address",
-                            name.length, name.text);
+                            backend, name.length, name.text);
     }
     return KVF_OK;
 }
 
-kvf_status interfaces_find(const char *wanted, int family, struct interfaces *found)
+static kvf_status find(const char *backend, const char *wanted, int family,
+                       struct interfaces *found)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all))
@@ -110,9 +124,36 @@ kvf_status interfaces_find(const char *wanted, int family, struct interfaces *fo
     }
     freeifaddrs(all);
     if (matching > MOST_ADDRESSES)
-        kvf_log(KVF_LOG_WARN, "TCP uses %d of this host's %zu addresses; choose with `interfaces`",
-                MOST_ADDRESSES, matching);
-    return check_all_found(wanted, found);
+        kvf_log(KVF_LOG_WARN, "%s uses %d of this host's %zu addresses; choose with `interfaces`",
+                backend, MOST_ADDRESSES, matching);
+    return check_all_found(backend, wanted, found);
+}
+
+kvf_status interfaces_choose(const char *backend, const kvf_options *options,
+                             struct interfaces *found)
+{
+    const char *version = kvf_option_text(options, "ip_version");
+    int family = AF_UNSPEC;
+    if (strcmp(version, "any") != 0)
+        family = strcmp(version, "4") == 0 ? AF_INET : AF_INET6;
+    kvf_status status = find(backend, kvf_option_text(options, "interfaces"), family, found);
+    if (!status && !found->count)
+        return KVF_FAIL(KVF_ERR_BACKEND, "no network interface is up with IP version %s", version);
+    return status;
+}
+
+kvf_status interfaces_list(struct writer *lines)
+{
+    struct interfaces found;
+    kvf_status status = find("kvferry", "", AF_UNSPEC, &found);
+    for (size_t i = 0; !status && i < found.count; i++) {
+        const struct interface *one = &found.entries[i];
+        char address[ADDRESS_TEXT_BYTES];
+        const char *parts[] = {one->name, " ", address_text(&one->address, address), "\n"};
+        for (size_t part = 0; part < COUNT_OF(parts); part++)
+            write_raw(lines, parts[part], strlen(parts[part]));
+    }
+    return status;
 }
 
 void card_write(struct writer *writer, const struct port_card *card)
@@ -120,7 +161,7 @@ void card_write(struct writer *writer, const struct port_card *card)
     write_u64(writer, card->token);
     write_u64(writer, card->network);
     for (size_t i = 0; i < card->count; i++) {
-        write_u32(writer, port_of(&card->addresses[i]));
+        write_u32(writer, address_port(&card->addresses[i]));
         write_bytes(writer, host_part(&card->addresses[i]));
     }
 }
@@ -147,7 +188,7 @@ bool card_read(struct kvf_bytes encoded, struct port_card *card)
     return !reader.failed && !reader.left;
 }
 
-static bool is_loopback(const union ip_address *address)
+bool address_is_loopback(const union ip_address *address)
 {
     return is_v4(address) ? ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET
                           : IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
@@ -171,7 +212,7 @@ static enum rank rank_beside(const union ip_address *address, const struct inter
 static enum rank rank_of(const union ip_address *address, const struct interfaces *ours,
                          bool same_network)
 {
-    if (is_loopback(address))
+    if (address_is_loopback(address))
         return same_network ? RANK_LOOPBACK : RANK_USELESS;
     enum rank rank = RANK_ROUTED;
     for (size_t i = 0; i < ours->count && rank != RANK_ALSO_OURS; i++) {

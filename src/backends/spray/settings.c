@@ -1,0 +1,176 @@
+#include "backends/spray/settings.h"
+
+#include "base/error.h"
+#include "base/options.h"
+#include "base/text.h"
+#include "base/util.h"
+#include "spray/spray.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+const struct kvf_option_spec spray_options[] = {
+    {"cc", "swift", CONTROLLER_NAMES,
+     "Congestion control of the connections that this agent opens"},
+    {"wire", "auto", "auto|udp|uc|rc",
+     "UDP or queue pairs; auto takes the best that both hosts have"},
+    {"paths", "64", "1 to 256", "Source ports or queue pairs to each peer, for each worker"},
+    {"interfaces", "", "text", "Names or addresses for UDP, with commas; empty for all"},
+    {"ip_version", "any", "any|4|6", "Which kind of address to use"},
+    {"mtu", "65535", "1280 to 65535", "The largest IP packet to try"},
+    {"devices", "", "text", "RDMA cards, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
+    {"gid_index", "255", "0 to 255", "The cards' address to use; 255 prefers RoCE v2 on IPv4"},
+    {"traffic_class", "0", "0 to 255", "DSCP and ECN bits, on UDP and RoCE"},
+    {"service_level", "0", "0 to 15", "On queue pairs"},
+    {"chunk_kib", "64", "4 to 1024", "What a card places in one operation"},
+    {"direct_threshold", "16384", "1 to 4294967295", "Cards place blocks of this size and more"},
+    {"num_cpus", "1", "1 to 64", "UCCL's name for num_workers"},
+    {"in_python", "true", "boolean", "UCCL's; no effect"},
+    {NULL, NULL, NULL, NULL},
+};
+
+/* NULL where the option was given, or the variable is not set. */
+static const char *variable_for(const kvf_options *options, const char *option,
+                                const char *variable)
+{
+    const char *text = getenv(variable);
+    return text && *text && !option_was_given(options, option) ? text : NULL;
+}
+
+struct number_variable {
+    const char *option, *variable;
+    uint64_t lowest, highest;
+};
+
+/* Of two for one option, the later wins. */
+static const struct number_variable number_variables[] = {
+    {"paths", "UCCL_PORT_ENTROPY", 1, SPRAY_MOST_PATHS},
+    {"chunk_kib", "UCCL_CHUNK_SIZE_KB", 4, 1024},
+    {"gid_index", "UCCL_P2P_RDMA_GID_INDEX", 0, ANY_GID},
+    {"traffic_class", "UCCL_ROCE_TRAFFIC_CLASS", 0, 255},
+    {"traffic_class", "UCCL_P2P_RDMA_TC", 0, 255},
+    {"service_level", "UCCL_IB_SERVICE_LEVEL", 0, 15},
+    {"service_level", "UCCL_P2P_RDMA_SL", 0, 15},
+};
+
+static uint64_t number(const kvf_options *options, const char *option, kvf_status *status)
+{
+    uint64_t value = kvf_option_number(options, option);
+    for (size_t i = 0; i < COUNT_OF(number_variables); i++) {
+        const struct number_variable *one = &number_variables[i];
+        const char *text = variable_for(options, option, one->variable);
+        if (text && strcmp(one->option, option) == 0 &&
+            (!parse_number(text, &value) || value < one->lowest || value > one->highest))
+            *status = KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; SPRAY takes %u to %u", one->variable,
+                               text, (unsigned)one->lowest, (unsigned)one->highest);
+    }
+    return value;
+}
+
+static kvf_status read_controller(const kvf_options *options, struct spray_settings *settings)
+{
+    const char *name = variable_for(options, "cc", "UCCL_P2P_RDMA_CC");
+    settings->controller = spray_controller_named(name ? name : kvf_option_text(options, "cc"));
+    if (!settings->controller)
+        return KVF_FAIL(KVF_ERR_BACKEND, "UCCL_P2P_RDMA_CC is '%s'; SPRAY takes " CONTROLLER_NAMES,
+                        name);
+    return KVF_OK;
+}
+
+static kvf_status read_wire(const kvf_options *options, struct spray_settings *settings)
+{
+    static const char *const names[] = {"udp", "rc", "uc", "auto"};
+    while (strcmp(names[settings->wire], kvf_option_text(options, "wire")) != 0)
+        settings->wire++;
+    bool rc_mode = false;
+    kvf_status status = variable_for(options, "wire", "UCCL_RCMODE")
+                            ? env_boolean("UCCL_RCMODE", &rc_mode)
+                            : KVF_OK;
+    if (rc_mode)
+        settings->wire = WIRE_RC;
+
+    const char *transport = variable_for(options, "wire", "UCCL_P2P_TRANSPORT");
+    if (status || !transport)
+        return status;
+    if (strcasecmp(transport, "tcp") == 0 || strcasecmp(transport, "nccl") == 0)
+        settings->wire = WIRE_UDP;
+    else if (strcasecmp(transport, "ib") == 0 || strcasecmp(transport, "rdma") == 0)
+        settings->wire = rc_mode ? WIRE_RC : WIRE_UC;
+    else
+        return KVF_FAIL(KVF_ERR_BACKEND,
+                        "UCCL_P2P_TRANSPORT is '%s', a wire that SPRAY does not have; it takes ib "
+                        "for queue pairs, and tcp for its UDP wire",
+                        transport);
+    return KVF_OK;
+}
+
+bool name_passes(const char *filter, const char *name, unsigned port)
+{
+    bool excludes = *filter == '^';
+    filter += excludes;
+    bool exact = *filter == '=';
+    filter += exact;
+    bool any = false;
+    for (struct word word; next_word(&filter, ',', &word); any = true) {
+        const char *colon = memchr(word.text, ':', (size_t)word.length);
+        size_t length = colon ? (size_t)(colon - word.text) : (size_t)word.length;
+        if (strncmp(name, word.text, length) == 0 && (!exact || !name[length]) &&
+            (!colon || strtoul(colon + 1, NULL, 10) == port))
+            return !excludes;
+    }
+    return excludes || !any;
+}
+
+static kvf_status read_devices(const kvf_options *options, struct spray_settings *settings)
+{
+    const char *filter = variable_for(options, "devices", "UCCL_P2P_RDMA_DEV");
+    if (!filter)
+        filter = variable_for(options, "devices", "UCCL_IB_HCA");
+    int length = snprintf(settings->devices, sizeof settings->devices, "%s%s", filter ? "" : "=",
+                          filter ? filter : kvf_option_text(options, "devices"));
+    if ((size_t)length >= sizeof settings->devices)
+        return KVF_FAIL(KVF_ERR_LIMIT, "SPRAY's list of devices is over %zu bytes long",
+                        sizeof settings->devices - 2);
+    return KVF_OK;
+}
+
+static kvf_status read_interfaces(const kvf_options *options, struct interfaces *interfaces)
+{
+    kvf_status status = interfaces_choose("SPRAY", options, interfaces);
+    const char *filter = variable_for(options, "interfaces", "UCCL_SOCKET_IFNAME");
+    if (status || !filter)
+        return status;
+    size_t kept = 0;
+    for (size_t i = 0; i < interfaces->count; i++) {
+        if (name_passes(filter, interfaces->entries[i].name, 0))
+            interfaces->entries[kept++] = interfaces->entries[i];
+    }
+    interfaces->count = kept;
+    return kept ? KVF_OK
+                : KVF_FAIL(KVF_ERR_BACKEND,
+                           "UCCL_SOCKET_IFNAME is '%s', and no such interface is up", filter);
+}
+
+kvf_status settings_read(const kvf_options *options, struct spray_settings *settings,
+                         struct interfaces *interfaces)
+{
+    kvf_status status = KVF_OK;
+    *settings =
+        (struct spray_settings){.mtu = (unsigned)kvf_option_number(options, "mtu"),
+                                .direct_threshold = kvf_option_number(options, "direct_threshold")};
+    settings->paths = (unsigned)number(options, "paths", &status);
+    settings->chunk_bytes = (uint32_t)(number(options, "chunk_kib", &status) * KIB);
+    settings->gid_index = (uint8_t)number(options, "gid_index", &status);
+    settings->traffic_class = (uint8_t)number(options, "traffic_class", &status);
+    settings->service_level = (uint8_t)number(options, "service_level", &status);
+    if (!status)
+        status = read_controller(options, settings);
+    if (!status)
+        status = read_wire(options, settings);
+    if (!status)
+        status = read_devices(options, settings);
+    if (!status)
+        status = env_boolean("UCCL_P2P_DISABLE_IPC", &settings->forbids_cuda_ipc);
+    return status ? status : read_interfaces(options, interfaces);
+}

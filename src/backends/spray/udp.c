@@ -1,0 +1,253 @@
+/* Sends and receives on the UDP wire, many packets to a system call. */
+#include "backends/spray/udp.h"
+
+#include "base/error.h"
+#include "sys/clock.h"
+
+#include <netinet/udp.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <time.h>
+
+#include <linux/errqueue.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#define HOT_NS (10 * MILLISECOND)
+#define BATCHES_BEFORE_AN_ERROR 64
+#define OLDEST_STAMP_NS (10 * SECOND) /* beyond it, someone has set the clock */
+
+struct control {
+    _Alignas(size_t) char bytes[CMSG_SPACE(sizeof(struct in6_pktinfo)) +
+                                CMSG_SPACE(sizeof(struct timespec)) + 128];
+};
+
+/* UDP's own has 16 bits, and is not checked where a card or a virtual link vouches for it. `rest`
+ * is what follows the first DATA_HEADER_BYTES. */
+static uint32_t checksum_of(const uint8_t *packet, size_t length, const void *rest)
+{
+    uint8_t head[DATA_HEADER_BYTES];
+    size_t head_length = min_u64(length, sizeof head);
+    memcpy(head, packet, head_length);
+    store_u32(head + CHECKSUM_AT, 0);
+    uint64_t rest_hash = length > head_length ? XXH3_64bits(rest, length - head_length) : 0;
+    return (uint32_t)XXH3_64bits_withSeed(head, head_length, rest_hash);
+}
+
+static void seal(const struct spray_packet *packet)
+{
+    const void *rest = packet->length ? packet->payload : packet->header + DATA_HEADER_BYTES;
+    store_u32(packet->header + CHECKSUM_AT,
+              checksum_of(packet->header, packet->header_length + packet->length, rest));
+}
+
+static void add_control(struct msghdr *message, int level, int type, const void *data,
+                        size_t length)
+{
+    struct cmsghdr *entry = (void *)((char *)message->msg_control + message->msg_controllen);
+    *entry = (struct cmsghdr){.cmsg_len = CMSG_LEN(length), .cmsg_level = level, .cmsg_type = type};
+    memcpy(CMSG_DATA(entry), data, length);
+    message->msg_controllen += CMSG_SPACE(length);
+}
+
+static struct msghdr address_message(const struct rail *rail, struct control *control)
+{
+    const union ip_address *source = &rail->local->address;
+    *control = (struct control){.bytes = {0}};
+    struct msghdr message = {.msg_name = (void *)&rail->remote,
+                             .msg_namelen = address_length(&rail->remote),
+                             .msg_control = control};
+    if (source->any.sa_family == AF_INET)
+        add_control(&message, SOL_IP, IP_PKTINFO,
+                    &(struct in_pktinfo){.ipi_spec_dst = source->v4.sin_addr},
+                    sizeof(struct in_pktinfo));
+    else
+        add_control(&message, SOL_IPV6, IPV6_PKTINFO,
+                    &(struct in6_pktinfo){.ipi6_addr = source->v6.sin6_addr},
+                    sizeof(struct in6_pktinfo));
+    return message;
+}
+
+/* Returns false where the route's device cannot do it. */
+static bool send_segmented(int fd, struct msghdr message, struct iovec *parts, size_t count)
+{
+    uint16_t size = (uint16_t)(parts[0].iov_len + parts[1].iov_len);
+    add_control(&message, SOL_UDP, UDP_SEGMENT, &size, sizeof size);
+    message.msg_iov = parts;
+    message.msg_iovlen = 2 * count;
+    return sendmsg(fd, &message, 0) >= 0 || errno != EIO;
+}
+
+void udp_send_burst(struct udp *udp, const struct rail *rail, const struct spray_burst *burst)
+{
+    struct iovec parts[2 * SPRAY_BURST_PACKETS];
+    struct mmsghdr messages[SPRAY_BURST_PACKETS];
+    struct control control;
+    const struct msghdr addressed = address_message(rail, &control);
+    for (size_t i = 0; i < burst->count; i++) {
+        const struct spray_packet *packet = &burst->packets[i];
+        seal(packet);
+        parts[2 * i] = (struct iovec){packet->header, packet->header_length};
+        parts[2 * i + 1] = (struct iovec){(void *)packet->payload, packet->length};
+        messages[i].msg_hdr = addressed;
+        messages[i].msg_hdr.msg_iov = &parts[2 * i];
+        messages[i].msg_hdr.msg_iovlen = 2;
+    }
+    int fd = udp->path_fds[burst->path % udp->path_count];
+    if (burst->count > 1 && udp->can_segment) {
+        udp->can_segment = send_segmented(fd, addressed, parts, burst->count);
+        if (udp->can_segment)
+            return;
+        kvf_log(KVF_LOG_WARN, "SPRAY sends packets one by one, since the network device cannot "
+                              "segment them; turn on its checksum offload with ethtool");
+    }
+    sendmmsg(fd, messages, burst->count, 0);
+}
+
+void udp_send(struct udp *udp, const struct rail *rail, unsigned path, struct prefix prefix,
+              const void *body, size_t length)
+{
+    uint8_t packet[SAFE_UDP_PACKET];
+    length = min_u64(length, sizeof packet - PREFIX_BYTES);
+    prefix_store(packet, prefix);
+    memcpy(packet + PREFIX_BYTES, body, length);
+    seal(&(struct spray_packet){.header = packet,
+                                .header_length = (uint32_t)(PREFIX_BYTES + length)});
+
+    struct control control;
+    struct msghdr message = address_message(rail, &control);
+    message.msg_iov = &(struct iovec){packet, PREFIX_BYTES + length};
+    message.msg_iovlen = 1;
+    bool from_listener = path == FROM_THE_LISTENER;
+    int fd = from_listener ? rail->local->watch.fd : udp->path_fds[path % udp->path_count];
+    /* A listener's first failure may only be the news of an earlier packet's fate. */
+    if (sendmsg(fd, &message, 0) < 0 && from_listener)
+        sendmsg(fd, &message, 0);
+}
+
+static void take_packet(struct udp *udp, const struct arrival *arrival)
+{
+    struct prefix prefix;
+    if (!prefix_load(arrival->packet, arrival->length, &prefix))
+        udp->events->dropped(udp->owner, DROP_STRAY);
+    else if (load_u32(arrival->packet + CHECKSUM_AT) !=
+             checksum_of(arrival->packet, arrival->length, arrival->packet + DATA_HEADER_BYTES))
+        udp->events->dropped(udp->owner, DROP_DAMAGED);
+    else
+        udp->events->arrived(udp->owner, arrival);
+}
+
+static uint64_t to_ns(struct timespec time)
+{
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+/* The kernel's stamp leaves out the time until we got to read it, which is no queue of the
+ * network's. */
+static void take_message(struct udp *udp, struct mmsghdr *message, struct arrival arrival,
+                         uint64_t wall_ns)
+{
+    int segment = (int)message->msg_len;
+    for (struct cmsghdr *entry = CMSG_FIRSTHDR(&message->msg_hdr); entry;
+         entry = CMSG_NXTHDR(&message->msg_hdr, entry)) {
+        struct timespec stamp;
+        if (entry->cmsg_level == SOL_UDP && entry->cmsg_type == UDP_GRO) {
+            memcpy(&segment, CMSG_DATA(entry), sizeof segment);
+        } else if (entry->cmsg_level == SOL_SOCKET && entry->cmsg_type == SCM_TIMESTAMPNS) {
+            memcpy(&stamp, CMSG_DATA(entry), sizeof stamp);
+            uint64_t age = wall_ns - to_ns(stamp);
+            arrival.at_ns -= age < min_u64(OLDEST_STAMP_NS, arrival.at_ns) ? age : 0;
+        }
+    }
+    size_t left = message->msg_len;
+    arrival.packet = message->msg_hdr.msg_iov->iov_base;
+    do {
+        arrival.length = min_u64(left, (size_t)segment);
+        take_packet(udp, &arrival);
+        arrival.packet += arrival.length;
+        left -= arrival.length;
+    } while (left);
+}
+
+static bool receive_batch(struct udp_listener *listener)
+{
+    struct udp *udp = listener->udp;
+    struct mmsghdr messages[UDP_BATCH];
+    struct iovec parts[UDP_BATCH];
+    struct rail senders[UDP_BATCH];
+    struct control controls[UDP_BATCH];
+    for (size_t i = 0; i < UDP_BATCH; i++) {
+        /* A payload then starts on a cache line. */
+        size_t lead = CACHE_LINE - DATA_HEADER_BYTES;
+        parts[i] =
+            (struct iovec){udp->buffers + i * UDP_BUFFER_BYTES + lead, UDP_BUFFER_BYTES - lead};
+        senders[i] = (struct rail){.local = listener};
+        messages[i].msg_hdr = (struct msghdr){.msg_name = &senders[i].remote,
+                                              .msg_namelen = sizeof senders[i].remote,
+                                              .msg_iov = &parts[i],
+                                              .msg_iovlen = 1,
+                                              .msg_control = &controls[i],
+                                              .msg_controllen = sizeof controls[i]};
+    }
+    int count = recvmmsg(listener->watch.fd, messages, UDP_BATCH, 0, NULL);
+    if (count <= 0)
+        return count < 0 && errno != EAGAIN;
+
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    uint64_t now_ns = clock_ns();
+    for (int i = 0; i < count; i++)
+        take_message(udp, &messages[i],
+                     (struct arrival){.at_ns = now_ns, .now_ns = now_ns, .from = &senders[i]},
+                     to_ns(wall));
+    listener->hot_until_ns = now_ns + HOT_NS;
+    udp->events->arrived(udp->owner, NULL);
+    return true;
+}
+
+static bool take_error(struct udp_listener *listener)
+{
+    uint8_t packet[64];
+    struct control control;
+    struct msghdr message = {.msg_iov = &(struct iovec){packet, sizeof packet},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    ssize_t length = recvmsg(listener->watch.fd, &message, MSG_ERRQUEUE);
+    if (length < 0)
+        return false;
+    for (struct cmsghdr *entry = CMSG_FIRSTHDR(&message); entry;
+         entry = CMSG_NXTHDR(&message, entry)) {
+        struct sock_extended_err error;
+        if (!(entry->cmsg_level == SOL_IP && entry->cmsg_type == IP_RECVERR) &&
+            !(entry->cmsg_level == SOL_IPV6 && entry->cmsg_type == IPV6_RECVERR))
+            continue;
+        memcpy(&error, CMSG_DATA(entry), sizeof error);
+        if (error.ee_errno == ECONNREFUSED)
+            listener->udp->events->refused(listener->udp->owner, packet, (size_t)length);
+    }
+    return true;
+}
+
+/* What a peer sent before it died is read first, unless other traffic keeps coming. */
+bool udp_listener_ready(struct kvf_watch *watch, uint32_t events)
+{
+    struct udp_listener *listener = CONTAINER_OF(watch, struct udp_listener, watch);
+    bool worked = receive_batch(listener);
+    if (!(events & EPOLLERR))
+        return worked;
+    for (int batches = 0; batches < BATCHES_BEFORE_AN_ERROR && receive_batch(listener); batches++) {
+    }
+    return take_error(listener) || worked;
+}
+
+bool udp_receive(struct udp *udp, uint64_t now_ns)
+{
+    bool worked = false;
+    for (size_t i = 0; i < udp->listener_count; i++) {
+        if (now_ns < udp->listeners[i].hot_until_ns)
+            worked |= receive_batch(&udp->listeners[i]);
+    }
+    return worked;
+}

@@ -1,0 +1,166 @@
+/* Opens the UDP wire's sockets, and asks the kernel about routes. */
+#include "backends/spray/udp.h"
+
+#include "base/error.h"
+#include "sys/poller.h"
+
+#include <linux/filter.h>
+#include <netinet/udp.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#define SOCKET_BUFFER_BYTES ((int)(8 * MIB))
+#define UDP_HEADER_BYTES 8
+
+static bool set(int fd, int level, int name, int value)
+{
+    return setsockopt(fd, level, name, &value, sizeof value) == 0;
+}
+
+static int open_socket(int family)
+{
+    return socket(family, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+/* Privilege lifts the system's cap. Without it, senders are told how little fits. */
+static uint32_t enlarge_for_receiving(int fd)
+{
+    if (!set(fd, SOL_SOCKET, SO_RCVBUFFORCE, SOCKET_BUFFER_BYTES))
+        set(fd, SOL_SOCKET, SO_RCVBUF, SOCKET_BUFFER_BYTES);
+    int bytes = 0;
+    getsockopt(fd, SOL_SOCKET, SO_RCVBUF, &bytes, &(socklen_t){sizeof bytes});
+    return (uint32_t)bytes / 2; /* the kernel charges its own overhead to the other half */
+}
+
+static kvf_status open_listener(struct udp *udp, struct udp_listener *listener)
+{
+    union ip_address *address = &listener->address;
+    socklen_t length = address_length(address);
+    bool is_v4 = address->any.sa_family == AF_INET;
+    int fd = listener->watch.fd = open_socket(address->any.sa_family);
+    if (fd < 0 || bind(fd, &address->any, length) || getsockname(fd, &address->any, &length) ||
+        !set(fd, is_v4 ? SOL_IP : SOL_IPV6, is_v4 ? IP_RECVERR : IPV6_RECVERR, 1)) {
+        char text[ADDRESS_TEXT_BYTES];
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "SPRAY cannot listen on %s",
+                          address_text(address, text));
+    }
+    /* It works without either: packets then come one by one, and are timed when they are read. */
+    set(fd, SOL_UDP, UDP_GRO, 1);
+    set(fd, SOL_SOCKET, SO_TIMESTAMPNS, 1);
+    udp->room = enlarge_for_receiving(fd);
+    return kvf_port_watch(udp->host, &listener->watch, EPOLLIN);
+}
+
+/* An address that cannot be bound, as a new IPv6 one at first, is left out. */
+static kvf_status open_listeners(struct udp *udp, const struct interfaces *interfaces)
+{
+    for (size_t i = 0; i < interfaces->count; i++) {
+        struct udp_listener *listener = &udp->listeners[udp->listener_count];
+        *listener = (struct udp_listener){.watch.handle = udp_listener_ready,
+                                          .udp = udp,
+                                          .address = interfaces->entries[i].address};
+        if (open_listener(udp, listener) == KVF_OK) {
+            udp->listener_count++;
+        } else {
+            kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
+            close_fd(&listener->watch.fd);
+        }
+    }
+    return udp->listener_count ? KVF_OK : KVF_ERR_BACKEND;
+}
+
+/* It only sends, so it drops whatever comes. An IPv6 socket serves both families. */
+static bool open_sender(int family, int traffic_class, int *fd_out)
+{
+    struct sock_filter drop_all = BPF_STMT(BPF_RET | BPF_K, 0);
+    struct sock_fprog program = {1, &drop_all};
+    int fd = *fd_out = open_socket(family);
+    if (fd < 0)
+        return false;
+    if (setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program))
+        set(fd, SOL_SOCKET, SO_RCVBUF, 0);
+    if (!set(fd, SOL_SOCKET, SO_SNDBUFFORCE, SOCKET_BUFFER_BYTES))
+        set(fd, SOL_SOCKET, SO_SNDBUF, SOCKET_BUFFER_BYTES);
+    /* Never fragment: the engine's probes find the size. */
+    return set(fd, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_PROBE) &&
+           set(fd, SOL_IP, IP_TOS, traffic_class) &&
+           (family == AF_INET ||
+            (set(fd, SOL_IPV6, IPV6_V6ONLY, 0) &&
+             set(fd, SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_PROBE) &&
+             set(fd, SOL_IPV6, IPV6_DONTFRAG, 1) && set(fd, SOL_IPV6, IPV6_TCLASS, traffic_class)));
+}
+
+kvf_status udp_open(struct udp *udp, const struct interfaces *interfaces, unsigned paths,
+                    int traffic_class)
+{
+    udp->scouts[0] = udp->scouts[1] = -1;
+    udp->buffers = aligned_alloc(CACHE_LINE, UDP_BATCH * UDP_BUFFER_BYTES);
+    kvf_status status = udp->buffers ? open_listeners(udp, interfaces) : FAIL_NO_MEMORY("a port");
+    if (status)
+        return status;
+    int family = AF_INET;
+    for (size_t i = 0; i < udp->listener_count; i++)
+        family = udp->listeners[i].address.any.sa_family == AF_INET6 ? AF_INET6 : family;
+
+    bool opened = open_sender(AF_INET, 0, &udp->scouts[0]) &&
+                  (family == AF_INET || open_sender(AF_INET6, 0, &udp->scouts[1]));
+    while (opened && udp->path_count < paths)
+        opened = open_sender(family, traffic_class, &udp->path_fds[udp->path_count++]);
+    if (!opened)
+        return FAIL_ERRNO(KVF_ERR_BACKEND,
+                          "SPRAY cannot open a socket for each of %u paths (see `ulimit -n`)",
+                          paths);
+    udp->can_segment = set(udp->path_fds[0], SOL_UDP, UDP_SEGMENT, 0);
+    return KVF_OK;
+}
+
+void udp_close(struct udp *udp)
+{
+    if (!udp->host)
+        return;
+    for (size_t i = 0; i < udp->listener_count; i++) {
+        kvf_port_watch(udp->host, &udp->listeners[i].watch, 0);
+        close_fd(&udp->listeners[i].watch.fd);
+    }
+    for (size_t i = 0; i < udp->path_count; i++)
+        close_fd(&udp->path_fds[i]);
+    close_fd(&udp->scouts[0]);
+    close_fd(&udp->scouts[1]);
+    free(udp->buffers);
+}
+
+/* The one with that address, or else any that could reach the same places. */
+static struct udp_listener *listener_for(struct udp *udp, const union ip_address *source)
+{
+    struct udp_listener *best = NULL;
+    for (struct udp_listener *one = udp->listeners; one < udp->listeners + udp->listener_count;
+         one++) {
+        if (address_same_host(&one->address, source))
+            return one;
+        if (!best && one->address.any.sa_family == source->any.sa_family &&
+            (!address_is_loopback(&one->address) || address_is_loopback(source)))
+            best = one;
+    }
+    return best;
+}
+
+bool udp_find_route(struct udp *udp, struct rail *rail)
+{
+    bool is_v4 = rail->remote.any.sa_family == AF_INET;
+    int scout = udp->scouts[!is_v4];
+    union ip_address source = {.v6 = {0}};
+    int mtu = (int)udp->mtu;
+    if (connect(scout, &rail->remote.any, address_length(&rail->remote)) == 0) {
+        getsockname(scout, &source.any, &(socklen_t){sizeof source});
+        getsockopt(scout, is_v4 ? SOL_IP : SOL_IPV6, is_v4 ? IP_MTU : IPV6_MTU, &mtu,
+                   &(socklen_t){sizeof mtu});
+        /* Or it would keep that source address. */
+        if (connect(scout, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)))
+            return false;
+    }
+    if (!rail->local)
+        rail->local = listener_for(udp, &source);
+    size_t headers = UDP_HEADER_BYTES + (is_v4 ? 20 : 40);
+    rail->largest_packet = (uint32_t)(min_u64((uint64_t)mtu, udp->mtu) - headers);
+    return rail->local != NULL;
+}

@@ -1,0 +1,143 @@
+/* Replaces a queue pair that has failed, or that must be fenced. Each side destroys its old one
+ * before it names the new, so hearing the peer's name proves that nothing can land by the old.
+ *
+ * RENEW  u32 path, u32 generation, u32 our pair's number or 0, u32 whether this is the answer.
+ *        It is repeated until it is answered. Two sides that begin at once pick the same
+ * generation. */
+#include "backends/spray/verbs/hardware.h"
+
+#define RETRY_ABSENT_NS (2 * SECOND)
+#define RENEWALS_PER_TURN 8
+
+static void set_state(struct pair *pair, enum pair_state state)
+{
+    struct verbs_channel *verbs = pair->channel->verbs;
+    verbs->troubled += (unsigned)(state != PAIR_CONNECTED) - (pair->state != PAIR_CONNECTED);
+    pair->state = state;
+}
+
+/* A card's absent pairs are tried one at a time, and promptly once one of them has worked. */
+static void schedule_absent(struct spray_channel *channel, const struct card_queues *queues,
+                            uint64_t retry_ns)
+{
+    for (unsigned path = 0; path < channel->paths; path++) {
+        if (channel->verbs->pairs[path].queues == queues)
+            channel->verbs->pairs[path].retry_ns = retry_ns;
+    }
+}
+
+void pair_give_up(struct pair *pair)
+{
+    spray_path_set_open(pair->channel->connection, pair->path, false);
+    set_state(pair, PAIR_ABSENT);
+    pair->retry_ns = clock_ns() + RETRY_ABSENT_NS;
+}
+
+void pair_doom(struct pair *pair)
+{
+    if (pair->state != PAIR_CONNECTED)
+        return;
+    set_state(pair, PAIR_DOOMED);
+    pair->channel->verbs->has_doomed = true;
+    channel_wake(pair->channel);
+}
+
+void verbs_fence(void *owner, unsigned path)
+{
+    pair_doom(&((struct spray_channel *)owner)->verbs->pairs[path]);
+}
+
+static void send_renew(const struct pair *pair, bool is_answer)
+{
+    uint8_t body[16];
+    store_u32(body, pair->path);
+    store_u32(body + 4, pair->generation);
+    store_u32(body + 8, pair->qp ? pair->qp->qp_num : 0);
+    store_u32(body + 12, is_answer);
+    send_signal(pair->channel, PACKET_RENEW, body, sizeof body);
+}
+
+static void replace(struct pair *pair, uint32_t generation)
+{
+    spray_path_set_open(pair->channel->connection, pair->path, false);
+    pair_destroy(pair);
+    pair->generation = generation;
+    set_state(pair, PAIR_RENEWING);
+    if (pair_create(pair) != KVF_OK)
+        kvf_log(KVF_LOG_DEBUG, "%s", kvf_last_error());
+}
+
+static void begin_renewal(struct pair *pair)
+{
+    replace(pair, pair->generation + 1);
+    send_renew(pair, false);
+}
+
+void renew_doomed_pairs(struct spray_channel *channel)
+{
+    struct verbs_channel *verbs = channel->verbs;
+    while (verbs->has_doomed) {
+        verbs->has_doomed = false;
+        for (unsigned path = 0; path < channel->paths; path++) {
+            if (verbs->pairs[path].state == PAIR_DOOMED)
+                begin_renewal(&verbs->pairs[path]);
+        }
+    }
+}
+
+static enum drop_reason take_renew(struct spray_channel *channel, struct reader *body)
+{
+    uint32_t path = read_u32(body);
+    uint32_t generation = read_u32(body);
+    uint32_t number = read_u32(body);
+    bool is_answer = read_u32(body);
+    if (body->failed || path >= channel->paths)
+        return DROP_DAMAGED;
+    struct pair *pair = &channel->verbs->pairs[path];
+    if (generation < pair->generation)
+        return DROP_STALE;
+    if (generation > pair->generation)
+        replace(pair, generation);
+    if (pair->state == PAIR_RENEWING) {
+        spray_path_fenced(channel->connection, path);
+        if (pair_connect(pair, number) == KVF_OK) {
+            set_state(pair, PAIR_CONNECTED);
+            spray_path_set_open(channel->connection, path, true);
+            schedule_absent(channel, pair->queues, 0);
+        } else {
+            pair_give_up(pair);
+        }
+    }
+    if (!is_answer)
+        send_renew(pair, true);
+    return DROP_NONE;
+}
+
+enum drop_reason verbs_take_signal(struct spray_channel *channel, uint8_t kind, struct reader *body)
+{
+    if (kind == PACKET_RENEW)
+        return take_renew(channel, body);
+    return kind == PACKET_CHECK_KEYS ? transfers_take_key_check(channel, body) : DROP_DAMAGED;
+}
+
+void verbs_keep_house(struct spray_channel *channel, uint64_t now_ns)
+{
+    struct verbs_channel *verbs = channel->verbs;
+    transfers_check_keys(channel);
+    unsigned repeated = 0;
+    for (unsigned i = 0; verbs->troubled && i < channel->paths; i++) {
+        struct pair *pair = &verbs->pairs[i];
+        if (pair->state == PAIR_RENEWING && repeated++ < RENEWALS_PER_TURN) {
+            send_renew(pair, false);
+        } else if (pair->state == PAIR_ABSENT && now_ns >= pair->retry_ns) {
+            schedule_absent(channel, pair->queues, now_ns + RETRY_ABSENT_NS);
+            begin_renewal(pair);
+        }
+    }
+}
+
+bool verbs_awaits_peer(const struct spray_channel *channel)
+{
+    const struct verbs_channel *verbs = channel->verbs;
+    return !list_is_empty(&verbs->reads) || !list_is_empty(&verbs->writes);
+}
