@@ -121,10 +121,7 @@ void ucx_disconnect(void *state, bool abandon)
     struct ucx_endpoint *endpoint = channel->endpoint;
     list_remove(&channel->node);
     channel->link = NULL;
-    /* Only hardware needs the endpoint closed in order to let go. Over TCP that is unsafe with data
-     * unsent: when the peer wakes and closes too, UCX 1.22 uses the socket's state after freeing
-     * it. */
-    if (abandon && (endpoint->rdma || endpoint->joins_gpus))
+    if (abandon && endpoint_has_hardware(endpoint))
         endpoint_fail(endpoint, UCS_ERR_ENDPOINT_TIMEOUT);
     if (!endpoint->failure)
         send_control(channel, CLOSE);
@@ -166,7 +163,7 @@ static void announce(struct ucx_channel *channel)
                        .size = sizeof(struct kvf_channel_traits),
                        .payload_bytes = endpoint->payload_bytes,
                        .window = WINDOW,
-                       .direct_threshold = endpoint->rdma || endpoint->joins_gpus
+                       .direct_threshold = endpoint_has_hardware(endpoint)
                                                ? endpoint->port->backend->direct_threshold
                                                : 0,
                        .description = endpoint->description,

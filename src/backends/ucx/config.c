@@ -219,6 +219,36 @@ static bool allows_cuda_ipc(const char *transports)
     return named != excluding;
 }
 
+/* We never use CMA, and it does harm. It checks no key, and when its lane finds that a peer has
+ * died, UCX leaks the sockets of the lanes that it had already opened, on every attempt to connect.
+ */
+static kvf_status leave_out_cma(const char *transports, ucp_config_t *config)
+{
+    bool excluding = transports && *transports == '^';
+    struct writer list = {0};
+    for (struct word name; next_word(&transports, ',', &name);) {
+        if (word_is(name, "all")) {
+            list.length = 0;
+            break;
+        }
+        if (!excluding && (word_is(name, "sm") || word_is(name, "shm")))
+            name = (struct word){"mm", 2}; /* their transports without CMA */
+        if (word_is(name, "cma"))
+            continue;
+        write_raw(&list, ",", list.length ? 1 : 0);
+        write_raw(&list, name.text, (size_t)name.length);
+    }
+    if (excluding || !list.length)
+        write_raw(&list, list.length ? ",cma" : "^cma", 4);
+    char *text;
+    kvf_status status = writer_take_text(&list, &text);
+    if (status)
+        return status;
+    ucs_status_t result = ucp_config_modify(config, "TLS", text);
+    free(text);
+    return result ? FAIL_UCX(result, "use that list of transports") : KVF_OK;
+}
+
 kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx_backend *backend,
                          ucp_config_t *config)
 {
@@ -234,6 +264,8 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx
         status = env_number("NIXL_UCX_WARNING_TIMEOUT", UINT32_MAX, &backend->slow_registration_ms);
     if (!status)
         status = apply_settings(&settings, absent, config);
+    if (!status)
+        status = leave_out_cma(user_setting(&settings, "TLS"), config);
     if (!status)
         status = size_tcp_segments(&settings, absent, backend, config);
     if (!status)

@@ -9,15 +9,14 @@
 #define LAST_WORDS_NS (100 * MILLISECOND)
 #define DRAIN_NS (2 * SECOND)
 
-static bool close_endpoints(struct ucx_port *port, bool all)
+static bool close_failed_endpoints(struct ucx_port *port)
 {
-    bool any = port->endpoint_failed;
-    port->endpoint_failed = false;
-    if (!any && !all)
+    if (!port->endpoint_failed)
         return false;
+    port->endpoint_failed = false;
     LIST_FOR_EACH (node, &port->endpoints) {
         struct ucx_endpoint *endpoint = CONTAINER_OF(node, struct ucx_endpoint, node);
-        if (all || endpoint->failure)
+        if (endpoint->failure)
             endpoint_close(endpoint);
     }
     return true;
@@ -44,7 +43,7 @@ static bool port_progress(void *state)
     struct ucx_port *port = state;
     port->had_events = false;
     bool worked = progress_worker(port);
-    worked |= close_endpoints(port, false);
+    worked |= close_failed_endpoints(port);
     worked |= ucx_serve_openings(port);
     /* While UCX's descriptor is watched, each packet pays for waking the watchers. */
     if (port->had_events)
@@ -72,10 +71,20 @@ static bool events_ready(struct kvf_watch *watch, uint32_t events)
     return false; /* waking the worker was all; port_progress() does the rest */
 }
 
-static void drain(struct ucx_port *port, uint64_t patience_ns)
+static bool has_operations(const struct ucx_port *port, bool of_hardware_only)
+{
+    LIST_FOR_EACH (node, &port->operations) {
+        if (!of_hardware_only ||
+            endpoint_has_hardware(CONTAINER_OF(node, struct operation, node)->endpoint))
+            return true;
+    }
+    return false;
+}
+
+static void drain(struct ucx_port *port, bool hardware_only, uint64_t patience_ns)
 {
     for (uint64_t deadline = clock_ns() + patience_ns;
-         !list_is_empty(&port->operations) && clock_ns() < deadline;)
+         has_operations(port, hardware_only) && clock_ns() < deadline;)
         progress_worker(port);
 }
 
@@ -83,19 +92,26 @@ static void port_close(void *state)
 {
     struct ucx_port *port = state;
     kvf_port_watch(port->host, &port->events, 0);
-    drain(port, port->backend->force_close ? 0 : LAST_WORDS_NS);
-    close_endpoints(port, true);
-    drain(port, DRAIN_NS);
+    drain(port, false, port->backend->force_close ? 0 : LAST_WORDS_NS);
+    /* The others go with the worker, so that no progress follows their closing. */
+    LIST_FOR_EACH (node, &port->endpoints) {
+        struct ucx_endpoint *endpoint = CONTAINER_OF(node, struct ucx_endpoint, node);
+        if (endpoint_has_hardware(endpoint))
+            endpoint_close(endpoint);
+    }
+    drain(port, true, DRAIN_NS);
     struct nvidia_visit visit = nvidia_enter(&port->backend->nvidia, NULL);
     ucp_worker_destroy(port->worker);
     nvidia_leave(visit);
-    /* Only without error reporting can any be left. Their queues went with the worker. */
+    /* The queues of any that are left went with the worker. */
     port->worker = NULL;
     while (!list_is_empty(&port->operations)) {
         struct operation *operation = CONTAINER_OF(port->operations.next, struct operation, node);
         operation->status = UCS_ERR_CANCELED;
         operation_end(operation);
     }
+    for (struct list *node; (node = list_pop(&port->endpoints));)
+        endpoint_drop(CONTAINER_OF(node, struct ucx_endpoint, node));
     ucx_drop_openings(port);
     buffers_free(port);
     free(port->card.data);

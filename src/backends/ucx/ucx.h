@@ -82,6 +82,14 @@ struct ucx_endpoint {
     struct operation closing;
 };
 
+/* Only such an endpoint must be closed in order to let go of memory. Closing one over TCP with data
+ * unsent is unsafe: if the peer closes too, UCX 1.22's next progress frees the socket's state while
+ * reading, and then writes through it. */
+static inline bool endpoint_has_hardware(const struct ucx_endpoint *endpoint)
+{
+    return endpoint->rdma || endpoint->joins_gpus;
+}
+
 struct ucx_channel {
     struct list node;
     struct ucx_endpoint *endpoint;
