@@ -65,6 +65,7 @@ library_sources = files(
   'core/progress.c',
   'core/region_life.c',
   'core/registration.c',
+  'core/revocation.c',
   'core/routing.c',
   'core/storage.c',
   'core/survey.c',

@@ -39,7 +39,7 @@ typedef enum kvf_status {
     KVF_ERR_UNSUPPORTED = -6,  /* this build or backend cannot do that */
     KVF_ERR_BACKEND = -7,      /* a backend or the system failed, or refused an option */
     KVF_ERR_DISCONNECTED = -8, /* the peer is gone or cannot be reached */
-    KVF_ERR_STALLED = -9,      /* the peer made no progress within the stall timeout */
+    KVF_ERR_STALLED = -9,      /* no progress within the stall timeout, or a deadline passed */
     KVF_ERR_CANCELED = -10,
     KVF_ERR_BUSY = -11, /* hardware still uses the memory; try again */
     KVF_ERR_LIMIT = -12,
@@ -196,6 +196,11 @@ KVF_API void kvf_agent_destroy(kvf_agent *agent);
 
 /* ---- Registration ---- */
 
+enum {
+    /* No request may write it, ours or a peer's. Host pages that are not writable are so anyway. */
+    KVF_REGISTER_READ_ONLY = 1U << 0,
+};
+
 struct kvf_register_opts {
     uint32_t size;
     const char *backends;
@@ -204,12 +209,14 @@ struct kvf_register_opts {
      * named "ro" or "rw", any of ",direct", ",sync", ",noatime" and ",create", a colon, and its
      * path. With any other name its id is a descriptor, which the caller keeps open. */
     const char *const *names;
+    uint64_t flags;
 };
 
 /* Lets requests, ours and our peers', use the memory, which must stay mapped, with one protection
  * throughout, until it is deregistered. Regions may overlap or repeat; each repeat needs its own
  * deregistration. All or nothing. The address of VRAM tells its GPU and its context, which must
  * outlive the agent. KVF_ERR_BACKEND: it is no GPU's, or the driver is missing or too old.
+ * KVF_ERR_INVALID: a repeat differs in KVF_REGISTER_READ_ONLY.
  *
  * A region of storage with length zero has no end. KVF_ERR_BACKEND: the file cannot be opened or
  * used, or its id is registered for another. */
@@ -278,6 +285,15 @@ KVF_API kvf_status kvf_peer_check(kvf_agent *agent, const char *peer, kvf_mem_ty
 /* Starts connecting and returns. Optional: the first request connects by itself. */
 KVF_API kvf_status kvf_peer_connect(kvf_agent *agent, const char *peer, const char *backends);
 
+/* Fails the running requests of initiators of that name, which we need not have added, and refuses
+ * them from now on. After KVF_OK none of their reads or writes can reach our memory.
+ * KVF_ERR_BUSY: they are refused, but one has our memory mapped or can put into it, and has neither
+ * answered nor gone within the timeout. Call again, or deregister the memory. */
+KVF_API kvf_status kvf_peer_revoke(kvf_agent *agent, const char *peer, int64_t timeout_ms);
+
+/* Lets a revoked peer connect again. What revoking cut off stays failed. */
+KVF_API kvf_status kvf_peer_admit(kvf_agent *agent, const char *peer);
+
 /* ---- Prepared lists ---- */
 
 /* Checks blocks once, so that requests can pick them by index. `peer` is NULL for the local side
@@ -322,9 +338,15 @@ KVF_API kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type loc
                                    kvf_xfer **xfer_out);
 
 /* Each later post delivers this message to the peer, once, after all its data has arrived.
+ * A post whose message finds the peer's inbox full ends as KVF_ERR_LIMIT, with its data delivered.
  * Length zero removes it. KVF_ERR_ACTIVE: the request is running.
  * KVF_ERR_BACKEND: it is a request to storage, where nobody could receive it. */
 KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length);
+
+/* Each later post that has not ended so long after it began ends as KVF_ERR_STALLED, as if it had
+ * been cancelled, within about 100 ms and with no call from us. Negative removes the deadline.
+ * KVF_ERR_ACTIVE: the request is running. KVF_ERR_UNSUPPORTED: it is a request to storage. */
+KVF_API kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms);
 
 /* Starts the request, or starts it again once it has ended, and returns without waiting. Returns
  * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. */
@@ -398,7 +420,8 @@ struct kvf_notification {
 };
 
 /* Queues a message and returns. Messages from one thread to one peer keep their order.
- * KVF_ERR_LIMIT: it is too long, or too much is already waiting for that peer. */
+ * KVF_ERR_LIMIT: it is too long, too much is already waiting for that peer, or its inbox is full.
+ */
 KVF_API kvf_status kvf_notification_send(kvf_agent *agent, const char *peer, const void *message,
                                          size_t length, const char *backends);
 

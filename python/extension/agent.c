@@ -273,6 +273,8 @@ static PyMethodDef methods[] = {
     {"export_metadata", AS_METHOD(regions_export_metadata), METH_VARARGS, NULL},
     {"add_peer", AS_METHOD(peer_add), METH_VARARGS, NULL},
     {"remove_peer", AS_METHOD(peer_remove), METH_O, NULL},
+    {"revoke_peer", AS_METHOD(peer_revoke), METH_VARARGS, NULL},
+    {"admit_peer", AS_METHOD(peer_admit), METH_O, NULL},
     {"check_peer", AS_METHOD(peer_check), METH_VARARGS, NULL},
     {"connect", AS_METHOD(peer_connect), METH_VARARGS, NULL},
     {"exchange_start", AS_METHOD(exchange_start), METH_VARARGS, NULL},

@@ -1,6 +1,7 @@
 #include "peers.h"
 
 #include "arguments.h"
+#include "deadline.h"
 #include "rows.h"
 
 PyObject *peer_add(struct agent *agent, PyObject *args)
@@ -31,6 +32,42 @@ PyObject *peer_remove(struct agent *agent, PyObject *name)
     PyThreadState *thread = PyEval_SaveThread();
     kvf_status status = kvf_peer_remove(agent->handle, peer.chars);
     PyEval_RestoreThread(thread);
+    text_release(&peer);
+    return agent_result(agent, status);
+}
+
+PyObject *peer_revoke(struct agent *agent, PyObject *args)
+{
+    PyObject *name = NULL;
+    PyObject *timeout = NULL;
+    struct deadline deadline;
+    struct text peer;
+    if (!agent_check_usable(agent) || !PyArg_ParseTuple(args, "OO", &name, &timeout) ||
+        !deadline_read(timeout, &deadline) || !text_read(name, "a peer's name", &peer)) {
+        return NULL;
+    }
+    PyObject *result = NULL;
+    do {
+        int64_t slice_ms = deadline_slice_ms(&deadline);
+        PyThreadState *thread = PyEval_SaveThread();
+        kvf_status status = kvf_peer_revoke(agent->handle, peer.chars, slice_ms);
+        PyEval_RestoreThread(thread);
+        if (status != KVF_ERR_BUSY || slice_ms == 0) {
+            result = agent_result(agent, status);
+            break;
+        }
+    } while (PyErr_CheckSignals() == 0);
+    text_release(&peer);
+    return result;
+}
+
+PyObject *peer_admit(struct agent *agent, PyObject *name)
+{
+    struct text peer;
+    if (!agent_check_usable(agent) || !text_read(name, "a peer's name", &peer)) {
+        return NULL;
+    }
+    kvf_status status = kvf_peer_admit(agent->handle, peer.chars);
     text_release(&peer);
     return agent_result(agent, status);
 }

@@ -7,14 +7,17 @@ PyObject *regions_register(struct agent *agent, PyObject *args)
     int type = 0;
     PyObject *rows_object = NULL;
     PyObject *names = NULL;
+    int read_only = 0;
     struct kvf_register_opts opts = {.size = sizeof(opts)};
     struct rows rows;
     if (!agent_check_usable(agent) ||
-        !PyArg_ParseTuple(args, "iOz|O!", &type, &rows_object, &opts.backends, &PyTuple_Type,
-                          &names) ||
+        !PyArg_ParseTuple(args, "iOz|O!p", &type, &rows_object, &opts.backends, &PyTuple_Type,
+                          &names, &read_only) ||
         !rows_read(rows_object, sizeof(struct kvf_desc), &rows)) {
         return NULL;
     }
+    opts.flags = read_only ? KVF_REGISTER_READ_ONLY : 0;
+    names = names && PyTuple_Size(names) ? names : NULL;
     opts.names = names ? names_read(agent, names, rows.count) : NULL;
     if (names && !opts.names) {
         rows_release(&rows);

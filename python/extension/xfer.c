@@ -96,6 +96,18 @@ static PyObject *xfer_post_after(struct xfer *xfer, PyObject *const *args, Py_ss
     return is_done(xfer, status);
 }
 
+static PyObject *xfer_set_deadline(struct xfer *xfer, PyObject *timeout)
+{
+    long long timeout_ms = PyLong_AsLongLong(timeout);
+    PyThreadState *thread = PyErr_Occurred() ? NULL : begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = kvf_xfer_set_deadline(xfer->handle, timeout_ms);
+    end_call(xfer, thread);
+    return agent_result(xfer->agent, status);
+}
+
 PyObject *xfer_test(struct xfer *xfer, PyObject *Py_UNUSED(unused))
 {
     PyThreadState *thread = begin_call(xfer);
@@ -279,6 +291,7 @@ static void xfer_dealloc(struct xfer *xfer)
 static PyMethodDef methods[] = {
     {"post", AS_METHOD(xfer_post), METH_O, NULL},
     {"post_after", AS_METHOD(xfer_post_after), METH_FASTCALL, NULL},
+    {"set_deadline", AS_METHOD(xfer_set_deadline), METH_O, NULL},
     {"test", AS_METHOD(xfer_test), METH_NOARGS, NULL},
     {"wait", AS_METHOD(xfer_wait), METH_O, NULL},
     {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},

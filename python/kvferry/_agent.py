@@ -46,8 +46,8 @@ class Agent:
     requests fail: by default KVFERRY_STALL_TIMEOUT_MS or 30, and `math.inf` for no limit.
 
     `listen` is a port, or an address and a port, at which peers can `fetch()` and `publish()`.
-    Whoever reaches it can read and write the registered memory. `telemetry` turns on the exporter
-    that the NIXL_TELEMETRY_* settings choose.
+    Unless KVFERRY_SECRET is set, whoever reaches it can read and write the registered memory.
+    `telemetry` turns on the exporter that the NIXL_TELEMETRY_* settings choose.
     """
 
     def __init__(
@@ -92,12 +92,13 @@ class Agent:
         """With `listen=0`, the free port that was chosen."""
         return self._listen_port
 
-    def register(self, *buffers: object) -> Registration:
+    def register(self, *buffers: object, read_only: bool = False) -> Registration:
         """Opens arrays, tensors or buffers to requests, ours and our peers', and keeps them alive.
 
         They may be on the host or on a GPU. Peers learn of them from the next `metadata()`.
+        With `read_only` no request may write them, ours or a peer's.
         """
-        return Registration(self._core, buffers)
+        return Registration(self._core, buffers, read_only)
 
     def register_file(
         self,
@@ -137,6 +138,18 @@ class Agent:
     def remove_peer(self, peer: str) -> None:
         """Forgets the peer, and fails its running requests."""
         self._core.remove_peer(peer)
+
+    def revoke_peer(self, peer: str, timeout: float | None = 2.0) -> None:
+        """Fails the peer's requests to us, and refuses it until `admit_peer()`.
+
+        Afterwards none of its writes can land. BusyError: it is refused, but can still reach our
+        memory through hardware, and did not let go within `timeout` seconds. Call again.
+        """
+        self._core.revoke_peer(peer, timeout)
+
+    def admit_peer(self, peer: str) -> None:
+        """Lets a revoked peer connect again."""
+        self._core.admit_peer(peer)
 
     def publish(self, *only: Registration, at: Address | None = None, label: str = "") -> None:
         """Hands `metadata(*only)` to the agent that listens `at` an address, or else to the store.
@@ -178,14 +191,16 @@ class Agent:
         notify: bytes = b"",
         backend: str | None = None,
         after: object = None,
+        deadline: float | None = None,
     ) -> Request:
         """Starts copying each of the peer's `remote` blocks to the `local` one in its position.
 
         `local` is Blocks, or a buffer that counts as one block. The peer receives `notify`,
         unless it is empty, once all the data has arrived. With `after`, a CUDA stream or event,
         the copy waits for the work that is queued on it; the call does not.
+        A request that has not ended `deadline` seconds after its post fails with StalledError.
         """
-        return self._start(_core.READ, local, peer, remote, notify, backend, after)
+        return self._start(_core.READ, local, peer, remote, notify, backend, after, deadline)
 
     def write(
         self,
@@ -196,9 +211,10 @@ class Agent:
         notify: bytes = b"",
         backend: str | None = None,
         after: object = None,
+        deadline: float | None = None,
     ) -> Request:
         """As `read()`, in the other direction."""
-        return self._start(_core.WRITE, local, peer, remote, notify, backend, after)
+        return self._start(_core.WRITE, local, peer, remote, notify, backend, after, deadline)
 
     def _start(
         self,
@@ -209,6 +225,7 @@ class Agent:
         notify: bytes,
         backend: str | None,
         after: object,
+        deadline: float | None,
     ) -> Request:
         _require_blocks("remote", remote)
         near = local if isinstance(local, Blocks) else Blocks.of(local)
@@ -216,7 +233,7 @@ class Agent:
         xfer = self._core.create_xfer(
             op, near._type, ours, peer, remote._type, theirs, notify, backend, False
         )
-        return Request(xfer, self._watcher, after)
+        return Request(xfer, self._watcher, after, deadline)
 
     def notify(self, peer: str, message: bytes) -> None:
         """Queues a message. Those from one thread to one peer keep their order."""

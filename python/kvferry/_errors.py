@@ -36,7 +36,7 @@ class DisconnectedError(Error, ConnectionError):
 
 
 class StalledError(DisconnectedError):
-    """The peer made no progress within the stall timeout."""
+    """The peer made no progress within the stall timeout, or the request's deadline passed."""
 
 
 class CanceledError(Error):

@@ -30,14 +30,16 @@ class PreparedList:
         notify: bytes = b"",
         backend: str | None = None,
         after: object = None,
+        deadline: float | None = None,
     ) -> Request:
         """Starts copying block `remote_indices[i]` of `remote` to our block `local_indices[i]`.
 
         The peer receives `notify`, unless it is empty, once all the data has arrived. With `after`,
         a CUDA stream or event, the copy waits for the work that is queued on it; the call does not.
+        A request that has not ended `deadline` seconds after its post fails with StalledError.
         """
         return self._start(
-            _core.READ, local_indices, remote, remote_indices, notify, backend, after
+            _core.READ, local_indices, remote, remote_indices, notify, backend, after, deadline
         )
 
     def write(
@@ -49,10 +51,11 @@ class PreparedList:
         notify: bytes = b"",
         backend: str | None = None,
         after: object = None,
+        deadline: float | None = None,
     ) -> Request:
         """As `read()`, in the other direction."""
         return self._start(
-            _core.WRITE, local_indices, remote, remote_indices, notify, backend, after
+            _core.WRITE, local_indices, remote, remote_indices, notify, backend, after, deadline
         )
 
     def _start(
@@ -64,13 +67,14 @@ class PreparedList:
         notify: bytes,
         backend: str | None,
         after: object,
+        deadline: float | None,
     ) -> Request:
         if not isinstance(remote, PreparedList):
             raise TypeError(f"remote must be a PreparedList, not {type(remote).__name__}")
         xfer = self._list.pick(
             op, local_indices, remote._list, remote_indices, notify, backend, False
         )
-        return Request(xfer, self._watcher, after)
+        return Request(xfer, self._watcher, after, deadline)
 
     def __len__(self) -> int:
         return self._list.length()

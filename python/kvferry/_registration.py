@@ -13,7 +13,9 @@ from kvferry._pins import pin, unpin
 class Registration:
     """Made by `Agent.register()`. Dropping it leaves the memory registered."""
 
-    def __init__(self, core: _core.Agent, buffers: Sequence[object]) -> None:
+    def __init__(
+        self, core: _core.Agent, buffers: Sequence[object], read_only: bool = False
+    ) -> None:
         memories = [memory for memory in map(memory_of, buffers) if memory.length]
         self._core = core
         self._rows_by_type: dict[int, list[Row]] = {}
@@ -24,7 +26,7 @@ class Registration:
             for mem_type in (_core.DRAM, _core.VRAM):
                 if group := [memory for memory in memories if memory.mem_type == mem_type]:
                     rows = self._rows_by_type[mem_type] = [memory.row for memory in group]
-                    core.register(mem_type, _packed(rows), None)
+                    core.register(mem_type, _packed(rows), None, (), read_only)
                     pin(core, group)
                     self._registered_types.append(mem_type)
         except BaseException:

@@ -1,11 +1,12 @@
 """A posted request, and what it can tell about itself."""
 
+import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Self
 
 from kvferry import _core
-from kvferry._errors import make_error
+from kvferry._errors import InvalidError, make_error
 from kvferry._streams import post_after
 from kvferry._watcher import Watcher
 
@@ -40,9 +41,13 @@ class Request:
 
     __slots__ = ("_watcher", "_xfer")
 
-    def __init__(self, xfer: _core.Xfer, watcher: Watcher, after: object) -> None:
+    def __init__(
+        self, xfer: _core.Xfer, watcher: Watcher, after: object, deadline: float | None = None
+    ) -> None:
         self._xfer = xfer
         self._watcher = watcher
+        if deadline is not None:
+            xfer.set_deadline(_deadline_ms(deadline))
         if after is None:
             xfer.post(b"")
         else:
@@ -61,7 +66,7 @@ class Request:
         return self._watcher.until_done(self._xfer).__await__()
 
     def repost(self, *, after: object = None) -> None:
-        """Runs an ended request again, notification included. `after` is not remembered."""
+        """Runs an ended request again, with its notification and deadline but not its `after`."""
         if after is None:
             self._xfer.post(b"")
         else:
@@ -91,3 +96,9 @@ class Request:
 
     def __exit__(self, *exception: object) -> None:
         self._xfer.release()
+
+
+def _deadline_ms(seconds: float) -> int:
+    if not seconds > 0:
+        raise InvalidError(f"deadline must be above 0 seconds, not {seconds}")
+    return math.ceil(seconds * 1000) if seconds < 2**40 else -1

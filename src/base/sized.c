@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #define LARGEST_STRUCT 4096
@@ -48,9 +49,9 @@ kvf_status sized_write(void *theirs, const void *ours, size_t our_size)
     return KVF_OK;
 }
 
-kvf_status check_flags(uint32_t flags, uint32_t known)
+kvf_status check_flags(uint64_t flags, uint64_t known)
 {
     if (flags & ~known)
-        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "unknown flags 0x%x", flags & ~known);
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "unknown flags 0x%" PRIx64, flags & ~known);
     return KVF_OK;
 }

@@ -11,6 +11,6 @@ kvf_status sized_read(void *ours, size_t our_size, const void *theirs);
 /* Fills as much as the caller has room for, with zeros for what this library lacks. */
 kvf_status sized_write(void *theirs, const void *ours, size_t our_size);
 
-kvf_status check_flags(uint32_t flags, uint32_t known);
+kvf_status check_flags(uint64_t flags, uint64_t known);
 
 #endif

@@ -92,7 +92,7 @@ struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *wal
 
 /* region_life.c. Both need setup_lock. */
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               uint32_t backends, struct region **region_out);
+                               uint32_t backends, bool read_only, struct region **region_out);
 void agent_release_region(kvf_agent *agent, struct region *region);
 
 /* storage.c. All need setup_lock. */

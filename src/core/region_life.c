@@ -60,9 +60,8 @@ static kvf_status admit_host_memory(kvf_agent *agent, struct region *region, str
         return KVF_FAIL(KVF_ERR_INVALID, "it is GPU memory; register it as VRAM");
     if (access == PAGES_UNUSABLE)
         return KVF_FAIL(KVF_ERR_INVALID, "it is not mapped, readable host memory");
-    region->read_only = access == PAGES_READ_ONLY;
-    if (region->read_only)
-        atomic_store(&agent->self->had_read_only_region, true);
+    if (access == PAGES_READ_ONLY)
+        region->read_only = true;
     else
         region->pinned_by = pinning_context(desc.address, desc.length);
     return tell_backends(agent, region, desc, backends);
@@ -96,18 +95,21 @@ static kvf_status admit_gpu_memory(kvf_agent *agent, struct region *region, stru
 }
 
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               uint32_t backends, struct region **region_out)
+                               uint32_t backends, bool read_only, struct region **region_out)
 {
     struct region *region = region_new(agent->backend_count, 0);
     if (!region)
         return FAIL_NO_MEMORY("a region");
     region->start = desc_start(type, desc);
     region->end = desc.address + desc.length;
+    region->read_only = read_only;
     region->serial = ++agent->last_serial;
     kvf_status status = random_id(&region->key);
     if (!status)
         status = type == KVF_MEM_VRAM ? admit_gpu_memory(agent, region, desc, backends)
                                       : admit_host_memory(agent, region, desc, backends);
+    if (region->read_only)
+        atomic_store(&agent->self->had_read_only_region, true);
     if (status)
         agent_release_region(agent, region);
     else

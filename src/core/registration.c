@@ -2,6 +2,7 @@
 #include "core/agent.h"
 #include "core/descriptor.h"
 #include "sys/clock.h"
+#include "sys/pages.h"
 
 #include <stdlib.h>
 
@@ -23,20 +24,30 @@ static struct kvf_desc with_end(kvf_mem_type type, struct kvf_desc desc)
     return desc;
 }
 
+static kvf_status register_again(struct region *region, struct kvf_desc desc, bool read_only)
+{
+    if (region->read_only && !read_only && region->start.type == KVF_MEM_DRAM)
+        read_only = probe_pages(desc.address, desc.length) == PAGES_READ_ONLY;
+    if (region->read_only != read_only)
+        return KVF_FAIL(KVF_ERR_INVALID, "it is already registered as %s",
+                        region->read_only ? "read-only" : "writable");
+    region->registrations++;
+    return KVF_OK;
+}
+
 static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               const char *name, uint32_t backends)
+                               const char *name, uint32_t backends, bool read_only)
 {
     if (desc_wraps(desc))
         return KVF_FAIL(KVF_ERR_INVALID, "it overflows the address space");
     /* A file is opened anew each time: its descriptor or path may have come to mean another. */
     bool is_file = is_storage_type(type);
     struct region *region = is_file ? NULL : find_exact(agent, type, desc, backends);
-    if (region) {
-        region->registrations++;
-        return KVF_OK;
-    }
-    kvf_status status = is_file ? agent_open_file(agent, type, desc, name, backends, &region)
-                                : agent_create_region(agent, type, desc, backends, &region);
+    if (region)
+        return register_again(region, desc, read_only);
+    kvf_status status = is_file
+                            ? agent_open_file(agent, type, desc, name, backends, &region)
+                            : agent_create_region(agent, type, desc, backends, read_only, &region);
     if (status)
         return status;
     region->registrations = 1;
@@ -115,7 +126,9 @@ static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct
     for (size_t i = 0; i < count; i++) {
         struct kvf_desc desc = with_end(type, descs[i]);
         const char *name = opts->names ? opts->names[i] : NULL;
-        status = desc.length ? register_one(agent, type, desc, name, backends) : KVF_OK;
+        status = desc.length ? register_one(agent, type, desc, name, backends,
+                                            opts->flags & KVF_REGISTER_READ_ONLY)
+                             : KVF_OK;
         if (status) {
             kvf_set_error("cannot register region %zu " DESC_FORMAT ": %s", i,
                           DESC_FIELDS(descs[i]), kvf_last_error());
@@ -142,6 +155,11 @@ kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type, const struct
     kvf_status status = count && !regions ? FAIL_NULL(regions) : check_mem_type(type);
     if (!status)
         status = sized_read(&opts, sizeof opts, user_opts);
+    if (!status)
+        status = check_flags(opts.flags, KVF_REGISTER_READ_ONLY);
+    if (!status && opts.flags && is_storage_type(type))
+        status =
+            KVF_FAIL(KVF_ERR_INVALID, "KVF_REGISTER_READ_ONLY is for memory; open a file \"ro\"");
     if (!status)
         status = agent_lock_setup(agent);
     if (status)

@@ -13,6 +13,7 @@
 #define TICK_NS (50 * MILLISECOND)
 #define GPU_SPIN_NS (2 * MILLISECOND) /* most copies end sooner, and a sleep would delay them */
 #define GPU_POLL_NS (100 * MICROSECOND)
+#define GPU_PATIENCE_NS (5 * SECOND)
 /* The longest gap between polls that counts as spinning. */
 #define TIGHT_LOOP_NS (30 * MICROSECOND)
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
@@ -52,6 +53,24 @@ static bool retake_gated(struct worker *worker)
     return any_passed;
 }
 
+void worker_set_alarm(struct worker *worker, struct alarm *alarm)
+{
+    list_append(&worker->alarms, &alarm->node);
+    worker->relay.tick_wanted = true;
+}
+
+static void ring_alarms(struct worker *worker)
+{
+    LIST_FOR_EACH (node, &worker->alarms) {
+        struct alarm *alarm = CONTAINER_OF(node, struct alarm, node);
+        if (worker->relay.now_ns >= alarm->due_ns) {
+            list_remove(node);
+            alarm->ring(alarm);
+        }
+    }
+    worker->relay.tick_wanted |= !list_is_empty(&worker->alarms);
+}
+
 static void tick(struct worker *worker)
 {
     worker->relay.tick_wanted = false;
@@ -61,6 +80,7 @@ static void tick(struct worker *worker)
         if (wanted && port->state && port->carrier.port_tick)
             port->carrier.port_tick(port->state, worker->relay.now_ns);
     }
+    ring_alarms(worker);
     relay_tick(&worker->relay);
 }
 
@@ -315,6 +335,7 @@ kvf_status worker_open(struct worker *worker, const struct worker_config *config
     worker->relay.backend_index = config->backend_index;
     worker->relay.cuda_ipc_veto = config->cuda_ipc_veto;
     list_init(&worker->gated);
+    list_init(&worker->alarms);
     list_init(&worker->relay.links);
     list_init(&worker->relay.active_links);
 
@@ -347,7 +368,14 @@ void worker_close(struct worker *worker)
     worker_lock(worker);
     relay_break_all(&worker->relay);
     /* A GPU cannot be stopped, and still uses the application's memory. */
+    uint64_t complaint_ns = clock_ns() + GPU_PATIENCE_NS;
     for (bool busy = true; busy; busy = worker->relay.awaits_gpu) {
+        if (clock_ns() >= complaint_ns) {
+            kvf_log(KVF_LOG_WARN,
+                    "agent '%s' cannot close until a GPU has finished copying registered memory",
+                    worker->relay.agent->name);
+            complaint_ns = NEVER;
+        }
         retake_gated(worker);
         relay_progress(&worker->relay);
         if (worker->relay.awaits_gpu)

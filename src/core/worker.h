@@ -22,6 +22,13 @@ struct submission {
     struct list node; /* while it is among the worker's `gated` */
 };
 
+/* Rings under the lock, at the first tick after it is due, unless it has left the list by then. */
+struct alarm {
+    struct list node;
+    uint64_t due_ns;
+    void (*ring)(struct alarm *alarm);
+};
+
 struct worker {
     /* Touched by callers without the lock. */
     _Atomic(struct submission *) submissions;
@@ -39,6 +46,7 @@ struct worker {
     uint64_t polled_ns;
     struct list
         gated; /* submissions that wait for the application's GPU work, and are taken again */
+    struct list alarms;
     struct kvf_port ports[PORTS];
     struct relay relay;
 };
@@ -61,6 +69,8 @@ void worker_destroy(struct worker *worker);
 /* Locking takes all earlier submissions. Unlocking wakes the thread to see to what changed. */
 void worker_lock(struct worker *worker);
 void worker_unlock(struct worker *worker);
+
+void worker_set_alarm(struct worker *worker, struct alarm *alarm); /* under the lock */
 
 /* Where `start_now` points at a link that is ready, and the worker is free, this sends a frame. */
 void worker_submit(struct worker *worker, struct submission *submission,

@@ -27,6 +27,8 @@ struct kvf_xfer {
     cuda_context gpu_context; /* of the first GPU memory of ours in it, or NULL */
     struct gate gate;
     struct submission submission;
+    uint64_t allowed_ns; /* for each post; 0: no deadline */
+    struct alarm deadline;
     struct job job;
     struct segment segments[];
 };

@@ -64,6 +64,7 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
     atomic_init(&xfer->state, STATE_OF(KVF_ERR_NOT_POSTED));
     pthread_mutex_init(&xfer->lock, NULL);
     list_init(&xfer->submission.node);
+    list_init(&xfer->deadline.node);
     agent_hold(agent);
     relay_peer_hold(&peer->shared);
     xfer->agent = agent;

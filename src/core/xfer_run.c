@@ -4,6 +4,7 @@
 #include "sys/clock.h"
 #include "sys/thread.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* Up to this size, sending from the caller takes less time than waking a thread. */
@@ -44,6 +45,8 @@ static void finish(struct job *job)
     struct inbox *inbox = &xfer->agent->shared.inbox;
     atomic_uint *state = &xfer->state;
     xfer->end_ns = clock_ns();
+    if (xfer->allowed_ns)
+        list_remove(&xfer->deadline.node);
     if (job->status == KVF_OK && xfer->is_typical)
         xfer_learn_pace(xfer);
     count_when_complete(xfer);
@@ -72,9 +75,35 @@ static kvf_status pass_gate(kvf_xfer *xfer)
     return status;
 }
 
+/* Under the worker's lock, for a running request, with kvf_last_error() as the reason. */
+static void stop(kvf_xfer *xfer, kvf_status status)
+{
+    if (!list_is_linked(&xfer->submission.node)) {
+        job_fail(&xfer->job, status);
+        return;
+    }
+    char reason[ERROR_TEXT_BYTES];
+    memcpy(reason, kvf_last_error(), sizeof reason);
+    leave_gate(xfer);
+    job_refuse(&xfer->job, KVF_FAIL(status, "%s before it started for peer '%s'", reason,
+                                    xfer->peer->shared.name));
+}
+
+static void deadline_passed(struct alarm *alarm)
+{
+    kvf_xfer *xfer = CONTAINER_OF(alarm, kvf_xfer, deadline);
+    stop(xfer, KVF_FAIL(KVF_ERR_STALLED, "the request passed its deadline of %" PRIu64 " ms",
+                        xfer->allowed_ns / MILLISECOND));
+}
+
 static void start(struct submission *submission)
 {
     kvf_xfer *xfer = CONTAINER_OF(submission, kvf_xfer, submission);
+    if (xfer->allowed_ns && !list_is_linked(&xfer->deadline.node)) {
+        xfer->deadline.due_ns = xfer->start_ns + xfer->allowed_ns;
+        xfer->deadline.ring = deadline_passed;
+        worker_set_alarm(xfer->lane->worker, &xfer->deadline);
+    }
     bool gated = xfer->gate.event;
     kvf_status status = gated ? pass_gate(xfer) : KVF_OK;
     if (status == KVF_IN_PROGRESS)
@@ -140,6 +169,21 @@ kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t
     }
     pthread_mutex_unlock(&xfer->lock);
     return copy ? KVF_OK : FAIL_NO_MEMORY("a notification");
+}
+
+kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms)
+{
+    if (xfer && xfer->errand && timeout_ms >= 0)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED,
+                        "backend %s takes no deadline; wait with a timeout, and then cancel",
+                        xfer->backend->type->ops.name);
+    kvf_status status = lock_idle(xfer);
+    if (status)
+        return status;
+    bool is_endless = deadline_after_ms(timeout_ms) == NEVER;
+    xfer->allowed_ns = is_endless ? 0 : max_u64((uint64_t)timeout_ms * MILLISECOND, 1);
+    pthread_mutex_unlock(&xfer->lock);
+    return KVF_OK;
 }
 
 /* Unlocks the request. */
@@ -286,13 +330,8 @@ kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms)
 static void cancel_job(kvf_xfer *xfer)
 {
     worker_lock(xfer->lane->worker);
-    if (list_is_linked(&xfer->submission.node)) {
-        leave_gate(xfer);
-        job_refuse(&xfer->job,
-                   KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled before it started"));
-    } else if (xfer_status(xfer) == KVF_IN_PROGRESS) {
-        job_fail(&xfer->job, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
-    }
+    if (xfer_status(xfer) == KVF_IN_PROGRESS)
+        stop(xfer, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
     worker_unlock(xfer->lane->worker);
 }
 

@@ -149,6 +149,17 @@ TEST(a_waiting_request_is_cancelled_and_posted_again)
     end(&work);
 }
 
+TEST(a_waiting_request_passes_its_deadline)
+{
+    struct late_work work;
+    begin(&work, "cuda_ipc", false);
+    expect_ok(kvf_xfer_set_deadline(work.xfer, 20));
+    kvf_xfer_post_after_stream(work.xfer, work.stream);
+    expect_error(kvf_xfer_wait(work.xfer, PATIENCE_MS), KVF_ERR_STALLED, "deadline");
+    expect_nothing_to_arrive(&work);
+    end(&work);
+}
+
 TEST(the_peer_is_removed_meanwhile)
 {
     struct late_work work;
@@ -233,6 +244,7 @@ const struct CMUnitTest gate_tests[] = {
     cmocka_unit_test(later_work_on_the_stream_is_not_waited_for),
     EVERY_WAY(other_requests_overtake),
     cmocka_unit_test(a_waiting_request_is_cancelled_and_posted_again),
+    cmocka_unit_test(a_waiting_request_passes_its_deadline),
     cmocka_unit_test(the_peer_is_removed_meanwhile),
     cmocka_unit_test(the_agent_closes_meanwhile),
     cmocka_unit_test(the_memory_is_deregistered_meanwhile),

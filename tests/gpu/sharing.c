@@ -292,6 +292,49 @@ TEST(a_mapped_target_may_be_frozen)
     scene_close(&scene);
 }
 
+TEST(read_only_memory_is_never_mapped)
+{
+    struct party them = party_spawn("them", "KVFERRY_LOG_LEVEL=ERROR");
+    struct party us = party_here("us");
+    struct buffer ours = allocate_in(&us, PLAIN, CHUNK, 0, NULL);
+    struct buffer theirs = offer(&them, PLAIN, CHUNK, THEIRS);
+    paint(ours, OURS);
+    struct kvf_register_opts opts = {.size = sizeof opts, .flags = KVF_REGISTER_READ_ONLY};
+    expect_ok(kvf_memory_register(us.agent, KVF_MEM_VRAM, &ours.desc, 1, &opts));
+    party_introduce(&us, &them);
+    struct kvf_xfer_info info;
+    expect_refusal(&them, transfer(KVF_WRITE, theirs, ours, NULL), KVF_ERR_INVALID, "read-only");
+    expect_done(&them, transfer(KVF_READ, theirs, ours, &info));
+    assert_true(shows(theirs, OURS));
+    expect_text(info.route_reason, "read-only");
+    expect_mappings(&them, 0);
+    party_end(&them);
+    party_end(&us);
+}
+
+TEST(revoking_waits_for_the_holder_to_unmap_or_die)
+{
+    struct scene scene;
+    scene_open(&scene, "cuda_ipc", PLAIN, PLAIN, CHUNK);
+    party_introduce(&scene.us, &scene.them);
+    expect_round_trip(scene.theirs, scene.ours, KVF_ROUTE_CUDA_IPC);
+    party_freeze(&scene.them);
+    expect_error(kvf_peer_revoke(scene.us.agent, "them", 20), KVF_ERR_BUSY, "'them'");
+    party_thaw(&scene.them);
+    expect_ok(kvf_peer_revoke(scene.us.agent, "them", PATIENCE_MS));
+    expect_mappings(&scene.them, 0);
+    expect_refusal(&scene.them, transfer(KVF_WRITE, scene.theirs, scene.ours, NULL),
+                   KVF_ERR_DISCONNECTED, "revoked");
+
+    expect_ok(kvf_peer_admit(scene.us.agent, "them"));
+    expect_round_trip(scene.theirs, scene.ours, KVF_ROUTE_CUDA_IPC);
+    party_freeze(&scene.them);
+    assert_int_equal(kvf_peer_revoke(scene.us.agent, "them", 0), KVF_ERR_BUSY);
+    party_kill(&scene.them);
+    expect_ok(kvf_peer_revoke(scene.us.agent, "them", PATIENCE_MS));
+    party_end(&scene.us);
+}
+
 #define BOTH_KINDS(test) VARIANT(test, "plain"), VARIANT(test, "virtual")
 
 const struct CMUnitTest sharing_tests[] = {
@@ -314,5 +357,7 @@ const struct CMUnitTest sharing_tests[] = {
     BOTH_KINDS(new_memory_at_an_old_address_is_mapped_anew),
     BOTH_KINDS(overlapping_regions_in_one_allocation),
     cmocka_unit_test(a_mapped_target_may_be_frozen),
+    cmocka_unit_test(read_only_memory_is_never_mapped),
+    cmocka_unit_test(revoking_waits_for_the_holder_to_unmap_or_die),
     {0},
 };

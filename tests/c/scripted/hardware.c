@@ -124,6 +124,27 @@ static void a_put_waits_until_abandoned_frames_are_fenced(void **state)
     assert_int_equal(count_bytes(stage.theirs, NEIGHBOUR_BYTES, 7), LARGE);
 }
 
+static void revoking_is_busy_until_the_initiator_has_drained_and_left(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, 4 * LARGE, LARGE, "done");
+    size_t channels = script.channels;
+    expect_error(kvf_peer_revoke(stage.target, "initiator", 0), KVF_ERR_BUSY, "peer 'initiator'");
+    stage_deliver_all();
+    assert_true(script.batch_count > 0);
+    assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+    assert_int_equal(script.channels, channels);
+    assert_int_equal(kvf_peer_revoke(stage.target, "initiator", 0), KVF_ERR_BUSY);
+
+    stage_settle();
+    expect_error(stage_finish(xfer), KVF_ERR_DISCONNECTED, "has been revoked");
+    assert_int_equal(script.flushes, 1);
+    assert_int_equal(script.channels, channels - 1);
+    script_cut(); /* this carrier does not pass a closing on by itself */
+    expect_ok(kvf_peer_revoke(stage.target, "initiator", 0));
+    assert_int_equal(stage_count_notifications(), 0);
+}
+
 int test_hardware(void)
 {
     const struct CMUnitTest tests[] = {
@@ -134,6 +155,7 @@ int test_hardware(void)
         STAGE_TEST(cancelling_and_deregistering_are_busy_until_the_hardware_lets_go),
         STAGE_TEST(a_broken_connection_waits_for_the_hardware_too),
         STAGE_TEST(a_put_waits_until_abandoned_frames_are_fenced),
+        STAGE_TEST(revoking_is_busy_until_the_initiator_has_drained_and_left),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,77 @@
+"""Deadlines, revoking, read-only memory and the secret, through the typed interface."""
+
+import math
+
+import numpy as np
+import pytest
+
+import kvferry
+from kvferry import Blocks
+from remote import PATIENCE
+
+
+@pytest.fixture
+def owner(route):
+    with kvferry.Agent("owner", backends=[route.backend]) as owner:
+        yield owner
+
+
+def test_a_deadline_fails_a_request_to_a_frozen_peer(agent, peer, remote, pool):
+    with agent.prepare(Blocks.of(pool)) as local, agent.prepare(remote.span(), peer=peer) as far:
+        with remote.paused():
+            requests = [
+                agent.read(pool, peer, remote.span(), deadline=0.02),
+                local.write([0], far, [0], deadline=0.02),
+            ]
+            for request in requests:
+                with pytest.raises(kvferry.StalledError, match="deadline of 20 ms"):
+                    request.wait(PATIENCE)
+        local.read([0], far, [0], deadline=math.inf).wait(PATIENCE)
+
+
+@pytest.mark.parametrize("deadline", [0, -1, math.nan])
+def test_a_deadline_must_lie_ahead(agent, peer, remote, pool, deadline):
+    with pytest.raises(kvferry.InvalidError, match="deadline must be above 0"):
+        agent.read(pool, peer, remote.span(), deadline=deadline)
+
+
+def test_a_revoked_peer_is_refused_until_it_is_admitted(agent, owner, pool):
+    cache = np.ones(64, np.uint8)
+    owner.register(cache)
+    agent.add_peer(owner.metadata())
+    owner.revoke_peer(agent.name)
+    with pytest.raises(kvferry.DisconnectedError, match="revoked"):
+        agent.write(pool[:64], "owner", Blocks.of(cache)).wait(PATIENCE)
+    assert cache.all()
+    owner.admit_peer(agent.name)
+    agent.write(pool[:64], "owner", Blocks.of(cache)).wait(PATIENCE)
+    assert not cache.any()
+    with pytest.raises(kvferry.InvalidError, match="own"):
+        owner.revoke_peer("owner", timeout=None)
+
+
+def test_read_only_memory_can_only_be_read(agent, owner, pool):
+    weights = np.ones(64, np.uint8)
+    owner.register(weights, read_only=True)
+    agent.add_peer(owner.metadata())
+    with pytest.raises(kvferry.InvalidError, match="read-only"):
+        agent.write(pool[:64], "owner", Blocks.of(weights))
+    agent.read(pool[:64], "owner", Blocks.of(weights)).wait(PATIENCE)
+    assert pool[:64].all()
+
+
+def test_the_secret_admits_those_who_share_it(agent, route, pool, monkeypatch):
+    monkeypatch.setenv("KVFERRY_SECRET", "0123456789abcdef")
+    cache = np.ones(64, np.uint8)
+    with (
+        kvferry.Agent("owner", backends=[route.backend]) as owner,
+        kvferry.Agent("friend", backends=[route.backend]) as friend,
+    ):
+        owner.register(cache)
+        friend.register(pool)
+        for reader in (agent, friend):
+            reader.add_peer(owner.metadata())
+        with pytest.raises(kvferry.MismatchError, match="KVFERRY_SECRET"):
+            agent.read(pool[:64], "owner", Blocks.of(cache)).wait(PATIENCE)
+        friend.read(pool[:64], "owner", Blocks.of(cache)).wait(PATIENCE)
+    assert pool[:64].all()
