@@ -349,7 +349,8 @@ KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message
 KVF_API kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms);
 
 /* Starts the request, or starts it again once it has ended, and returns without waiting. Returns
- * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. */
+ * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. What goes
+ * wrong in storage is left for that call to tell. */
 KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
 
 /* As kvf_xfer_post(), but the request starts only after the work that is now queued on a CUDA

@@ -5,15 +5,15 @@
 #include "sys/thread.h"
 
 #include <inttypes.h>
+#include <sched.h>
 #include <stdlib.h>
 
 /* Up to this size, sending from the caller takes less time than waking a thread. */
 #define INLINE_BYTES (32 * KIB)
 #define WAIT_SPIN_NS (100 * MICROSECOND)
 #define DRAIN_PATIENCE_MS 2000
-/* A caller that has polled a request to storage for this long naps for that long at each poll. */
-#define NAP_AFTER_NS (100 * MICROSECOND)
-#define NAP_NS (500 * MICROSECOND)
+#define SHORT_STORAGE_BYTES MIB
+#define NAP_NS MILLISECOND
 
 static uint64_t transfer_ns(const kvf_xfer *xfer)
 {
@@ -214,8 +214,10 @@ static kvf_status post_locked(kvf_xfer *xfer)
     }
     xfer->post_ns = clock_ns() - xfer->start_ns;
     count_when_complete(xfer);
+    bool went_to_storage = !status && xfer->errand;
     pthread_mutex_unlock(&xfer->lock);
-    return report(xfer);
+    /* However soon a descriptor fails, the caller learns it in the same place. */
+    return went_to_storage && xfer_status(xfer) != KVF_OK ? KVF_IN_PROGRESS : report(xfer);
 }
 
 kvf_status kvf_xfer_post(kvf_xfer *xfer)
@@ -270,6 +272,12 @@ static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
         futex_wait(&xfer->state, awaited, deadline_ns);
 }
 
+/* A short request to storage ends sooner than a sleeper wakes. */
+static bool ends_soon(const kvf_xfer *xfer)
+{
+    return xfer->job.plan.bytes <= SHORT_STORAGE_BYTES;
+}
+
 /* A caller cannot help storage, whose calls may block. Where cores are scarce, one that does
  * nothing but poll this request gives up its core instead, until the end or for a moment. */
 static void make_way(kvf_xfer *xfer)
@@ -280,9 +288,12 @@ static void make_way(kvf_xfer *xfer)
     if (!caller_is_spinning() || polled != xfer) {
         polled = xfer;
         since_ns = now;
-    } else if (now - since_ns >= NAP_AFTER_NS && xfer->backend->lacks_cores) {
-        sleep_on(xfer, now + NAP_NS);
-        (void)caller_is_spinning(); /* the nap is no gap in its polling */
+    } else if (xfer_status(xfer) == KVF_IN_PROGRESS) {
+        if (!xfer->backend->lacks_cores || (ends_soon(xfer) && now - since_ns < NAP_NS))
+            sched_yield(); /* the thread that was woken for it may be on this core */
+        else
+            sleep_on(xfer, now + NAP_NS);
+        (void)caller_is_spinning(); /* that was no gap in its polling */
     }
     if (xfer_status(xfer) != KVF_IN_PROGRESS)
         polled = NULL;
@@ -311,10 +322,12 @@ static void await_end(kvf_xfer *xfer, uint64_t deadline_ns)
             return;
         if (worked)
             worked_ns = now;
-        else if (now - worked_ns < WAIT_SPIN_NS)
-            cpu_relax();
-        else
+        else if (now - worked_ns >= WAIT_SPIN_NS || (xfer->errand && !ends_soon(xfer)))
             sleep_on(xfer, deadline_ns);
+        else if (xfer->errand)
+            sched_yield();
+        else
+            cpu_relax();
     }
 }
 

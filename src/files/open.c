@@ -104,6 +104,8 @@ static void choose_pace(const struct files *files, struct file *file)
     bool waits_for_device = file->flags & (O_DIRECT | O_DSYNC);
     if (!waits_for_device) {
         file->stored.width = (unsigned)min_u64(files->cpus, MOST_COPYING_THREADS);
+        /* A write to the page cache holds the inode's lock. */
+        file->stored.serialises_writes = !files->syncs;
         file->stored.batch_bytes = files->syncs ? 8 * MIB : MIB;
     } else if (files->engine == ENGINE_THREADS) {
         file->stored.width = files->threads;

@@ -32,16 +32,20 @@ static struct object *enter_object(struct errand *errand)
     return object;
 }
 
-static bool follows(const struct segment *before, const struct segment *segment)
+/* UINT64_MAX where they overlap, or lie in different files. */
+static uint64_t gap_between(const struct segment *before, const struct segment *segment)
 {
-    return before->device[REMOTE] == segment->device[REMOTE] &&
-           before->address[REMOTE] + before->length == segment->address[REMOTE];
+    uint64_t end = before->address[REMOTE] + before->length;
+    bool is_after =
+        before->device[REMOTE] == segment->device[REMOTE] && end <= segment->address[REMOTE];
+    return is_after ? segment->address[REMOTE] - end : UINT64_MAX;
 }
 
 struct claim errand_claim(struct errand *errand)
 {
     struct claim claim = {.errand = errand, .from = errand->next};
     claim.object = errand->objects ? enter_object(errand) : NULL;
+    const struct storage_traits *traits = &errand->storage->traits;
     bool is_part = claim.object && errand->op == KVF_WRITE;
     uint64_t most_bytes = is_part ? claim.object->work.part_bytes : errand->batch_bytes;
     size_t end = claim.object ? claim.object->end : errand->order_count;
@@ -49,14 +53,19 @@ struct claim errand_claim(struct errand *errand)
 
     struct cursor at = errand->next;
     const struct segment *before = NULL;
+    uint64_t gaps = 0;
     for (unsigned extents = 0; at.index < end && claim.bytes < most_bytes; claim.shares++) {
         const struct segment *segment = errand_segment(errand, at.index);
         uint64_t length = min_u64(segment->length - at.offset, most_bytes - claim.bytes);
         bool is_cut = at.offset + length < segment->length;
-        extents += !before || !follows(before, segment);
+        uint64_t gap = before ? gap_between(before, segment) : 0;
+        extents += !before || gap;
+        gaps += gap;
+        if (claim.object && (gap > traits->longest_gap || gaps > most_bytes))
+            break;
         /* In a file a block is cut only at multiples of a batch, which keeps it aligned. */
-        if (before && (extents > errand->storage->traits.batch_extents ||
-                       claim.shares == most_shares || (is_cut && !is_part)))
+        if (before && (extents > traits->batch_extents || claim.shares == most_shares ||
+                       (is_cut && !is_part)))
             break;
         claim.bytes += length;
         at = is_cut ? (struct cursor){at.index, at.offset + length}

@@ -21,6 +21,8 @@ struct storage_traits {
     /* Zero for files. Otherwise a WRITE replaces an object whole, in this many parts at most. */
     unsigned most_parts;
     uint64_t longest_object;
+    /* A batch lies within one object. Its extents are in order, and at most this far apart. */
+    uint64_t longest_gap;
 };
 
 struct file_name {
@@ -37,6 +39,7 @@ struct stored_file {
     bool takes_vram;          /* otherwise GPU memory is staged */
     uint32_t write_alignment; /* of offsets and lengths */
     unsigned width;           /* threads that one request should use at once */
+    bool serialises_writes;   /* so that a second thread on it would only wait */
     uint64_t batch_bytes;
     const char *why_staged; /* NULL, or why a backend that can take VRAM does not here */
 };

@@ -5,6 +5,7 @@
 #include "sys/poller.h"
 #include "sys/thread.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 #define SPIN_NS (100 * MICROSECOND) /* after work, before the last busy thread sleeps */
@@ -164,7 +165,7 @@ static bool spin(struct storage *storage)
     pthread_mutex_unlock(&storage->lock);
     for (uint64_t end = clock_ns() + SPIN_NS;
          atomic_load(&storage->arrivals) == seen && clock_ns() < end;)
-        cpu_relax();
+        sched_yield(); /* whoever waits for the last result may be on this core */
     pthread_mutex_lock(&storage->lock);
     storage->has_spinner = false;
     return atomic_load(&storage->arrivals) != seen;

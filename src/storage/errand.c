@@ -4,6 +4,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+/* Short batches only serve to share a request out. */
+#define LONE_WRITER_BYTES (8 * MIB)
+
 void errand_free(struct errand *errand)
 {
     if (!errand)
@@ -127,6 +130,7 @@ kvf_status errand_survey(struct errand *errand)
     const struct region_filter filter = {1U << storage->config.backend_index, UINT64_MAX};
     const struct region *region = NULL;
     kvf_status status = KVF_OK;
+    uint64_t most_writers = 0;
     errand->width = 1;
     errand->batch_bytes = 256 * KIB;
 
@@ -145,12 +149,20 @@ kvf_status errand_survey(struct errand *errand)
         const struct stored_file *file = file_of(storage, region);
         errand->width = (unsigned)max_u64(errand->width, file->width);
         errand->batch_bytes = max_u64(errand->batch_bytes, file->batch_bytes);
+        if (starts_a_file(errand, i))
+            most_writers += file->serialises_writes ? 1 : file->width;
         status = errand->op == KVF_WRITE ? check_write(errand, i, file) : KVF_OK;
         if (status)
             status = refuse(errand, i, file, status);
     }
     pthread_rwlock_unlock(&map->lock);
-    if (!status && errand->op == KVF_WRITE)
-        choose_parts(errand);
-    return status;
+    if (status || errand->op == KVF_READ)
+        return status;
+    /* With GPU memory, one thread stages while another writes. */
+    if (errand->plan->type[LOCAL] == KVF_MEM_DRAM && most_writers && most_writers < errand->width) {
+        errand->width = (unsigned)most_writers;
+        errand->batch_bytes = max_u64(errand->batch_bytes, LONE_WRITER_BYTES);
+    }
+    choose_parts(errand);
+    return KVF_OK;
 }

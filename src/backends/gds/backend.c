@@ -76,6 +76,7 @@ static void choose_way(struct gds *gds, struct gds_file *file)
         stored->why_staged = gds->why_staged;
     } else if (tell_cufile(gds, file) == KVF_OK) {
         stored->takes_vram = true;
+        stored->serialises_writes = false;
         stored->why_staged = "cuFile lacks that memory, or a block spans regions or GPUs";
         stored->width = gds->files.threads;
         stored->batch_bytes = gds->batch_limit ? 16 * MIB : 4 * MIB;

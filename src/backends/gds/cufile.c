@@ -51,7 +51,7 @@ kvf_status cufile_load(struct cufile *cufile)
     };
     void *library = dlopen("libcufile.so.0", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (!library)
-        return KVF_FAIL(KVF_ERR_BACKEND, "libcufile.so.0 cannot be loaded");
+        return KVF_FAIL(KVF_ERR_BACKEND, "cuFile (libcufile.so.0) cannot be loaded");
     for (size_t i = 0; i < COUNT_OF(symbols); i++) {
         void *address = dlsym(library, symbols[i].name);
         if (!address)

@@ -13,8 +13,11 @@ static void play(struct tape *tape, char *data, size_t length, bool into_vectors
     tape->position += length;
     while (length) {
         size_t bytes = min_u64(length, tape->vector->iov_len - tape->offset);
-        char *memory = (char *)tape->vector->iov_base + tape->offset;
-        memcpy(into_vectors ? memory : data, into_vectors ? data : memory, bytes);
+        char *base = tape->vector->iov_base;
+        if (base && into_vectors)
+            memcpy(base + tape->offset, data, bytes);
+        else if (base)
+            memcpy(data, base + tape->offset, bytes);
         data += bytes;
         length -= bytes;
         tape->offset += bytes;

@@ -26,7 +26,7 @@ struct account {
 
 struct store {
     struct account account;
-    bool signs_bodies;
+    bool signs_bodies, escapes_keys;
     unsigned threads;
     uint64_t part_bytes;
     char how[120];
@@ -74,7 +74,7 @@ struct call {
     const char *method;
     const char *key;             /* NULL for the bucket */
     const char *query;           /* NULL, or in canonical form */
-    const struct iovec *vectors; /* a GET's destination, or else the body */
+    const struct iovec *vectors; /* the body, or a GET's destination, where NULL discards */
     uint64_t offset, length;
     bool is_worth_awaiting; /* for a moment after a stop: only its answer lets us clean up */
 
@@ -121,6 +121,10 @@ void account_free(struct account *account);
  * it is NULL where there is none. */
 kvf_status profile_read(const char *name, char **value_out);
 
+/* key.c */
+kvf_status key_for_store(const struct store *store, const char *key,
+                         char stored[MOST_KEY_BYTES + 1]);
+
 /* sign.c */
 /* Percent-encodes. `to` needs three times the text's length, and one. Returns its end. */
 char *uri_encode(char *to, const char *text, bool keep_slashes);
@@ -146,7 +150,6 @@ void calls_run(struct channel *channel, struct patience patience, struct call *c
 kvf_status call_run(struct channel *channel, struct patience patience, struct call *call);
 
 /* objects.c */
-kvf_status check_key(const char *key);
 void objects_run(void *channel, struct batch *batch);
 kvf_status objects_query(void *backend, const struct batch *batch, const char *const *keys,
                          size_t count, struct kvf_stored *answers);

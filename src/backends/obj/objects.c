@@ -17,38 +17,77 @@ static kvf_status check_version(struct object_work *object, const char *etag)
                    : KVF_FAIL(KVF_ERR_BACKEND, "the object was replaced while it was read");
 }
 
-static kvf_status move(struct channel *channel, struct batch *batch, struct extent *extent)
+/* The extents' vectors, with one for each gap. The caller frees them. */
+static struct iovec *join_vectors(const struct batch *batch)
 {
-    bool is_read = batch->op == KVF_READ;
-    struct call call = {.method = is_read ? "GET" : "PUT",
+    size_t count = batch->count;
+    for (size_t i = 0; i < batch->count; i++)
+        count += batch->extents[i].vector_count;
+    struct iovec *vectors = calloc(count + 1, sizeof *vectors);
+    struct iovec *next = vectors;
+    for (size_t i = 0; vectors && i < batch->count; i++) {
+        const struct extent *extent = &batch->extents[i];
+        if (i)
+            next++->iov_len = extent->offset - extent[-1].offset - extent[-1].length;
+        next = mempcpy(next, extent->vectors, extent->vector_count * sizeof *next);
+    }
+    return vectors;
+}
+
+/* One ranged GET for the whole batch. */
+static kvf_status get(struct channel *channel, struct batch *batch)
+{
+    const struct extent *last = &batch->extents[batch->count - 1];
+    if (last->offset + last->length > INT64_MAX)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "it reaches past the end of any object");
+    struct iovec *vectors = join_vectors(batch);
+    if (!vectors)
+        return FAIL_NO_MEMORY("a batch");
+    struct call call = {.method = "GET",
+                        .key = key_of(last),
+                        .vectors = vectors,
+                        .offset = batch->extents->offset,
+                        .length = last->offset + last->length - batch->extents->offset};
+    kvf_status status = call_run(channel, patience_of(batch), &call);
+    free(vectors);
+    batch->operations += call.attempts;
+    if (!call.tape.position || (status && status != KVF_ERR_NOT_FOUND))
+        return status;
+    kvf_status changed = check_version(batch->object, call.answer.etag);
+    uint64_t reached = call.offset + call.tape.position;
+    for (struct extent *extent = batch->extents; !changed && extent <= last; extent++)
+        extent->done = min_u64(max_u64(reached, extent->offset) - extent->offset, extent->length);
+    return changed ? changed : status;
+}
+
+static kvf_status put(struct channel *channel, struct batch *batch, const struct extent *extent)
+{
+    struct call call = {.method = "PUT",
                         .key = key_of(extent),
                         .vectors = extent->vectors,
-                        .offset = extent->offset,
                         .length = extent->length};
     kvf_status status = call_run(channel, patience_of(batch), &call);
     batch->operations += call.attempts;
-    if (!is_read || !call.tape.position || (status && status != KVF_ERR_NOT_FOUND))
-        return status;
-    kvf_status changed = check_version(batch->object, call.answer.etag);
-    extent->done = changed ? 0 : call.tape.position;
-    return changed ? changed : status;
+    return status;
 }
 
 void objects_run(void *argument, struct batch *batch)
 {
     struct channel *channel = argument;
     batch->how = channel->store->how;
+    /* A WRITE has no gaps, and so one extent. */
+    kvf_status status = batch->op == KVF_READ      ? get(channel, batch)
+                        : batch->object->parts > 1 ? upload_part(channel, batch, batch->extents)
+                                                   : put(channel, batch, batch->extents);
     for (struct extent *extent = batch->extents; extent < batch->extents + batch->count; extent++) {
-        kvf_status status = batch->object->parts > 1 ? upload_part(channel, batch, extent)
-                                                     : move(channel, batch, extent);
-        if (status) {
+        if (!status)
+            extent->done = extent->length;
+        else if (extent->done < extent->length)
             extent_fail(batch, extent, status);
-            continue;
-        }
-        extent->done = extent->length;
-        /* The server has just answered, so this is the time. */
-        uploads_sweep(channel->store, channel, false);
     }
+    /* The server has just answered, so this is the time. */
+    if (!status)
+        uploads_sweep(channel->store, channel, false);
 }
 
 /* The answer to a HEAD has no body, and so cannot say whether it is the bucket that is missing. */
@@ -67,15 +106,18 @@ static kvf_status check_bucket(struct channel *channel, const struct batch *batc
 static kvf_status query_some(struct channel *channel, const struct batch *batch,
                              const char *const *keys, size_t count, struct kvf_stored *answers)
 {
+    char stored_keys[MOST_CALLS_AT_ONCE][MOST_KEY_BYTES + 1];
     struct call *calls = calloc(count, sizeof *calls);
     if (!calls)
         return FAIL_NO_MEMORY("a query");
-    for (size_t i = 0; i < count; i++) {
-        calls[i].method = "HEAD";
-        calls[i].key = keys[i];
-    }
-    calls_run(channel, patience_of(batch), calls, count);
     kvf_status status = KVF_OK;
+    for (size_t i = 0; !status && i < count; i++) {
+        calls[i].method = "HEAD";
+        calls[i].key = stored_keys[i];
+        status = key_for_store(channel->store, keys[i], stored_keys[i]);
+    }
+    if (!status)
+        calls_run(channel, patience_of(batch), calls, count);
     for (size_t i = 0; !status && i < count; i++) {
         const struct call *call = &calls[i];
         if (call->status == KVF_ERR_NOT_FOUND)
@@ -98,17 +140,11 @@ kvf_status objects_query(void *backend, const struct batch *batch, const char *c
                          size_t count, struct kvf_stored *answers)
 {
     struct store *store = backend;
-    kvf_status status = KVF_OK;
-    for (size_t i = 0; !status && i < count; i++)
-        status = check_key(keys[i]);
-    if (status)
-        return status;
-
     pthread_mutex_lock(&store->lock);
     struct list *node = list_pop(&store->spare_channels);
     pthread_mutex_unlock(&store->lock);
     struct channel *channel = node ? CONTAINER_OF(node, struct channel, node) : NULL;
-    status = channel ? KVF_OK : channel_new(store, &channel);
+    kvf_status status = channel ? KVF_OK : channel_new(store, &channel);
     if (status)
         return status;
     for (size_t first = 0; !status && first < count; first += MOST_CALLS_AT_ONCE)
@@ -118,12 +154,4 @@ kvf_status objects_query(void *backend, const struct batch *batch, const char *c
     list_append(&store->spare_channels, &channel->node);
     pthread_mutex_unlock(&store->lock);
     return status;
-}
-
-kvf_status check_key(const char *key)
-{
-    if (strlen(key) > MOST_KEY_BYTES)
-        return KVF_FAIL(KVF_ERR_LIMIT, "a key can have %d bytes, and '%.40s...' has %zu",
-                        MOST_KEY_BYTES, key, strlen(key));
-    return KVF_OK;
 }

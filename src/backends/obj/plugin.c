@@ -8,6 +8,8 @@
 #define SMALLEST_PART (5 * MIB)
 #define LARGEST_PART (5120 * MIB)
 #define LONGEST_OBJECT (5 * MIB * MIB)
+/* Reading through this much costs less than another request. */
+#define LONGEST_GAP (256 * KIB)
 #define NO_EFFECT "NIXL's. Accepted, with no effect"
 
 static const struct kvf_option_spec options[] = {
@@ -26,6 +28,7 @@ static const struct kvf_option_spec options[] = {
     {"part_size", "8388608", "5242880 to 5368709120",
      "Bytes in an upload's part or a read's range"},
     {"max_attempts", "", "text", "Tries of each request, 1 to 20; else AWS_MAX_ATTEMPTS, or 5"},
+    {"escape_keys", "true", "boolean", "Put % before the parts of a key that are empty, . or .."},
     {"crtMinLimit", "0", "0 to 18446744073709551615", "NIXL's. If not 0, it sets part_size"},
     {"resp_checksum", "required", "required|supported", NO_EFFECT},
     {"throughput_target_gbps", "10", "text", NO_EFFECT},
@@ -80,6 +83,7 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     store->part_bytes = nixl_part ? min_u64(max_u64(nixl_part, SMALLEST_PART), LARGEST_PART)
                                   : kvf_option_number(values, "part_size");
     store->signs_bodies = strcmp(kvf_option_text(values, "req_checksum"), "supported") == 0;
+    store->escapes_keys = kvf_option_number(values, "escape_keys");
     snprintf(store->how, sizeof store->how, "S3 at %.100s", store->account.origin);
     if (kvf_option_number(values, "accelerated"))
         kvf_log(KVF_LOG_WARN, "OBJ has no accelerated engine, and speaks plain S3");
@@ -90,7 +94,8 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
 static void obj_describe(void *backend, struct storage_traits *traits)
 {
     *traits = (struct storage_traits){.threads = ((struct store *)backend)->threads,
-                                      .batch_extents = 1,
+                                      .batch_extents = 1024,
+                                      .longest_gap = LONGEST_GAP,
                                       .most_parts = MOST_PARTS,
                                       .longest_object = LONGEST_OBJECT};
 }
@@ -99,16 +104,17 @@ static kvf_status obj_file_open(void *backend, const struct file_name *name,
                                 struct stored_file **file_out)
 {
     const struct store *store = backend;
-    kvf_status status = check_key(name->text);
+    char key[MOST_KEY_BYTES + 1];
+    kvf_status status = key_for_store(store, name->text, key);
     if (status)
         return status;
-    size_t key_bytes = strlen(name->text) + 1;
+    size_t key_bytes = strlen(key) + 1;
     struct stored_object *object = malloc(sizeof *object + key_bytes);
     if (!object)
         return FAIL_NO_MEMORY("an object");
     object->stored =
         (struct stored_file){.width = store->threads, .batch_bytes = store->part_bytes};
-    memcpy(object->key, name->text, key_bytes);
+    memcpy(object->key, key, key_bytes);
     *file_out = &object->stored;
     return KVF_OK;
 }
