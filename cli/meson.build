@@ -14,6 +14,8 @@ executable(
   'bench/report.c',
   'bench/samples.c',
   'bench/side.c',
+  'bench/storage.c',
+  'bench/store.c',
   'bench/sweep.c',
   'bench/target.c',
   dependencies: [kvferry_dep, dependency('dl'), dependency('threads')],

@@ -37,6 +37,8 @@ struct batch batch_create(const struct side *side, const struct row *row, uint64
         .local = adjacent_blocks(buffer_region(&side->buffer).address + offset, row),
         .remote = adjacent_blocks(target_address + offset, row),
     };
+    for (uint64_t i = 0; side->store && i < row->batch_size; i++)
+        batch.remote[i] = store_block(side->store, row, thread, i);
     if (side->flags->prepared_xfer)
         prepare_lists(&batch);
     return batch;
@@ -51,24 +53,25 @@ void batch_destroy(struct batch *batch)
     free(batch->remote);
 }
 
-kvf_xfer *batch_request(const struct batch *batch)
+kvf_xfer *batch_request(const struct batch *batch, kvf_op op)
 {
     const struct side *side = batch->side;
     const struct row *row = batch->row;
     kvf_xfer *xfer;
     kvf_status status;
     if (side->flags->prepared_xfer) {
-        status = kvf_xfer_pick(side->flags->op, batch->local_list, batch->indices,
-                               batch->remote_list, batch->indices, row->batch_size, NULL, &xfer);
+        status = kvf_xfer_pick(op, batch->local_list, batch->indices, batch->remote_list,
+                               batch->indices, row->batch_size, NULL, &xfer);
     } else {
         /* NIXL merges neighbours only in prepared lists, and the figures are meant to compare. */
         struct kvf_xfer_opts opts = {.size = sizeof opts, .flags = KVF_XFER_NO_MERGE};
-        status = kvf_xfer_create(side->agent, side->flags->op, side->flags->initiator_type,
-                                 batch->local, side->channel.peer, side->flags->target_type,
-                                 batch->remote, row->batch_size, &opts, &xfer);
+        status = kvf_xfer_create(side->agent, op, side->flags->initiator_type, batch->local,
+                                 side->channel.peer, side->flags->target_type, batch->remote,
+                                 row->batch_size, &opts, &xfer);
     }
     require(status, "create a request");
-    require(kvf_xfer_set_notification(xfer, &row->number, sizeof row->number),
-            "attach a notification");
+    if (!side->store)
+        require(kvf_xfer_set_notification(xfer, &row->number, sizeof row->number),
+                "attach a notification");
     return xfer;
 }

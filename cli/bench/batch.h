@@ -20,7 +20,7 @@ struct batch batch_create(const struct side *side, const struct row *row, uint64
                           uint64_t thread);
 void batch_destroy(struct batch *batch);
 
-/* A request for all the blocks, with the row's number as its notification. */
-kvf_xfer *batch_request(const struct batch *batch);
+/* A request for all the blocks, which tells a target process the row's number. */
+kvf_xfer *batch_request(const struct batch *batch, kvf_op op);
 
 #endif

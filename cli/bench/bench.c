@@ -70,7 +70,10 @@ void bench_command(int argc, char **argv)
         flags_print_help();
     } else {
         sweep_check(&flags);
-        run_both_sides(&flags);
+        if (flags_name_storage(&flags))
+            storage_run(&flags);
+        else
+            run_both_sides(&flags);
     }
     free(flags.params);
 }

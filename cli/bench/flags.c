@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "fail.h"
 
@@ -28,6 +29,7 @@ struct flag {
 #define MAX_BYTES ((uint64_t)INT64_MAX)
 #define MAX_COUNT ((uint64_t)INT32_MAX)
 #define MAX_THREADS 1024
+#define MAX_FILES 65536
 
 static const struct flag known_flags[] = {
     {FIELD(backend), TEXT, "UCX", "A backend that kvferry info lists", 0, 0},
@@ -47,7 +49,28 @@ static const struct flag known_flags[] = {
     {FIELD(check_consistency), SWITCH, "false", "Check every byte after each row", 0, 0},
     {FIELD(recreate_xfer), SWITCH, "false", "Make a new request for each post", 0, 0},
     {FIELD(prepared_xfer), SWITCH, "false", "Pick requests from prepared lists", 0, 0},
+    {FIELD(filepath), TEXT, ".", "The folder for a storage backend's files", 0, 0},
+    {FIELD(num_files), NUMBER, "1", "Files that share the blocks", 1, MAX_FILES},
+    {FIELD(storage_enable_direct), SWITCH, "false", "Open them with O_DIRECT", 0, 0},
     {0},
+};
+
+/* nixlbench's flags that only set an option of the backend. */
+static const struct kvf_param option_flags[] = {
+    {"gds_batch_limit", "batch_limit"},
+    {"gds_batch_pool_size", "batch_pool_size"},
+    {"gds_mt_num_threads", "thread_count"},
+    {"obj_access_key", "access_key"},
+    {"obj_bucket_name", "bucket"},
+    {"obj_ca_bundle", "ca_bundle"},
+    {"obj_endpoint_override", "endpoint_override"},
+    {"obj_region", "region"},
+    {"obj_req_checksum", "req_checksum"},
+    {"obj_scheme", "scheme"},
+    {"obj_secret_key", "secret_key"},
+    {"obj_session_token", "session_token"},
+    {"obj_use_virtual_addressing", "use_virtual_addressing"},
+    {NULL, NULL},
 };
 
 static bool equal(const char *left, const char *right)
@@ -133,6 +156,14 @@ static void parse_param(struct flags *flags, char *text)
     add_param(flags, text, value);
 }
 
+static const char *option_set_by(const char *flag)
+{
+    const struct kvf_param *entry = option_flags;
+    while (entry->name && !equal(entry->name, flag))
+        entry++;
+    return entry->value;
+}
+
 /* Returns how many arguments the flag took. `next` is NULL at the end of the line. */
 static int parse_flag(struct flags *flags, char *argument, char *next)
 {
@@ -145,7 +176,8 @@ static int parse_flag(struct flags *flags, char *argument, char *next)
 
     char *name = argument + 2;
     char *attached = split_off_value(name);
-    const struct flag *flag = equal(name, "param") ? NULL : find_flag(name);
+    const char *option = option_set_by(name);
+    const struct flag *flag = option || equal(name, "param") ? NULL : find_flag(name);
     if (flag && flag->kind == SWITCH && !attached && !(next && is_switch_value(next))) {
         set_flag(flags, flag, "true");
         return 1;
@@ -156,6 +188,8 @@ static int parse_flag(struct flags *flags, char *argument, char *next)
     char *value = attached ? attached : next;
     if (flag)
         set_flag(flags, flag, value);
+    else if (option)
+        add_param(flags, option, value);
     else
         parse_param(flags, value);
     return attached ? 1 : 2;
@@ -168,6 +202,31 @@ static kvf_mem_type decode_seg_type(const char *name, const char *seg_type)
     return equal(seg_type, "DRAM") ? KVF_MEM_DRAM : KVF_MEM_VRAM;
 }
 
+/* With a backend for storage, that is the target. */
+static void decode_target(struct flags *flags)
+{
+    struct kvf_backend_info backend = {.size = sizeof backend};
+    uint32_t types = 0;
+    for (size_t i = 0; !types && kvf_backend_describe(i, &backend) == KVF_OK; i++)
+        types = strcasecmp(backend.name, flags->backend) == 0 ? backend.mem_types : 0;
+    bool has_files = types & (1U << KVF_MEM_FILE);
+    if (!has_files &&
+        (flags->storage_enable_direct || flags->num_files > 1 || !equal(flags->filepath, ".")))
+        refuse(
+            "--filepath, --num_files and --storage_enable_direct need a backend for files, not %s",
+            flags->backend);
+    if (!has_files && !(types & (1U << KVF_MEM_OBJECT))) {
+        flags->target_type = decode_seg_type("target_seg_type", flags->target_seg_type);
+        return;
+    }
+    const char *storage = has_files ? "FILE" : "OBJ";
+    if (!equal(flags->target_seg_type, "DRAM") && !equal(flags->target_seg_type, storage))
+        refuse("--target_seg_type is %s with --backend %s, not '%s'", storage, flags->backend,
+               flags->target_seg_type);
+    flags->target_seg_type = storage;
+    flags->target_type = has_files ? KVF_MEM_FILE : KVF_MEM_OBJECT;
+}
+
 static void decode_text_flags(struct flags *flags)
 {
     if (!equal(flags->op_type, "READ") && !equal(flags->op_type, "WRITE"))
@@ -175,7 +234,7 @@ static void decode_text_flags(struct flags *flags)
     flags->op = equal(flags->op_type, "READ") ? KVF_READ : KVF_WRITE;
 
     flags->initiator_type = decode_seg_type("initiator_seg_type", flags->initiator_seg_type);
-    flags->target_type = decode_seg_type("target_seg_type", flags->target_seg_type);
+    decode_target(flags);
 
     /* To nixlbench a list means one device for each pair of processes, and there is one pair. */
     if (strchr(flags->device_list, ','))
@@ -201,8 +260,11 @@ void flags_print_help(void)
 {
     puts("Usage: kvferry bench [--FLAG=VALUE | --FLAG VALUE]...\n"
          "\n"
-         "Starts two processes, sweeps block and batch sizes, and prints nixlbench's columns.\n");
+         "Starts two processes, or one for storage, sweeps block and batch sizes, and prints\n"
+         "nixlbench's columns.\n");
     for (const struct flag *flag = known_flags; flag->name; flag++)
-        printf("  --%-20s%s (default %s)\n", flag->name, flag->help, flag->default_value);
-    printf("  --%-20s%s\n", "param NAME=VALUE", "Set an option of the backend; may be repeated");
+        printf("  --%-23s%s (default %s)\n", flag->name, flag->help, flag->default_value);
+    printf("  --%-23s%s\n", "param NAME=VALUE", "Set an option of the backend; may be repeated");
+    for (const struct kvf_param *entry = option_flags; entry->name; entry++)
+        printf("  --%-22s Set its option %s\n", entry->name, entry->value);
 }

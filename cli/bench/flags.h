@@ -11,6 +11,8 @@ struct flags {
     const char *op_type;
     const char *initiator_seg_type;
     const char *target_seg_type;
+    const char *filepath;
+    uint64_t num_files;
     uint64_t start_block_size;
     uint64_t max_block_size;
     uint64_t start_batch_size;
@@ -23,6 +25,7 @@ struct flags {
     bool check_consistency;
     bool recreate_xfer;
     bool prepared_xfer;
+    bool storage_enable_direct;
     bool help;
 
     kvf_op op;                   /* op_type, decoded */
@@ -34,6 +37,11 @@ struct flags {
 
 /* Refuses what it does not understand. The result points into argv, which it alters. */
 struct flags flags_parse(int argc, char **argv);
+
+static inline bool flags_name_storage(const struct flags *flags)
+{
+    return flags->target_type == KVF_MEM_FILE || flags->target_type == KVF_MEM_OBJECT;
+}
 
 void flags_print_help(void);
 

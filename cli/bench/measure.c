@@ -52,7 +52,7 @@ static void warm_up(const struct batch *batch)
 {
     if (batch->row->warmup_posts == 0)
         return;
-    kvf_xfer *xfer = batch_request(batch);
+    kvf_xfer *xfer = batch_request(batch, batch->side->flags->op);
     for (uint64_t i = 0; i < batch->row->warmup_posts; i++)
         finish(xfer, kvf_xfer_post(xfer));
     require(kvf_xfer_destroy(xfer), "release a request");
@@ -80,7 +80,7 @@ static void time_posts(struct poster *poster)
     poster->start_ns = now_ns();
     for (uint64_t request = 0; request < requests; request++) {
         uint64_t mark_us = now_ns() / 1000;
-        kvf_xfer *xfer = batch_request(batch);
+        kvf_xfer *xfer = batch_request(batch, batch->side->flags->op);
         *next.prepare_us++ = lap_us(&mark_us);
         for (uint64_t post = 0; post < posts_per_request; post++) {
             kvf_status posted = kvf_xfer_post(xfer);

@@ -4,6 +4,7 @@
 
 #include "bench/buffer.h"
 #include "bench/channel.h"
+#include "bench/store.h"
 
 struct side {
     const struct flags *flags;
@@ -13,6 +14,7 @@ struct side {
     kvf_mem_type peer_type;
     kvf_agent *agent;
     struct buffer buffer;
+    const struct store *store; /* NULL where the target is a process */
 };
 
 /* The target sends this, and then its metadata. */
@@ -32,5 +34,8 @@ void side_end_row(struct side *side, const struct row *row);
 /* The two processes' whole lives. */
 void initiator_run(const struct flags *flags, struct channel to_target);
 void target_run(const struct flags *flags, struct channel to_initiator);
+
+/* The one process's, where the target is storage. */
+void storage_run(const struct flags *flags);
 
 #endif

@@ -27,7 +27,7 @@ void sweep_check(const struct flags *flags)
     check_range("batch", flags->start_batch_size, flags->max_batch_size);
 
     uint64_t block_size = last_doubling(flags->start_block_size, flags->max_block_size);
-    uint64_t batch_size = last_doubling(flags->start_batch_size, flags->max_batch_size);
+    uint64_t batch_size = sweep_largest_batch(flags);
     if (block_size > flags->total_buffer_size / flags->num_threads / batch_size)
         refuse("block size %" PRIu64 " x batch size %" PRIu64 " x %" PRIu64
                " thread(s) exceeds --total_buffer_size (%" PRIu64 ")",
@@ -41,10 +41,15 @@ void sweep_check(const struct flags *flags)
                needed, installed);
 }
 
+uint64_t sweep_largest_batch(const struct flags *flags)
+{
+    return last_doubling(flags->start_batch_size, flags->max_batch_size);
+}
+
 uint64_t sweep_slice_size(const struct flags *flags)
 {
     return last_doubling(flags->start_block_size, flags->max_block_size) *
-           last_doubling(flags->start_batch_size, flags->max_batch_size);
+           sweep_largest_batch(flags);
 }
 
 /* Rounds up as nixlbench does, so that the threads' shares are equal for any block size. */

@@ -18,6 +18,8 @@ void sweep_check(const struct flags *flags);
 /* The bytes in the largest request, and so in each thread's slice of the buffer. */
 uint64_t sweep_slice_size(const struct flags *flags);
 
+uint64_t sweep_largest_batch(const struct flags *flags);
+
 /* Advances *row, which starts out zeroed. False past the last one. */
 bool sweep_next(const struct flags *flags, struct row *row);
 

@@ -37,6 +37,8 @@ def test_bench_has_the_defaults_of_nixlbench():
         "check_consistency": "false",
         "recreate_xfer": "false",
         "prepared_xfer": "false",
+        "num_files": "1",
+        "storage_enable_direct": "false",
     }
 
 
