@@ -25,3 +25,5 @@ if ucx_dep.found() and 'address' not in get_option('b_sanitize')
     timeout: 600,
   )
 endif
+
+executable('storage_limits', 'storage_limits.c', dependencies: dependency('threads'))
