@@ -2,7 +2,8 @@
 
 GPU_BUNDLE := build/gpu-bundle
 GPU_TARGETS := cli/kvferry benchmarks/gpu_transfer tests/c/test_conformance tests/gpu/test_gpu \
-	src/libkvferry.so.0 src/libkvferry_ucx.so src/libkvferry_plugin_ucx.so tests/standin/libcuda.so.1
+	src/libkvferry.so.0 src/libkvferry_ucx.so src/libkvferry_plugin_ucx.so tests/standin/libcuda.so.1 \
+	$(foreach name,posix gds gds_mt,src/libkvferry_plugin_$(name).so) tests/standin/libcufile.so.0
 
 # A Python with torch, numpy and pytest; and optionally one with NIXL, to measure beside kvferry.
 GPU_PYTHON ?= python3

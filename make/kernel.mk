@@ -2,7 +2,8 @@
 
 NVIDIA := build/nvidia
 # The compiler is as old as the oldest driver that we support, which must accept its PTX.
-NVIDIA_PACKAGES := nvidia-cuda-nvrtc-cu12==12.0.140 nvidia-cuda-runtime==13.0.96
+NVIDIA_PACKAGES := nvidia-cuda-nvrtc-cu12==12.0.140 nvidia-cuda-runtime==13.0.96 \
+	nvidia-cufile==1.20.1.14
 COMPILE_KERNEL := $(BIN)/python scripts/compile_kernel.py $(NVIDIA)/nvidia/cuda_nvrtc/lib
 
 .PHONY: ptx check-ptx check-cuda-h
@@ -17,7 +18,7 @@ check-ptx: $(NVIDIA)/.installed
 
 check-cuda-h: $(NVIDIA)/.installed
 	gcc -fsyntax-only -Werror -Iinclude -Isrc -isystem $(NVIDIA)/nvidia/cu13/include \
-		-x c tests/standin/declarations.h
+		-x c tests/standin/declarations.h tests/standin/cufile/declarations.h
 
 $(NVIDIA)/.installed: $(VENV)/.created make/kernel.mk
 	rm -rf $(@D)

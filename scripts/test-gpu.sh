@@ -92,6 +92,14 @@ step "GPU tests" 150 "${in_c[@]}" bash -c 'printf "%s\n" "$@" | xargs -P 0 -n 1 
     $(sed -n "/^gpu_groups = /,/]/p" tests/gpu/meson.build | grep -o "'[a-z_]*'" | tr -d "'")
 step "Conformance" 200 "${in_c[@]}" tests/c/conformance/run-gpu.sh \
     "$bundle/tests/c/test_conformance"
+# The runs above stage where there is no GPUDirect Storage. This one takes cuFile regardless.
+if "${in_c[@]}" kvferry info 2>&1 | grep 'libcufile.*cannot be loaded' >/dev/null; then
+    summary+=("GDS through cuFile: SKIPPED, since libcufile.so.0 is not on the loader's path")
+else
+    step "GDS through cuFile" 40 "${in_c[@]}" KVFERRY_GDS_CUFILE=always KVFERRY_GDS_MT_CUFILE=always \
+        bash -c '"$0" gds --memory vram-file && "$0" gds_mt --memory vram-file' \
+        "$bundle/tests/c/test_conformance"
+fi
 step "Benchmarks" "$deadline_s" "$python" benchmarks/gpu_marks.py \
     "$bundle/benchmarks/gpu_transfer" --library-path "$libraries" ${GPU_PEER:+--peer "$GPU_PEER"}
 

@@ -5,6 +5,7 @@ support = static_library(
   'support/testing.c',
   'support/pool.c',
   'support/setup.c',
+  'support/stored.c',
   'support/target.c',
   'support/pair.c',
   'support/neighbours.c',
@@ -21,9 +22,11 @@ conformance = executable(
   'conformance/notifications.c',
   'conformance/faults.c',
   'conformance/gpu.c',
+  'conformance/storage.c',
   kwargs: test_program,
 )
 setups = ['self', 'shared_memory_no_threads', 'tcp4', 'tcp6', 'tcp_no_threads']
+setups += ['posix', 'posix_uring', 'posix_no_threads', 'gds_staged']
 if ucx_dep.found()
   setups += ['shared_memory', 'ucx', 'ucx_workers', 'ucx_no_threads']
 endif
@@ -34,17 +37,30 @@ endforeach
 # Each line has a setup, and the local and remote memory. Those above cover dram-dram.
 foreach line : import('fs').read('conformance/gpu-runs.txt').strip().split('\n')
   run = line.split()
-  if run[0] in setups or run[0] == 'cuda_ipc_no_threads' or ucx_dep.found()
+  if run[0] in setups or run[0] in ['cuda_ipc_no_threads', 'gds', 'gds_mt'] or ucx_dep.found()
     test(
       '_'.join(run), conformance,
       args: [run[0], '--memory', run[1]],
       suite: 'gpu_conformance',
       env: {'LD_LIBRARY_PATH': standin_dir},
-      depends: [plugins, standin],
+      depends: [plugins, standin, standin_cufile],
       timeout: 600,
     )
   endif
 endforeach
+
+if has_obj
+  foreach memory : ['dram-object', 'vram-object']
+    test(
+      'obj_' + memory, find_program('python3'),
+      args: [files('../storage/seaweed.py'), conformance, 'obj', '--memory', memory],
+      suite: 'conformance',
+      env: {'LD_LIBRARY_PATH': standin_dir},
+      depends: [plugins, standin],
+      timeout: 600,
+    )
+  endforeach
+endif
 
 # Each with the library's own sources that it needs, since the library hides them.
 programs = {

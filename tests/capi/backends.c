@@ -1,6 +1,8 @@
 #include "side.h"
 #include "suites.h"
 
+#include <unistd.h>
+
 static const char *value_of(const struct capi_params *params, const char *wanted)
 {
     struct capi_iterator *iterator;
@@ -123,6 +125,59 @@ static void queries_are_refused(void **state)
     MUST(destroy_query_resp_list, answers);
 }
 
+static void add_path(struct capi_descs *list, uint64_t id, const char *prefix, const char *path)
+{
+    char meta[64];
+    int length = snprintf(meta, sizeof meta, "%s%s", prefix, path);
+    MUST(reg_dlist_add_desc, list, 0, 0, id, meta, (size_t)length);
+}
+
+static void files_are_opened_by_path_and_queried(void **state)
+{
+    struct side *side = &((struct sides *)*state)->initiator;
+    char path[] = "/tmp/kvferry-capi-XXXXXX";
+    require(close(mkstemp(path)) == 0);
+    struct capi_options *options;
+    struct capi_descs *files;
+    MUST(create_opt_args, &options);
+    MUST(opt_args_add_backend, options, add_backend(side->agent, "POSIX"));
+    MUST(create_reg_dlist, CAPI_FILE, &files);
+    add_path(files, 6, "rw:", "/no/such/file");
+    add_path(files, 7, "rw:", path);
+    REFUSED(CAPI_FAILED, "No such file", register_mem, side->agent, files, options);
+    REFUSED(CAPI_INVALID, "NUL", reg_dlist_add_desc, files, 0, 0, 8, "a\0b", 3);
+    MUST(reg_dlist_rem_desc, files, 0);
+    MUST(register_mem, side->agent, files, options);
+    MUST(register_mem, side->agent, side->regions, options);
+
+    struct capi_descs *local = blocks_of(side, 1);
+    struct capi_descs *remote;
+    struct capi_request *request;
+    MUST(create_xfer_dlist, CAPI_FILE, &remote);
+    MUST(xfer_dlist_add_desc, remote, BLOCK, BLOCK, 7);
+    MUST(create_xfer_req, side->agent, CAPI_WRITE, local, remote, side->name, &request, NULL);
+    run_request(side->agent, request, NULL);
+    drop_request(side->agent, request);
+
+    struct capi_answers *answers;
+    struct capi_params *params;
+    bool found;
+    add_path(files, 0, "", "/no/such/file");
+    MUST(create_query_resp_list, &answers);
+    MUST(query_mem, side->agent, files, answers, options);
+    MUST(query_resp_list_has_value, answers, 1, &found);
+    assert_false(found);
+    MUST(query_resp_list_get_params, answers, 0, &params);
+    assert_string_equal(value_of(params, "size"), "8192");
+    MUST(destroy_params, params);
+    MUST(destroy_query_resp_list, answers);
+    MUST(destroy_xfer_dlist, remote);
+    MUST(destroy_xfer_dlist, local);
+    MUST(destroy_reg_dlist, files);
+    MUST(destroy_opt_args, options);
+    unlink(path);
+}
+
 static void views_are_refused(void **state)
 {
     struct sides *sides = *state;
@@ -146,6 +201,7 @@ int run_backends(void)
         WITH_SIDES(unknown_backends_and_bad_names_are_refused),
         WITH_SIDES(memory_is_deregistered_once),
         WITH_SIDES(queries_are_refused),
+        WITH_SIDES(files_are_opened_by_path_and_queried),
         WITH_SIDES(views_are_refused),
     };
     return cmocka_run_group_tests_name("backends", tests, NULL, NULL);

@@ -2,10 +2,25 @@
 #include "conformance/suites.h"
 #include "support/pair.h"
 
+#define SKIPPED 77
+
+/* Containers often deny it. */
+static bool lacks_io_uring(const struct setup *setup)
+{
+    char *devices = NULL;
+    if (strcmp(setup->reason, "io_uring") != 0 || kvf_backend_devices("POSIX", &devices))
+        return false;
+    bool lacks = strstr(devices, "alone");
+    fputs(devices, stderr);
+    kvf_free(devices);
+    return lacks;
+}
+
 static int usage(void)
 {
     fprintf(stderr, "usage: test_conformance SETUP [--memory LOCAL-REMOTE] [PATTERN]\n"
-                    "SETUP is one of support/setup.c. Memory is dram, pinned, vram or chunks.\n");
+                    "SETUP is one of support/setup.c. Memory is dram, pinned, vram or chunks,\n"
+                    "and for storage the remote one is file or object.\n");
     return 2;
 }
 
@@ -27,18 +42,22 @@ int main(int argc, char **argv)
     if (argc > pattern)
         cmocka_set_test_filter(argv[pattern]);
 
-    bool needs_gpu = setup.memory[HERE] != POOL_DRAM || setup.memory[THERE] != POOL_DRAM;
+    bool needs_gpu = setup.memory[HERE] != POOL_DRAM ||
+                     (setup.memory[THERE] != POOL_DRAM && !setup_is_storage(&setup));
     const char *why_not = needs_gpu ? pool_find_gpu() : NULL;
     if (why_not) {
         fprintf(stderr, "%s memory needs a GPU, and there is none: %s\n", argv[3], why_not);
         return 1;
     }
 
+    if (lacks_io_uring(&setup))
+        return SKIPPED;
+
     int failed = test_transfers();
     failed += test_registration();
-    failed += test_notifications();
+    failed += setup_is_storage(&setup) ? test_storage() : test_notifications();
     failed += test_faults();
-    if (setup_has_vram(&setup))
+    if (setup_has_vram(&setup) && !setup_is_storage(&setup))
         failed += test_gpu();
     return failed != 0;
 }

@@ -40,7 +40,7 @@ static void move_with_stale_key(struct pair *pair, kvf_op op, size_t offset, siz
 
 static void a_nested_region_and_its_host_each_outlive_the_other(void **state)
 {
-    struct pair *pair = *state;
+    struct pair *pair = pair_that_writes_anywhere(state);
     pair_register(pair, THERE, LARGE, LARGE);
     target_introduce(&pair->target, pair->agent);
     expect_ok(pair_move(pair, KVF_READ, 0, 4 * LARGE, 4 * LARGE));

@@ -7,5 +7,6 @@ int test_registration(void);
 int test_notifications(void);
 int test_faults(void);
 int test_gpu(void);
+int test_storage(void);
 
 #endif

@@ -79,6 +79,8 @@ static void scattered_blocks_arrive_and_nothing_else_changes(void **state)
             blocks[i][2] = size;
         }
         kvf_op op = round % 2 ? KVF_WRITE : KVF_READ;
+        if (!pair_can(pair, op))
+            continue;
         struct lists lists = prepare_pools(pair, size, stride);
         kvf_xfer *xfer = NULL;
         expect_ok(kvf_xfer_pick(op, lists.local, indices[0], lists.remote, indices[1], count, NULL,
@@ -105,6 +107,8 @@ static void mixed_sizes_arrive_in_one_request(void **state)
             at += size + 1;
         }
         kvf_op op = round % 2 ? KVF_WRITE : KVF_READ;
+        if (!pair_can(pair, op))
+            continue;
         kvf_xfer *xfer = NULL;
         expect_ok(kvf_xfer_create(pair->agent, op, setup_type(pair->setup, HERE), descs[0],
                                   pair->target.name, setup_type(pair->setup, THERE), descs[1],
@@ -115,7 +119,7 @@ static void mixed_sizes_arrive_in_one_request(void **state)
 
 static void neighbours_merge_unless_told_not_to(void **state)
 {
-    struct pair *pair = *state;
+    struct pair *pair = pair_that_writes_anywhere(state);
     struct lists lists = prepare_pools(pair, SMALL, SMALL);
     const int64_t here[] = {0, 1, 2, 3, 9, 10};
     const int64_t there[] = {4, 5, 6, 8, 9, 10};
@@ -166,9 +170,10 @@ static void the_descriptor_announces_the_end_of_many_requests(void **state)
     expect_ok(kvf_agent_fd(pair->agent, &readable.fd));
     kvf_xfer *xfers[200];
     size_t each = 32 * KIB;
+    bool writes = pair_can(pair, KVF_WRITE);
     for (size_t i = 0; i < COUNT_OF(xfers); i++) {
-        xfers[i] =
-            pair_xfer(pair, i % 2 ? KVF_READ : KVF_WRITE, i * each, each, i % 3 ? SMALL : each);
+        xfers[i] = pair_xfer(pair, i % 2 || !writes ? KVF_READ : KVF_WRITE, i * each, each,
+                             i % 3 ? SMALL : each);
         post_xfer(xfers[i]);
     }
     /* Describing does no work, so nothing but the descriptor keeps this going. */
@@ -181,7 +186,8 @@ static void the_descriptor_announces_the_end_of_many_requests(void **state)
     for (size_t i = 0; i < COUNT_OF(xfers); i++) {
         expect_ok(kvf_xfer_test(xfers[i]));
         expect_route(pair, xfers[i], i % 3 ? SMALL : each);
-        assert_int_equal(pair_count(pair, THERE, i * each, each, i % 2 ? THEIRS : OURS), each);
+        assert_int_equal(pair_count(pair, THERE, i * each, each, i % 2 || !writes ? THEIRS : OURS),
+                         each);
         expect_ok(kvf_xfer_destroy(xfers[i]));
     }
     expect_same_start(pair, COUNT_OF(xfers) * each);
@@ -219,7 +225,7 @@ static void *write_and_read_back(void *argument)
 
 static void threads_share_an_agent(void **state)
 {
-    struct pair *pair = *state;
+    struct pair *pair = pair_that_writes_anywhere(state);
     struct caller callers[THREADS];
     for (size_t i = 0; i < THREADS; i++) {
         callers[i] = (struct caller){.pair = pair, .offset = i * MIB};

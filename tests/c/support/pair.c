@@ -79,9 +79,10 @@ void pair_refill(struct pair *pair)
 
 struct target pair_add_target(struct pair *pair, const char *name)
 {
-    struct target target = pair->setup->small_route == KVF_ROUTE_SELF
-                               ? target_self(pair->setup, pair->agent, "initiator")
-                               : target_start(pair->setup, name);
+    struct target target =
+        pair->setup->small_route == KVF_ROUTE_SELF || setup_is_storage(pair->setup)
+            ? target_self(pair->setup, pair->agent, "initiator")
+            : target_start(pair->setup, name);
     memset(target.pool.view, THEIRS, POOL_BYTES);
     target_store(&target, 0, POOL_BYTES);
     expect_ok(target_register(&target, 0, POOL_BYTES));
@@ -114,6 +115,14 @@ struct pair *pair_of_processes(void **state)
 {
     struct pair *pair = *state;
     if (pair->target.agent)
+        skip();
+    return pair;
+}
+
+struct pair *pair_that_writes_anywhere(void **state)
+{
+    struct pair *pair = *state;
+    if (!pair_can(pair, KVF_WRITE))
         skip();
     return pair;
 }

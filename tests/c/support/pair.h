@@ -24,6 +24,15 @@ int pair_close(void **state);
 /* Skips the test where the target is the initiator itself. */
 struct pair *pair_of_processes(void **state);
 
+/* Whether it can do that to any block. An object is only written whole. */
+static inline bool pair_can(const struct pair *pair, kvf_op op)
+{
+    return op == KVF_READ || pair->setup->memory[THERE] != POOL_OBJECT;
+}
+
+/* Skips the test where it cannot. */
+struct pair *pair_that_writes_anywhere(void **state);
+
 const struct pool *pair_pool(const struct pair *pair, enum end end);
 struct kvf_desc pair_block(const struct pair *pair, enum end end, size_t offset, size_t length);
 void pair_register(struct pair *pair, enum end end, size_t offset, size_t length);

@@ -1,6 +1,7 @@
 #include "support/pool.h"
 
 #include "application.h"
+#include "support/stored.h"
 
 #include <sys/mman.h>
 
@@ -11,7 +12,8 @@
 
 #define expect_cuda(call) assert_int_equal(call, CUDA_OK)
 
-const char *const pool_kind_names[POOL_KINDS] = {"dram", "pinned", "vram", "chunks"};
+const char *const pool_kind_names[POOL_KINDS] = {"dram",   "pinned", "vram",
+                                                 "chunks", "file",   "object"};
 
 static cuda_context context;
 static int device;
@@ -85,8 +87,10 @@ static void unmap_chunks(cuda_address start)
 
 struct pool pool_open(enum pool_kind kind, int view_fd)
 {
+    if (pool_is_stored(kind))
+        return stored_open(kind);
     unsigned char *view = view_map(view_fd);
-    struct pool pool = {kind, (uintptr_t)view, view};
+    struct pool pool = {.kind = kind, .address = (uintptr_t)view, .view = view};
     if (kind == POOL_DRAM)
         return pool;
     enter_context();
@@ -105,6 +109,10 @@ struct pool pool_open(enum pool_kind kind, int view_fd)
 
 void pool_close(const struct pool *pool)
 {
+    if (pool_is_stored(pool->kind)) {
+        stored_close(pool);
+        return;
+    }
     if (pool->kind != POOL_DRAM) {
         enter_context();
         if (pool->kind == POOL_PINNED)
@@ -118,9 +126,18 @@ void pool_close(const struct pool *pool)
     view_unmap(pool->view);
 }
 
+kvf_status pool_register(const struct pool *pool, kvf_agent *agent, struct kvf_desc region)
+{
+    const char *name = pool->name;
+    struct kvf_register_opts opts = {.size = sizeof opts, .names = &name};
+    return kvf_memory_register(agent, pool_type(pool->kind), &region, 1, &opts);
+}
+
 void pool_fetch(const struct pool *pool, size_t offset, size_t length)
 {
-    if (pool_type(pool->kind) == KVF_MEM_DRAM)
+    if (pool_is_stored(pool->kind))
+        stored_fetch(pool, offset, length);
+    if (pool_type(pool->kind) != KVF_MEM_VRAM)
         return;
     enter_context();
     expect_cuda(app.copy_to_host(pool->view + offset, pool->address + offset, length));
@@ -129,7 +146,9 @@ void pool_fetch(const struct pool *pool, size_t offset, size_t length)
 
 void pool_store(const struct pool *pool, size_t offset, size_t length)
 {
-    if (pool_type(pool->kind) == KVF_MEM_DRAM)
+    if (pool_is_stored(pool->kind))
+        stored_store(pool);
+    if (pool_type(pool->kind) != KVF_MEM_VRAM)
         return;
     enter_context();
     expect_cuda(app.copy_to_device(pool->address + offset, pool->view + offset, length));

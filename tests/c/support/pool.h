@@ -12,6 +12,8 @@ enum pool_kind {
     POOL_PINNED,
     POOL_VRAM,   /* inside a larger allocation, as torch's tensors are */
     POOL_CHUNKS, /* virtual memory, mapped from several allocations */
+    POOL_FILE,
+    POOL_OBJECT,
     POOL_KINDS
 };
 
@@ -21,10 +23,19 @@ struct pool {
     enum pool_kind kind;
     uint64_t address;
     unsigned char *view;
+    int fd; /* these two for storage */
+    char name[48];
 };
+
+static inline bool pool_is_stored(enum pool_kind kind)
+{
+    return kind == POOL_FILE || kind == POOL_OBJECT;
+}
 
 static inline kvf_mem_type pool_type(enum pool_kind kind)
 {
+    if (pool_is_stored(kind))
+        return kind == POOL_FILE ? KVF_MEM_FILE : KVF_MEM_OBJECT;
     return kind == POOL_VRAM || kind == POOL_CHUNKS ? KVF_MEM_VRAM : KVF_MEM_DRAM;
 }
 
@@ -42,6 +53,7 @@ const char *pool_find_gpu(void);
 
 struct pool pool_open(enum pool_kind kind, int view_fd);
 void pool_close(const struct pool *pool);
+kvf_status pool_register(const struct pool *pool, kvf_agent *agent, struct kvf_desc region);
 
 /* Neither waits for the library's streams, nor leaves a context current. */
 void pool_fetch(const struct pool *pool, size_t offset, size_t length);

@@ -3,6 +3,7 @@
 #define SELF KVF_ROUTE_SELF, KVF_ROUTE_SELF, "this agent"
 #define SHARED KVF_ROUTE_SHARED_MEMORY, KVF_ROUTE_SHARED_MEMORY, "on this host"
 #define RELAY(reason) KVF_ROUTE_RELAY, KVF_ROUTE_RELAY, reason
+#define STORED(kind, reason) KVF_ROUTE_STORAGE, KVF_ROUTE_STORAGE, reason, .memory[THERE] = kind
 #define RDMA KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "UCX over rc_verbs"
 
 static const struct setup setups[] = {
@@ -18,6 +19,14 @@ static const struct setup setups[] = {
     {"ucx_workers", "UCX", RELAY("over tcp"), .params = {{"num_threads", "2"}}},
     {"ucx_no_threads", "UCX", RELAY("UCX over tcp"), .agent_flags = KVF_AGENT_NO_THREADS},
     {"rdma", "UCX", RDMA, .agent_flags = 0},
+    {"posix", "POSIX", STORED(POOL_FILE, "")},
+    {"posix_uring", "POSIX", STORED(POOL_FILE, "io_uring"), .params = {{"engine", "uring"}}},
+    {"posix_no_threads", "POSIX", STORED(POOL_FILE, "thread pool"),
+     .agent_flags = KVF_AGENT_NO_THREADS, .params = {{"engine", "threads"}}},
+    {"gds", "GDS", STORED(POOL_FILE, "cuFile"), .params = {{"max_request_size", "131072"}}},
+    {"gds_mt", "GDS_MT", STORED(POOL_FILE, "cuFile")},
+    {"gds_staged", "GDS", STORED(POOL_FILE, ""), .params = {{"cufile", "never"}}},
+    {"obj", "OBJ", STORED(POOL_OBJECT, "S3 at"), .params = {{"part_size", "5242880"}}},
 };
 
 const struct setup *setup_named(const char *name)
@@ -85,4 +94,6 @@ void setup_expect_route(const struct setup *setup, kvf_xfer *xfer, size_t longes
     assert_string_equal(kvf_route_name(info.route), kvf_route_name(route));
     assert_string_equal(info.backend, setup->backend);
     expect_text(info.route_reason, setup->reason);
+    if (setup_is_storage(setup) && setup_has_vram(setup) && info.direct_bytes < info.bytes)
+        expect_text(info.route_reason, "staged");
 }

@@ -20,7 +20,7 @@ struct setup {
     enum pool_kind memory[2];
 };
 
-/* With DRAM at both ends. */
+/* With DRAM at both ends, or here where the other is storage. */
 const struct setup *setup_named(const char *name);
 /* From text such as "pinned-vram". Returns false if that names no pair. */
 bool setup_choose_memory(struct setup *setup, const char *names);
@@ -29,6 +29,11 @@ kvf_agent *setup_agent(const struct setup *setup, const char *name, int64_t stal
 static inline kvf_mem_type setup_type(const struct setup *setup, enum end end)
 {
     return pool_type(setup->memory[end]);
+}
+
+static inline bool setup_is_storage(const struct setup *setup)
+{
+    return pool_is_stored(setup->memory[THERE]);
 }
 
 static inline bool setup_has_vram(const struct setup *setup)

@@ -97,7 +97,7 @@ static struct message obey(kvf_agent *agent, const struct pool *pool, const stru
     struct message reply = {0};
     struct kvf_notification *notification = NULL;
     if (order->verb == REGISTER) {
-        reply.status = kvf_memory_register(agent, pool_type(pool->kind), &order->block, 1, NULL);
+        reply.status = pool_register(pool, agent, order->block);
     } else if (order->verb == DEREGISTER) {
         reply.status = kvf_memory_deregister(agent, pool_type(pool->kind), &order->block, 1);
     } else if (order->verb == EXPORT) {
@@ -242,7 +242,7 @@ static kvf_status status_of(struct message reply)
 static void update(const struct target *target, enum verb verb, size_t offset, size_t length)
 {
     struct order order = {.verb = verb, .block = pool_block(&target->pool, offset, length)};
-    if (pool_type(target->pool.kind) == KVF_MEM_VRAM)
+    if (pool_type(target->pool.kind) != KVF_MEM_DRAM)
         expect_ok(status_of(ask(target, order, NULL, NULL)));
 }
 

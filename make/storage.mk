@@ -1,0 +1,26 @@
+# The tests and benchmarks of the storage backends; see docs/storage.md.
+
+SEAWEED := build/seaweedfs/.installed
+
+.PHONY: bench-storage
+
+test-c test-python test-packaging test-client-lmcache: $(SEAWEED)
+test-python: build/standin/libcufile.so.0 $(VENV)/.botocore
+
+bench-storage: $(VENV)/.package $(PEER)/.installed build/release/.configured
+	$(MESON) compile -C build/release storage_limits
+	$(BIN)/python benchmarks/storage.py --peer $(PEER)/bin/python \
+		--limits build/release/benchmarks/storage_limits $(BENCH_OPTIONS)
+
+$(VENV)/.botocore: $(VENV)/.created
+	$(BIN)/python $(PIP_INSTALL) botocore==1.45.8
+	@touch $@
+
+# 4.18 makes the first write to a new server wait a quarter of a minute.
+$(SEAWEED): scripts/conda-install.sh
+	scripts/conda-install.sh $(@D) seaweedfs=4.09
+	@touch $@
+
+build/standin/libcufile.so.0: build/standin/libcuda.so.1 src/backends/gds/cufile.h
+	$(BIN)/ninja -C build/release tests/standin/libcufile.so.0
+	install build/release/tests/standin/libcufile.so.0 $@

@@ -1,0 +1,81 @@
+"""GDS and GDS_MT on the stand-in for cuFile: which way the bytes take, and that it is said."""
+
+import os
+import tempfile
+
+import numpy as np
+import pytest
+from standin import BLOCK, BLOCKS, PATIENCE, SIZE, GpuArray, on_standin, pattern
+
+import kvferry
+from kvferry import Blocks
+
+
+def round_trip(backend, **options):
+    """Gives the report of the READ, and what was logged."""
+    source, back = GpuArray(pattern(1)), GpuArray(np.zeros(SIZE, np.uint8), 1)
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            with kvferry.Agent("me", backends={backend: options}) as agent:
+                agent.register(source, back)
+                agent.register_file(file)
+                device = agent.register_file(file).id
+                remote = Blocks([(i * BLOCK, BLOCK, device) for i in range(BLOCKS)][::-1], "FILE")
+                for start, array in [(agent.write, source), (agent.read, back)]:
+                    request = start(Blocks.of(array, block_bytes=BLOCK), "me", remote)
+                    request.wait(PATIENCE)
+                report = request.report()
+        finally:
+            os.dup2(stderr, 2)
+        assert file.read() == pattern(1).reshape(BLOCKS, BLOCK)[::-1].tobytes()
+        assert np.array_equal(back.contents(), pattern(1))
+        return report, os.pread(log.fileno(), 4096, 0).decode()
+
+
+@on_standin
+def test_cufile_moves_the_bytes_in_batches_or_on_threads():
+    for backend, options, way in [
+        ("GDS", {"batch_limit": 10}, "cuFile, in batches"),
+        ("GDS_MT", {}, "cuFile, on threads"),
+    ]:
+        report, log = round_trip(backend, **options)
+        assert (report.route, report.route_reason, log) == ("storage", way, "")
+
+
+@on_standin
+def test_whatever_cufile_lacks_is_worked_around_and_said():
+    for lacking, way, cause in [
+        ("driver", "staged", "nvidia-fs is not loaded"),
+        ("nvidia_fs", "staged", "neither nvidia-fs nor"),
+        ("files", "staged", "the file system is not supported"),
+        ("memory", "staged", "more than it may pin"),
+        ("batches", "cuFile, without its batches", "cannot make a batch"),
+    ]:
+        os.environ["STANDIN_CUFILE"] = lacking
+        report, log = round_trip("GDS")
+        assert way in report.route_reason, report
+        assert cause in log, log
+
+
+@on_standin
+def test_the_option_cufile_overrules_the_choice():
+    report, log = round_trip("GDS", cufile="never")
+    assert ("staged" in report.route_reason, log) == (True, "")
+    os.environ["STANDIN_CUFILE"] = "nvidia_fs"
+    assert "compatibility mode" in round_trip("GDS", cufile="always")[0].route_reason
+    os.environ["STANDIN_CUFILE"] = "driver"
+    with pytest.raises(kvferry.BackendError, match="cuFile cannot start"):
+        round_trip("GDS_MT", cufile="always")
+
+
+@on_standin
+def test_a_full_disk_is_named_through_cufile_too():
+    array = GpuArray(pattern(1))
+    for backend in ("GDS", "GDS_MT"):
+        with kvferry.Agent("me", backends=[backend]) as agent:
+            agent.register(array)
+            remote = agent.register_file("/dev/full", "write").blocks(SIZE)
+            with pytest.raises(kvferry.BackendError, match="No space left"):
+                agent.write(array, "me", remote).wait(PATIENCE)

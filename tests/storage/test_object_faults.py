@@ -1,0 +1,256 @@
+"""A store that refuses, dies or stalls: each is an error with its cause, and leaves nothing."""
+
+import time
+
+import numpy as np
+import pytest
+from seaweed import ACCESS_KEY, BUCKET, SECRET_KEY, free_ports
+from storing import KIB, MIB, PATIENCE_S, in_new_process, move, noise, pages, storage_agent
+from unreliable import Unreliable, die, refuse, stall
+
+import kvferry
+from kvferry import BackendError, Blocks
+
+LARGE = 11 * MIB
+TOKEN = "FwoGZXIvYXdzEToken0123456789"
+
+
+@pytest.fixture
+def connect(server, front):
+    def connect(**changes):
+        usual = {"endpoint_override": front.endpoint, "max_attempts": 2, "part_size": 5 * MIB}
+        return storage_agent("OBJ", **server.options | usual | changes)
+
+    return connect
+
+
+@pytest.fixture
+def agent(connect):
+    with connect() as agent:
+        yield agent
+
+
+@pytest.fixture
+def stored(agent, amazon_client, key):
+    amazon_client.put_object(Bucket=BUCKET, Key=key, Body=b"\7" * MIB)
+    return agent.register_object(key)
+
+
+def uploads_of(amazon_client, key):
+    return amazon_client.list_multipart_uploads(Bucket=BUCKET, Prefix=key).get("Uploads", [])
+
+
+def objects_of(amazon_client, key):
+    return amazon_client.list_objects_v2(Bucket=BUCKET, Prefix=key).get("Contents", [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"secret_key": "wrong"}, "refused the credentials.*403"),
+        ({"access_key": "nobody"}, "refused the credentials.*403"),
+        ({"bucket": "absent"}, "bucket does not exist .*'absent'"),
+    ],
+)
+def test_a_wrong_account_is_no_cache_miss(connect, front, key, changes, cause):
+    with connect(**changes) as agent:
+        with pytest.raises(BackendError, match=cause):
+            move(agent, "read", pages(KIB), agent.register_object(key).blocks(KIB))
+        assert len(front.requests) == 1
+        with pytest.raises(BackendError, match=cause):
+            agent.query("OBJ", key)
+
+
+def test_misses_are_named(agent, stored):
+    with pytest.raises(BackendError, match=r"object 'absent'.*no such object"):
+        move(agent, "read", pages(KIB), agent.register_object("absent").blocks(KIB))
+    for offset in (MIB - 1, MIB, 2**63):
+        with pytest.raises(BackendError, match="past the end"):
+            move(agent, "read", pages(KIB), stored.blocks(KIB, offset=offset))
+
+
+@pytest.mark.parametrize("offsets", [[KIB], [0, 2 * KIB], [0, 0]])
+def test_a_write_to_part_of_an_object_is_refused(agent, stored, front, offsets):
+    remote = Blocks([(at, KIB, stored.id) for at in offsets], "OBJ")
+    with pytest.raises(kvferry.InvalidError, match="written whole"):
+        move(agent, "write", noise(len(offsets) * KIB), remote, KIB)
+    assert not front.requests
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [refuse(500, "InternalError"), refuse(503, "SlowDown"), refuse(429, ""), die],
+    ids=["500", "503", "429", "death"],
+)
+def test_passing_trouble_is_tried_again(agent, front, key, fault):
+    source, back, stored = noise(MIB), pages(MIB), agent.register_object(key)
+    for op, array in [("write", source), ("read", back)]:
+        front.misbehave(fault, times=1)
+        move(agent, op, array, stored.blocks(MIB))
+    assert np.array_equal(back, source)
+    assert len(front.requests) == 4
+
+
+def test_retries_back_off_and_end(connect, front, key):
+    front.misbehave(refuse(503, "SlowDown", "Reduce your rate"))
+    with connect(max_attempts=4) as agent:
+        start = time.monotonic()
+        with pytest.raises(BackendError, match=r"503 SlowDown: Reduce your rate.*after 4 attempts"):
+            move(agent, "write", noise(KIB), agent.register_object(key).blocks(KIB))
+    assert time.monotonic() - start >= 0.05 + 0.1 + 0.2
+    assert len(front.requests) == 4
+
+
+@pytest.mark.parametrize("op", ["read", "write"])
+def test_a_server_that_keeps_dying_is_an_error(agent, stored, front, op):
+    front.misbehave(die)
+    with pytest.raises(BackendError, match=f"connection to {front.endpoint} failed"):
+        move(agent, op, pages(MIB), stored.blocks(MIB))
+
+
+def test_a_dead_server_ends_a_long_request_at_once(connect):
+    memory = pages(5000)
+    with connect(endpoint_override=f"http://127.0.0.1:{free_ports(1)[0]}") as agent:
+        agent.register(memory)
+        remote = Blocks([(0, 1, agent.register_object(f"k{i}").id) for i in range(5000)], "OBJ")
+        request = agent.read(Blocks.of(memory, block_bytes=1), "me", remote)
+        with pytest.raises(BackendError, match="5000 of 5000 descriptors failed"):
+            request.wait(PATIENCE_S)
+        assert request.report().operations < 200
+        assert request.failures()[4999] is kvferry.DisconnectedError
+
+
+def test_a_stalled_server_is_given_up(connect, stored, front, key):
+    front.misbehave(stall)
+    with connect(stall_timeout=0.2) as agent:
+        for op in ("read", "write"):
+            with pytest.raises(BackendError, match="stalled for 200 ms"):
+                move(agent, op, pages(MIB), agent.register_object(key).blocks(MIB))
+        with pytest.raises(BackendError, match="stalled for 200 ms"):
+            agent.query("OBJ", key)
+
+
+def test_a_released_read_writes_no_more(agent, stored, front):
+    memory = pages(MIB)
+    agent.register(memory)
+    front.misbehave(stall, times=1)
+    request = agent.read(memory, "me", stored.blocks(MIB))
+    assert front.stalled.wait(PATIENCE_S)
+    request.close()
+    memory[:] = 1
+    front.resumed.set()
+    move(agent, "read", pages(MIB), stored.blocks(MIB))
+    assert (memory == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "cause"),
+    [
+        (refuse(500, "InternalError"), ["partNumber=2"], "part 2 of 3.*InternalError"),
+        (die, ["partNumber=3"], "part 3 of 3: the connection"),
+        (refuse(403, "AccessDenied"), ["POST", "uploads="], "cannot start a multipart upload"),
+        (refuse(200, "InternalError"), ["POST", "uploadId="], "cannot complete.*InternalError"),
+    ],
+    ids=["refused", "death", "start", "end"],
+)
+def test_a_failed_upload_leaves_no_object_and_no_parts(
+    agent, front, amazon_client, key, fault, line, cause
+):
+    source = noise(LARGE + KIB)
+    agent.register(source)
+    front.misbehave(fault, f"{key}/large", *line)
+    large, small = (agent.register_object(f"{key}/{name}") for name in ("large", "small"))
+    local = Blocks.of(source[:MIB], source[MIB:LARGE], source[LARGE:])
+    rows = [(0, MIB, large.id), (MIB, LARGE - MIB, large.id), (0, KIB, small.id)]
+    request = agent.write(local, "me", Blocks(rows, "OBJ"))
+    with pytest.raises(BackendError, match=cause):
+        request.wait(PATIENCE_S)
+    assert sorted(request.failures()) == [0, 1]
+    assert [each["Key"] for each in objects_of(amazon_client, key)] == [f"{key}/small"]
+    assert uploads_of(amazon_client, key) == []
+
+    front.recover()
+    request.repost()
+    request.wait(PATIENCE_S)
+    assert [each["Size"] for each in objects_of(amazon_client, key)] == [LARGE, KIB]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "close"])
+def test_a_stopped_upload_leaves_no_object_and_no_parts(connect, front, amazon_client, key, ending):
+    source = noise(LARGE)
+    front.misbehave(stall, "partNumber=2")
+    with connect(num_threads=1) as agent:
+        agent.register(source)
+        request = agent.write(source, "me", agent.register_object(key).blocks(LARGE))
+        assert front.stalled.wait(PATIENCE_S)
+        assert len(uploads_of(amazon_client, key)) == 1
+        request.cancel() if ending == "cancel" else agent.close()
+        assert uploads_of(amazon_client, key) == objects_of(amazon_client, key) == []
+
+
+def test_parts_on_a_dead_server_go_when_it_is_back(agent, front, amazon_client, key):
+    front.misbehave(die, "partNumber=2")
+    front.misbehave(die, "DELETE")
+    with pytest.raises(BackendError):
+        move(agent, "write", noise(LARGE), agent.register_object(key).blocks(LARGE))
+    assert len(uploads_of(amazon_client, key)) == 1
+    front.recover()
+    move(agent, "write", noise(KIB), agent.register_object(f"other{key}").blocks(KIB))
+    assert uploads_of(amazon_client, key) == objects_of(amazon_client, key) == []
+
+
+def test_an_object_that_is_replaced_between_two_ranges_is_not_mixed(
+    connect, stored, front, amazon_client, key
+):
+    def replace_afterwards(exchange):
+        answer = exchange.forward()
+        amazon_client.put_object(Bucket=BUCKET, Key=key, Body=b"\1" * MIB)
+        exchange.answer(*answer)
+
+    front.misbehave(replace_afterwards, times=1)
+    with connect(num_threads=1) as agent, pytest.raises(BackendError, match="was replaced"):
+        move(
+            agent,
+            "read",
+            pages(2),
+            Blocks([(0, 1, agent.register_object(key).id, MIB - 1, 2)], "OBJ"),
+            1,
+        )
+
+
+def test_a_server_that_ignores_the_range_never_gives_the_wrong_bytes(agent, stored, front):
+    front.misbehave(lambda exchange: exchange.answer(200, [], bytes(range(200))))
+    memory = pages(20)
+    move(agent, "read", memory[:10], stored.blocks(10))
+    with pytest.raises(BackendError, match="another range"):
+        move(agent, "read", memory[10:], stored.blocks(10, offset=50))
+    assert memory.tolist() == [*range(10), *[0] * 10]
+
+
+def test_a_redirection_is_not_followed(server, agent, stored, front):
+    with Unreliable(server.port) as elsewhere:
+        front.misbehave(refuse(307, "TemporaryRedirect", headers={"Location": elsewhere.endpoint}))
+        with pytest.raises(BackendError, match="redirects"):
+            move(agent, "read", pages(KIB), stored.blocks(KIB))
+        assert not elsewhere.connections
+
+
+def print_a_failure(endpoint):
+    options = {"access_key": ACCESS_KEY, "secret_key": SECRET_KEY, "session_token": TOKEN}
+    with storage_agent("OBJ", endpoint_override=endpoint, bucket=BUCKET, **options) as agent:
+        with pytest.raises(BackendError) as caught:
+            move(agent, "read", pages(KIB), agent.register_object("k").blocks(KIB))
+        print(caught.value)
+
+
+def test_secrets_reach_no_log_even_if_the_server_quotes_them(front, monkeypatch):
+    monkeypatch.setenv("KVFERRY_LOG_LEVEL", "DEBUG")
+    front.misbehave(refuse(500, "InternalError", f"your key is {SECRET_KEY}"), times=1)
+    front.misbehave(refuse(400, "InvalidToken", f"x-amz-security-token:{TOKEN} is bad"))
+    said = in_new_process(print_a_failure, front.endpoint)
+    assert "tries a GET again" in said
+    assert "InvalidToken" in said
+    assert SECRET_KEY not in said
+    assert TOKEN not in said
+    assert front.headers[0]["x-amz-security-token"] == TOKEN
+    assert "x-amz-security-token, Signature" in front.headers[0]["Authorization"]
