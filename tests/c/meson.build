@@ -102,6 +102,7 @@ scripted = executable(
   'scripted/loading.c',
   'scripted/ordering.c',
   'scripted/damage.c',
+  'scripted/greeting.c',
   'scripted/hardware.c',
   export_dynamic: true,
   kwargs: test_program,

@@ -49,6 +49,7 @@ int main(int argc, char **argv)
     int failed = test_loading();
     failed += test_ordering();
     failed += test_damage();
+    failed += test_greeting();
     failed += test_hardware();
 
     for (size_t i = 0; i < COUNT_OF(names); i++)

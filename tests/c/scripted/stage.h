@@ -34,6 +34,7 @@ size_t stage_count_notifications(void);
 int test_loading(void);
 int test_ordering(void);
 int test_damage(void);
+int test_greeting(void);
 int test_hardware(void);
 
 #endif

@@ -1,0 +1,195 @@
+/* What a greeting shows on the wire, and what may be done with a recording of it. */
+#include "relay/frame.h"
+#include "scripted/stage.h"
+
+#define SECRET "0123456789abcdef0123456789abcdef"
+#define FIRST_VERSION 1
+
+static void reopen_with_secrets(const char *initiators, const char *targets)
+{
+    stage_close(NULL);
+    const char *const secrets[] = {initiators, targets};
+    kvf_agent *agents[2];
+    for (size_t i = 0; i < 2; i++) {
+        if (secrets[i])
+            setenv("KVFERRY_SECRET", secrets[i], 1);
+        agents[i] = stage_agent(i ? "target" : "initiator", "SCRIPT");
+        unsetenv("KVFERRY_SECRET");
+    }
+    stage = neighbours_open(agents[0], agents[1]);
+}
+
+/* Delivers frames until one of that kind is next. */
+static struct script_frame *advance_to(enum message_kind kind)
+{
+    for (stage_step(); header_load(script.frames[0].data).kind != kind; stage_step())
+        script_deliver(script_take(0));
+    return &script.frames[0];
+}
+
+static kvf_xfer *reconnect_and_write(void)
+{
+    script_cut();
+    stage_step();
+    return stage_post(KVF_WRITE, 0, SMALL, SMALL, "done");
+}
+
+static uint64_t instance_of(kvf_agent *agent)
+{
+    char *blob = NULL;
+    size_t length = 0;
+    expect_ok(kvf_metadata_export(agent, NULL, (void **)&blob, &length));
+    uint64_t instance = load_u64(blob + 16 + 4 + strlen(kvf_agent_name(agent)));
+    kvf_free(blob);
+    return instance;
+}
+
+static void no_frame_holds_the_secret_or_the_way_into_the_initiator(void **state)
+{
+    (void)state;
+    reopen_with_secrets(SECRET, SECRET);
+    uint64_t instance = instance_of(stage.initiator);
+    kvf_xfer *xfer = reconnect_and_write();
+    assert_int_equal(header_load(script.frames[0].data).value, instance_of(stage.target));
+    for (; script.frame_count; stage_step()) {
+        struct script_frame frame = script_take(0);
+        assert_null(memmem(frame.data, frame.length, SECRET, 8));
+        assert_null(memmem(frame.data, frame.length, &instance, sizeof instance));
+        script_deliver(frame);
+    }
+    expect_ok(stage_finish(xfer));
+}
+
+static void a_recorded_proof_or_welcome_is_of_no_use(void **state)
+{
+    (void)state;
+    const enum message_kind kinds[] = {MESSAGE_PROOF, MESSAGE_WELCOME};
+    reopen_with_secrets(SECRET, SECRET);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        char recording[2 * HEADER_BYTES];
+        kvf_xfer *xfer = reconnect_and_write();
+        struct script_frame *frame = advance_to(kinds[i]);
+        require(frame->length <= sizeof recording);
+        memcpy(recording, frame->data, frame->length);
+        expect_ok(kvf_xfer_destroy(xfer));
+
+        xfer = reconnect_and_write();
+        frame = advance_to(kinds[i]);
+        memcpy(frame->data, recording, frame->length);
+        stage_deliver_all();
+        expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "KVFERRY_SECRET");
+    }
+    expect_nothing_moved(&stage);
+}
+
+static void nothing_is_served_in_place_of_a_proof(void **state)
+{
+    (void)state;
+    reopen_with_secrets(SECRET, SECRET);
+    kvf_xfer *xfer = reconnect_and_write();
+    struct script_frame *frame = advance_to(MESSAGE_PROOF);
+    header_store(frame->data,
+                 &(struct header){.kind = MESSAGE_NOTE, .value = frame->length - HEADER_BYTES});
+    stage_deliver_all();
+    expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "no proof");
+    assert_int_equal(stage_count_notifications(), 0);
+}
+
+/* Each side then takes the other for one of that version. */
+static kvf_xfer *write_in_first_version(void)
+{
+    kvf_xfer *xfer = reconnect_and_write();
+    struct header hello = header_load(script.frames[0].data);
+    hello.code = FIRST_VERSION;
+    hello.flags = 0;
+    header_store(script.frames[0].data, &hello);
+    return xfer;
+}
+
+static void the_first_version_hears_only_what_it_knows(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = write_in_first_version();
+    assert_int_equal(header_load(advance_to(MESSAGE_WELCOME)->data).code, FIRST_VERSION);
+    expect_ok(
+        kvf_notification_send(stage.initiator, "target", stage.ours, 2 * NOTE_ALLOWANCE, NULL));
+    for (; script.frame_count; stage_step()) {
+        uint8_t kind = header_load(script.frames[0].data).kind;
+        assert_true(kind <= MESSAGE_RETURNED ||
+                    (kind >= MESSAGE_WELCOME && kind <= MESSAGE_RECALL));
+        script_deliver(script_take(0));
+    }
+    expect_ok(stage_finish(xfer));
+    assert_int_equal(stage_count_notifications(), 2);
+}
+
+static void the_first_version_is_too_old_for_a_secret(void **state)
+{
+    (void)state;
+    const char *const cases[][3] = {{NULL, SECRET, "the initiator's kvferry is too old"},
+                                    {SECRET, NULL, "the peer's kvferry is too old"}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        reopen_with_secrets(cases[i][0], cases[i][1]);
+        kvf_xfer *xfer = write_in_first_version();
+        stage_deliver_all();
+        expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, cases[i][2]);
+        expect_nothing_moved(&stage);
+    }
+}
+
+static void notifications_beyond_the_allowance_end_the_connection(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, SMALL, SMALL, "done");
+    struct script_frame *frame = advance_to(MESSAGE_NOTE);
+    header_store(frame->data, &(struct header){.kind = MESSAGE_NOTE, .value = NOTE_ALLOWANCE});
+    expect_ok(stage_finish(xfer));
+    xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
+    stage_deliver_all();
+    expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "than were allowed");
+}
+
+/* Only the initiator learns that the first connection broke, and its last message comes late. */
+static void a_new_connection_does_not_overtake_a_broken_ones_notifications(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
+    struct script_frame answer = *advance_to(MESSAGE_DATA);
+    script_take(0);
+    expect_ok(kvf_notification_send(stage.initiator, "target", "1", 1, NULL));
+    stage_step();
+    struct script_frame late = script_take(0);
+    answer.length = 1;
+    script_deliver(answer);
+    stage_step();
+    expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "cut short");
+
+    expect_ok(kvf_notification_send(stage.initiator, "target", "2", 1, NULL));
+    advance_to(MESSAGE_ASK);
+    script_deliver(script_take(0));
+    assert_int_equal(script.frame_count, 0);
+    script_deliver(late);
+    for (const char *expected = "12"; *expected; expected++) {
+        struct kvf_notification *got = NULL;
+        for (int waited_ms = 0; kvf_notification_receive(stage.target, 10, &got); waited_ms += 10) {
+            assert_true(waited_ms < PATIENCE_MS);
+            stage_deliver_all();
+        }
+        assert_int_equal(*(const char *)got->message, *expected);
+        kvf_free(got);
+    }
+}
+
+int test_greeting(void)
+{
+    const struct CMUnitTest tests[] = {
+        STAGE_TEST(no_frame_holds_the_secret_or_the_way_into_the_initiator),
+        STAGE_TEST(a_recorded_proof_or_welcome_is_of_no_use),
+        STAGE_TEST(nothing_is_served_in_place_of_a_proof),
+        STAGE_TEST(the_first_version_hears_only_what_it_knows),
+        STAGE_TEST(the_first_version_is_too_old_for_a_secret),
+        STAGE_TEST(notifications_beyond_the_allowance_end_the_connection),
+        STAGE_TEST(a_new_connection_does_not_overtake_a_broken_ones_notifications),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
