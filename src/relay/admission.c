@@ -11,6 +11,7 @@
 
 #define DEFAULT_CONNECTIONS 16384
 #define DEFAULT_INBOX_MIB 1024
+#define MOST_HALF_OPEN 4096
 #define LONGEST_GREETING_NS (60 * SECOND)
 
 struct revocation {
@@ -59,20 +60,28 @@ void admission_destroy(struct relay_agent *agent)
 
 static void stop_being_half_open(kvf_link *link)
 {
-    link->relay->half_open_count -= link->in.is_half_open;
+    link->port->half_open_count -= link->in.is_half_open;
     link->in.is_half_open = false;
 }
 
-/* The oldest makes way, so that silent strangers cannot keep a peer out. */
-static void drop_oldest_half_open(struct relay *relay)
+/* Anyone can reach the local socket, and each link there holds descriptors. On the network,
+ * strangers are the carrier's to stop, and a whole fleet of peers may connect at once. */
+static size_t most_half_open(const kvf_port *port)
 {
-    LIST_FOR_EACH (node, &relay->links) {
+    return port->descriptors ? most_strangers() : MOST_HALF_OPEN;
+}
+
+/* The oldest makes way, so that silent strangers cannot keep a peer out. */
+static void drop_oldest_half_open(const kvf_port *port)
+{
+    LIST_FOR_EACH (node, &port->relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (!link->inbound || !link->in.is_half_open)
+        if (link->port != port || !link->inbound || !link->in.is_half_open)
             continue;
         stop_being_half_open(link);
         kvf_link_break(link, KVF_ERR_LIMIT,
-                       "over %zu connections have yet to finish their greeting", most_strangers());
+                       "over %zu connections have yet to finish their greeting",
+                       most_half_open(port));
         link->other_side_is_gone = true; /* so that nothing waits for it */
         return;
     }
@@ -80,9 +89,9 @@ static void drop_oldest_half_open(struct relay *relay)
 
 void link_arrive(kvf_link *link)
 {
-    if (link->relay->half_open_count >= most_strangers())
-        drop_oldest_half_open(link->relay);
-    link->relay->half_open_count++;
+    if (link->port->half_open_count >= most_half_open(link->port))
+        drop_oldest_half_open(link->port);
+    link->port->half_open_count++;
     link->in.is_half_open = true;
 }
 

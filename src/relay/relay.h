@@ -114,7 +114,6 @@ struct relay {
     unsigned backend_index;
     struct poller poller;
     struct list links, active_links;
-    size_t half_open_count;
     const char *cuda_ipc_veto; /* NULL, or the setting that forbids it */
     bool tick_wanted;
     bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
@@ -136,7 +135,7 @@ struct kvf_port {
     kvf_route route;
     void *state; /* NULL while closed */
     struct kvf_bytes address;
-    size_t link_count;
+    size_t link_count, half_open_count;
     bool tick_wanted;
 };
 

@@ -2,6 +2,8 @@
 #include "relay/frame.h"
 #include "scripted/stage.h"
 
+#include <sys/resource.h>
+
 #define SECRET "0123456789abcdef0123456789abcdef"
 #define FIRST_VERSION 1
 
@@ -180,6 +182,32 @@ static void a_new_connection_does_not_overtake_a_broken_ones_notifications(void 
     }
 }
 
+static void a_fleet_may_connect_at_once_under_a_low_limit_on_files(void **state)
+{
+    (void)state;
+    kvf_agent *fleet[40]; /* more than an eighth of the limit */
+    struct rlimit files;
+    require(getrlimit(RLIMIT_NOFILE, &files) == 0);
+    require(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, files.rlim_max}) == 0);
+    for (size_t i = 0; i < COUNT_OF(fleet); i++) {
+        fleet[i] = stage_agent("one of many", "SCRIPT");
+        introduce(stage.target, fleet[i]);
+        expect_ok(kvf_notification_send(fleet[i], "target", &i, sizeof i, NULL));
+    }
+    for (int round = 0; round < 4; round++) {
+        for (size_t i = 0; i < COUNT_OF(fleet); i++)
+            kvf_agent_progress(fleet[i]);
+        while (script.frame_count)
+            script_deliver(script_take(0));
+    }
+    size_t count = stage_count_notifications();
+    script_cut();
+    for (size_t i = 0; i < COUNT_OF(fleet); i++)
+        kvf_agent_destroy(fleet[i]);
+    require(setrlimit(RLIMIT_NOFILE, &files) == 0);
+    assert_int_equal(count, COUNT_OF(fleet));
+}
+
 int test_greeting(void)
 {
     const struct CMUnitTest tests[] = {
@@ -190,6 +218,7 @@ int test_greeting(void)
         STAGE_TEST(the_first_version_is_too_old_for_a_secret),
         STAGE_TEST(notifications_beyond_the_allowance_end_the_connection),
         STAGE_TEST(a_new_connection_does_not_overtake_a_broken_ones_notifications),
+        STAGE_TEST(a_fleet_may_connect_at_once_under_a_low_limit_on_files),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
