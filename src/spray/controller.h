@@ -18,7 +18,7 @@ struct spray_signals {
     double base;      /* the round trip through empty queues */
     double queue;     /* the median delay beyond that, so that a few bad paths do not count */
     double target;    /* a queueing delay that keeps the link busy */
-    double loop;      /* from sending to hearing of it, with both hosts' own delays */
+    double lag;       /* what the two hosts add to a round trip, by being slow to read */
     double link_rate; /* the most that the receiver has lately taken in, from all senders */
     double senders;   /* that share the receiver */
     double loss;      /* the share of recent packets */
@@ -33,8 +33,7 @@ struct spray_limits {
 /* A receiver's view of its own link, over the last few packets. */
 struct spray_intake {
     double rate, peak_rate;
-    double queue;  /* the least that any sender reports, which is the part that all share */
-    double target; /* as in spray_signals */
+    double queue; /* the part that all senders report, as a share of their target */
 };
 
 struct spray_controller {

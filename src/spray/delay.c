@@ -4,9 +4,8 @@
 #define BASE_MEMORY_NS (10000 * MS)
 #define UNMEASURED_ROUND_TRIP_NS 100000
 #define STANDING_SAMPLES 16
-#ifndef TARGET_PACKETS
 #define TARGET_PACKETS 6
-#endif
+#define HOST_DELAYS 3
 #define SMALLEST_TARGET_PACKET 8192 /* shorter ones travel in bursts */
 
 static uint64_t least_of(const struct rolling_minimum *minimum)
@@ -44,8 +43,21 @@ static void adopt_standing_queue(struct spray_connection *connection, uint64_t q
     }
 }
 
-uint64_t delay_add(struct spray_connection *connection, uint64_t round_trip, uint32_t bytes,
-                   uint64_t now_ns)
+/* One that a later packet has beaten by far speaks of its own path, not of the network. When such
+ * packets fill the window, theirs are the only samples, and would pass for congestion. */
+static bool is_straggler(struct spray_connection *connection, uint64_t number, uint64_t round_trip)
+{
+    struct delays *delays = &connection->delays;
+    const struct spray_signals *signals = &connection->sender.signals;
+    if (number > delays->newest_number) {
+        delays->newest_number = number;
+        delays->newest_round_trip = round_trip;
+    }
+    return (double)round_trip > 2 * ((double)delays->newest_round_trip + signals->target);
+}
+
+uint64_t delay_add(struct spray_connection *connection, uint64_t number, uint64_t round_trip,
+                   uint32_t bytes, uint64_t now_ns)
 {
     struct delays *delays = &connection->delays;
     /* Each hop stores a packet whole before it passes it on, so length has a delay of its own. */
@@ -55,12 +67,14 @@ uint64_t delay_add(struct spray_connection *connection, uint64_t round_trip, uin
     bool is_middling = !is_full && bytes > DATA_HEADER_BYTES * 16 && delays->bases[1].current;
     uint64_t queue =
         round_trip - min_u64(round_trip, least_of(&delays->bases[is_full || is_middling]));
-    if (bytes && round_trip <= 2 * delay_limit(connection)) {
+    if (is_straggler(connection, number, round_trip))
+        return queue;
+    if (bytes) {
         delays->recent[delays->count++ % MEDIAN_OF] = queue;
         adopt_standing_queue(connection, queue);
     }
 
-    /* One slow path must not excuse the others' lateness. */
+    /* One stall must not excuse all lateness for long. */
     double sample = delays->typical > 0
                         ? lesser((double)round_trip, (double)delay_limit(connection))
                         : (double)round_trip;
@@ -106,9 +120,11 @@ void delay_refresh_signals(struct spray_connection *connection, uint64_t now_ns)
     signals->queue = median_queue(connection);
     signals->link_rate =
         sender->reported_rate > 0 ? sender->reported_rate : signals->packet / signals->base;
-    /* Where buffers are too shallow for the usual queue, loss says so. */
-    signals->target = queue_target(signals->base, signals->packet, signals->link_rate) *
-                      greater(1 - signals->loss / (2 * HEAVY_LOSS), 0.25);
+    /* The queue must also outlast the hosts' own delays, which matter less the more hosts send. */
+    double target = queue_target(signals->base, signals->packet, signals->link_rate);
+    target += lesser(HOST_DELAYS * signals->lag, target) / signals->senders;
+    /* Where buffers are too shallow for that, loss says so. */
+    signals->target = target * greater(1 - signals->loss / (2 * HEAVY_LOSS), 0.25);
 }
 
 uint64_t delay_limit(const struct spray_connection *connection)

@@ -54,12 +54,13 @@ struct delays {
     uint64_t recent[MEDIAN_OF], count;
     uint64_t standing_queue; /* the least of a run of samples that came with the sender throttled */
     unsigned standing_samples;
+    uint64_t newest_number, newest_round_trip;
     double typical, deviation; /* of the round trip */
 };
 
 /* Returns the part of the round trip that was spent in queues. */
-uint64_t delay_add(struct spray_connection *connection, uint64_t round_trip, uint32_t bytes,
-                   uint64_t now_ns);
+uint64_t delay_add(struct spray_connection *connection, uint64_t number, uint64_t round_trip,
+                   uint32_t bytes, uint64_t now_ns);
 void delay_refresh_signals(struct spray_connection *connection, uint64_t now_ns);
 /* A packet that takes longer than this counts as lost. */
 uint64_t delay_limit(const struct spray_connection *connection);
@@ -101,6 +102,7 @@ void path_sampled(struct spray_connection *connection, unsigned index, uint64_t 
                   uint64_t queue_ns, bool carried_data);
 void path_delivered(struct spray_connection *connection, unsigned index, uint64_t number,
                     bool is_ping);
+void path_was_late(struct spray_connection *connection, unsigned index, uint64_t now_ns);
 void path_lost(struct spray_connection *connection, unsigned index, bool is_ping, uint64_t now_ns);
 
 /* ---- sizing.c ---- */
@@ -161,7 +163,8 @@ struct sender {
     struct list out, lost;
     uint64_t next_number, bytes_out, bytes_unasked;
     uint64_t last_sent_ns, last_header_ns, last_active_ns, held_back_until;
-    uint64_t next_send_ns, probe_due_ns;
+    uint64_t paced_ns, paced_bytes; /* the last packet's turn, and its length */
+    uint64_t probe_due_ns;
     unsigned probes;
     bool is_resting; /* nothing has been left to send since last_active_ns */
 

@@ -6,15 +6,18 @@
 #include "spray/controller.h"
 
 #define QUEUE_GAIN 0.2
+#define DEEPEST_CUT 4
 #define LOOSENESS 1.5
 
 static double credit_rate(const struct spray_intake *intake)
 {
-    double room = 1 - intake->queue / intake->target;
+    double room = 1 - intake->queue;
     /* Without a queue the link was not full, and what arrived says little of its speed. */
     if (room > 0.75)
         return intake->peak_rate * (1 + room * room / 2);
-    return intake->rate * (1 + QUEUE_GAIN * greater(room, -2));
+    double rate = intake->rate * (1 + QUEUE_GAIN * greater(room, -2));
+    /* A queue that outlasts such a cut is not on the last hop, and is left to the windows. */
+    return greater(rate, intake->peak_rate / DEEPEST_CUT);
 }
 
 static struct spray_signals loosen(const struct spray_signals *signals)

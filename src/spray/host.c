@@ -117,7 +117,7 @@ void credit_note_demand(struct spray_connection *connection, const struct data_h
     if (receiver->wanted <= receiver->granted)
         return;
     if (receiver->wanted - receiver->granted >= METERED_PACKET)
-        note_queue(&connection->host->meter, header->queue_ns);
+        note_queue(&connection->host->meter, (double)header->queue / QUEUE_UNITS);
     if (!list_is_linked(&receiver->wanting_node))
         list_append(&connection->host->wanting, &receiver->wanting_node);
 }
@@ -135,11 +135,11 @@ struct spray_connection *spray_host_grant(struct spray_host *host, uint64_t now_
     uint64_t grant = receiver->wanted - receiver->granted;
     double packet = greater(receiver->packet, METERED_PACKET);
     if (intake->peak_rate > 0) {
-        intake->target = queue_target(connection->sender.signals.base, packet, intake->peak_rate);
+        double target = queue_target(connection->sender.signals.base, packet, intake->peak_rate);
         double rate = connection->config.controller->credit_rate(intake);
-        grant = min_u64(grant, (uint64_t)greater(packet, rate * intake->target / 8));
+        grant = min_u64(grant, (uint64_t)greater(packet, rate * target / 8));
         /* A late turn may be made up for, but only by as much as the queue should hold. */
-        uint64_t earliest = now_ns - min_u64(now_ns, (uint64_t)(intake->target / 2));
+        uint64_t earliest = now_ns - min_u64(now_ns, (uint64_t)target);
         host->next_grant_ns =
             max_u64(host->next_grant_ns, earliest) + (uint64_t)((double)grant / rate);
     } else {

@@ -1,11 +1,10 @@
 /* The wire format. Every field is little-endian.
  *
  * All     u64 the receiver's id, u32 checksum, u8 magic, u8 kind, u8 flags, u8 path
- * DATA    u64 number, u64 bytes wanted, u32 queueing delay in ns, u32 order, u64 message, u32
- *         offset, u24 the message's length, u8 tag; then the payload
- * PING    as DATA, with padding for payload
- * ACK     u64 first number, u64 bytes granted, u32 link rate in bytes/ms, u32 room, u16 senders, u8
- *         words, u8 samples; u64 words, whose bits tell which numbers from the first on have
+ * DATA    u64 number, u64 bytes wanted, u32 queue in 1/65536 of the target, u32 order, u64 message,
+ * u32 offset, u24 the message's length, u8 tag; then the payload PING    as DATA, with padding for
+ * payload ACK     u64 first number, u64 bytes granted, u32 link rate in bytes/ms, u32 room, u16
+ * senders, u8 words, u8 samples; u64 words, whose bits tell which numbers from the first on have
  *         arrived; samples of u32 number less the first, and u32 ns that we held it
  *
  * A packet has a new number each time that it is sent, so an acknowledgement names one journey on
@@ -20,6 +19,7 @@
 #define CHECKSUM_AT 8
 #define DATA_HEADER_BYTES 56
 #define ACK_HEADER_BYTES 44
+#define QUEUE_UNITS 65536
 #define LONGEST_PACKET 65507
 
 enum packet_kind {
@@ -58,7 +58,7 @@ static inline bool prefix_load(const uint8_t *from, size_t length, struct prefix
 
 struct data_header {
     uint64_t number, wanted, message;
-    uint32_t queue_ns, order, offset, message_length;
+    uint32_t queue, order, offset, message_length;
     uint8_t tag;
 };
 
@@ -66,7 +66,7 @@ static inline void data_header_store(uint8_t *packet, const struct data_header *
 {
     store_u64(packet + 16, header->number);
     store_u64(packet + 24, header->wanted);
-    store_u32(packet + 32, header->queue_ns);
+    store_u32(packet + 32, header->queue);
     store_u32(packet + 36, header->order);
     store_u64(packet + 40, header->message);
     store_u32(packet + 48, header->offset);
@@ -77,7 +77,7 @@ static inline struct data_header data_header_load(const uint8_t *packet)
 {
     return (struct data_header){.number = load_u64(packet + 16),
                                 .wanted = load_u64(packet + 24),
-                                .queue_ns = load_u32(packet + 32),
+                                .queue = load_u32(packet + 32),
                                 .order = load_u32(packet + 36),
                                 .message = load_u64(packet + 40),
                                 .offset = load_u32(packet + 48),

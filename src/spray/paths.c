@@ -6,6 +6,7 @@
 #define EXPLORE_GAIN 0.5
 #define PROMPT 1.5 /* times the usual queue */
 #define FORGIVING_RUN 8
+#define LATE_STRIKES 3
 #define MOST_STRIKES 12
 #define LONGEST_REST_NS (500 * MS)
 
@@ -114,6 +115,32 @@ static void doubt(struct spray_connection *connection, struct path *path, uint64
     connection->steering.next_ping_ns = min_u64(connection->steering.next_ping_ns, ping_due_ns);
 }
 
+static bool most_are_good(const struct spray_connection *connection)
+{
+    unsigned good = 0;
+    for (unsigned i = 0; i < connection->config.paths; i++)
+        good += connection->steering.paths[i].state == PATH_GOOD;
+    return 2 * good > connection->config.paths;
+}
+
+/* Trouble on most paths at once is seldom theirs, and a long rest could leave only the bad ones. */
+static void strike(struct spray_connection *connection, struct path *path, uint64_t now_ns)
+{
+    unsigned strikes = most_are_good(connection) ? path->strikes : path->strikes != 0;
+    uint64_t rest = strikes ? delay_limit(connection) << (2 * strikes) : 0;
+    path->strikes += path->strikes < MOST_STRIKES;
+    doubt(connection, path, now_ns + min_u64(rest, LONGEST_REST_NS));
+}
+
+/* That was no chance, and a ping would not show it: an idle path is quick however narrow it is. */
+void path_was_late(struct spray_connection *connection, unsigned index, uint64_t now_ns)
+{
+    struct path *path = &connection->steering.paths[index];
+    path->strikes = (uint8_t)max_u64(path->strikes, LATE_STRIKES);
+    if (path->state != PATH_CLOSED && !path->unfenced)
+        strike(connection, path, now_ns);
+}
+
 /* Chance loses a packet now and then, so the first strike costs only a ping. */
 void path_lost(struct spray_connection *connection, unsigned index, bool is_ping, uint64_t now_ns)
 {
@@ -121,11 +148,8 @@ void path_lost(struct spray_connection *connection, unsigned index, bool is_ping
     path->traffic.figures[PATH_LOST_PACKETS] += !is_ping;
     path->changed = true;
     path->clean_run = 0;
-    if (path->state == PATH_GOOD || (path->state == PATH_PINGED && is_ping)) {
-        uint64_t rest = path->strikes ? delay_limit(connection) << (2 * path->strikes) : 0;
-        path->strikes += path->strikes < MOST_STRIKES;
-        doubt(connection, path, now_ns + min_u64(rest, LONGEST_REST_NS));
-    }
+    if (path->state == PATH_GOOD || (path->state == PATH_PINGED && is_ping))
+        strike(connection, path, now_ns);
     /* A request waits for the ping that fences this path. */
     if (path->unfenced && path->state == PATH_DOUBTED)
         doubt(connection, path, now_ns);

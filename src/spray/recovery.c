@@ -110,6 +110,7 @@ static uint64_t take_samples(struct spray_connection *connection, const struct a
 {
     struct sender *sender = &connection->sender;
     uint64_t horizon = 0;
+    uint64_t least_held = SPRAY_NEVER;
     for (size_t i = 0; i < ack->header.samples; i++) {
         uint64_t number = ack->header.first + (uint64_t)(int32_t)load_u32(ack->samples + 8 * i);
         uint64_t held = load_u32(ack->samples + 8 * i + 4);
@@ -121,14 +122,22 @@ static uint64_t take_samples(struct spray_connection *connection, const struct a
         horizon = max_u64(horizon, flight->sent_ns + round_trip);
         if (held >= whole) /* the two clocks disagree */
             continue;
-        uint64_t queue = delay_add(connection, round_trip, flight->length, now_ns);
+        uint64_t queue = delay_add(connection, number, round_trip, flight->length, now_ns);
         path_sampled(connection, flight->path, round_trip, queue,
                      flight->carried_data && !flight->was_given_up);
         if (flight->was_given_up)
             path_delivered(connection, flight->path, number, false);
-        double loop = lesser((double)(now_ns - flight->sent_ns),
-                             4 * greater(sender->signals.loop, (double)round_trip));
-        sender->signals.loop += (loop - sender->signals.loop) / 8;
+        if (flight->was_given_up && flight->carried_data)
+            path_was_late(connection, flight->path, now_ns);
+        else if (flight->was_given_up && flight->length > connection->sizing.size &&
+                 flight->length <= connection->config.largest_packet)
+            sizing_restart(connection, flight->length);
+        least_held = min_u64(least_held, held);
+    }
+    /* The last to arrive waited for no company. A rare long stall says little about the next. */
+    if (least_held != SPRAY_NEVER) {
+        double lag = (double)(least_held + now_ns - min_u64(now_ns, arrived_ns));
+        sender->signals.lag += (lesser(lag, 4 * sender->signals.target) - sender->signals.lag) / 8;
     }
     return horizon;
 }

@@ -53,6 +53,12 @@ static bool window_takes(const struct sender *sender, double bytes)
            (double)sender->bytes_out + bytes <= lesser(sender->limits.window, sender->room);
 }
 
+static uint64_t next_turn(const struct sender *sender)
+{
+    double pace = sender->limits.pace;
+    return pace > 0 ? sender->paced_ns + (uint64_t)((double)sender->paced_bytes / pace) : 0;
+}
+
 /* Whether a packet of data could go, pacing aside. */
 static bool may_send(const struct spray_connection *connection)
 {
@@ -90,7 +96,8 @@ static struct spray_packet *add_packet(struct spray_connection *connection,
     prefix.flags |= burst->count ? 0 : PACKET_TIMED;
     header.number = flight->number;
     header.wanted = sender->announced = sender->spent + min_u64(sender->backlog, MOST_WANTED);
-    header.queue_ns = (uint32_t)lesser(sender->signals.queue, UINT32_MAX);
+    header.queue =
+        (uint32_t)lesser(QUEUE_UNITS * sender->signals.queue / sender->signals.target, UINT32_MAX);
     sender->last_header_ns = flight->sent_ns;
     prefix_store(encoded, prefix);
     data_header_store(encoded, &header);
@@ -163,12 +170,11 @@ static void account(struct spray_connection *connection, const struct flight *fl
     sender->bytes_out += flight->length;
     sender->bytes_unasked += flight->length;
     sender->spent += flight->length;
-    if (sender->limits.pace > 0) {
-        /* Lateness may be made up for, but only by as much as the queue should hold. */
-        uint64_t slack = min_u64(flight->sent_ns, (uint64_t)(sender->signals.target / 2));
-        sender->next_send_ns = max_u64(sender->next_send_ns, flight->sent_ns - slack) +
-                               (uint64_t)(flight->length / sender->limits.pace);
-    }
+    /* Lateness may be made up for, but only by as much as the queue should hold. */
+    uint64_t slack = min_u64(flight->sent_ns, (uint64_t)sender->signals.target);
+    sender->paced_ns = sender->limits.pace > 0 ? max_u64(next_turn(sender), flight->sent_ns - slack)
+                                               : flight->sent_ns;
+    sender->paced_bytes = flight->length;
 }
 
 static bool wants_ack(struct spray_connection *connection)
@@ -228,7 +234,8 @@ static void restart_after_pause(struct spray_connection *connection, uint64_t no
     delay_refresh_signals(connection, now_ns);
     connection->config.controller->restart(sender->controller_state, &sender->signals,
                                            &sender->limits);
-    sender->next_send_ns = now_ns;
+    sender->paced_ns = now_ns;
+    sender->paced_bytes = 0;
 }
 
 static bool send_data(struct spray_connection *connection, uint64_t now_ns,
@@ -238,7 +245,7 @@ static bool send_data(struct spray_connection *connection, uint64_t now_ns,
     if (!sender->backlog)
         return false;
     restart_after_pause(connection, now_ns);
-    if (!may_send(connection) || now_ns < sender->next_send_ns) {
+    if (!may_send(connection) || now_ns < next_turn(sender)) {
         if (has_credit(connection) && sender->limits.window < sender->room)
             sender->held_back_until = sender->next_number;
         return false;
@@ -337,6 +344,6 @@ uint64_t sender_deadline(const struct spray_connection *connection)
     const struct sender *sender = &connection->sender;
     if (!sender->open_parcels)
         return SPRAY_NEVER;
-    return may_send(connection) ? min_u64(sender->next_send_ns, sender->probe_due_ns)
+    return may_send(connection) ? min_u64(next_turn(sender), sender->probe_due_ns)
                                 : sender->probe_due_ns;
 }

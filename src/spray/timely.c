@@ -3,6 +3,7 @@
  */
 #include "spray/controller.h"
 
+#define HEADROOM 1.25 /* over the rate that the link is known to have */
 #define CALM_ROUND_TRIPS 5
 #define TREND_GAIN 0.5
 #define CUT_GAIN 0.25
@@ -30,9 +31,8 @@ static double high_threshold(const struct spray_signals *signals)
 static double current_rate(const struct timely *timely, const struct spray_signals *signals,
                            const struct spray_limits *limits)
 {
-    return timely->rate > 0
-               ? timely->rate
-               : limits->window / greater(signals->loop, signals->base + signals->queue);
+    return timely->rate > 0 ? timely->rate
+                            : limits->window / (signals->base + signals->queue + signals->lag);
 }
 
 /* The window only stops a sender that hears nothing. */
@@ -40,11 +40,11 @@ static void set_rate(struct timely *timely, const struct spray_signals *signals,
                      struct spray_limits *limits)
 {
     double slowest = smallest_window(signals) / (signals->base + signals->queue + signals->target);
-    timely->rate = clamp(rate, slowest,
-                         greater(2 * signals->link_rate, timely->rate > 0 ? timely->rate : rate));
-    double hosts = greater(signals->loop - signals->base - signals->queue, 0);
+    timely->rate =
+        clamp(rate, slowest,
+              greater(HEADROOM * signals->link_rate, timely->rate > 0 ? timely->rate : rate));
     limits->pace = timely->rate;
-    limits->window = timely->rate * (signals->base + hosts + high_threshold(signals));
+    limits->window = timely->rate * (signals->base + signals->lag + high_threshold(signals));
 }
 
 static void restart(void *state, const struct spray_signals *signals, struct spray_limits *limits)

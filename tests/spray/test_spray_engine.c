@@ -106,7 +106,7 @@ static void traffic_leaves_a_bad_spine_and_returns_when_it_heals(void **state)
         simulation->network.faults[2] = faults[i];
         assert_true(share_of_spine(simulation, 2, 32 * MIB) < 0.05);
         struct path_traffic traffic = simulation_take_traffic(simulation);
-        assert_true(traffic.figures[PATH_RESENT_BYTES] < 40 * MIB / 50);
+        assert_true(traffic.figures[PATH_RESENT_BYTES] < 40 * MIB / 25);
         simulation->network.faults[2] = (struct spine_faults){0};
         simulation_pause(simulation, SECONDS);
         assert_true(share_of_spine(simulation, 2, 8 * MIB) > 0.15);

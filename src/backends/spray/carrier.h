@@ -53,6 +53,7 @@ struct spray_port {
 
     struct kvf_watch timer;
     uint64_t timer_ns, housekeeping_ns;
+    uint64_t worked_ns, usual_gap_ns;
     uint64_t drops[DROP_REASONS];
     struct spray_burst burst; /* scratch */
 };

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <sys/timerfd.h>
 
+#define SPARSE_NS (150 * MICROSECOND)
 #define IDLE_HOUSEKEEPING_NS (5 * SECOND)
 
 static enum drop_reason give_to_channel(struct spray_channel *channel, struct prefix prefix,
@@ -97,6 +98,15 @@ static void keep_house(struct spray_port *port, uint64_t now_ns)
     port->housekeeping_ns = list_is_empty(&port->channels) ? NEVER : now_ns + pause;
 }
 
+/* A worker spins after work. Between sparse packets that would only keep others from the core. */
+static bool is_worth_spinning(struct spray_port *port, uint64_t now_ns)
+{
+    uint64_t gap = min_u64(now_ns - port->worked_ns, 2 * SPARSE_NS);
+    port->usual_gap_ns = (3 * port->usual_gap_ns + gap) / 4;
+    port->worked_ns = now_ns;
+    return port->usual_gap_ns < SPARSE_NS;
+}
+
 bool spray_port_progress(void *state)
 {
     struct spray_port *port = state;
@@ -108,7 +118,7 @@ bool spray_port_progress(void *state)
         worked |= pump_due_channels(port);
     if (now_ns >= port->housekeeping_ns)
         keep_house(port, now_ns);
-    return worked;
+    return worked && is_worth_spinning(port, now_ns);
 }
 
 bool spray_port_arm(void *state)

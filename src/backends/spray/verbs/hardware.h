@@ -94,6 +94,7 @@ struct send_slot {
     struct list node;  /* among the free ones, or its pair's */
     struct pair *pair; /* NULL while free */
     struct transfer *transfer;
+    uint64_t posted_ns;
     uint32_t uses; /* tells a completion from one of an earlier use */
 };
 

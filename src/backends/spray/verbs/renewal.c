@@ -7,6 +7,7 @@
 #include "backends/spray/verbs/hardware.h"
 
 #define RETRY_ABSENT_NS (2 * SECOND)
+#define STUCK_NS (2 * SECOND)
 #define RENEWALS_PER_TURN 8
 
 static void set_state(struct pair *pair, enum pair_state state)
@@ -120,14 +121,23 @@ enum drop_reason verbs_take_signal(struct spray_channel *channel, uint8_t kind, 
     return kind == PACKET_CHECK_KEYS ? transfers_take_key_check(channel, body) : DROP_DAMAGED;
 }
 
+/* A card that has lost its link need not ever complete a send, and a request may wait for that. */
+static bool is_stuck(const struct pair *pair, uint64_t now_ns)
+{
+    return !list_is_empty(&pair->sends) &&
+           now_ns > CONTAINER_OF(pair->sends.next, struct send_slot, node)->posted_ns + STUCK_NS;
+}
+
 void verbs_keep_house(struct spray_channel *channel, uint64_t now_ns)
 {
     struct verbs_channel *verbs = channel->verbs;
     transfers_check_keys(channel);
     unsigned repeated = 0;
-    for (unsigned i = 0; verbs->troubled && i < channel->paths; i++) {
+    for (unsigned i = 0; (verbs->troubled || verbs->sends_out) && i < channel->paths; i++) {
         struct pair *pair = &verbs->pairs[i];
-        if (pair->state == PAIR_RENEWING && repeated++ < RENEWALS_PER_TURN) {
+        if (is_stuck(pair, now_ns)) {
+            pair_doom(pair);
+        } else if (pair->state == PAIR_RENEWING && repeated++ < RENEWALS_PER_TURN) {
             send_renew(pair, false);
         } else if (pair->state == PAIR_ABSENT && now_ns >= pair->retry_ns) {
             schedule_absent(channel, pair->queues, now_ns + RETRY_ABSENT_NS);

@@ -54,6 +54,7 @@ static struct send_slot *take_slot(struct pair *pair)
     list_remove(&slot->node);
     queues->free_count--;
     slot->pair = pair;
+    slot->posted_ns = pair->channel->port->host->relay->now_ns;
     list_append(&pair->sends, &slot->node);
     pair->channel->verbs->sends_out++;
     return slot;
