@@ -2,6 +2,7 @@
 
 from fabric.cases import CASES, Case
 from fabric.contenders import CONTENDERS
+from fabric.cores import cores_awake
 from fabric.network import SPINES, Fabric, Queue, build_fabric
 from fabric.results import Cell
 from fabric.traffic import Interruption, Traffic, hosts_of, start_traffic
@@ -73,5 +74,6 @@ def measure(cell: Cell, python: str, repeats: int, requests: int | None) -> None
             start_traffic(
                 fabric, python, contender, flows, cell.operation, case.flow_bytes
             ) as traffic,
+            cores_awake(),
         ):
             _repeat(cell, fabric, traffic, requests)
