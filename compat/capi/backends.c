@@ -30,7 +30,7 @@ static bool describe_option(const char *backend, size_t index, struct kvf_option
 static capi_status find_usable(const char *call, const char *name, struct kvf_backend_info *info)
 {
     for (size_t i = 0; describe_backend(i, info); i++) {
-        if (strcasecmp(info->name, name) != 0)
+        if (strcasecmp(info->name, strcasecmp(name, "UCCL") == 0 ? "SPRAY" : name) != 0)
             continue;
         if (info->unavailable)
             return FAIL_IN(call, CAPI_FAILED, "backend %s cannot be used: %s", name,

@@ -9,12 +9,7 @@ static uint64_t counter(const char *name)
     char text[128];
     snprintf(text, sizeof text, COUNTERS "%s", name);
     sleep_ms(50); /* the kernel caches them for a moment */
-    FILE *file = fopen(text, "re");
-    require(file);
-    bool got = fgets(text, sizeof text, file);
-    fclose(file);
-    require(got);
-    return strtoull(text, NULL, 10);
+    return read_counter(text);
 }
 
 struct traffic {

@@ -1,5 +1,4 @@
 import pytest
-from network_hosts import Network, why_unavailable
 
 import kvferry
 
@@ -22,24 +21,6 @@ def family(request):
     if request.param == "IPv4":
         return Family("10.0.{}.{}", 24, "{}:")
     return Family("fd00:{}::{}", 64, "[{}]:")
-
-
-@pytest.fixture
-def network():
-    if why := why_unavailable():
-        pytest.skip(f"cannot make network namespaces: {why}")
-    with Network() as network:
-        yield network
-
-
-@pytest.fixture
-def initiator(network):
-    return network.add_host()
-
-
-@pytest.fixture
-def target(network):
-    return network.add_host()
 
 
 def test_tcp_finds_the_one_interface_that_reaches_the_peer(network, initiator, target, family):

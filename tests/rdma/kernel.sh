@@ -48,7 +48,7 @@ done
 version=$(ls tree/lib/modules)
 depmod --basedir tree "$version"
 
-wanted=(virtio_pci 9pnet_virtio 9p rdma_rxe rdma_ucm dummy)
+wanted=(virtio_pci 9pnet_virtio 9p rdma_rxe rdma_ucm dummy veth sch_netem)
 # Older kernels load this for rdma_rxe on demand, so it is not among its dependencies.
 if grep -q /crc32_generic.ko "tree/lib/modules/$version/modules.dep"; then
     wanted=(crc32_generic "${wanted[@]}")

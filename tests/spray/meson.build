@@ -12,3 +12,27 @@ foreach name : ['engine', 'control']
   )
   test('spray_' + name, program, suite: 'spray', timeout: 600)
 endforeach
+
+# `make test-rdma` runs this one in its guest.
+executable('test_spray_verbs', 'test_spray_verbs.c', kwargs: test_program)
+
+# With loss, and each on a loopback of another MTU.
+lossy = find_program('lossy.sh')
+foreach name, mtu : {'swift': '9000', 'timely': '1500', 'eqds': '9000', 'no_threads': '65536'}
+  test(
+    'spray_' + name, lossy,
+    args: [mtu, conformance, 'spray_' + name],
+    suite: ['conformance', 'spray'],
+    depends: plugins,
+    timeout: 600,
+  )
+endforeach
+test('spray_same_host', conformance, args: 'spray_same_host', suite: ['conformance', 'spray'], timeout: 600)
+test(
+  'spray_vram', conformance,
+  args: ['spray_swift', '--memory', 'vram-vram'],
+  suite: ['gpu_conformance', 'spray'],
+  env: {'LD_LIBRARY_PATH': standin_dir},
+  depends: standin,
+  timeout: 600,
+)

@@ -104,7 +104,7 @@ class nixlAgent(_core.HandleTable):
         if ignored := [key for key, value in params.items() if key not in known and value]:
             logger.warning("the backend %s has no parameter %s", name, ", ".join(ignored))
         handle = next(_backend_handles)
-        self._backends = {**self._backends, handle: (name, params)}
+        self._backends = {**self._backends, handle: (BACKEND_ALIASES.get(name, name), params)}
         self._reaches_peers |= not any(kind.name in _mem_types_of(name) for kind in _STORAGE)
         return handle
 

@@ -4,6 +4,7 @@
 #define SHARED KVF_ROUTE_SHARED_MEMORY, KVF_ROUTE_SHARED_MEMORY, "on this host"
 #define RELAY(reason) KVF_ROUTE_RELAY, KVF_ROUTE_RELAY, reason
 #define STORED(kind, reason) KVF_ROUTE_STORAGE, KVF_ROUTE_STORAGE, reason, .memory[THERE] = kind
+#define PAIRS(kind) KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "SPRAY over " kind
 #define RDMA KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "UCX over rc_verbs"
 
 static const struct setup setups[] = {
@@ -19,6 +20,16 @@ static const struct setup setups[] = {
     {"ucx_workers", "UCX", RELAY("over tcp"), .params = {{"num_threads", "2"}}},
     {"ucx_no_threads", "UCX", RELAY("UCX over tcp"), .agent_flags = KVF_AGENT_NO_THREADS},
     {"rdma", "UCX", RDMA, .agent_flags = 0},
+    {"spray_same_host", "SPRAY", SHARED, .params = {{"wire", "udp"}}},
+    {"spray_swift", "SPRAY", RELAY("UDP to 127.0.0.1:"), .params = {{"wire", "udp"}}},
+    {"spray_timely", "SPRAY", RELAY("UDP to [::1]:"),
+     .params = {{"wire", "udp"}, {"cc", "timely"}, {"ip_version", "6"}}},
+    {"spray_eqds", "SPRAY", RELAY("64 paths, eqds"),
+     .params = {{"wire", "udp"}, {"cc", "eqds"}, {"num_threads", "2"}}},
+    {"spray_no_threads", "SPRAY", RELAY("SPRAY over UDP"), KVF_AGENT_NO_THREADS,
+     .params = {{"wire", "udp"}}},
+    {"spray_uc", "SPRAY", PAIRS("UC"), .params = {{"paths", "8"}}},
+    {"spray_rc", "SPRAY", PAIRS("RC"), .params = {{"paths", "8"}, {"wire", "rc"}, {"cc", "eqds"}}},
     {"posix", "POSIX", STORED(POOL_FILE, "")},
     {"posix_uring", "POSIX", STORED(POOL_FILE, "io_uring"), .params = {{"engine", "uring"}}},
     {"posix_no_threads", "POSIX", STORED(POOL_FILE, "thread pool"),
@@ -41,6 +52,9 @@ const struct setup *setup_named(const char *name)
 kvf_agent *setup_agent(const struct setup *setup, const char *name, int64_t stall_timeout_ms)
 {
     setenv("KVFERRY_SAME_HOST", setup->small_route == KVF_ROUTE_RELAY ? "0" : "1", 1);
+    /* The cards of tests/spray/rails.sh. Those at one end would not cross its router. */
+    if (setup->large_route == KVF_ROUTE_DIRECT)
+        setenv("KVFERRY_SPRAY_DEVICES", strcmp(name, "initiator") ? "rxe3,rxe4" : "rxe1,rxe2", 1);
     if (setup_has_vram(setup))
         setenv("KVFERRY_CUDA_IPC", setup->cuda_ipc ? "1" : "0", 1);
     struct kvf_agent_opts opts = {.flags = setup->agent_flags,

@@ -16,7 +16,7 @@ struct setup {
     const char *reason;                 /* part of the route's reason */
     uint32_t agent_flags;
     bool cuda_ipc;
-    struct kvf_param params[3];
+    struct kvf_param params[4];
     enum pool_kind memory[2];
 };
 

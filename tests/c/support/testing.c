@@ -64,10 +64,22 @@ void sleep_ms(long milliseconds)
     nanosleep(&time, NULL);
 }
 
+uint64_t read_counter(const char *path)
+{
+    char text[32];
+    FILE *file = fopen(path, "re");
+    require(file);
+    bool got = fgets(text, sizeof text, file);
+    fclose(file);
+    require(got);
+    return strtoull(text, NULL, 10);
+}
+
 void keep_to_loopback(void)
 {
     setenv("UCX_NET_DEVICES", "lo", 0);
     setenv("KVFERRY_TCP_INTERFACES", "lo", 1);
+    setenv("KVFERRY_SPRAY_INTERFACES", "lo", 1);
 }
 
 kvf_agent *make_agent(const char *name, const struct kvf_agent_opts *opts, const char *backend,

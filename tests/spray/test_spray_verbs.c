@@ -1,0 +1,159 @@
+/* What only cards and a router can show. It runs under rails.sh, where the initiator has rxe1 and
+ * rxe2, and the target rxe3 and rxe4. Even paths go from the first to the first. */
+#include "support/pair.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void shell(const char *command)
+{
+    pid_t child;
+    int status;
+    char *const arguments[] = {"sh", "-ec", (char *)command, NULL};
+    require(posix_spawnp(&child, "sh", NULL, NULL, arguments, environ) == 0);
+    require(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static uint64_t received_by(int card)
+{
+    char text[128];
+    snprintf(text, sizeof text, "/sys/class/net/v%d/statistics/rx_bytes", card);
+    return read_counter(text);
+}
+
+static int first_card_of(enum end end)
+{
+    return end == HERE ? 1 : 3;
+}
+
+static void the_cards_carry_the_payload_once_between_them(void **state)
+{
+    struct pair *pair = *state;
+    for (int round = 0; round < 4; round++) {
+        kvf_op op = round % 2 ? KVF_WRITE : KVF_READ;
+        size_t block = round < 2 ? SMALL : LARGE;
+        int card = first_card_of(destination_of(op));
+        pair_fill_random(pair, source_of(op), POOL_BYTES, (uint64_t)round);
+        uint64_t before[] = {received_by(card), received_by(card + 1)};
+        kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, block);
+        expect_ok(run_xfer(xfer));
+        uint64_t carried[] = {received_by(card) - before[0], received_by(card + 1) - before[1]};
+        print_message("%zu B blocks: the two cards took %zu and %zu bytes\n", block,
+                      (size_t)carried[0], (size_t)carried[1]);
+        assert_in_range(carried[0] + carried[1], POOL_BYTES, POOL_BYTES * 3 / 2);
+        assert_true(carried[0] > POOL_BYTES / 50 && carried[1] > POOL_BYTES / 50);
+        assert_int_equal(describe_xfer(xfer).direct_bytes, block == LARGE ? POOL_BYTES : 0);
+        expect_route(pair, xfer, block);
+        expect_same_start(pair, POOL_BYTES);
+        expect_ok(kvf_xfer_destroy(xfer));
+    }
+}
+
+static void await_bytes(int card, uint64_t least)
+{
+    for (int waited = 0; received_by(card) < least; waited += 2, sleep_ms(2))
+        assert_true(waited < PATIENCE_MS);
+}
+
+/* The router holds the second rail's packets for longer than the request takes without them. */
+static void a_delayed_original_never_lands_after_done(void **state)
+{
+    struct pair *pair = *state;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        enum end end = destination_of(op);
+        int slow_card = first_card_of(end) + 1;
+        char command[128];
+        expect_ok(pair_move(pair, op, 0, 2 * MIB, LARGE));
+        snprintf(command, sizeof command,
+                 "tc -netns router qdisc add dev r%d root netem delay 8s limit 100000", slow_card);
+        shell(command);
+        uint64_t before = received_by(slow_card);
+
+        pair_fill_random(pair, source_of(op), 2 * MIB, op);
+        expect_ok(pair_move(pair, op, 0, 2 * MIB, LARGE));
+        expect_same_start(pair, 2 * MIB);
+        pair_fill(pair, end, 0, 2 * MIB, 7);
+        await_bytes(slow_card, before + LARGE);
+        sleep_ms(1000);
+        assert_int_equal(pair_count(pair, end, 0, 2 * MIB, 7), 2 * MIB);
+
+        snprintf(command, sizeof command, "tc -netns router qdisc del dev r%d root", slow_card);
+        shell(command);
+        expect_ok(kvf_peer_remove(pair->agent, "target"));
+        target_introduce(&pair->target, pair->agent);
+    }
+}
+
+static void a_request_outlives_a_card_which_is_used_again_once_it_is_back(void **state)
+{
+    struct pair *pair = *state;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        int card = first_card_of(destination_of(op)) + 1;
+        pair_fill_random(pair, source_of(op), POOL_BYTES, op);
+        kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, LARGE);
+        uint64_t before = received_by(card);
+        post_xfer(xfer);
+        await_bytes(card, before + LARGE);
+        target_freeze(&pair->target); /* or the request would end before the link does */
+        shell("ip -netns router link set r2 down");
+        assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+        target_thaw(&pair->target);
+        expect_ok(kvf_xfer_wait(xfer, PATIENCE_MS));
+        expect_same_start(pair, POOL_BYTES);
+        expect_ok(kvf_xfer_destroy(xfer));
+
+        shell("ip -netns router link set r2 up");
+        before = received_by(card);
+        for (int tries = 0; received_by(card) < before + MIB; tries++) {
+            assert_true(tries < 200);
+            expect_ok(pair_move(pair, op, 0, MIB, LARGE));
+        }
+    }
+}
+
+static void a_peer_without_cards_is_reached_by_udp_unless_that_is_forbidden(void **state)
+{
+    (void)state;
+    static char memory[2][LARGE];
+    setenv("KVFERRY_SAME_HOST", "0", 1);
+    kvf_agent *plain = make_agent("plain", NULL, "SPRAY", PARAMS({"wire", "udp"}));
+    register_block(plain, memory[0], LARGE);
+    for (int forbidden = 0; forbidden < 2; forbidden++) {
+        kvf_agent *agent =
+            make_agent("carded", NULL, "SPRAY", PARAMS({"wire", forbidden ? "uc" : "auto"}));
+        register_block(agent, memory[1], LARGE);
+        introduce(plain, agent);
+        kvf_xfer *xfer = make_xfer(agent, KVF_READ, block_at(memory[1], LARGE), "plain",
+                                   block_at(memory[0], LARGE));
+        if (forbidden) {
+            expect_error(run_xfer(xfer), KVF_ERR_MISMATCH, "the peer uses no RDMA card");
+        } else {
+            expect_ok(run_xfer(xfer));
+            expect_text(describe_xfer(xfer).route_reason, "which has no RDMA card");
+        }
+        expect_ok(kvf_xfer_destroy(xfer));
+        kvf_agent_destroy(agent);
+    }
+    kvf_agent_destroy(plain);
+}
+
+int main(int argc, char **argv)
+{
+    target_serve_if_asked(argc, argv);
+    const struct CMUnitTest on_each_wire[] = {
+        PAIR_TEST(the_cards_carry_the_payload_once_between_them),
+        PAIR_TEST(a_delayed_original_never_lands_after_done),
+        PAIR_TEST(a_request_outlives_a_card_which_is_used_again_once_it_is_back),
+    };
+    const struct CMUnitTest once[] = {
+        cmocka_unit_test(a_peer_without_cards_is_reached_by_udp_unless_that_is_forbidden),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    pair_setup = setup_named("spray_uc");
+    int failed = cmocka_run_group_tests_name("UC", on_each_wire, NULL, NULL);
+    pair_setup = setup_named("spray_rc");
+    failed += cmocka_run_group_tests_name("RC", on_each_wire, NULL, NULL);
+    return failed + cmocka_run_group_tests(once, NULL, NULL);
+}
