@@ -11,10 +11,13 @@
 /* As kvf_set_error(), followed by the text of errno. */
 void set_errno_error(const char *format, ...) KVF_PRINTF(1);
 
-/* The system's words for an errno value, until the thread's next call. Plugins use it too. */
+/* The system's words for an errno value, and the cure if it has but one. They last until the
+ * thread's next call. Plugins use it too. */
 static inline const char *errno_text(int number)
 {
     static _Thread_local char text[96];
+    if (number == EMFILE)
+        return "Too many open files; raise `ulimit -n`";
     return strerror_r(number, text, sizeof text);
 }
 

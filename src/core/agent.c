@@ -90,7 +90,8 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
     agent->threaded = !(opts->flags & KVF_AGENT_NO_THREADS);
     agent->same_host = true;
     agent->cuda_ipc = true;
-    agent->host = host_id();
+    if (!status)
+        status = host_id(&agent->host);
     if (!status)
         status = env_boolean("KVFERRY_SAME_HOST", &agent->same_host);
     if (!status)

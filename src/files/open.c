@@ -38,8 +38,13 @@ kvf_status files_open(struct files *files, const kvf_options *options, unsigned 
     kvf_status status = ring_open(queue_depth, &ring);
     if (!status)
         ring_close(ring);
-    if (!status || files->engine == ENGINE_URING)
-        return status;
+    if (!status)
+        return KVF_OK;
+    if (files->engine == ENGINE_URING)
+        return KVF_FAIL(status,
+                        "%s. Allow it in the seccomp profile and kernel.io_uring_disabled, or set "
+                        "engine=threads",
+                        kvf_last_error());
     files->engine = ENGINE_THREADS;
     snprintf(files->threads_how, sizeof files->threads_how, "thread pool, since %s",
              kvf_last_error());

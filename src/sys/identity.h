@@ -7,9 +7,9 @@
 kvf_status random_id(uint64_t *id_out);
 
 /* Equal for processes under one running kernel. Zero where /proc does not say. */
-uint64_t host_id(void);
+kvf_status host_id(uint64_t *id_out);
 
 /* Equal for threads that also share a network namespace, and so a loopback interface. */
-uint64_t network_id(void);
+kvf_status network_id(uint64_t *id_out);
 
 #endif

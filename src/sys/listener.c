@@ -16,8 +16,7 @@ static bool accept_one(struct kvf_watch *watch, uint32_t events)
         listener->accepted(listener->owner, fd);
     } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
         if (!listener->warned)
-            kvf_log(KVF_LOG_WARN, "cannot accept a connection: %s. Check `ulimit -n`",
-                    errno_text(errno));
+            kvf_log(KVF_LOG_WARN, "cannot accept a connection: %s", errno_text(errno));
         listener->warned = true;
         kvf_port_watch(listener->port, watch, 0);
         kvf_port_request_tick(listener->port);

@@ -26,11 +26,11 @@ void endpoint_init(struct endpoint *endpoint)
 }
 
 /* Everyone can write where it lies, so it must be our own. */
-static kvf_status open_default_directory(struct endpoint *endpoint, struct telemetry_config *config)
+static kvf_status open_default_directory(struct endpoint *endpoint, struct telemetry_config *config,
+                                         uint64_t network)
 {
     snprintf(config->directory, sizeof config->directory, "%s/kvferry-metrics-%u-%" PRIx64 "-%u",
-             access("/dev/shm", W_OK) == 0 ? "/dev/shm" : "/tmp", geteuid(), network_id(),
-             config->port);
+             access("/dev/shm", W_OK) == 0 ? "/dev/shm" : "/tmp", geteuid(), network, config->port);
     kvf_status status = directory_open(config->directory, 0700, &endpoint->directory);
     struct stat found;
     if (!status && (lstat(config->directory, &found) || !S_ISDIR(found.st_mode) ||
@@ -43,13 +43,15 @@ static kvf_status open_default_directory(struct endpoint *endpoint, struct telem
 kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_config *config)
 {
     endpoint->config = config;
-    kvf_status status = *config->directory
-                            ? directory_open(config->directory, 0700, &endpoint->directory)
-                            : open_default_directory(endpoint, config);
+    uint64_t network;
+    kvf_status status = network_id(&network);
+    if (!status)
+        status = *config->directory ? directory_open(config->directory, 0700, &endpoint->directory)
+                                    : open_default_directory(endpoint, config, network);
     if (status)
         return status;
     char name[64];
-    snprintf(name, sizeof name, "kvferry-port-%" PRIx64 "-%u.lock", network_id(), config->port);
+    snprintf(name, sizeof name, "kvferry-port-%" PRIx64 "-%u.lock", network, config->port);
     endpoint->lock_file =
         openat(endpoint->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (endpoint->lock_file < 0)

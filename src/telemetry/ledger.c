@@ -76,7 +76,11 @@ kvf_status ledger_open(struct ledger *ledger, int directory, const struct teleme
         if (renameat(directory, draft, directory, draft + 1) == 0)
             return KVF_OK;
     }
-    status = FAIL_ERRNO(KVF_ERR_BACKEND, "cannot write telemetry in %s", config->directory);
+    status = KVF_FAIL(KVF_ERR_BACKEND, "cannot write telemetry in %s: %s%s", config->directory,
+                      errno_text(errno),
+                      errno == ENOSPC ? "; make room there, or use the exporter prometheus_mp with "
+                                        "another NIXL_TELEMETRY_MULTIPROC_DIR"
+                                      : "");
     unlinkat(directory, draft, 0);
     ledger_close(ledger);
     return status;

@@ -89,6 +89,9 @@ ssize_t receive_descriptor(int socket, struct iovec bytes, int *fd)
     if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof *fd)) {
         close_fd(fd);
         memcpy(fd, CMSG_DATA(rights), sizeof *fd);
+    } else if (received > 0 && !rights && (offer.header.msg_flags & MSG_CTRUNC)) {
+        kvf_log(KVF_LOG_WARN, "cannot take memory that a peer on this host shares: %s",
+                errno_text(EMFILE));
     }
     return received;
 }

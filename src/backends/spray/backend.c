@@ -42,8 +42,9 @@ static kvf_status open_backend(const kvf_options *options, void **backend_out)
     struct spray_backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("the SPRAY backend");
-    backend->network = network_id();
-    kvf_status status = settings_read(options, &backend->settings, &backend->interfaces);
+    kvf_status status = network_id(&backend->network);
+    if (!status)
+        status = settings_read(options, &backend->settings, &backend->interfaces);
     if (!status)
         status = choose_wire(backend);
     if (status) {

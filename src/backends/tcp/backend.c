@@ -24,8 +24,9 @@ static kvf_status open_backend(const kvf_options *values, void **backend_out)
     if (!backend)
         return FAIL_NO_MEMORY("the TCP backend");
     backend->streams = (unsigned)kvf_option_number(values, "streams");
-    backend->network = network_id();
-    kvf_status status = interfaces_choose("TCP", values, &backend->interfaces);
+    kvf_status status = network_id(&backend->network);
+    if (!status)
+        status = interfaces_choose("TCP", values, &backend->interfaces);
     if (status) {
         free(backend);
         return status;

@@ -192,7 +192,10 @@ static kvf_status serve_opening(struct ucx_port *port, const struct held_message
     struct ucx_channel *channel = channel_new(endpoint, channel_of(opening->envelope));
     if (!channel)
         return FAIL_NO_MEMORY("a connection");
-    status = kvf_port_accept(port->host, channel, &channel->link);
+    /* Room for the ACCEPT comes first, since no frame may go before it. */
+    status = buffer_borrow(port, sizeof nonce, &channel->filling);
+    if (!status)
+        status = kvf_port_accept(port->host, channel, &channel->link);
     if (status) {
         ucx_disconnect(channel, false);
         return status;

@@ -39,7 +39,7 @@ void endpoint_fail(struct ucx_endpoint *endpoint, ucs_status_t why)
     endpoint->port->endpoint_failed = true;
     LIST_FOR_EACH (node, &endpoint->channels) {
         kvf_link_break(CONTAINER_OF(node, struct ucx_channel, node)->link, KVF_ERR_DISCONNECTED,
-                       "the UCX connection ended: %s", ucs_status_string(why));
+                       "the UCX connection ended: %s", ucx_failure_text(why));
     }
 }
 
@@ -137,7 +137,7 @@ static kvf_status create(struct ucx_port *port, const struct ucx_card *card,
     };
     ucs_status_t result = ucp_ep_create(port->worker, &params, &endpoint->ep);
     if (result != UCS_OK)
-        return KVF_FAIL(KVF_ERR_DISCONNECTED, "UCX cannot connect: %s", ucs_status_string(result));
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "UCX cannot connect: %s", ucx_failure_text(result));
     return KVF_OK;
 }
 

@@ -50,6 +50,6 @@ if ucx_dep.found() and ucx_dep.type_name() == 'pkgconfig'
 endif
 
 if ucx_dep.found()
-  ucx_sources = files('buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c', 'memory.c',
-                      'nvidia.c', 'plugin.c', 'port.c', 'reach.c', 'rma.c')
+  ucx_sources = files('buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c', 'failure.c',
+                      'memory.c', 'nvidia.c', 'plugin.c', 'port.c', 'reach.c', 'rma.c')
 endif

@@ -172,6 +172,9 @@ static kvf_status start_listening(struct ucx_port *port)
 static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
                             struct kvf_bytes *address_out)
 {
+    kvf_status status = ucx_check_descriptors();
+    if (status)
+        return status;
     struct ucx_port *port = calloc(1, sizeof *port);
     if (!port)
         return FAIL_NO_MEMORY("a port");
@@ -189,7 +192,7 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
         free(port);
         return FAIL_UCX(result, "create a worker");
     }
-    kvf_status status = random_id(&port->id);
+    status = random_id(&port->id);
     if (!status)
         status = write_card(port);
     if (!status)

@@ -103,8 +103,12 @@ struct ucx_channel {
     struct send_buffer *filling;
 };
 
+/* failure.c */
+kvf_status ucx_check_descriptors(void);
+/* UCX's words for a failure, until the thread's next call. */
+const char *ucx_failure_text(ucs_status_t result);
 #define FAIL_UCX(result, what)                                                                     \
-    KVF_FAIL(KVF_ERR_BACKEND, "UCX cannot %s: %s", what, ucs_status_string(result))
+    KVF_FAIL(KVF_ERR_BACKEND, "UCX cannot %s: %s", what, ucx_failure_text(result))
 
 /* config.c */
 extern const struct kvf_option_spec ucx_options[];

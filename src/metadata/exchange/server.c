@@ -311,8 +311,8 @@ static kvf_status watch_entrances(struct server *server, uint32_t events)
 static void pause_accepting(struct server *server)
 {
     if (!server->warned)
-        kvf_log(KVF_LOG_WARN, "the listener on port %d cannot accept: %s. Check `ulimit -n`",
-                server->sockets.port, errno_text(errno));
+        kvf_log(KVF_LOG_WARN, "the listener on port %d cannot accept: %s", server->sockets.port,
+                errno_text(errno));
     server->warned = true;
     watch_entrances(server, 0);
     server->paused_until = clock_ns() + ACCEPT_PAUSE_NS;
