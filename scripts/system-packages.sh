@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a job needs, if any are missing.
-# Usage: system-packages.sh build|test|namespaces|fabric|guest...
+# Usage: system-packages.sh build|test|fuzz|namespaces|fabric|guest...
 source "$(dirname "$0")/common.sh"
 
 missing=()
@@ -14,6 +14,11 @@ need() {
 
 has_header() {
     cc -E -include "$1" -x c /dev/null
+}
+
+has_libfuzzer() {
+    echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+        clang -fsanitize=fuzzer,address -x c -o /dev/null -
 }
 
 has_static_busybox() {
@@ -38,6 +43,10 @@ for job in "$@"; do
         need git have git
         need libcmocka-dev pkg-config --exists cmocka
         ;;
+    fuzz)
+        need clang have clang
+        need libclang-rt-dev has_libfuzzer
+        ;;
     namespaces)
         need iproute2 have ip
         need util-linux have unshare
@@ -55,7 +64,7 @@ for job in "$@"; do
         need ibverbs-providers test -f /etc/libibverbs.d/rxe.driver
         need iproute2 have rdma
         ;;
-    *) die "unknown job '$job'; the jobs are build, test, namespaces, fabric and guest" ;;
+    *) die "unknown job '$job'; the jobs are build, test, fuzz, namespaces, fabric and guest" ;;
     esac
 done
 

@@ -1,5 +1,5 @@
-test('listener', executable('test_listener', 'test_listener.c', 'party.c', kwargs: test_program),
-     suite: 'exchange', timeout: 600)
+test_listener = executable('test_listener', 'test_listener.c', 'party.c', kwargs: test_program)
+test('listener', test_listener, suite: 'exchange', timeout: 600)
 
 # The servers need torch in this Python, and etcd from `make build/etcd/.installed`.
 test_store = executable('test_store', 'test_store.c', 'party.c', kwargs: test_program)

@@ -410,8 +410,10 @@ static void refuses_bad_settings(void **state)
     unsetenv("NIXL_ETCD_ENDPOINTS");
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     unsetenv("NIXL_ETCD_ENDPOINTS");
     unsetenv("NIXL_TCPSTORE_ENDPOINT");
     unsetenv("KVFERRY_LISTEN_ADDRESS");

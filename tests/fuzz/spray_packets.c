@@ -1,0 +1,56 @@
+/* SPRAY's packets on UDP, those of the handshake included. They are changed after their checksum
+ * has been checked, as a peer that can compute one would send them. */
+#include "conversation.h"
+
+#include "backends/spray/udp.h"
+
+static struct tamperer packets;
+static struct udp_events genuine, tapped;
+
+static void tap(void *owner, const struct arrival *arrival)
+{
+    if (!arrival) {
+        genuine.arrived(owner, NULL);
+        return;
+    }
+    struct writer heard = tamper(&packets, (struct kvf_bytes){arrival->packet, arrival->length});
+    struct arrival changed = *arrival;
+    changed.packet = heard.data;
+    changed.length = heard.length;
+    changed.at_ns = changed.now_ns; /* the kernel's stamp would differ from run to run */
+    genuine.arrived(owner, &changed);
+    free(heard.data);
+}
+
+__typeof__(udp_open) __real_udp_open, __wrap_udp_open;
+
+kvf_status __wrap_udp_open(struct udp *udp, const struct interfaces *interfaces, unsigned paths,
+                           int traffic_class)
+{
+    genuine = tapped = *udp->events;
+    tapped.arrived = tap;
+    udp->events = &tapped;
+    return __real_udp_open(udp, interfaces, paths, traffic_class);
+}
+
+static const char *const controllers[] = {"swift", "timely", "eqds"};
+
+void fuzz_prepare(void)
+{
+    setenv("KVFERRY_SAME_HOST", "0", 1);
+    for (size_t choice = 0; choice < COUNT_OF(controllers); choice++)
+        require(fuzz_succeeds((struct kvf_bytes){&(uint8_t){(uint8_t)choice}, 1}));
+}
+
+bool fuzz_succeeds(struct kvf_bytes input)
+{
+    struct reader reader = {.data = input.data, .left = input.length};
+    unsigned choice = input.length ? *read_raw(&reader, 1) : 0;
+    packets = tamperer_from((struct kvf_bytes){reader.data, reader.left});
+    const struct kvf_param params[] = {{"cc", controllers[choice % COUNT_OF(controllers)]},
+                                       {"wire", "udp"},
+                                       {"paths", "2"},
+                                       {"mtu", "1500"},
+                                       {"ip_version", "4"}};
+    return converse("SPRAY", params, COUNT_OF(params));
+}
