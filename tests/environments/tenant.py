@@ -1,0 +1,187 @@
+"""A process that runs the functions of this module for a test, which confines it."""
+
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import confinements
+import numpy as np
+from numpy.random import default_rng
+
+import kvferry
+
+PATIENCE = 120
+POOL_BYTES = 2 << 20
+BLOCK_BYTES = 32 << 10
+BACKENDS = {"shared_memory": "TCP", "tcp": "TCP", "ucx": "UCX", "spray": "SPRAY", "posix": "POSIX"}
+
+kept = []
+
+
+def confine(name):
+    kvferry.backends()  # another user may not be able to read the installation
+    getattr(confinements, name)()
+
+
+def set_variables(variables):
+    os.environ.update(variables)
+
+
+def open_agent(name, route, listen=None, **options):
+    os.environ["KVFERRY_SAME_HOST"] = "1" if route == "shared_memory" else "0"
+    agent = kvferry.Agent(
+        name, backends={BACKENDS[route]: options}, stall_timeout=PATIENCE, listen=listen
+    )
+    pool = np.zeros(POOL_BYTES, np.uint8)
+    agent.register(pool)
+    return agent, pool
+
+
+def serve(route):
+    """Returns an invitation for `move()`."""
+    agent, pool = open_agent("target", route, listen=("127.0.0.1", 0))
+    kept.append(agent)
+    rows = kvferry.Blocks.of(pool, block_bytes=BLOCK_BYTES).rows.tolist()
+    return {"port": agent.listen_port, "metadata": agent.metadata().hex(), "rows": rows}
+
+
+def reach(agent, invitation):
+    """Returns the peer's name and blocks. Without an invitation they are those of a new file."""
+    if invitation:
+        if invitation["port"]:
+            agent.fetch("target", at=("127.0.0.1", invitation["port"]))
+        else:
+            agent.add_peer(bytes.fromhex(invitation["metadata"]))
+        return "target", kvferry.Blocks(invitation["rows"])
+    file = agent.register_file(os.memfd_create("cache"))
+    return agent.name, file.blocks(BLOCK_BYTES, POOL_BYTES // BLOCK_BYTES)
+
+
+def write_and_read_back(agent, pool, peer, theirs):
+    ours = kvferry.Blocks.of(pool, block_bytes=BLOCK_BYTES)
+    pool[:] = sent = np.frombuffer(default_rng(os.getpid()).bytes(POOL_BYTES), np.uint8)
+    agent.write(ours, peer, theirs).wait(PATIENCE)
+    pool[:] = 0
+    request = agent.read(ours, peer, theirs)
+    request.wait(PATIENCE)
+    assert np.array_equal(pool, sent)
+    return {"route": request.report().route, "reason": request.report().route_reason}
+
+
+def move(route, invitation, options=None):
+    """Returns the route taken and its reason, or the error."""
+    try:
+        agent, pool = open_agent("initiator", route, **(options or {}))
+        with agent:
+            return write_and_read_back(agent, pool, *reach(agent, invitation))
+    except kvferry.Error as error:
+        return {"error": str(error)}
+
+
+def move_with_few_files(count, route, invitation):
+    """Without a fetch, which would keep trying for seconds."""
+    before = confinements.allow_more_files(count)
+    try:
+        return move(route, invitation and invitation | {"port": None})
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def allow_more_files(count):
+    kept.append(confinements.allow_more_files(count))
+
+
+def allow_all_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, kept.pop())
+
+
+def move_around_a_fork(route, invitation):
+    """Forks during a request. The child is refused the parent's agent, and uses one of its own."""
+    agent, pool = open_agent("parent", route)
+    with agent:
+        peer, theirs = reach(agent, invitation)
+        request = agent.write(kvferry.Blocks.of(pool, block_bytes=BLOCK_BYTES), peer, theirs)
+        from_child, to_parent = os.pipe()
+        may_start, go = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(may_start, 1)
+            report = {"refusals": [error_of(request.done), error_of(agent.metadata)]}
+            os.write(to_parent, json.dumps(report | move(route, invitation)).encode())
+            sys.exit()
+        os.close(to_parent)
+        request.wait(PATIENCE)
+        os.write(go, b"!")
+        report = json.loads(os.read(from_child, 1 << 16))
+        report["exit_status"] = os.waitpid(child, 0)[1]
+        return report, write_and_read_back(agent, pool, peer, theirs)
+
+
+def error_of(call):
+    try:
+        call()
+    except (kvferry.Error, KeyboardInterrupt) as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def meet(route, invitation):
+    agent, pool = open_agent("initiator", route)
+    kept.append((agent, pool, *reach(agent, invitation)))
+
+
+def move_to_the_last_met():
+    try:
+        return write_and_read_back(*kept[-1])
+    except kvferry.Error as error:
+        return {"error": str(error)}
+
+
+def start_requests(count):
+    """On every connection. Nothing is left to wait for them, or to close their agents."""
+    for agent, pool, peer, theirs in list(kept):
+        ours = kvferry.Blocks.of(pool, block_bytes=BLOCK_BYTES)
+        starts = [agent.read, agent.write] * (count // 2)
+        kept.append([start(ours, peer, theirs) for start in starts])
+        threading.Thread(target=error_of, args=(kept[-1][-1].wait,), daemon=True).start()
+
+
+def press_ctrl_c_during_waits(silent_port):
+    """The target is frozen, and nobody answers at the port."""
+    agent, pool, peer, theirs = kept[-1]
+    request = agent.read(kvferry.Blocks.of(pool, block_bytes=BLOCK_BYTES), peer, theirs)
+    kept.append(request)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    outcomes = []
+    silent = ("127.0.0.1", silent_port)
+    for wait in (request.wait, agent.receive, lambda: agent.fetch("nobody", at=silent)):
+        key = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        outcomes.append(error_of(lambda key=key, wait=wait: (key.start(), wait())))
+    return outcomes
+
+
+def finish_request():
+    kept.pop().wait(PATIENCE)
+    return write_and_read_back(*kept.pop())
+
+
+def cpus_of_progress_threads():
+    tasks = Path("/proc/self/task").iterdir()
+    ours = [task for task in tasks if (task / "comm").read_text().startswith("kvf")]
+    return [len(os.sched_getaffinity(int(task.name))) for task in ours]
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # UCX logs to stdout
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(globals()[name](*arguments)), file=answers)
+    confinements.stop_interrupting()
+
+
+if __name__ == "__main__":
+    main()
