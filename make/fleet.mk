@@ -1,0 +1,26 @@
+# The soak, which shares its time equally among the routes, and revoking over RDMA.
+
+SOAK_SECONDS ?= 600
+SOAK_SEED ?= $(shell date +%s)
+SOAK_PAUSE_MS ?= 10
+SOAK_ROUTES ?= .
+
+.PHONY: soak test-rdma-fleet
+
+soak: build/release/.configured
+	$(MESON) compile -C build/release
+	@routes=$$(grep -E '$(SOAK_ROUTES)' tests/chaos/routes.txt) || \
+		{ echo 'SOAK_ROUTES matches no line of tests/chaos/routes.txt' >&2; exit 2; }; \
+	seconds=$$(( $(SOAK_SECONDS) / $$(echo "$$routes" | wc -l) )); \
+	echo "$$routes" | while read -r setup memory; do \
+		$(LOOPBACK) LD_LIBRARY_PATH=build/release/tests/standin \
+			build/release/tests/chaos/test_chaos $$setup --memory $$memory --seconds $$seconds \
+			--seed $(SOAK_SEED) --pause-ms $(SOAK_PAUSE_MS) </dev/null || exit 1; \
+	done
+
+test-rdma: test-rdma-fleet
+
+test-rdma-fleet: build/rdma/.configured
+	$(MESON) compile -C build/rdma
+	UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/rdma/guest.sh \
+		build/rdma/tests/fleet/test_fleet rdma 'a_revoked*'

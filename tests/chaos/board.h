@@ -1,0 +1,115 @@
+/* What the director and the members of the chaos test share, in memory that outlives them.
+ * Any member may be killed or frozen between two stores, so nothing here is locked. */
+#ifndef KVF_CHAOS_BOARD_H
+#define KVF_CHAOS_BOARD_H
+
+#include "support/setup.h"
+#include "sys/clock.h"
+
+#include <stdatomic.h>
+
+#define MEMBERS 4
+#define SLOTS 2 /* for each initiator at each target */
+#define STALL_MS 1000
+#define BOARD_FD 100
+#define MEMBER_FLAG "--member"
+
+enum order {
+    ORDER_NONE,
+    ORDER_CLOSE,   /* destroy the agent, and exit */
+    ORDER_ABANDON, /* exit with requests in flight */
+    ORDER_REOPEN,  /* destroy the agent, and make another */
+    ORDER_RESET,   /* shut all connections down */
+    ORDER_DEAFEN,  /* drop all that arrives */
+    ORDER_HEAL,
+};
+
+enum tally {
+    TALLY_DONE,
+    TALLY_ON_ROUTE,
+    TALLY_FAILED,
+    TALLY_CANCELLED,
+    TALLY_EXPIRED,
+    TALLY_REWRITTEN,
+    TALLY_NOTIFIED,
+    TALLY_REMOVED,
+    TALLY_DEREGISTERED,
+    TALLY_REVOKED,
+    TALLIES
+};
+
+/* While it lasts, requests may fail. */
+struct trouble {
+    atomic_uint begun, ended;
+};
+
+/* What a member tells the others. */
+struct card {
+    unsigned incarnation, annex_serial;
+    uint64_t library, annex; /* addresses; the annex's is zero while there is none */
+    uint64_t slots[MEMBERS];
+    size_t blob_length;
+    char blob[16 * KIB];
+};
+
+enum slot_state {
+    SLOT_CLOSED,
+    SLOT_OFFERED,
+    SLOT_WRITING,
+    SLOT_WRITTEN,
+    SLOT_FENCED,    /* the WRITE failed, and can change nothing more */
+    SLOT_ABANDONED, /* it failed, and may */
+};
+
+struct slot_status {
+    uint32_t ticket; /* new with each offer */
+    uint16_t writer; /* the incarnation that took it */
+    uint16_t state;
+};
+
+/* A piece of a target's memory that it lends to one initiator for one WRITE and its retries. */
+struct slot {
+    _Atomic struct slot_status status;
+    atomic_uint attempt, length;
+    atomic_uint notice_stamp; /* while the pair keeps this stamp, a notification is owed */
+};
+
+struct seat {
+    atomic_uint incarnation; /* raised once the last one can do nothing more */
+    atomic_uint order;
+    atomic_uint_least64_t heartbeat_ns;
+    atomic_uint hiccups; /* times that the machine did not run it for long */
+    struct trouble trouble;
+    struct trouble revocations[MEMBERS];
+
+    atomic_uint card_version; /* odd while it is being written */
+    atomic_uint card_incarnation, annex_serial;
+    struct card card;
+    struct slot slots[MEMBERS][SLOTS];
+};
+
+struct board {
+    char setup[32], memory[32];
+    uint64_t seed;
+    unsigned pause_ms; /* between a member's requests, on average */
+    unsigned patience_ms;
+    atomic_uint last_ticket;
+    atomic_uint_least64_t tallies[TALLIES], bytes;
+    struct seat seats[MEMBERS];
+};
+
+extern struct board *board;
+
+/* Zero while anything excuses a failure of the initiator's requests to the target. Otherwise a
+ * number that stays the same until something does. */
+unsigned calm_stamp(unsigned initiator, unsigned target);
+
+/* A clock that stands still while this process is not running. */
+uint64_t awake_ms(void);
+
+static inline void tally(enum tally what)
+{
+    atomic_fetch_add(&board->tallies[what], 1);
+}
+
+#endif

@@ -1,0 +1,163 @@
+/* One agent of the chaos test. It is an initiator and a target to each of the others. */
+#ifndef KVF_CHAOS_MEMBER_H
+#define KVF_CHAOS_MEMBER_H
+
+#include "board.h"
+#include "contents.h"
+
+/* The first half of an annex is for reading, and the second for writing. */
+#define ANNEX_BYTES (512 * KIB)
+#define MOST_WORKERS 4
+
+enum errand_kind {
+    WRITE_SLOT,
+    READ_LIBRARY,
+    READ_ANNEX,
+    WRITE_ANNEX
+};
+
+/* One of our requests, and the buffer that it uses. */
+struct errand {
+    struct area buffer;
+    kvf_xfer *xfer; /* NULL while it rests */
+    enum errand_kind kind;
+    size_t block, length;
+    const unsigned char *data; /* what the target's side holds, before or after */
+    struct slot_status claim;
+    unsigned attempt, annex_serial, worker;
+    unsigned stamp;
+    bool must_succeed, is_doomed, has_deadline, has_ended;
+    bool left_frames; /* an earlier attempt was not fenced */
+    uint64_t posted_ms, due_ms;
+};
+
+enum loan_phase {
+    LOAN_RESTING,
+    LOAN_OPEN,
+    LOAN_WRITTEN
+};
+
+/* One of our slots. */
+struct loan {
+    struct area area;
+    enum loan_phase phase;
+    uint32_t ticket;
+    size_t touched;
+    const char *closed_since;
+    bool was_announced;
+    uint64_t due_ms;
+};
+
+enum access {
+    ACCESS_GRANTED,
+    ACCESS_ENDING,
+    ACCESS_REVOKED
+};
+
+struct notice {
+    uint32_t incarnation, serial;
+    uint32_t ticket, attempt, length; /* of its WRITE; the ticket is zero in a standalone one */
+    uint32_t stamp;                   /* nonzero where the connection was known to work */
+};
+
+struct neighbour {
+    unsigned index;
+    char name[16];
+    struct pool pool;
+
+    unsigned card_version; /* zero until it has been added */
+    struct card card;
+    struct errand errands[SLOTS];
+    unsigned proven_stamps[MOST_WORKERS]; /* under which a request has succeeded */
+    unsigned failing_stamp, failures;
+    uint32_t notices_sent, messages_sent;
+
+    struct loan loans[SLOTS];
+    enum access access;
+    uint64_t access_due_ms;
+    struct notice last_message;
+    uint64_t notices_seen[4096];
+};
+
+struct member {
+    unsigned index, incarnation;
+    struct setup setup;
+    kvf_mem_type type;
+    kvf_agent *agent;
+    uint64_t random;
+    struct pool library, annex;
+    enum {
+        ANNEX_ABSENT,
+        ANNEX_OPEN,
+        ANNEX_POISONED
+    } annex_phase;
+    uint64_t annex_due_ms;
+    struct neighbour neighbours[MEMBERS - 1];
+};
+
+extern struct member me;
+
+#define EACH_NEIGHBOUR(one)                                                                        \
+    for (struct neighbour * (one) = me.neighbours; (one) < me.neighbours + MEMBERS - 1; (one)++)
+
+static inline struct seat *my_seat(void)
+{
+    return &board->seats[me.index];
+}
+
+static inline uint64_t draw(uint64_t bound)
+{
+    return random_below(&me.random, bound);
+}
+
+/* A time that is so many pauses away, on average. */
+static inline uint64_t after_pauses(uint64_t pauses)
+{
+    return awake_ms() + draw(2 * pauses * board->pause_ms + 1);
+}
+
+static inline const unsigned char *library_pattern(unsigned member, unsigned incarnation)
+{
+    return pattern(member, incarnation);
+}
+
+static inline const unsigned char *annex_pattern(unsigned member, unsigned serial)
+{
+    return pattern(MEMBERS + member, serial);
+}
+
+static inline const unsigned char *slot_pattern(uint32_t ticket, unsigned attempt)
+{
+    return pattern(2 * MEMBERS + attempt, ticket);
+}
+
+/* member.c */
+int member_run(unsigned index);
+void member_beat(void);
+void member_publish(void);
+_Noreturn void report_fault(const struct neighbour *other, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* initiator.c */
+void initiator_open(struct neighbour *other);
+void initiator_step(struct neighbour *other);
+void initiator_close(struct neighbour *other); /* once the agent is closed */
+void forget_and_meet_again(struct neighbour *other);
+
+/* target.c */
+void target_open(struct neighbour *other);
+void target_step(struct neighbour *other);
+void target_hear(struct neighbour *other, const struct notice *notice);
+
+/* annex.c */
+void annex_step(void);
+
+/* messages.c */
+void messages_send(struct neighbour *other);
+void messages_receive(void);
+
+/* cables.c. These act on all of the process's sockets. */
+void cables_reset(bool local_ones_too);
+void cables_set_deaf(bool deaf);
+
+#endif
