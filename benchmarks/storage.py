@@ -17,7 +17,10 @@ FILE_BYTES, REQUEST_BYTES = 512 * MIB, 128 * MIB
 MOST_DIRECT_BLOCKS = 4096
 NIXL_WAYS = {"default": [], "use_aio": ["use_aio=true"], "use_uring": ["use_uring=true"]}
 # For READ from the page cache, by block size: the NIXL to beat, and by how much.
-MARKS = {4 * KIB: [("default", 10), ("use_uring", 1.5)], 256 * KIB: [("default", 2)]}
+MARKS: dict[int, list[tuple[str, float]]] = {
+    4 * KIB: [("default", 10), ("use_uring", 1.5)],
+    256 * KIB: [("default", 2)],
+}
 REQUESTS = str(Path(__file__).with_name("storage_requests.py"))
 PARTS = ["cached", "direct", "memory"]
 
@@ -70,9 +73,8 @@ def print_row(mode: str, case: tuple[str, int, int], seconds: dict[str, float]) 
     best = min(seconds[way] for way in NIXL_WAYS)
     figures.insert(1 + len(NIXL_WAYS), best / ours)
     print(f"{title:<22}" + "".join(f"{figure:11.2f}" for figure in figures), flush=True)
-    for way, wanted in (
-        MARKS.get(block, []) if (mode, op) == ("cached", "READ") and count > 1 else []
-    ):
+    has_marks = (mode, op) == ("cached", "READ") and count > 1
+    for way, wanted in MARKS.get(block, []) if has_marks else []:
         times = seconds[way] / ours
         print(
             f"  {times:.2f} times {way}: the mark of {wanted} is",

@@ -202,20 +202,23 @@ static kvf_mem_type decode_seg_type(const char *name, const char *seg_type)
     return equal(seg_type, "DRAM") ? KVF_MEM_DRAM : KVF_MEM_VRAM;
 }
 
-/* With a backend for storage, that is the target. */
+static bool backend_is(const struct flags *flags, const char *name)
+{
+    return strcasecmp(flags->backend, name) == 0;
+}
+
+/* With a backend for storage, that is the target. Asking the library would load the network
+ * backends, which must wait until after the fork. */
 static void decode_target(struct flags *flags)
 {
-    struct kvf_backend_info backend = {.size = sizeof backend};
-    uint32_t types = 0;
-    for (size_t i = 0; !types && kvf_backend_describe(i, &backend) == KVF_OK; i++)
-        types = strcasecmp(backend.name, flags->backend) == 0 ? backend.mem_types : 0;
-    bool has_files = types & (1U << KVF_MEM_FILE);
+    bool has_files =
+        backend_is(flags, "POSIX") || backend_is(flags, "GDS") || backend_is(flags, "GDS_MT");
     if (!has_files &&
         (flags->storage_enable_direct || flags->num_files > 1 || !equal(flags->filepath, ".")))
         refuse(
             "--filepath, --num_files and --storage_enable_direct need a backend for files, not %s",
             flags->backend);
-    if (!has_files && !(types & (1U << KVF_MEM_OBJECT))) {
+    if (!has_files && !backend_is(flags, "OBJ")) {
         flags->target_type = decode_seg_type("target_seg_type", flags->target_seg_type);
         return;
     }

@@ -117,7 +117,7 @@ static void choose_pace(const struct files *files, struct file *file)
         file->stored.batch_bytes = MIB;
     } else {
         file->stored.width = RING_THREADS;
-        file->stored.batch_bytes = 8 * MIB;
+        file->stored.batch_bytes = 32 * MIB;
     }
 }
 

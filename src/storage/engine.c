@@ -157,6 +157,12 @@ static void work_on(struct hand *hand, struct errand *errand)
     settle(storage, errand);
 }
 
+/* On the caller's core it would only keep the caller from its result. */
+static bool is_worth_spinning(const struct storage *storage)
+{
+    return !storage->has_spinner && !storage->busy && sched_getcpu() != storage->poster_cpu;
+}
+
 /* Returns whether something arrived. */
 static bool spin(struct storage *storage)
 {
@@ -165,7 +171,7 @@ static bool spin(struct storage *storage)
     pthread_mutex_unlock(&storage->lock);
     for (uint64_t end = clock_ns() + SPIN_NS;
          atomic_load(&storage->arrivals) == seen && clock_ns() < end;)
-        sched_yield(); /* whoever waits for the last result may be on this core */
+        sched_yield();
     pthread_mutex_lock(&storage->lock);
     storage->has_spinner = false;
     return atomic_load(&storage->arrivals) != seen;
@@ -200,7 +206,7 @@ static void *serve(void *argument)
             may_spin = true;
         } else if (atomic_load(&storage->closed)) {
             break;
-        } else if (may_spin && !storage->has_spinner && !storage->busy) {
+        } else if (may_spin && is_worth_spinning(storage)) {
             may_spin = spin(storage);
         } else {
             sleep_until_called(hand);
@@ -243,6 +249,7 @@ void errand_start(struct errand *errand)
     errand_reset(errand);
     pthread_mutex_lock(&storage->lock);
     list_append(&storage->errands, &errand->node);
+    storage->poster_cpu = sched_getcpu();
     if (atomic_load(&storage->closed))
         halt(storage, errand, closed_error());
     else if (errand->gate->event)

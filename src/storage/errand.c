@@ -6,6 +6,7 @@
 
 /* Short batches only serve to share a request out. */
 #define LONE_WRITER_BYTES (8 * MIB)
+#define MOST_STAGED_BYTES (16 * MIB)
 
 void errand_free(struct errand *errand)
 {
@@ -156,6 +157,8 @@ kvf_status errand_survey(struct errand *errand)
             status = refuse(errand, i, file, status);
     }
     pthread_rwlock_unlock(&map->lock);
+    if (errand->plan->type[LOCAL] == KVF_MEM_VRAM && !errand->objects)
+        errand->batch_bytes = min_u64(errand->batch_bytes, MOST_STAGED_BYTES);
     if (status || errand->op == KVF_READ)
         return status;
     /* With GPU memory, one thread stages while another writes. */

@@ -61,6 +61,7 @@ struct storage {
     struct list gated;     /* those that wait for the application's GPU work */
     struct list idle;      /* sleeping hands, the latest last */
     unsigned hand_count, busy, waking;
+    int poster_cpu; /* of the latest post */
     bool has_spinner, has_gatekeeper;
     struct hand hands[];
 };

@@ -55,7 +55,7 @@ const struct kvf_backend_ops *gds_complete(struct kvf_backend_ops *ops);
 
 /* transfer.c */
 kvf_status gds_channel_open(void *backend, void **channel_out);
-void gds_channel_close(void *channel);
-void gds_run(void *channel, struct batch *batch);
+void gds_channel_close(void *state);
+void gds_run(void *state, struct batch *batch);
 
 #endif

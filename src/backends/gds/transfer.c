@@ -29,9 +29,9 @@ kvf_status gds_channel_open(void *backend, void **channel_out)
     return KVF_OK;
 }
 
-void gds_channel_close(void *argument)
+void gds_channel_close(void *state)
 {
-    struct gds_channel *channel = argument;
+    struct gds_channel *channel = state;
     if (channel->batch)
         channel->gds->cufile.batch_destroy(channel->batch);
     file_channel_close(&channel->files);
@@ -168,9 +168,9 @@ static bool has_batch(struct gds_channel *channel)
     return channel->batch;
 }
 
-void gds_run(void *argument, struct batch *batch)
+void gds_run(void *state, struct batch *batch)
 {
-    struct gds_channel *channel = argument;
+    struct gds_channel *channel = state;
     const struct gds *gds = channel->gds;
     if (!batch->in_vram) {
         files_run(&channel->files, batch);

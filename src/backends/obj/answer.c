@@ -46,13 +46,6 @@ int call_rewind(void *argument, curl_off_t offset, int origin)
     return CURL_SEEKFUNC_OK;
 }
 
-static const char *value_of(const char *line, const char *name)
-{
-    size_t length = strlen(name);
-    return strncasecmp(line, name, length) == 0 ? line + length + strspn(line + length, " \t")
-                                                : NULL;
-}
-
 static void parse_range(struct answer *answer, const char *value)
 {
     char *end;
@@ -66,28 +59,34 @@ static void parse_range(struct answer *answer, const char *value)
         answer->has_range && end[1] != '*' ? strtoull(end + 1, NULL, 10) : answer->range_last + 1;
 }
 
+static void note_header(struct answer *answer, const char *name, const char *value)
+{
+    if (strcasecmp(name, "ETag") == 0)
+        snprintf(answer->etag, sizeof answer->etag, "%.*s", ETAG_BYTES - 1, value);
+    else if (strcasecmp(name, "Content-Range") == 0)
+        parse_range(answer, value);
+    else if (strcasecmp(name, "Content-Length") == 0 && !answer->has_range)
+        answer->object_length = strtoull(value, NULL, 10);
+    else if (strcasecmp(name, "Last-Modified") == 0)
+        answer->modified_s = curl_getdate(value, NULL);
+    else if (strcasecmp(name, "Retry-After") == 0)
+        answer->retry_after_s = strtoull(value, NULL, 10);
+}
+
 size_t call_take_header(char *data, size_t size, size_t count, void *argument)
 {
     struct call *call = argument;
-    struct answer *answer = &call->answer;
     char line[ETAG_BYTES + 16];
     snprintf(line, sizeof line, "%.*s", (int)min_u64(size * count, sizeof line - 1), data);
     line[strcspn(line, "\r\n")] = '\0';
     call->progress_ns = clock_ns();
-
-    const char *value;
-    if ((value = value_of(line, "HTTP/")))
-        answer->http_status = strtol(value + strcspn(value, " "), NULL, 10);
-    else if ((value = value_of(line, "ETag:")))
-        snprintf(answer->etag, sizeof answer->etag, "%s", value);
-    else if ((value = value_of(line, "Content-Range:")))
-        parse_range(answer, value);
-    else if ((value = value_of(line, "Content-Length:")) && !answer->has_range)
-        answer->object_length = strtoull(value, NULL, 10);
-    else if ((value = value_of(line, "Last-Modified:")))
-        answer->modified_s = curl_getdate(value, NULL);
-    else if ((value = value_of(line, "Retry-After:")))
-        answer->retry_after_s = strtoull(value, NULL, 10);
+    char *colon = strchr(line, ':');
+    if (strncmp(line, "HTTP/", 5) == 0) {
+        call->answer.http_status = strtol(line + strcspn(line, " "), NULL, 10);
+    } else if (colon) {
+        *colon++ = '\0';
+        note_header(&call->answer, line, colon + strspn(colon, " \t"));
+    }
     return size * count;
 }
 

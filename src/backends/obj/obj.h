@@ -132,10 +132,10 @@ char *uri_encode(char *to, const char *text, bool keep_slashes);
 char *call_sign(const struct store *store, struct call *call);
 
 /* answer.c */
-size_t call_take_header(char *line, size_t size, size_t count, void *call);
-size_t call_take_body(char *data, size_t size, size_t count, void *call);
-size_t call_give_body(char *data, size_t size, size_t count, void *call);
-int call_rewind(void *call, curl_off_t offset, int origin);
+size_t call_take_header(char *data, size_t size, size_t count, void *argument);
+size_t call_take_body(char *data, size_t size, size_t count, void *argument);
+size_t call_give_body(char *data, size_t size, size_t count, void *argument);
+int call_rewind(void *argument, curl_off_t offset, int origin);
 /* Sets the status and the error of a try that has ended. Returns whether another might succeed. */
 bool call_judge(const struct account *account, struct call *call, CURLcode result);
 /* The text of an element of the answer. False where there is none, or it does not fit. */
@@ -150,7 +150,7 @@ void calls_run(struct channel *channel, struct patience patience, struct call *c
 kvf_status call_run(struct channel *channel, struct patience patience, struct call *call);
 
 /* objects.c */
-void objects_run(void *channel, struct batch *batch);
+void objects_run(void *state, struct batch *batch);
 kvf_status objects_query(void *backend, const struct batch *batch, const char *const *keys,
                          size_t count, struct kvf_stored *answers);
 

@@ -71,9 +71,9 @@ static kvf_status put(struct channel *channel, struct batch *batch, const struct
     return status;
 }
 
-void objects_run(void *argument, struct batch *batch)
+void objects_run(void *state, struct batch *batch)
 {
-    struct channel *channel = argument;
+    struct channel *channel = state;
     batch->how = channel->store->how;
     /* A WRITE has no gaps, and so one extent. */
     kvf_status status = batch->op == KVF_READ      ? get(channel, batch)

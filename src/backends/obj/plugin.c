@@ -39,8 +39,6 @@ static const struct kvf_option_spec options[] = {
 
 static kvf_status obj_probe(const char **version_out)
 {
-    if (sodium_init() < 0 || curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
-        return KVF_FAIL(KVF_ERR_BACKEND, "libsodium or libcurl cannot start");
     static char version[64];
     const curl_version_info_data *curl = curl_version_info(CURLVERSION_NOW);
     if (curl->version_num < 0x074200)
@@ -64,8 +62,19 @@ static void obj_close(void *backend)
     free(store);
 }
 
+static bool libraries_started;
+
+static void start_libraries(void)
+{
+    libraries_started = sodium_init() >= 0 && curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+}
+
 static kvf_status obj_open(const kvf_options *values, void **backend_out)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_libraries);
+    if (!libraries_started)
+        return KVF_FAIL(KVF_ERR_BACKEND, "libsodium or libcurl cannot start");
     struct store *store = calloc(1, sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY("a backend");

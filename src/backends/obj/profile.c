@@ -8,7 +8,8 @@
 
 static char *trim(char *text)
 {
-    text += strspn(text, " \t");
+    while (isblank((unsigned char)*text))
+        text++;
     for (size_t end = strlen(text); end && isspace((unsigned char)text[end - 1]);)
         text[--end] = '\0';
     return text;
@@ -40,9 +41,10 @@ static kvf_status search(FILE *file, const char *name, char **value_out)
     size_t capacity = 0;
     size_t nesting_indent = SIZE_MAX; /* a name without a value starts a table of a service's own */
     for (bool is_ours = false; !status && !*value_out && getline(&line, &capacity, file) >= 0;) {
-        char *start = line + (strncmp(line, byte_order_mark, 3) == 0 ? 3 : 0);
-        size_t indent = strspn(start, " \t");
-        char *text = trim(start);
+        if (strncmp(line, byte_order_mark, 3) == 0)
+            memset(line, ' ', 3);
+        size_t indent = strspn(line, " \t");
+        char *text = trim(line);
         char *sign = strchr(text, '=');
         if (*text == '[') {
             is_ours = is_our_section(text);

@@ -13,14 +13,14 @@
 
 char *uri_encode(char *to, const char *text, bool keep_slashes)
 {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+    for (const char *at = text, *end = text + strlen(text); at < end; at++) {
         bool is_plain = (*at >= 'a' && *at <= 'z') || (*at >= 'A' && *at <= 'Z') ||
                         (*at >= '0' && *at <= '9') || strchr("-._~", *at) ||
                         (*at == '/' && keep_slashes);
         if (is_plain)
-            *to++ = (char)*at;
+            *to++ = *at;
         else
-            to += snprintf(to, 4, "%%%02X", *at);
+            to += snprintf(to, 4, "%%%02X", (unsigned char)*at);
     }
     *to = '\0';
     return to;
