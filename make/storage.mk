@@ -5,16 +5,12 @@ SEAWEED := build/seaweedfs/.installed
 .PHONY: bench-storage
 
 test-c test-python test-packaging test-client-lmcache: $(SEAWEED)
-test-python: build/standin/libcufile.so.0 $(VENV)/.botocore
+test-python: build/standin/libcufile.so.0
 
 bench-storage: $(VENV)/.package $(PEER)/.installed build/release/.configured
 	$(MESON) compile -C build/release storage_limits
 	$(BIN)/python benchmarks/storage.py --peer $(PEER)/bin/python \
 		--limits build/release/benchmarks/storage_limits $(BENCH_OPTIONS)
-
-$(VENV)/.botocore: $(VENV)/.created
-	$(BIN)/python $(PIP_INSTALL) botocore==1.45.8
-	@touch $@
 
 # 4.18 makes the first write to a new server wait a quarter of a minute.
 $(SEAWEED): scripts/conda-install.sh

@@ -41,6 +41,7 @@ for job in "$@"; do
     test)
         need gcc have gcc
         need git have git
+        need openssl have openssl
         need libcmocka-dev pkg-config --exists cmocka
         ;;
     fuzz)

@@ -60,7 +60,9 @@ def open_storage(request, loop, tmp_path, ledger):
             nixl_buffer_device="cpu",
             extra_config=usual | {"nixl_backend": backend, "nixl_pool_size": pool_size} | extra,
         )
-        metadata = LMCacheMetadata("org/model", 1, 1, 0, 0, torch.bfloat16, KV_SHAPE)
+        metadata = LMCacheMetadata(
+            "org/model", 1, 1, 0, 0, torch.bfloat16, KV_SHAPE, chunk_size=CHUNK_TOKENS
+        )
         memory = LocalCPUBackend(config, metadata)
         storage = NixlStorageBackend.CreateNixlStorageBackend(config, loop, metadata, memory)
         request.addfinalizer(storage.close)

@@ -29,6 +29,18 @@ while not fetcher.check_remote_metadata("sender"):
     time.sleep(0.01)
 """
 
+THROUGH_STORAGE = """
+import tempfile, kvferry
+for backend in ("POSIX", "GDS", "GDS_MT", "OBJ"):
+    with kvferry.Agent("me", backends=[backend]) as agent, tempfile.TemporaryFile() as file:
+        stored = agent.register_object("k") if backend == "OBJ" else agent.register_file(file)
+        source, back = bytearray(b"cache"), bytearray(5)
+        agent.register(source, back)
+        agent.write(source, "me", stored.blocks(5)).wait(120)
+        agent.read(back, "me", stored.blocks(5)).wait(120)
+        assert back == source
+"""
+
 # UCX hooks the C library by overwriting the start of its functions.
 WATCHING_MUNMAP = """
 import ctypes, kvferry
@@ -62,3 +74,8 @@ def test_metadata_passes_through_etcd(installed, etcd):
 
 def test_ucx_installs_no_memory_hooks(installed):
     installed.run("python", "-c", WATCHING_MUNMAP)
+
+
+def test_every_storage_backend_moves_bytes(installed):
+    server = CHECKOUT / "tests/storage/seaweed.py"
+    installed.run("python", server, installed.bin / "python", "-c", THROUGH_STORAGE)
