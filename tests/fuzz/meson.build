@@ -7,6 +7,7 @@ fuzzers = {
   'metadata': {},
   'options': {},
   'relay_frames': conversation + {'wrapped': conversation['wrapped'] + ['kvf_link_receive', 'recv']},
+  'spray_engine': {},
   'spray_packets': conversation + {'wrapped': conversation['wrapped'] + ['udp_open']},
   'wire_replies': {'wrapped': ['connect', 'ppoll', 'recv', 'send']},
 }
