@@ -1,0 +1,1 @@
+"""Workloads at the largest sizes that kvferry promises, for the benchmark and for tests/scale."""

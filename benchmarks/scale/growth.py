@@ -1,0 +1,141 @@
+"""Workloads that take a size, check each byte, and tell their cost. Each wants a new process."""
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+import kvferry
+from scale import hosts
+from scale.hosts import expect_equal, finish, open_agent, rows_of, source_for, touched_words
+from usage import resident_bytes
+
+PEERS_IN_A_PROCESS = 48  # SPRAY's sockets then fit the usual hard limit of 4096 files
+PEER_WORDS = 64 << 10
+
+
+@dataclass
+class Cost:
+    seconds: float = 0
+    nbytes: int = 0
+    files: int = 0
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        gc.disable()  # its passes over Python's objects would grow faster than the work
+        nbytes, files, start = resident_bytes(), open_files(), time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
+        self.nbytes += resident_bytes() - nbytes
+        self.files += open_files() - files
+
+
+def open_files() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
+def read_from_hub(route: str, metadata: bytes, blocks: kvferry.Blocks) -> None:
+    for agent, memory in hosts.served:
+        finish(agent.read(memory, agent.add_peer(metadata), blocks), route)
+        expect_equal(memory, np.arange(PEER_WORDS, dtype=np.uint64) + 1)
+
+
+def peers(route: str, count: int, at_once: int | None = None) -> Cost:
+    """A hub reads from its peers, by default from all at once, and then each reads from the hub."""
+    cost = Cost()
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(hosts.new_process()) for _ in range(0, count, PEERS_IN_A_PROCESS)
+        ]
+        openings = [
+            processes[i % len(processes)].submit(hosts.serve, f"peer {i}", route, PEER_WORDS)
+            for i in range(count)
+        ]
+        hub = stack.enter_context(open_agent("hub", route))
+        words = np.arange(PEER_WORDS, dtype=np.uint64)
+        offered, arrived = words + 1, touched_words(count * PEER_WORDS).reshape(count, -1)
+        hub.register(offered, arrived)
+        others = [opening.result() for opening in openings]
+        with cost.counting():
+            running: list[kvferry.Request] = []
+            for row, (metadata, address, _) in zip(arrived, others, strict=True):
+                if len(running) == at_once:
+                    finish(running.pop(0), route)
+                theirs = kvferry.Blocks([(address, row.nbytes, 0)])
+                running.append(hub.read(row, hub.add_peer(metadata), theirs))
+            while running:
+                finish(running.pop(), route)
+            for process in processes:
+                blocks = kvferry.Blocks.of(offered)
+                process.submit(read_from_hub, route, hub.metadata(), blocks).result()
+        expect_equal(arrived, words)
+    return cost
+
+
+def registrations(route: str, count: int) -> Cost:
+    """Each is made and ended by a call of its own, and one request reads from all."""
+    cost = Cost()
+    with open_agent("owner", route) as owner, open_agent("reader", route) as reader:
+        memory, arrived = np.arange(2 * count, dtype=np.uint64), touched_words(count)
+        order = np.random.default_rng(1).permutation(count).astype(np.uint64)
+        regions = [memory[2 * int(i) :][:1] for i in order]
+        theirs = kvferry.Blocks(rows_of(memory.ctypes.data, 16 * order, 8))
+        ours = kvferry.Blocks.of(arrived, block_bytes=8)
+        reader.register(arrived)
+        with cost.counting():
+            held = [owner.register(region) for region in regions]
+            finish(reader.read(ours, reader.add_peer(owner.metadata()), theirs), route)
+        start = time.perf_counter()
+        for registration in held:
+            registration.close()
+        cost.seconds += time.perf_counter() - start
+        expect_equal(arrived, 2 * order)
+    return cost
+
+
+def requests(route: str, count: int) -> Cost:
+    """All are posted before a peer may answer the first."""
+    cost, words = Cost(), 128
+    with open_agent("reader", route) as agent, source_for(agent, route, count * words) as source:
+        arrived = touched_words(count * words).reshape(count, words)
+        agent.register(arrived)
+        parts = [
+            (row, source.blocks([i * row.nbytes], row.nbytes)) for i, row in enumerate(arrived)
+        ]
+        finish(agent.read(parts[0][0], source.peer, parts[0][1]), route)
+        with cost.counting():
+            with source.frozen():
+                running = [agent.read(row, source.peer, blocks) for row, blocks in parts]
+            for request in running:
+                finish(request, route)
+        expect_equal(arrived.ravel(), np.arange(count * words, dtype=np.uint64))
+    return cost
+
+
+def descriptors(route: str, count: int) -> Cost:
+    """The list is scrambled, so hardly any of it can be kept as strides. A hundredth is read."""
+    cost, random = Cost(), np.random.default_rng(1)
+    with open_agent("reader", route) as agent, source_for(agent, route, count) as source:
+        order = random.integers(count, size=count, dtype=np.uint64)
+        blocks, picked = source.blocks(8 * order, 8), random.integers(count, size=count // 100)
+        arrived = touched_words(len(picked))
+        agent.register(arrived)
+        ours = agent.prepare(kvferry.Blocks.of(arrived, block_bytes=8))
+        with cost.counting():
+            theirs = agent.prepare(blocks, peer=source.peer)
+            finish(ours.read(np.arange(len(picked)), theirs, picked), route)
+        expect_equal(arrived, order[picked])
+    return cost
+
+
+# The largest size of each, and the routes on which it differs.
+WORKLOADS: dict[str, tuple[Callable[[str, int], Cost], int, list[str]]] = {
+    "peers": (peers, 256, ["host", *hosts.NETWORK_ROUTES]),
+    "registrations": (registrations, 100_000, ["host", *hosts.NETWORK_ROUTES]),
+    "requests": (requests, 10_000, list(hosts.ROUTES)),
+    "descriptors": (descriptors, 10_000_000, ["tcp", "posix"]),
+}
