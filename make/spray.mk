@@ -1,6 +1,6 @@
-# SPRAY's simulator, and its verbs wire in the Soft-RoCE guest; see docs/spray.md.
+# SPRAY in the simulator, in the Soft-RoCE guest and on loopback; see docs/spray.md.
 
-.PHONY: simulate test-rdma-spray
+.PHONY: simulate bench-spray-loopback test-rdma-spray
 
 simulate: build/release/.configured
 	$(BIN)/ninja -C build/release tests/spray/test_spray_control
@@ -13,3 +13,8 @@ test-rdma: test-rdma-spray
 test-rdma-spray: build/rdma/.configured
 	$(MESON) compile -C build/rdma
 	tests/rdma/guest.sh tests/spray/rails.sh tests/spray/run-rdma.sh build/rdma
+
+bench: bench-spray-loopback
+
+bench-spray-loopback: $(VENV)/.package
+	$(BIN)/python benchmarks/spray_loopback.py

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -244,6 +245,8 @@ static void decode_text_flags(struct flags *flags)
         refuse("--device_list must name one device, not '%s'; give the backend several by --param",
                flags->device_list);
     const char *option = equal(flags->backend, "TCP") ? "interfaces" : "device_list";
+    if (equal(flags->backend, "SPRAY") || equal(flags->backend, "UCCL"))
+        option = if_nametoindex(flags->device_list) ? "interfaces" : "devices";
     if (!equal(flags->device_list, "all"))
         add_param(flags, option, flags->device_list);
 }

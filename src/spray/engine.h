@@ -112,7 +112,8 @@ struct sizing {
     uint32_t too_large;      /* the least that is known not to */
     uint32_t trying, misses; /* of the probe under way, if any */
     bool probe_is_out;
-    unsigned full_losses; /* in a row */
+    unsigned full_losses; /* since a packet as long as theirs arrived */
+    uint32_t longest_lost;
     uint64_t retry_ns;
 };
 

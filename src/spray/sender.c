@@ -302,7 +302,7 @@ static bool owes_report(const struct spray_connection *connection, uint64_t now_
     if (!uses_credit(connection) || !sender->backlog)
         return false;
     return (!has_credit(connection) && sender->announced <= sender->spent) ||
-           (sender->last_sent_ns == now_ns &&
+           (sender->last_sent_ns > sender->last_header_ns &&
             (double)(now_ns - sender->last_header_ns) > sender->signals.target);
 }
 

@@ -62,8 +62,9 @@ void sizing_data_ended(struct spray_connection *connection, uint32_t length, boo
         sizing->size == connection->config.safe_packet)
         return;
     if (!arrived)
-        sizing->full_losses++;
-    else if (length >= payload_of(sizing->size))
+        sizing->longest_lost =
+            sizing->full_losses++ ? (uint32_t)max_u64(sizing->longest_lost, length) : length;
+    else if (length >= sizing->longest_lost)
         sizing->full_losses = 0;
     if (sizing->full_losses == BLACK_HOLE_LOSSES)
         sizing_restart(connection, connection->config.safe_packet);

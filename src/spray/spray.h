@@ -34,7 +34,7 @@ struct spray_parcel {
 };
 
 struct spray_packet {
-    uint64_t number;
+    uint64_t number; /* 0 for an ACK */
     uint8_t *header;
     uint32_t header_length, length;
     const void *payload;

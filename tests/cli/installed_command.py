@@ -10,7 +10,8 @@ TIMEOUT_S = 60
 
 
 def environment(**overrides):
-    return {**os.environ, "UCX_NET_DEVICES": "lo", "KVFERRY_TCP_INTERFACES": "lo", **overrides}
+    loopback = ("UCX_NET_DEVICES", "KVFERRY_TCP_INTERFACES", "KVFERRY_SPRAY_INTERFACES")
+    return {**os.environ, **dict.fromkeys(loopback, "lo"), **overrides}
 
 
 def run(line, **variables):

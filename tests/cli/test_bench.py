@@ -42,7 +42,12 @@ def calls(spy, line):
 @pytest.mark.parametrize("op", ["READ", "WRITE"])
 @pytest.mark.parametrize(
     ("backend", "same_host", "route"),
-    [("UCX", "1", "shared_memory"), ("UCX", "0", "relay"), ("TCP", "0", "relay")],
+    [
+        ("UCX", "1", "shared_memory"),
+        ("UCX", "0", "relay"),
+        ("TCP", "0", "relay"),
+        ("SPRAY", "0", "relay"),
+    ],
 )
 def test_every_route_moves_the_right_bytes(op, backend, same_host, route):
     rows = table(
@@ -53,7 +58,7 @@ def test_every_route_moves_the_right_bytes(op, backend, same_host, route):
     assert [row["Route"] for row in rows] == [route] * 15
 
 
-@pytest.mark.parametrize("backend", ["UCX", "TCP"])
+@pytest.mark.parametrize("backend", ["UCX", "TCP", "UCCL"])
 def test_a_device_and_backend_options_are_accepted(backend):
     line = f"{ONE_ROW} --backend {backend} --device_list lo --param num_workers=2"
     (row,) = table(line, KVFERRY_SAME_HOST="0")

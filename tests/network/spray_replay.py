@@ -46,7 +46,7 @@ def recorded(tap, payload):
 def main():
     os.environ["NIXL_TELEMETRY_EXPORTER"] = "prometheus"
     source, pool = np.full(BLOCK, 5, np.uint8), np.zeros(BLOCK, np.uint8)
-    backends = {"SPRAY": {"wire": "udp", "ip_version": "4"}}
+    backends = {"SPRAY": {"wire": "udp", "ip_version": "4", "mtu": "1500"}}
     with (
         kvferry.Agent("target", backends=backends, telemetry=True) as target,
         kvferry.Agent("initiator", backends=backends) as initiator,

@@ -26,6 +26,7 @@ enum wire_packet_kind {
     PACKET_KNOCK,
     PACKET_RENEW,
     PACKET_CHECK_KEYS,
+    PACKET_DEAD_KEY,
 };
 
 struct spray_backend {
@@ -80,6 +81,7 @@ struct spray_channel {
     /* Pairs of addresses. Path i takes rail i modulo the count. */
     struct rail rails[MOST_RAILS], candidates[MOST_RAILS];
     unsigned rail_count, candidate_count;
+    unsigned heard_rail; /* ACKs go back by it, since the two sides may number their rails apart */
     unsigned unanswered, refused; /* masks of candidates */
     unsigned attempts, turn, unanswered_knocks;
     uint64_t attempt_due_ns;
@@ -102,6 +104,8 @@ void port_take_packet(void *owner, const struct arrival *arrival);
 /* channel.c */
 struct spray_channel *channel_new(struct spray_port *port, bool inbound);
 kvf_status channel_start(struct spray_channel *channel, const struct spray_controller *controller);
+unsigned channel_find_rail(const struct spray_channel *channel,
+                           const struct rail *rail); /* or the count */
 void channel_add_rail(struct spray_channel *channel, const struct rail *rail);
 void channel_announce(struct spray_channel *channel);
 void channel_wake(struct spray_channel *channel);

@@ -76,10 +76,11 @@ kvf_status channel_start(struct spray_channel *channel, const struct spray_contr
         .peer_id = channel->peer_id,
         .seed = channel->id,
         .paths = channel->paths,
-        .safe_packet = on_udp ? SAFE_UDP_PACKET : VERBS_PACKET,
-        .largest_packet = on_udp ? largest_udp_packet(channel) : VERBS_PACKET,
+        .safe_packet = on_udp ? SAFE_UDP_PACKET : SAFE_VERBS_PACKET,
+        .largest_packet = on_udp ? largest_udp_packet(channel) : SAFE_VERBS_PACKET,
         .placed_chunk = on_udp ? 0 : port->backend->settings.chunk_bytes,
-        .room = on_udp ? port->udp.room : VERBS_ROOM};
+        .room =
+            on_udp ? port->udp.room : VERBS_SLOTS / 2 * cards_packet_bytes(port->backend->cards)};
     channel->connection = spray_open(port->engine, &config);
     if (!channel->connection)
         return FAIL_NO_MEMORY("a connection");
@@ -88,14 +89,19 @@ kvf_status channel_start(struct spray_channel *channel, const struct spray_contr
     return KVF_OK;
 }
 
+unsigned channel_find_rail(const struct spray_channel *channel, const struct rail *rail)
+{
+    unsigned i = 0;
+    while (i < channel->rail_count &&
+           (channel->rails[i].local != rail->local ||
+            !address_same_host(&channel->rails[i].remote, &rail->remote)))
+        i++;
+    return i;
+}
+
 void channel_add_rail(struct spray_channel *channel, const struct rail *rail)
 {
-    for (size_t i = 0; i < channel->rail_count; i++) {
-        if (channel->rails[i].local == rail->local &&
-            address_same_host(&channel->rails[i].remote, &rail->remote))
-            return;
-    }
-    if (channel->rail_count == MOST_RAILS)
+    if (channel_find_rail(channel, rail) < channel->rail_count || channel->rail_count == MOST_RAILS)
         return;
     uint32_t before = largest_udp_packet(channel);
     channel->rails[channel->rail_count++] = *rail;
@@ -119,7 +125,7 @@ void channel_announce(struct spray_channel *channel)
                         backend->cards ? ", which has no RDMA card" : "");
     } else {
         link_set_direct_stoppable(channel->link);
-        traits.payload_bytes = VERBS_PAYLOAD;
+        traits.payload_bytes = PAYLOAD;
         traits.direct_threshold = backend->settings.direct_threshold;
         used = snprintf(description, sizeof description, "SPRAY over %s on %.60s",
                         channel->wire == WIRE_UC ? "UC" : "RC", cards_names(backend->cards));
@@ -156,10 +162,11 @@ static bool send_bursts(struct spray_channel *channel)
         }
         if (!spray_next_burst(channel->connection, clock_ns(), burst))
             break;
+        unsigned rail = burst->packets[0].number ? burst->path : channel->heard_rail;
         if (channel->verbs)
             verbs_send_burst(channel, burst);
         else
-            udp_send_burst(&port->udp, &channel->rails[burst->path % channel->rail_count], burst);
+            udp_send_burst(&port->udp, &channel->rails[rail % channel->rail_count], burst);
     }
     channel->due_ns = sent == BURSTS_PER_TURN ? 0 : spray_deadline(channel->connection);
     return sent;

@@ -28,6 +28,8 @@ static enum drop_reason give_to_channel(struct spray_channel *channel, struct pr
     channel_wake(channel);
     if (prefix.kind >= PACKET_OF_THE_WIRE)
         return channel->verbs ? verbs_take_signal(channel, prefix.kind, &body) : DROP_DAMAGED;
+    if (arrival->from && prefix.kind != PACKET_ACK)
+        channel->heard_rail = channel_find_rail(channel, arrival->from);
     return spray_receive(channel->connection, arrival->packet, arrival->length, arrival->at_ns,
                          arrival->now_ns);
 }
@@ -85,6 +87,7 @@ static void keep_house(struct spray_port *port, uint64_t now_ns)
     LIST_FOR_EACH (node, &port->channels) {
         struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, node);
         channel_report_traffic(channel);
+        channel->due_ns = 0; /* to leave the busy list, if its link has stopped waiting */
         if (channel->state == CHANNEL_OPEN)
             channel_check_liveness(channel, now_ns);
         if (channel->state == CHANNEL_OPEN && channel->verbs)

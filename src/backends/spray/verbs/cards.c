@@ -178,6 +178,14 @@ void cards_close(struct cards *cards)
     free(cards);
 }
 
+uint32_t cards_packet_bytes(const struct cards *cards)
+{
+    uint64_t mtu = IBV_MTU_4096;
+    for (unsigned i = 0; i < cards->count; i++)
+        mtu = min_u64(mtu, cards->entries[i].address.mtu);
+    return mtu_bytes(mtu);
+}
+
 const char *cards_names(const struct cards *cards)
 {
     return cards->names;

@@ -7,7 +7,7 @@
 #include <infiniband/verbs.h>
 
 #define MOST_CARDS 8
-#define SENDS_PER_CHANNEL 64 /* also a queue pair's depth, since all may take one path */
+#define SENDS_PER_CHANNEL 256 /* so that a few stuck peers cannot take all of a card's slots */
 #define PAIR_BUCKETS 1024
 
 /* ---- library.c: libibverbs is loaded on demand, so that hosts without it can use UDP ---- */
@@ -54,6 +54,11 @@ struct card_address {
     uint16_t lid;
     uint8_t mtu; /* enum ibv_mtu */
 };
+
+static inline uint32_t mtu_bytes(uint64_t mtu)
+{
+    return 128U << max_u64(min_u64(mtu, IBV_MTU_4096), IBV_MTU_1024);
+}
 
 /* One active port of a device. */
 struct card {
@@ -146,6 +151,10 @@ struct pair {
     unsigned path;
     enum pair_state state;
     uint32_t generation, first_number;
+};
+
+struct card_outage {
+    unsigned failures;
     uint64_t retry_ns;
 };
 
@@ -169,6 +178,7 @@ struct verbs_channel {
     struct card_address peer_cards[MOST_CARDS];
     unsigned sends_out, troubled; /* pairs that are not connected */
     bool has_doomed;
+    struct card_outage outages[MOST_CARDS];
 
     struct list writes;  /* and flushes, in the order of posting */
     struct list unasked; /* READs that the peer has yet to be told of */
@@ -183,18 +193,19 @@ struct verbs_channel {
     struct pair pairs[];
 };
 
-kvf_status pair_create(struct pair *pair);
 kvf_status pair_connect(struct pair *pair, uint32_t peer_number);
 void pair_destroy(struct pair *pair); /* the card then neither reads nor writes for it */
+void pair_replace(struct pair *pair); /* likewise; it is left without one if none can be made */
 struct pair *pair_numbered(const struct card_queues *queues, uint32_t number);
 
-void pair_give_up(struct pair *pair);
+bool pair_try_to_connect(struct pair *pair, uint32_t peer_number); /* or closes its path */
 void pair_doom(struct pair *pair);
 void renew_doomed_pairs(struct spray_channel *channel);
 
 void transfer_settle(struct spray_channel *channel, struct transfer *transfer);
 void transfers_check_keys(struct spray_channel *channel);
-enum drop_reason transfers_take_key_check(struct spray_channel *channel, struct reader *body);
+void transfers_take_dead_key(struct spray_channel *channel, uint64_t id);
+void transfers_take_key_check(struct spray_channel *channel, struct reader *body);
 void transfers_close(struct spray_channel *channel);
 void end_for_deregistration(struct spray_channel *channel);
 

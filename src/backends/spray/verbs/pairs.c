@@ -10,6 +10,7 @@
 #define RETRIES 7
 #define NOT_READY_RETRIES 6 /* 7 would mean for ever */
 #define NOT_READY_PAUSE_10_MS 20
+#define PAIR_DEPTH 128
 #define HOP_LIMIT 64
 
 static struct pair **bucket_of(struct card_queues *queues, uint32_t number)
@@ -33,13 +34,13 @@ static kvf_status modify(struct pair *pair, struct ibv_qp_attr attributes, int m
                  : KVF_OK;
 }
 
-kvf_status pair_create(struct pair *pair)
+static kvf_status pair_create(struct pair *pair)
 {
     struct card_queues *queues = pair->queues;
     struct ibv_qp_init_attr wanted = {.send_cq = queues->completions,
                                       .recv_cq = queues->completions,
                                       .srq = queues->receives,
-                                      .cap = {.max_send_wr = SENDS_PER_CHANNEL, .max_send_sge = 1},
+                                      .cap = {.max_send_wr = PAIR_DEPTH, .max_send_sge = 1},
                                       .qp_type =
                                           pair->channel->wire == WIRE_UC ? IBV_QPT_UC : IBV_QPT_RC};
     pair->qp = ibv.create_qp(queues->card->domain, &wanted);
@@ -95,22 +96,38 @@ kvf_status pair_connect(struct pair *pair, uint32_t peer_number)
                                             : 0));
 }
 
-void pair_destroy(struct pair *pair)
+static void retire(struct pair *pair, bool with_successor)
 {
     struct card_queues *queues = pair->queues;
-    if (!pair->qp)
+    struct ibv_qp *old = pair->qp;
+    if (old) {
+        /* Destroying discards its completions, and with them the shared buffers that they name. */
+        ibv.modify_qp(old, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+        struct pair **link = bucket_of(queues, old->qp_num);
+        while (*link != pair)
+            link = &(*link)->next_in_bucket;
+        *link = pair->next_in_bucket;
+        pair->qp = NULL;
+    }
+    /* First, so that it cannot get the old number, to which late packets are addressed. */
+    if (with_successor && pair_create(pair) != KVF_OK)
+        kvf_log(KVF_LOG_DEBUG, "%s", kvf_last_error());
+    if (!old)
         return;
-    /* Destroying discards its completions, and with them the shared buffers that they name. */
-    ibv.modify_qp(pair->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
     queues_collect(queues);
-    struct pair **link = bucket_of(queues, pair->qp->qp_num);
-    while (*link != pair)
-        link = &(*link)->next_in_bucket;
-    *link = pair->next_in_bucket;
-    ibv.destroy_qp(pair->qp);
-    pair->qp = NULL;
+    ibv.destroy_qp(old);
     while (!list_is_empty(&pair->sends))
         slot_release(queues, CONTAINER_OF(pair->sends.next, struct send_slot, node));
+}
+
+void pair_destroy(struct pair *pair)
+{
+    retire(pair, false);
+}
+
+void pair_replace(struct pair *pair)
+{
+    retire(pair, true);
 }
 
 /* One card that has failed leaves the others. */
@@ -179,23 +196,18 @@ kvf_status verbs_connect(struct spray_channel *channel, struct reader *descripti
     const uint8_t *numbers = read_raw(description, 3 * (size_t)channel->paths);
     if (!sound || !numbers)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the description of the peer's queue pairs is malformed");
+    uint64_t packet = cards_packet_bytes(channel->port->backend->cards);
+    for (unsigned i = 0; i < verbs->peer_card_count; i++)
+        packet = min_u64(packet, mtu_bytes(verbs->peer_cards[i].mtu));
+    spray_set_largest_packet(channel->connection, (uint32_t)packet);
     while (verbs->pair_count > channel->paths)
         pair_destroy(&verbs->pairs[--verbs->pair_count]);
 
-    /* Looking for a neighbour that is gone can take a second, so each pair of cards gets one try.
-     */
-    uint64_t failed_rails = 0;
     kvf_status status = KVF_ERR_BACKEND;
     for (unsigned path = 0; path < channel->paths; path++, numbers += 3) {
         uint32_t number = numbers[0] | (uint32_t)numbers[1] << 8 | (uint32_t)numbers[2] << 16;
-        uint64_t rail = UINT64_C(1) << (path % channel->port->verbs->count * MOST_CARDS +
-                                        path % verbs->peer_card_count);
-        if (!(failed_rails & rail) && pair_connect(&verbs->pairs[path], number) == KVF_OK) {
+        if (pair_try_to_connect(&verbs->pairs[path], number))
             status = KVF_OK;
-        } else {
-            failed_rails |= rail;
-            pair_give_up(&verbs->pairs[path]);
-        }
     }
     return status;
 }

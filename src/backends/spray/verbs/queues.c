@@ -142,10 +142,10 @@ static bool create_queues(struct card_queues *queues)
 static kvf_status open_queues(struct card_queues *queues)
 {
     if (!create_queues(queues))
-        return FAIL_ERRNO(
-            KVF_ERR_BACKEND,
-            "SPRAY cannot set up its queues on %s (they lock %zu MiB; check `ulimit -l`)",
-            queues->card->name, BUFFER_BYTES / MIB);
+        return FAIL_ERRNO(KVF_ERR_BACKEND,
+                          "SPRAY cannot set up its queues on %s (they lock %zu MiB; raise `ulimit "
+                          "-l`, or set wire=udp)",
+                          queues->card->name, BUFFER_BYTES / MIB);
     list_init(&queues->free_slots);
     for (; queues->free_count < VERBS_SLOTS; queues->free_count++)
         list_append(&queues->free_slots, &queues->slots[queues->free_count].node);

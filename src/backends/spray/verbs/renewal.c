@@ -6,7 +6,8 @@
  * generation. */
 #include "backends/spray/verbs/hardware.h"
 
-#define RETRY_ABSENT_NS (2 * SECOND)
+#define FIRST_RETRY_NS (2 * SECOND)
+#define MOST_DOUBLINGS 5
 #define STUCK_NS (2 * SECOND)
 #define RENEWALS_PER_TURN 8
 
@@ -17,21 +18,28 @@ static void set_state(struct pair *pair, enum pair_state state)
     pair->state = state;
 }
 
-/* A card's absent pairs are tried one at a time, and promptly once one of them has worked. */
-static void schedule_absent(struct spray_channel *channel, const struct card_queues *queues,
-                            uint64_t retry_ns)
+static struct card_outage *outage_of(const struct pair *pair)
 {
-    for (unsigned path = 0; path < channel->paths; path++) {
-        if (channel->verbs->pairs[path].queues == queues)
-            channel->verbs->pairs[path].retry_ns = retry_ns;
-    }
+    return &pair->channel->verbs->outages[pair->path % pair->channel->port->verbs->count];
 }
 
-void pair_give_up(struct pair *pair)
+/* Connecting to a neighbour that is gone can block for a second, so a card that has failed at it is
+ * tried ever more rarely. */
+bool pair_try_to_connect(struct pair *pair, uint32_t peer_number)
 {
+    struct card_outage *outage = outage_of(pair);
+    bool may_try = clock_ns() >= outage->retry_ns;
+    if (may_try && pair_connect(pair, peer_number) == KVF_OK) {
+        outage->failures = 0;
+        set_state(pair, PAIR_CONNECTED);
+        return true;
+    }
+    if (may_try)
+        outage->retry_ns =
+            clock_ns() + (FIRST_RETRY_NS << min_u64(outage->failures++, MOST_DOUBLINGS));
     spray_path_set_open(pair->channel->connection, pair->path, false);
     set_state(pair, PAIR_ABSENT);
-    pair->retry_ns = clock_ns() + RETRY_ABSENT_NS;
+    return false;
 }
 
 void pair_doom(struct pair *pair)
@@ -61,11 +69,9 @@ static void send_renew(const struct pair *pair, bool is_answer)
 static void replace(struct pair *pair, uint32_t generation)
 {
     spray_path_set_open(pair->channel->connection, pair->path, false);
-    pair_destroy(pair);
+    pair_replace(pair);
     pair->generation = generation;
     set_state(pair, PAIR_RENEWING);
-    if (pair_create(pair) != KVF_OK)
-        kvf_log(KVF_LOG_DEBUG, "%s", kvf_last_error());
 }
 
 static void begin_renewal(struct pair *pair)
@@ -101,13 +107,8 @@ static enum drop_reason take_renew(struct spray_channel *channel, struct reader 
         replace(pair, generation);
     if (pair->state == PAIR_RENEWING) {
         spray_path_fenced(channel->connection, path);
-        if (pair_connect(pair, number) == KVF_OK) {
-            set_state(pair, PAIR_CONNECTED);
+        if (pair_try_to_connect(pair, number))
             spray_path_set_open(channel->connection, path, true);
-            schedule_absent(channel, pair->queues, 0);
-        } else {
-            pair_give_up(pair);
-        }
     }
     if (!is_answer)
         send_renew(pair, true);
@@ -118,7 +119,13 @@ enum drop_reason verbs_take_signal(struct spray_channel *channel, uint8_t kind, 
 {
     if (kind == PACKET_RENEW)
         return take_renew(channel, body);
-    return kind == PACKET_CHECK_KEYS ? transfers_take_key_check(channel, body) : DROP_DAMAGED;
+    if (kind == PACKET_CHECK_KEYS)
+        transfers_take_key_check(channel, body);
+    else if (kind == PACKET_DEAD_KEY)
+        transfers_take_dead_key(channel, read_u64(body));
+    else
+        return DROP_DAMAGED;
+    return DROP_NONE;
 }
 
 /* A card that has lost its link need not ever complete a send, and a request may wait for that. */
@@ -139,8 +146,8 @@ void verbs_keep_house(struct spray_channel *channel, uint64_t now_ns)
             pair_doom(pair);
         } else if (pair->state == PAIR_RENEWING && repeated++ < RENEWALS_PER_TURN) {
             send_renew(pair, false);
-        } else if (pair->state == PAIR_ABSENT && now_ns >= pair->retry_ns) {
-            schedule_absent(channel, pair->queues, now_ns + RETRY_ABSENT_NS);
+        } else if (pair->state == PAIR_ABSENT && now_ns >= outage_of(pair)->retry_ns &&
+                   repeated++ < RENEWALS_PER_TURN) {
             begin_renewal(pair);
         }
     }

@@ -3,16 +3,14 @@
 
 #include <arpa/inet.h>
 
-#define LONGEST_BURST (SPRAY_BURST_BYTES / VERBS_PACKET + 1)
-
 bool verbs_has_room(const struct spray_channel *channel)
 {
     const struct verbs_port *port = channel->port->verbs;
     bool any_card_has_room = false;
     for (unsigned i = 0; i < port->count; i++)
-        any_card_has_room |= port->queues[i].free_count >= LONGEST_BURST;
+        any_card_has_room |= port->queues[i].free_count >= SPRAY_BURST_PACKETS;
     return any_card_has_room &&
-           channel->verbs->sends_out + LONGEST_BURST <= SENDS_PER_CHANNEL * port->count;
+           channel->verbs->sends_out + SPRAY_BURST_PACKETS <= SENDS_PER_CHANNEL;
 }
 
 void slot_release(struct card_queues *queues, struct send_slot *slot)
@@ -68,10 +66,11 @@ static void post(struct send_slot *slot, struct ibv_send_wr *request, struct ibv
     request->sg_list = &part;
     request->num_sge = 1;
     request->send_flags = IBV_SEND_SIGNALED;
-    if (ibv_post_send(pair->qp, request, &refused) == 0)
-        return;
-    slot_release(pair->queues, slot);
-    pair_doom(pair);
+    int error = ibv_post_send(pair->qp, request, &refused);
+    if (error)
+        slot_release(pair->queues, slot);
+    if (error && error != ENOMEM) /* a full queue only loses the packet */
+        pair_doom(pair);
 }
 
 static void send_copy(struct pair *pair, const struct spray_packet *packet)

@@ -5,7 +5,7 @@
  *             blocks; for each u64 source, destination and length
  * PULLED      u8 kind, u64 id
  * CHECK_KEYS  u64 registrations. UC drops a write with a dead key in silence, so a slow writer
- * asks. */
+ * asks. DEAD_KEY    u64 registration. The answer, which may come after the write has ended well. */
 #include "backends/spray/verbs/hardware.h"
 
 #include <stdlib.h>
@@ -254,16 +254,24 @@ void transfers_check_keys(struct spray_channel *channel)
         send_signal(channel, PACKET_CHECK_KEYS, body, length);
 }
 
-enum drop_reason transfers_take_key_check(struct spray_channel *channel, struct reader *body)
+void transfers_take_key_check(struct spray_channel *channel, struct reader *body)
 {
-    while (body->left >= 8 && channel->state == CHANNEL_OPEN) {
+    for (const uint8_t *id; (id = read_raw(body, 8));) {
         struct registration *registration =
-            registration_hold(channel->port->backend->cards, read_u64(body));
+            registration_hold(channel->port->backend->cards, load_u64(id));
         if (!registration)
-            end_for_deregistration(channel);
+            send_signal(channel, PACKET_DEAD_KEY, id, 8);
         registration_drop(registration);
     }
-    return DROP_NONE;
+}
+
+void transfers_take_dead_key(struct spray_channel *channel, uint64_t id)
+{
+    LIST_FOR_EACH (node, &channel->verbs->writes) {
+        const struct transfer *transfer = CONTAINER_OF(node, struct transfer, node);
+        if (!is_flush(node) && transfer->remote_id == id && !transfer->is_confirmed)
+            end_for_deregistration(channel);
+    }
 }
 
 void transfers_close(struct spray_channel *channel)

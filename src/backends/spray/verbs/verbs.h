@@ -5,15 +5,17 @@
 
 #include "backends/spray/carrier.h"
 
-#define VERBS_PACKET (32 * KIB)
-#define VERBS_PAYLOAD (28 * KIB) /* its frame fits one packet */
-#define VERBS_SLOTS 256          /* packets that a card can be sending, and likewise receiving */
-#define VERBS_ROOM (VERBS_SLOTS / 2 * VERBS_PACKET)
+/* A send is one packet on the link. A longer one holds a shared receive buffer while it is under
+ * way, and for good if its queue pair is destroyed meanwhile. */
+#define VERBS_PACKET (4 * KIB)
+#define SAFE_VERBS_PACKET KIB
+#define VERBS_SLOTS 2048 /* packets that a card can be sending, and likewise receiving */
 
 /* cards.c. KVF_ERR_NOT_FOUND: this host has none. */
 kvf_status cards_open(const struct spray_settings *settings, struct cards **cards_out,
                       enum wire *wire_out);
 void cards_close(struct cards *cards);
+uint32_t cards_packet_bytes(const struct cards *cards); /* their smallest MTU */
 const char *cards_names(const struct cards *cards);
 void cards_list(struct writer *lines);
 
