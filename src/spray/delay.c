@@ -98,7 +98,8 @@ static double median_queue(const struct spray_connection *connection)
             sorted[at] = sorted[at - 1];
         sorted[at] = value;
     }
-    return count ? (double)sorted[(count - 1) / 2] : 0;
+    uint64_t median = sorted[count ? (count - 1) / 2 : 0];
+    return (double)median;
 }
 
 /* A few packets for a slow link, and a round trip's worth for a fast one. */
@@ -114,8 +115,8 @@ void delay_refresh_signals(struct spray_connection *connection, uint64_t now_ns)
     struct spray_signals *signals = &sender->signals;
     uint64_t base = max_u64(least_of(&delays->bases[0]), least_of(&delays->bases[1]));
     signals->now = (double)now_ns;
-    signals->packet =
-        (double)max_u64(payload_of(connection->sizing.size), connection->config.placed_chunk);
+    uint64_t packet = max_u64(payload_of(connection->sizing.size), connection->config.placed_chunk);
+    signals->packet = (double)packet;
     signals->base = (double)(base ? base : UNMEASURED_ROUND_TRIP_NS);
     signals->queue = median_queue(connection);
     signals->link_rate =

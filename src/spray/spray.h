@@ -111,11 +111,11 @@ void spray_receive_placed(struct spray_connection *connection, unsigned path, ui
 void spray_set_largest_packet(struct spray_connection *connection, uint32_t bytes);
 
 /* A closed path takes no packets. Fenced means that nothing sent on it so far can still land. */
-void spray_path_set_open(struct spray_connection *connection, unsigned path, bool open);
-void spray_path_fenced(struct spray_connection *connection, unsigned path);
+void spray_path_set_open(struct spray_connection *connection, unsigned index, bool open);
+void spray_path_fenced(struct spray_connection *connection, unsigned index);
 
 /* What has happened on a path since the last call. Returns false where nothing has. */
-bool spray_take_traffic(struct spray_connection *connection, unsigned path,
+bool spray_take_traffic(struct spray_connection *connection, unsigned index,
                         struct path_traffic *traffic_out);
 uint32_t spray_packet_size(const struct spray_connection *connection);
 

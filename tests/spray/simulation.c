@@ -16,8 +16,10 @@ struct simulation *simulation_open(struct topology topology, struct workload wor
     simulation->network.random = seed;
     simulation->network.now_ns = 1000000 * US;
     simulation->workload = workload;
-    for (size_t i = 0; i < 2 * topology.hosts_per_leaf; i++)
-        require(simulation->hosts[i] = spray_host_open());
+    for (size_t i = 0; i < 2 * topology.hosts_per_leaf; i++) {
+        simulation->hosts[i] = spray_host_open();
+        require(simulation->hosts[i]);
+    }
     return simulation;
 }
 

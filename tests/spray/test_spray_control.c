@@ -83,12 +83,14 @@ static struct outcome measure(struct simulation *simulation, const struct scenar
         }
         slowest_sum += slowest;
     }
+    size_t slowest_but_few = count - 1 - count / 100;
+    require(slowest_but_few < COUNT_OF(times));
     qsort(times, count, sizeof times[0], ascending);
     struct path_traffic traffic = simulation_take_traffic(simulation);
     return (struct outcome){
         .utilisation = scenario->rounds / slowest_sum,
         .fairness = speed_sum * speed_sum / ((double)count * square_sum), /* Jain's index */
-        .tail = times[(count * 99 - 1) / 100],
+        .tail = times[slowest_but_few],
         .dropped = (double)simulation->network.overflowed * 8972 /
                    (double)traffic.figures[PATH_SENT_BYTES],
         .resent =
