@@ -35,5 +35,5 @@ $(RELEASE)/venv/.installed: pyproject.toml
 
 $(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh make/wheel.mk
 	rm -rf $(RELEASE)/meson
-	scripts/conda-ucx.sh $(@D) jansson libsodium liburing
+	scripts/conda-ucx.sh $(@D) jansson libsodium liburing xxhash
 	@touch $@

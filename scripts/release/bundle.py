@@ -109,7 +109,8 @@ def add_libraries(tree: Path, prefix: Prefix, work: Path) -> set[Package]:
 
     # UCX finds its tuning for each processor relative to its library.
     shutil.copytree(prefix.root / "etc/ucx", root / "etc/ucx")
-    return {prefix.owner(original) for original in originals}
+    inlined = prefix.root / "include/xxhash.h"
+    return {prefix.owner(original) for original in (*originals, inlined)}
 
 
 def amend_metadata(tree: Path, packages: set[Package]) -> None:

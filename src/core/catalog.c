@@ -154,15 +154,13 @@ static kvf_status load(struct entry *entry)
 
     if (!type->ops.name || strcasecmp(type->ops.name, entry->name) != 0)
         return KVF_FAIL(KVF_ERR_BACKEND, "its file is named after another backend");
-    status = check_operations(type);
-    if (status)
-        return status;
     type->options =
         (struct option_tables){type->ops.options, type->ops.storage ? NULL : worker_options};
     bool stages = type->ops.mem_types & (1U << KVF_MEM_DRAM);
     type->mem_types = type->ops.mem_types | (stages ? 1U << KVF_MEM_VRAM : 0);
     entry->version = kvf_version();
-    return type->ops.probe ? type->ops.probe(&entry->version) : KVF_OK;
+    status = type->ops.probe ? type->ops.probe(&entry->version) : KVF_OK;
+    return status ? status : check_operations(type);
 }
 
 static const struct entry *loaded(struct entry *entry)

@@ -57,8 +57,10 @@ enum drop_reason channel_take_close(struct spray_channel *channel, struct reader
     if (body->failed)
         return DROP_DAMAGED;
     kvf_status status = KVF_ERR_DISCONNECTED;
-    if (code == -KVF_ERR_MISMATCH || code == -KVF_ERR_LIMIT)
-        status = -(kvf_status)code;
+    if (code == -KVF_ERR_MISMATCH)
+        status = KVF_ERR_MISMATCH;
+    else if (code == -KVF_ERR_LIMIT)
+        status = KVF_ERR_LIMIT;
     channel_end(channel, status, false, "the peer closed the connection%s%.*s",
                 body->left ? ": " : "", (int)min_u64(body->left, LONGEST_REASON),
                 (const char *)body->data);

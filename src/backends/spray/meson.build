@@ -21,5 +21,11 @@ spray_sources = files(
 # Headers alone: xxHash is inlined, and libibverbs is loaded where there is a card.
 spray_headers = []
 foreach name : ['libxxhash', 'libibverbs']
-  spray_headers += dependency(name).partial_dependency(compile_args: true, includes: true)
+  headers = dependency(name, required: get_option('tests'))
+  if headers.found()
+    spray_headers += headers.partial_dependency(compile_args: true, includes: true)
+  else
+    spray_sources = files('absent.c')
+  endif
 endforeach
+summary('SPRAY backend', spray_headers.length() == 2, bool_yn: true)

@@ -63,7 +63,8 @@ static void close_card(struct card *card)
 
 static kvf_status open_card(struct card *card, struct ibv_device *device, unsigned gid_index)
 {
-    struct ibv_port_attr port = {0};
+    struct ibv_port_attr port;
+    memset(&port, 0, sizeof port);
     snprintf(card->name, sizeof card->name, "%s", device->name);
     card->context = ibv.open_device(device);
     card->domain = card->context ? ibv.alloc_pd(card->context) : NULL;

@@ -12,6 +12,8 @@
 #define NOT_READY_PAUSE_10_MS 20
 #define PAIR_DEPTH 128
 #define HOP_LIMIT 64
+/* The MTU is unused there, but zero is none of its values. */
+#define IN_STATE(state) .qp_state = (state), .path_mtu = IBV_MTU_1024
 
 static struct pair **bucket_of(struct card_queues *queues, uint32_t number)
 {
@@ -48,11 +50,11 @@ static kvf_status pair_create(struct pair *pair)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot create a queue pair on %s", queues->card->name);
     pair->next_in_bucket = *bucket_of(queues, pair->qp->qp_num);
     *bucket_of(queues, pair->qp->qp_num) = pair;
-    kvf_status status = modify(pair,
-                               (struct ibv_qp_attr){.qp_state = IBV_QPS_INIT,
-                                                    .port_num = queues->card->port,
-                                                    .qp_access_flags = IBV_ACCESS_REMOTE_WRITE},
-                               IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    kvf_status status =
+        modify(pair,
+               (struct ibv_qp_attr){IN_STATE(IBV_QPS_INIT), .port_num = queues->card->port,
+                                    .qp_access_flags = IBV_ACCESS_REMOTE_WRITE},
+               IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (status)
         pair_destroy(pair);
     return status;
@@ -80,10 +82,8 @@ kvf_status pair_connect(struct pair *pair, uint32_t peer_number)
                                                 .sl = settings->service_level,
                                                 .is_global = card->is_roce || !peer->lid,
                                                 .port_num = card->port}};
-    struct ibv_qp_attr sending = {.qp_state = IBV_QPS_RTS,
-                                  .timeout = ACK_TIMEOUT_67_MS,
-                                  .retry_cnt = RETRIES,
-                                  .rnr_retry = NOT_READY_RETRIES};
+    struct ibv_qp_attr sending = {IN_STATE(IBV_QPS_RTS), .timeout = ACK_TIMEOUT_67_MS,
+                                  .retry_cnt = RETRIES, .rnr_retry = NOT_READY_RETRIES};
     kvf_status status =
         modify(pair, receiving,
                IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
@@ -102,7 +102,7 @@ static void retire(struct pair *pair, bool with_successor)
     struct ibv_qp *old = pair->qp;
     if (old) {
         /* Destroying discards its completions, and with them the shared buffers that they name. */
-        ibv.modify_qp(old, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+        ibv.modify_qp(old, &(struct ibv_qp_attr){IN_STATE(IBV_QPS_ERR)}, IBV_QP_STATE);
         struct pair **link = bucket_of(queues, old->qp_num);
         while (*link != pair)
             link = &(*link)->next_in_bucket;
