@@ -183,21 +183,30 @@ def test_too_few_files_name_the_limit(start, route):
     assert initiator.exit() == 0
 
 
-@pytest.mark.parametrize("route", NETWORK_ROUTES)
+def move_while_the_target_lacks_files(initiator, target, route, count):
+    """Returns when the move has ended, or the target has named the limit, with its new log."""
+    initiator.meet(route, target.serve(route))
+    logged = len(target.log())
+    target.allow_more_files(count)
+    initiator.ask("move_to_the_last_met")
+    while not initiator.has_answered() and "ulimit -n" not in target.log()[logged:]:
+        assert target.process.poll() is None, target.log()
+    target.allow_all_files()
+    return target.log()[logged:]
+
+
+def test_a_ucx_target_without_files_names_the_limit(start):
+    """It does not recover: UCX stops listening after one failure to accept."""
+    assert "ulimit -n" in move_while_the_target_lacks_files(start(), start(), "ucx", 0)
+
+
+@pytest.mark.parametrize("route", ["shared_memory", "tcp", "spray"])
 def test_a_target_with_too_few_files_names_the_limit_and_recovers(start, route):
     initiator, target = start(), start()
     for count in range(4):
-        initiator.meet(route, target.serve(route))
-        logged = len(target.log())
-        target.allow_more_files(count)
-        initiator.ask("move_to_the_last_met")
-        while not initiator.has_answered() and "ulimit -n" not in target.log()[logged:]:
-            assert target.process.poll() is None, target.log()
-        target.allow_all_files()
-        if initiator.answer().get("route") != ROUTES[route]:
-            assert "ulimit -n" in target.log()[logged:], (count, target.log())
-        if route != "ucx":  # which stops listening after one failure to accept
-            assert "route" in initiator.move_to_the_last_met()
+        log = move_while_the_target_lacks_files(initiator, target, route, count)
+        assert initiator.answer().get("route") == ROUTES[route] or "ulimit -n" in log, (count, log)
+        assert "route" in initiator.move_to_the_last_met()
 
 
 def test_a_forked_child_uses_its_own_agent_and_leaves_the_parent_working(start):
