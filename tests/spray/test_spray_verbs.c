@@ -1,6 +1,7 @@
 /* What only cards and a router can show. It runs under rails.sh, where the initiator has rxe1 and
  * rxe2, and the target rxe3 and rxe4. Even paths go from the first to the first. */
 #include "support/pair.h"
+#include "sys/clock.h"
 
 #include <spawn.h>
 #include <sys/wait.h>
@@ -105,8 +106,9 @@ static void a_request_outlives_a_card_which_is_used_again_once_it_is_back(void *
 
         shell("ip -netns router link set r2 up");
         before = received_by(card);
-        for (int tries = 0; received_by(card) < before + MIB; tries++) {
-            assert_true(tries < 200);
+        for (uint64_t deadline = deadline_after_ms(PATIENCE_MS);
+             received_by(card) < before + MIB;) {
+            assert_true(clock_ns() < deadline);
             expect_ok(pair_move(pair, op, 0, MIB, LARGE));
         }
     }
