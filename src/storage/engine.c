@@ -58,6 +58,7 @@ static struct errand *next_errand(struct storage *storage)
 {
     LIST_FOR_EACH (node, &storage->claimable) {
         struct errand *errand = CONTAINER_OF(node, struct errand, waiting_node);
+        /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): every node but the head is one. */
         if (errand->batches_out < errand->width || errand->unsealed)
             return errand;
     }

@@ -117,6 +117,8 @@ static kvf_status check_write(const struct errand *errand, size_t position,
 static void choose_parts(struct errand *errand)
 {
     unsigned most_parts = errand->storage->traits.most_parts;
+    if (!errand->objects)
+        return;
     for (size_t i = 0; i < errand->object_count; i++) {
         struct object_work *work = &errand->objects[i].work;
         work->part_bytes = max_u64(errand->batch_bytes, (work->length - 1) / most_parts + 1);

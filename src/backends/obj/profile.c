@@ -1,17 +1,23 @@
 /* AWS's shared credentials and config files. */
 #include "backends/obj/obj.h"
 
-#include <ctype.h>
 #include <limits.h>
 #include <sodium.h>
 #include <stdlib.h>
 
+static bool is_blank(char letter)
+{
+    return letter == ' ' || letter == '\t' || letter == '\r' || letter == '\n';
+}
+
 static char *trim(char *text)
 {
-    while (isblank((unsigned char)*text))
+    while (is_blank(*text))
         text++;
-    for (size_t end = strlen(text); end && isspace((unsigned char)text[end - 1]);)
-        text[--end] = '\0';
+    char *end = text;
+    for (char *at = text; *at; at++)
+        end = is_blank(*at) ? end : at + 1;
+    *end = '\0';
     return text;
 }
 
@@ -26,9 +32,12 @@ static const char *profile_name(void)
 /* The config file writes "[profile name]" where the other has "[name]". */
 static bool is_our_section(char *heading)
 {
-    heading[strcspn(heading, "]")] = '\0';
+    char *end = strchr(heading, ']');
+    if (!end)
+        return false;
+    *end = '\0';
     heading = trim(heading + 1);
-    if (strncmp(heading, "profile", 7) == 0 && isspace((unsigned char)heading[7]))
+    if (strncmp(heading, "profile", 7) == 0 && is_blank(heading[7]))
         heading = trim(heading + 7);
     return strcmp(heading, profile_name()) == 0;
 }

@@ -2,9 +2,9 @@
  * rules, and ends a batch's operations late, backwards and a few at a time.
  *
  * STANDIN_CUFILE names what it lacks: driver, nvidia_fs, files, memory or batches. */
-#include "backends/gds/cufile.h"
 #include "application.h"
 #include "base/list.h"
+#include "exports.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -16,10 +16,6 @@
 #define MOST_IN_BATCH 128
 #define ENDED_AT_ONCE 50
 #define RULE(condition) ((condition) ? (void)0 : broken(#condition))
-
-/* Ours are checked against NVIDIA's header, so they serve here too. */
-#define DECLARE(result, ours, symbol, parameters) KVF_API result symbol parameters;
-GDS_CALLS(DECLARE)
 
 /* A file by its descriptor, or memory by its address. */
 struct known {
@@ -34,8 +30,13 @@ struct cufile_batch {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list files = {&files, &files};
-static struct list memories = {&memories, &memories};
+static struct list files, memories;
+
+__attribute__((constructor)) static void start_lists(void)
+{
+    list_init(&files);
+    list_init(&memories);
+}
 
 static _Noreturn void broken(const char *rule)
 {
