@@ -9,7 +9,7 @@ static uint64_t counter(const char *name)
     char text[128];
     snprintf(text, sizeof text, COUNTERS "%s", name);
     sleep_ms(50); /* the kernel caches them for a moment */
-    return read_counter(text);
+    return read_number(text);
 }
 
 struct traffic {

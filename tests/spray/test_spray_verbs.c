@@ -20,7 +20,7 @@ static uint64_t received_by(int card)
 {
     char text[128];
     snprintf(text, sizeof text, "/sys/class/net/v%d/statistics/rx_bytes", card);
-    return read_counter(text);
+    return read_number(text);
 }
 
 static int first_card_of(enum end end)

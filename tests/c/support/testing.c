@@ -64,7 +64,7 @@ void sleep_ms(long milliseconds)
     nanosleep(&time, NULL);
 }
 
-uint64_t read_counter(const char *path)
+uint64_t read_number(const char *path)
 {
     char text[32];
     FILE *file = fopen(path, "re");
