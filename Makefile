@@ -89,8 +89,10 @@ $(VENV)/.dev $(VENV)/.demo: $(VENV)/.%: $(VENV)/.created pyproject.toml
 	@touch $@
 
 # NIXL's dependencies are gigabytes of CUDA and torch, which host memory does not need.
+# Its EFA module loads the host's libefa, and with it a second libnl, which crashes at exit.
 $(PEER)/.installed: $(PEER)/.created
 	$(PEER)/bin/python $(PIP_INSTALL) --no-deps 'nixl==1.5.*' 'nixl-cu12==1.5.*' numpy
+	rm -f $(PEER)/lib/python*/site-packages/nixl_cu12.libs/ucx/libuct_ib_efa.*
 	@touch $@
 
 $(VERBS_UCX)/.installed: scripts/conda-ucx.sh

@@ -117,9 +117,7 @@ def test_it_runs_beside_torch_and_a_real_nixl(release):
         f"import sys; sys.path += {[sysconfig.get_path('platlib'), str(nixl_site)]}\n"
         "import torch, nixl_cu12._api as nixl\n"
         "agent = nixl.nixl_agent('real', nixl.nixl_agent_config(backends=['UCX']))\n"
-        "agent.register_memory(tensor := torch.zeros(1024))\n"
-        # Where torch finds the host's libnl, NIXL's own copy crashes in its destructor.
-        "import atexit, os; atexit.register(lambda: (sys.stdout.flush(), os._exit(0)))"
+        "agent.register_memory(tensor := torch.zeros(1024))"
     )
     report = release.transfer(prelude, NIXL_LOG_LEVEL="ERROR")
     assert report["backend"] == "UCX"
