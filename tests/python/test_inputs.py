@@ -217,9 +217,6 @@ def test_listed_backends_start_with_their_listed_defaults():
         if backend.unavailable is None
     }
     assert usable["TCP"]
-    # It has no default store, and contacts none until it is used.
-    usable["OBJ"] |= {"endpoint_override": "127.0.0.1:9", "bucket": "b"}
-    usable["OBJ"] |= {"access_key": "a", "secret_key": "s"}
     with kvferry.Agent("listed", backends=usable) as listed, kvferry.Agent("default") as default:
         assert set(listed.backends) == set(usable)
         assert set(default.backends) == {"TCP", "UCX"} & set(usable)

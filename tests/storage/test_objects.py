@@ -211,3 +211,11 @@ def test_bad_settings_are_refused_at_the_start(server, change, cause):
     with pytest.raises(BackendError, match=cause) as caught:
         storage_agent("OBJ", **server.options | change)
     assert SECRET_KEY not in str(caught.value)
+
+
+def test_without_settings_it_starts_and_then_says_what_it_lacks():
+    with storage_agent("OBJ") as agent:
+        with pytest.raises(BackendError, match="needs a"):
+            agent.register_object("key")
+        with pytest.raises(BackendError, match="needs a"):
+            agent.query("OBJ", "key")

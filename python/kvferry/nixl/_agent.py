@@ -16,7 +16,7 @@ from kvferry.nixl import _bindings
 from kvferry.nixl._config import DEFAULT_BACKENDS, low_level_config, nixl_agent_config
 from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import DEFAULT_COMM_PORT, MEM_TYPES, OPERATIONS, nixl_mem_t, nixl_status_t
-from kvferry.nixl._errors import nixlBackendError, require
+from kvferry.nixl._errors import require
 from kvferry.nixl._inputs import list_or_none, mem_type_named, tensors_in, to_list
 from kvferry.nixl._lowlevel import BACKEND_ALIASES, Notifications, Text, as_bytes, why_unavailable
 from kvferry.nixl._serialization import deserialize, serialize
@@ -74,14 +74,8 @@ class nixl_agent:
 
     def _create_all_backends(self) -> None:
         for name in self.plugin_list:
-            if name in BACKEND_ALIASES:
-                continue
-            try:
+            if name not in BACKEND_ALIASES:
                 self.create_backend(name)
-            except nixlBackendError as refusal:
-                if name != "OBJ":  # It alone cannot start without settings.
-                    raise
-                logger.warning("skipping the backend OBJ: %s", refusal)
 
     def _create_configured_backends(self, wanted: list[str], num_threads: int) -> None:
         if wanted == list(DEFAULT_BACKENDS) and "UCX" not in self.plugin_list:

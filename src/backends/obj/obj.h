@@ -30,12 +30,18 @@ struct store {
     unsigned threads;
     uint64_t part_bytes;
     char how[120];
+    char why_unusable[ERROR_TEXT_BYTES]; /* empty, unless it was started without settings */
     atomic_bool bucket_exists;
 
     pthread_mutex_t lock;       /* of the rest */
     struct list spare_channels; /* for queries */
     struct list abandoned;      /* uploads that could not be aborted yet */
 };
+
+static inline kvf_status store_check_usable(const struct store *store)
+{
+    return store->why_unusable[0] ? KVF_FAIL(KVF_ERR_BACKEND, "%s", store->why_unusable) : KVF_OK;
+}
 
 struct stored_object {
     struct stored_file stored;

@@ -140,6 +140,8 @@ kvf_status objects_query(void *backend, const struct batch *batch, const char *c
                          size_t count, struct kvf_stored *answers)
 {
     struct store *store = backend;
+    if (store_check_usable(store))
+        return KVF_ERR_BACKEND;
     pthread_mutex_lock(&store->lock);
     struct list *node = list_pop(&store->spare_channels);
     pthread_mutex_unlock(&store->lock);

@@ -82,10 +82,15 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     list_init(&store->spare_channels);
     list_init(&store->abandoned);
     kvf_status status = account_read(values, &store->account);
-    if (status) {
+    /* So that a program that starts every backend with its defaults goes on working. */
+    bool is_unset =
+        !*kvf_option_text(values, "endpoint_override") && !*kvf_option_text(values, "bucket");
+    if (status && !is_unset) {
         obj_close(store);
         return status;
     }
+    if (status)
+        snprintf(store->why_unusable, sizeof store->why_unusable, "%s", kvf_last_error());
     uint64_t threads = kvf_option_number(values, "num_threads");
     uint64_t nixl_part = kvf_option_number(values, "crtMinLimit");
     store->threads = threads ? (unsigned)threads : DEFAULT_THREADS;
@@ -93,7 +98,7 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
                                   : kvf_option_number(values, "part_size");
     store->signs_bodies = strcmp(kvf_option_text(values, "req_checksum"), "supported") == 0;
     store->escapes_keys = kvf_option_number(values, "escape_keys");
-    snprintf(store->how, sizeof store->how, "S3 at %.100s", store->account.origin);
+    snprintf(store->how, sizeof store->how, "S3 at %.100s", status ? "" : store->account.origin);
     if (kvf_option_number(values, "accelerated"))
         kvf_log(KVF_LOG_WARN, "OBJ has no accelerated engine, and speaks plain S3");
     *backend_out = store;
@@ -114,7 +119,9 @@ static kvf_status obj_file_open(void *backend, const struct file_name *name,
 {
     const struct store *store = backend;
     char key[MOST_KEY_BYTES + 1];
-    kvf_status status = key_for_store(store, name->text, key);
+    kvf_status status = store_check_usable(store);
+    if (!status)
+        status = key_for_store(store, name->text, key);
     if (status)
         return status;
     size_t key_bytes = strlen(key) + 1;
