@@ -24,7 +24,8 @@ if ucx_dep.found()
     'reach',
     executable(
       'test_reach', 'test_reach.c', backend_dir / 'reach.c', backend_dir / 'memory.c',
-      backend_dir / 'nvidia.c', backend_dir / 'devices.c', backend_dir / '../../base/codec.c',
+      backend_dir / 'nvidia.c', backend_dir / 'devices.c', backend_dir / 'failure.c',
+      backend_dir / '../../base/codec.c',
       c_args: '-Dasm=__asm__',
       kwargs: test_program + {'dependencies': test_deps + [ucx_dep]},
       build_rpath: ucx_rpath,
