@@ -213,7 +213,7 @@ static void every_listed_option_takes_its_default(void **state)
         assert_int_equal(backend.mem_types & memory, memory);
         if (backend.mem_types != memory)
             continue; /* storage, which tests/storage starts with its defaults */
-        struct kvf_param params[16] = {{NULL, NULL}};
+        struct kvf_param params[32] = {{NULL, NULL}};
         struct kvf_option_info option = {.size = sizeof option};
         size_t options = 0;
         for (; kvf_backend_option(backend.name, options, &option) == KVF_OK; options++) {

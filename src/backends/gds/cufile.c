@@ -4,6 +4,7 @@
 #include "base/util.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 /* NVIDIA's texts are in its header alone. */
 static const char *text_of(unsigned code)
@@ -39,6 +40,16 @@ kvf_status cufile_check(struct gds_result result, const char *what)
                     result.code);
 }
 
+/* cuFile starts by reading /proc/modules, and never returns on a kernel that has no such file. */
+static kvf_status check_worth_starting(void)
+{
+    if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE))
+        return KVF_FAIL(KVF_ERR_BACKEND, "cuFile has no CUDA driver (libcuda.so.1) to work with");
+    if (access("/dev/nvidiactl", F_OK) == 0 && access("/proc/modules", R_OK) != 0)
+        return KVF_FAIL(KVF_ERR_BACKEND, "cuFile cannot start without /proc/modules");
+    return KVF_OK;
+}
+
 kvf_status cufile_load(struct cufile *cufile)
 {
     static const struct {
@@ -58,6 +69,8 @@ kvf_status cufile_load(struct cufile *cufile)
             return KVF_FAIL(KVF_ERR_BACKEND, "this cuFile is too old to have %s", symbols[i].name);
         memcpy((char *)cufile + symbols[i].offset, (void *)&address, sizeof address);
     }
+    if (check_worth_starting() != KVF_OK)
+        return KVF_ERR_BACKEND;
     struct gds_result opened = cufile->open();
     return opened.code == GDS_ALREADY_OPEN ? KVF_OK : cufile_check(opened, "start");
 }
