@@ -1,6 +1,7 @@
 """Metadata exchange as NIXL's programs use it. The C tests beside this file go into more detail."""
 
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -160,6 +161,7 @@ def test_the_typed_api_publishes_fetches_and_withdraws(store, join):
 
 
 def test_idle_threads_sleep(store, join):
+    gc.collect()  # Earlier tests' agents would still be looking for their stores.
     owner, reader = join("owner", listen=0), join("reader")
     owner.publish()
     reader.fetch("owner")
