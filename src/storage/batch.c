@@ -116,11 +116,13 @@ static void add_share(struct hand *hand, struct share *share, struct extent *ext
     extent->length += share->length;
 
     size_t next = (size_t)(extent->vectors - hand->vectors) + extent->vector_count;
-    struct iovec *last = extent->vector_count ? &hand->vectors[next - 1] : NULL;
-    if (last && (uintptr_t)last->iov_base + last->iov_len == share->address &&
-        hand->memories[next - 1] == memory) {
-        last->iov_len += share->length;
-        return;
+    if (extent->vector_count) {
+        struct iovec *last = &hand->vectors[next - 1];
+        if ((uintptr_t)last->iov_base + last->iov_len == share->address &&
+            hand->memories[next - 1] == memory) {
+            last->iov_len += share->length;
+            return;
+        }
     }
     hand->vectors[next] = (struct iovec){(void *)(uintptr_t)share->address, share->length};
     hand->memories[next] = memory;

@@ -85,7 +85,8 @@ def test_it_carries_the_licences(release):
         for name in metadata.get_all("License-File")
         if re.search("(?i)copyright", (info / "licenses" / name).read_text())
     }
-    assert covered == {"", "jansson", "libnl", "libsodium", "liburing", "rdma-core", "ucx"}
+    bundled = {"jansson", "libnl", "libsodium", "liburing", "rdma-core", "ucx", "xxhash"}
+    assert covered == {"", *bundled}
 
 
 def test_it_takes_no_symbol_from_another_ucx_and_gives_none(release, tmp_path):

@@ -43,7 +43,7 @@ def test_objects_are_measured_and_checked(server, amazon_client, op):
 @pytest.mark.parametrize(
     ("line", "culprit"),
     [
-        ("--backend=OBJ", "bucket"),
+        ("--backend=OBJ --param endpoint_override=127.0.0.1:9", "bucket"),
         ("--backend=POSIX --filepath=/no/such/folder", "/no/such/folder"),
         ("--backend=POSIX --target_seg_type=VRAM", "is FILE"),
         ("--backend=TCP --storage_enable_direct", "need a backend for files"),

@@ -215,7 +215,7 @@ def test_bad_settings_are_refused_at_the_start(server, change, cause):
 
 def test_without_settings_it_starts_and_then_says_what_it_lacks():
     with storage_agent("OBJ") as agent:
-        with pytest.raises(BackendError, match="needs a"):
+        with pytest.raises(BackendError, match="needs the option bucket"):
             agent.register_object("key")
-        with pytest.raises(BackendError, match="needs a"):
+        with pytest.raises(BackendError, match="needs the option bucket"):
             agent.query("OBJ", "key")

@@ -82,7 +82,7 @@ class nixlAgent(_core.HandleTable):
     def getAvailPlugins(self) -> list[str]:
         listing = until_none(_core.backend_describe)
         names = [name for name, _, _, unavailable, _ in listing if unavailable is None]
-        return names + [alias for alias in BACKEND_ALIASES if alias not in names]
+        return names + [alias for alias, name in BACKEND_ALIASES.items() if name in names]
 
     def getPluginParams(self, name: str, /) -> Params:
         if name not in self.getAvailPlugins():

@@ -116,7 +116,7 @@ size_t call_take_body(char *data, size_t size, size_t count, void *argument)
     }
     /* While it completes an upload, a server may send blanks for minutes. */
     size_t blanks = 0;
-    while (!answer->text_bytes && blanks < length && memchr(" \r\n", data[blanks], 3))
+    while (!answer->text_bytes && blanks < length && data[blanks] && strchr(" \r\n", data[blanks]))
         blanks++;
     size_t used = min_u64(answer->text_bytes, sizeof answer->text - 1);
     memcpy(answer->text + used, data + blanks,
