@@ -32,7 +32,8 @@ static const struct kvf_option_spec options[] = {
     {"crtMinLimit", "0", "0 to 18446744073709551615", "NIXL's. If not 0, it sets part_size"},
     {"resp_checksum", "required", "required|supported", NO_EFFECT},
     {"throughput_target_gbps", "10", "text", NO_EFFECT},
-    {"accelerated", "false", "boolean", "NIXL's. There is no vendor's engine, so true only warns"},
+    {"accelerated", "false", "boolean",
+     "NIXL's. There is no vendor's engine, so it speaks plain S3"},
     {"type", "", "text", NO_EFFECT},
     {NULL, NULL, NULL, NULL},
 };
