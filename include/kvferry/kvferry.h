@@ -345,7 +345,7 @@ KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message
 
 /* Each later post that has not ended so long after it began ends as KVF_ERR_STALLED, as if it had
  * been cancelled, within about 100 ms and with no call from us. Negative removes the deadline.
- * KVF_ERR_ACTIVE: the request is running. KVF_ERR_UNSUPPORTED: it is a request to storage. */
+ * Storage first finishes what it cannot stop. KVF_ERR_ACTIVE: the request is running. */
 KVF_API kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms);
 
 /* Starts the request, or starts it again once it has ended, and returns without waiting. Returns

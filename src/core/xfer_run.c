@@ -173,17 +173,17 @@ kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t
 
 kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms)
 {
-    if (xfer && xfer->errand && timeout_ms >= 0)
-        return KVF_FAIL(KVF_ERR_UNSUPPORTED,
-                        "backend %s takes no deadline; wait with a timeout, and then cancel",
-                        xfer->backend->type->ops.name);
     kvf_status status = lock_idle(xfer);
     if (status)
         return status;
     bool is_endless = deadline_after_ms(timeout_ms) == NEVER;
-    xfer->allowed_ns = is_endless ? 0 : max_u64((uint64_t)timeout_ms * MILLISECOND, 1);
+    uint64_t allowed_ns = is_endless ? 0 : max_u64((uint64_t)timeout_ms * MILLISECOND, 1);
+    if (xfer->errand)
+        status = errand_set_deadline(xfer->errand, allowed_ns);
+    else
+        xfer->allowed_ns = allowed_ns;
     pthread_mutex_unlock(&xfer->lock);
-    return KVF_OK;
+    return status;
 }
 
 /* Unlocks the request. */

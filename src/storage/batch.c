@@ -170,7 +170,8 @@ kvf_status hand_prepare(struct hand *hand)
                             .extents = hand->extents,
                             .object = claim->object ? &claim->object->work : NULL,
                             .stall_ns = config->stall_ns,
-                            .stop = &claim->errand->stop};
+                            .stop = &claim->errand->stop,
+                            .due_ns = claim->errand->due_ns};
     hand->gpu = NULL;
     hand->is_staged = false;
     if (!status && !hand->channel)

@@ -17,6 +17,7 @@ void errand_reset(struct errand *errand)
     errand->error[0] = '\0';
     errand->next = (struct cursor){0};
     errand->next_object = 0;
+    errand->stop_cause = KVF_ERR_CANCELED;
     atomic_store(&errand->stop, false);
 }
 
@@ -105,6 +106,7 @@ void errand_halt(struct errand *errand, kvf_status status)
     note_failure(errand, status, "storage", kvf_last_error());
     if (atomic_exchange(&errand->stop, true))
         return;
+    errand->stop_cause = status;
     for (size_t i = errand->next.index; i < errand->order_count; i++)
         mark(errand, errand->order[i], status);
 
@@ -180,7 +182,8 @@ void errand_book(struct errand *errand, const struct hand *hand)
         const struct extent *extent = &hand->extents[share->extent];
         if (extent == hand->batch.first_failure && !errand->status)
             tell_failure(errand, hand, share);
-        kvf_status status = extent->status ? extent->status : KVF_ERR_CANCELED;
+        bool was_stopped = !extent->status || extent->status == KVF_ERR_CANCELED;
+        kvf_status status = was_stopped ? errand->stop_cause : extent->status;
         mark(errand, share->descriptor, status);
         if (claim->object && errand->op == KVF_WRITE)
             errand_fail_object(errand, claim->object, status);

@@ -7,13 +7,14 @@
 #define KVF_STORAGE_DRIVER_H
 
 #include "base/error.h"
+#include "sys/clock.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/uio.h>
 
-#define STORAGE_DRIVER_VERSION 1
+#define STORAGE_DRIVER_VERSION 2
 
 struct storage_traits {
     unsigned threads;
@@ -76,6 +77,7 @@ struct batch {
     struct object_work *object; /* NULL for files */
     uint64_t stall_ns;          /* 0: never */
     const atomic_bool *stop;    /* once set, the backend lets go of the memory and returns */
+    uint64_t due_ns;            /* likewise once this has passed; may be NEVER */
 
     /* Set by the backend. */
     const char *how; /* lives as long as the backend */
@@ -104,14 +106,15 @@ struct kvf_storage_ops {
      * object appears; without, or if that fails, the parts are discarded. */
     kvf_status (*seal)(void *channel, const struct batch *batch, bool keep);
 
-    /* Any thread. Of the batch, only stall_ns and stop are set. */
+    /* Any thread. Of the batch, only stall_ns, stop and due_ns are set. */
     kvf_status (*query)(void *backend, const struct batch *batch, const char *const *names,
                         size_t count, struct kvf_stored *answers);
 };
 
 static inline bool batch_is_stopped(const struct batch *batch)
 {
-    return atomic_load_explicit(batch->stop, memory_order_relaxed);
+    return atomic_load_explicit(batch->stop, memory_order_relaxed) ||
+           (batch->due_ns != NEVER && clock_ns() >= batch->due_ns);
 }
 
 /* kvf_last_error() is the reason. KVF_ERR_DISCONNECTED and KVF_ERR_STALLED say that the store is

@@ -77,6 +77,7 @@ static void settle(struct storage *storage, struct errand *errand)
     if (errand->batches_out)
         return;
     list_remove(&errand->node);
+    list_remove(&errand->timed_node);
     errand_conclude(errand);
     errand->finish(errand);
 }
@@ -87,6 +88,13 @@ static void halt(struct storage *storage, struct errand *errand, kvf_status stat
     gate_remove(errand->gate);
     list_remove(&errand->waiting_node);
     settle(storage, errand);
+}
+
+void errand_end_early(struct errand *errand, kvf_status status)
+{
+    struct storage *storage = errand->storage;
+    halt(storage, errand, status);
+    call_for_help(storage);
 }
 
 static void test_gates(struct storage *storage)
@@ -111,8 +119,11 @@ static void seal(struct hand *hand, struct errand *errand, struct object *object
     pthread_mutex_unlock(&hand->storage->lock);
     kvf_status status = hand_seal(hand, keep);
     pthread_mutex_lock(&hand->storage->lock);
+    if (status == KVF_ERR_CANCELED)
+        deadlines_enforce(hand->storage);
     if (status || !keep)
-        errand_fail_object(errand, object, status ? status : KVF_ERR_CANCELED);
+        errand_fail_object(errand, object,
+                           status && status != KVF_ERR_CANCELED ? status : errand->stop_cause);
 }
 
 static struct claim take_claim(struct errand *errand)
@@ -148,7 +159,8 @@ static void work_on(struct hand *hand, struct errand *errand)
     pthread_mutex_lock(&storage->lock);
     if (status)
         errand_book_refusal(errand, &hand->claim, status);
-    else if (!is_doomed)
+    deadlines_enforce(storage); /* the batch may have been the first to notice */
+    if (!status && !is_doomed)
         errand_book(errand, hand);
     if (object && !--object->batches_out && object->all_claimed && object->work.parts > 1)
         seal(hand, errand, object);
@@ -223,6 +235,7 @@ bool storage_help(struct storage *storage)
     if (storage->config.threaded || pthread_mutex_trylock(&storage->help_lock))
         return false;
     pthread_mutex_lock(&storage->lock);
+    deadlines_enforce(storage);
     test_gates(storage);
     struct errand *errand = next_errand(storage);
     if (errand)
@@ -250,6 +263,7 @@ void errand_start(struct errand *errand)
     errand_reset(errand);
     pthread_mutex_lock(&storage->lock);
     list_append(&storage->errands, &errand->node);
+    deadline_start(errand);
     storage->poster_cpu = sched_getcpu();
     if (atomic_load(&storage->closed))
         halt(storage, errand, closed_error());
@@ -265,10 +279,8 @@ void errand_cancel(struct errand *errand)
 {
     struct storage *storage = errand->storage;
     pthread_mutex_lock(&storage->lock);
-    if (list_is_linked(&errand->node)) {
-        halt(storage, errand, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
-        call_for_help(storage);
-    }
+    if (list_is_linked(&errand->node))
+        errand_end_early(errand, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
     pthread_mutex_unlock(&storage->lock);
 }
 
@@ -276,7 +288,8 @@ kvf_status storage_query(struct storage *storage, const char *const *names, size
                          struct kvf_stored *answers)
 {
     const struct storage_config *config = &storage->config;
-    const struct batch batch = {.stall_ns = config->stall_ns, .stop = &storage->closed};
+    const struct batch batch = {
+        .stall_ns = config->stall_ns, .stop = &storage->closed, .due_ns = NEVER};
     pthread_rwlock_rdlock(&storage->open_lock);
     kvf_status status = atomic_load(&storage->closed)
                             ? KVF_ERR_CLOSED
@@ -297,6 +310,7 @@ kvf_status storage_open(const struct storage_config *config, struct storage **st
     storage->config = *config;
     storage->traits = traits;
     storage->event_fd = -1;
+    storage->alarm_ns = NEVER;
     pthread_mutexattr_t spins_first;
     pthread_mutexattr_init(&spins_first);
     pthread_mutexattr_settype(&spins_first, PTHREAD_MUTEX_ADAPTIVE_NP);
@@ -307,6 +321,7 @@ kvf_status storage_open(const struct storage_config *config, struct storage **st
     list_init(&storage->errands);
     list_init(&storage->claimable);
     list_init(&storage->gated);
+    list_init(&storage->timed);
     list_init(&storage->idle);
 
     kvf_status status = config->threaded ? KVF_OK : event_open(&storage->event_fd);
@@ -334,6 +349,7 @@ void storage_stop(struct storage *storage)
         wake(storage, CONTAINER_OF(node, struct hand, idle_node));
     pthread_mutex_unlock(&storage->lock);
 
+    deadlines_stop(storage);
     if (!storage->config.threaded) {
         pthread_mutex_lock(&storage->help_lock);
         serve(storage->hands);

@@ -57,6 +57,7 @@ kvf_status errand_create(struct storage *storage, kvf_op op, const struct plan *
     errand->plan = plan;
     list_init(&errand->node);
     list_init(&errand->waiting_node);
+    list_init(&errand->timed_node);
     errand->order = calloc(plan->count, sizeof *errand->order);
     errand->outcomes = calloc(plan->count, sizeof *errand->outcomes);
     kvf_status status = errand->order && errand->outcomes ? KVF_OK : FAIL_NO_MEMORY("a request");

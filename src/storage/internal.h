@@ -59,10 +59,14 @@ struct storage {
     struct list errands;   /* all that run */
     struct list claimable; /* those with work left, which take turns */
     struct list gated;     /* those that wait for the application's GPU work */
+    struct list timed;     /* those with a deadline, the earliest first */
     struct list idle;      /* sleeping hands, the latest last */
     unsigned hand_count, busy, waking;
     int poster_cpu; /* of the latest post */
-    bool has_spinner, has_gatekeeper;
+    bool has_spinner, has_gatekeeper, has_timekeeper;
+    pthread_t timekeeper;
+    uint64_t alarm_ns;         /* when it next looks */
+    atomic_uint alarm_changes; /* a futex */
     struct hand hands[];
 };
 
@@ -76,6 +80,14 @@ static inline struct stored_file *file_of(const struct storage *storage,
 {
     return region->hardware[storage->config.backend_index].handle;
 }
+
+/* engine.c. Under the lock, for a running errand. kvf_last_error() is the reason. */
+void errand_end_early(struct errand *errand, kvf_status status);
+
+/* deadline.c. The first two run under the lock, and the last once the engine is closed. */
+void deadline_start(struct errand *errand);
+void deadlines_enforce(struct storage *storage);
+void deadlines_stop(struct storage *storage);
 
 /* order.c */
 kvf_status errand_sort(struct errand *errand);

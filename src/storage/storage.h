@@ -39,6 +39,7 @@ struct errand {
     size_t object_count;
     unsigned width;
     uint64_t batch_bytes;
+    uint64_t allowed_ns; /* for each post; 0: no deadline */
 
     /* Set by the owner for each post. */
     uint64_t last_stamp;
@@ -55,12 +56,14 @@ struct errand {
     char error[ERROR_TEXT_BYTES];
 
     /* Under the engine's lock. */
-    struct list node, waiting_node;
+    struct list node, waiting_node, timed_node;
+    uint64_t due_ns;
     struct cursor next; /* its index counts in `order` */
     size_t next_object;
     struct object *unsealed; /* stopped between two parts, so that no thread was left to seal it */
     unsigned batches_out;
     atomic_bool stop;
+    kvf_status stop_cause;
 };
 
 static inline bool is_storage_type(kvf_mem_type type)
@@ -84,6 +87,9 @@ int storage_fd(const struct storage *storage);
 
 kvf_status storage_query(struct storage *storage, const char *const *names, size_t count,
                          struct kvf_stored *answers);
+
+/* deadline.c. Zero removes it. The errand must not be running. */
+kvf_status errand_set_deadline(struct errand *errand, uint64_t allowed_ns);
 
 /* errand.c. The plan must outlive the errand. */
 kvf_status errand_create(struct storage *storage, kvf_op op, const struct plan *plan,

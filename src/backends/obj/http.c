@@ -179,7 +179,7 @@ void calls_run(struct channel *channel, struct patience patience, struct call *c
     for (size_t i = 0; i < count; i++)
         calls[i].status = KVF_IN_PROGRESS;
     for (uint64_t stopped_ns = 0;;) {
-        if (!stopped_ns && patience.stop && atomic_load(patience.stop))
+        if (!stopped_ns && patience.batch && batch_is_stopped(patience.batch))
             stopped_ns = clock_ns();
         for (size_t i = 0; i < count; i++) {
             if (calls[i].status == KVF_IN_PROGRESS)

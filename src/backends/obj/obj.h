@@ -99,14 +99,14 @@ struct call {
 };
 
 struct patience {
-    uint64_t stall_ns;       /* 0: never */
-    const atomic_bool *stop; /* NULL: it ends at the deadline instead */
+    uint64_t stall_ns;         /* 0: never */
+    const struct batch *batch; /* NULL, or the one that the calls stop with */
     uint64_t deadline_ns;
 };
 
 static inline struct patience patience_of(const struct batch *batch)
 {
-    return (struct patience){batch->stall_ns, batch->stop, UINT64_MAX};
+    return (struct patience){batch->stall_ns, batch, NEVER};
 }
 
 static inline const char *key_of(const struct extent *extent)

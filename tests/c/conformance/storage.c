@@ -241,6 +241,43 @@ static void closing_ends_requests_and_each_descriptor_is_whole_or_failed(void **
     expect_ok(kvf_xfer_destroy(xfer));
 }
 
+/* Each descriptor reads the same bytes again, which would take minutes in all. */
+static void a_deadline_stops_a_request_and_a_later_post_has_its_own(void **state)
+{
+    struct pair *pair = *state;
+    enum {
+        REPEATS = 20000
+    };
+    static struct kvf_desc local[REPEATS], remote[REPEATS];
+    static kvf_status outcomes[REPEATS];
+    for (size_t i = 0; i < REPEATS; i++) {
+        local[i] = pair_block(pair, HERE, 0, POOL_BYTES);
+        remote[i] = pair_block(pair, THERE, 0, POOL_BYTES);
+    }
+    kvf_xfer *endless = make(pair, KVF_READ, local, remote, REPEATS);
+    kvf_xfer *brief = make(pair, KVF_READ, local, remote, 1);
+    expect_ok(kvf_xfer_set_deadline(endless, 20));
+    for (int round = 0; round < 2; round++) {
+        expect_error(run_xfer(endless), KVF_ERR_STALLED, "passed its deadline of 20 ms");
+        pair_fill(pair, HERE, 0, POOL_BYTES, 7);
+        assert_true(describe_xfer(endless).transfer_ns >= 20 * 1000 * 1000);
+        expect_ok(kvf_xfer_outcomes(endless, outcomes, REPEATS));
+        assert_int_equal(outcomes[REPEATS - 1], KVF_ERR_STALLED);
+        for (size_t i = 0; i < REPEATS; i++)
+            assert_true(outcomes[i] == KVF_OK || outcomes[i] == KVF_ERR_STALLED);
+        assert_int_equal(pair_count(pair, HERE, 0, POOL_BYTES, 7), POOL_BYTES);
+    }
+    expect_ok(kvf_xfer_set_deadline(brief, 0));
+    expect_error(run_xfer(brief), KVF_ERR_STALLED, "deadline");
+    const int64_t generous[] = {PATIENCE_MS, -1};
+    for (size_t i = 0; i < COUNT_OF(generous); i++) {
+        expect_ok(kvf_xfer_set_deadline(brief, generous[i]));
+        expect_ok(run_xfer(brief));
+    }
+    expect_ok(kvf_xfer_destroy(brief));
+    expect_ok(kvf_xfer_destroy(endless));
+}
+
 static void a_write_behind_a_stream_takes_what_the_stream_leaves(void **state)
 {
     struct pair *pair = *state;
@@ -256,6 +293,10 @@ static void a_write_behind_a_stream_takes_what_the_stream_leaves(void **state)
     expect_error(kvf_xfer_post_after_stream(xfer, stream), KVF_IN_PROGRESS, "");
     expect_ok(kvf_xfer_cancel(xfer));
     expect_error(kvf_xfer_test(xfer), KVF_ERR_CANCELED, "cancelled");
+    expect_ok(kvf_xfer_set_deadline(xfer, 10));
+    expect_error(kvf_xfer_post_after_stream(xfer, stream), KVF_IN_PROGRESS, "");
+    expect_error(kvf_xfer_wait(xfer, PATIENCE_MS), KVF_ERR_STALLED, "deadline");
+    expect_ok(kvf_xfer_set_deadline(xfer, -1));
     expect_error(kvf_xfer_post_after_stream(xfer, stream), KVF_IN_PROGRESS, "");
     assert_int_equal(kvf_xfer_wait(xfer, 50), KVF_IN_PROGRESS);
     standin_set("hold", 0);
@@ -274,6 +315,7 @@ int test_storage(void)
         SHELF_TEST(an_id_means_one_name_until_its_last_deregistration),
         SHELF_TEST(storage_has_no_peers_and_no_notifications),
         SHELF_TEST(closing_ends_requests_and_each_descriptor_is_whole_or_failed),
+        SHELF_TEST(a_deadline_stops_a_request_and_a_later_post_has_its_own),
         SHELF_TEST(a_write_behind_a_stream_takes_what_the_stream_leaves),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
