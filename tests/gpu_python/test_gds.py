@@ -52,6 +52,8 @@ def test_whatever_cufile_lacks_is_worked_around_and_said():
         ("files", "staged", "the file system is not supported"),
         ("memory", "staged", "more than it may pin"),
         ("batches", "cuFile, without its batches", "cannot make a batch"),
+        ("room", "cuFile, without its batches", "cannot start a batch"),
+        ("answers", "cuFile, in batches", "holds a request's memory until cuFile answers"),
     ]:
         os.environ["STANDIN_CUFILE"] = lacking
         report, log = round_trip("GDS")
@@ -68,6 +70,14 @@ def test_the_option_cufile_overrules_the_choice():
     os.environ["STANDIN_CUFILE"] = "driver"
     with pytest.raises(kvferry.BackendError, match="cuFile cannot start"):
         round_trip("GDS_MT", cufile="always")
+
+
+@on_standin
+def test_an_error_of_cufiles_own_is_named_when_it_comes_in_errno():
+    os.environ["STANDIN_CUFILE"] = "rights"
+    for backend in ("GDS", "GDS_MT"):
+        with pytest.raises(kvferry.BackendError, match="a flag of the file is not supported"):
+            round_trip(backend)
 
 
 @on_standin

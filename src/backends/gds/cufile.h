@@ -11,6 +11,7 @@
 /* X(ours, cufile.h's, value) */
 #define GDS_CONSTANTS(X)                                                                           \
     X(GDS_OK, CU_FILE_SUCCESS, 0)                                                                  \
+    X(GDS_FIRST_ERROR, CUFILEOP_BASE_ERR, 5000)                                                    \
     X(GDS_NO_DRIVER, CU_FILE_DRIVER_NOT_INITIALIZED, 5001)                                         \
     X(GDS_BAD_PLATFORM, CU_FILE_PLATFORM_NOT_SUPPORTED, 5007)                                      \
     X(GDS_BAD_FILE, CU_FILE_IO_NOT_SUPPORTED, 5008)                                                \

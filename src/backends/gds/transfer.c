@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#define ASK_AGAIN_NS (10 * MILLISECOND)
+
 struct submitted {
     struct extent *extent;
     uint64_t start; /* within it */
@@ -71,13 +73,16 @@ static void finish(const struct gds *gds, struct batch *batch, struct extent *ex
                              : gds->cufile.write(next.file, next.base, next.length,
                                                  next.file_offset, next.memory_offset);
         batch->operations++;
-        if (result > 0)
+        /* Its own errors are documented as negative results, but some versions put them in errno
+         * or leave out the sign. */
+        int error = result == -1 ? errno : (int)labs(result);
+        if (result > 0 && (size_t)result <= next.length)
             extent->done += (uint64_t)result;
-        else if (result >= -1)
-            extent_fail_with(batch, extent, result ? -errno : 0);
-        else
+        else if (result > 0 || error > GDS_FIRST_ERROR)
             extent_fail(batch, extent,
-                        cufile_check((struct gds_result){(unsigned)-result, 0}, "move it"));
+                        cufile_check((struct gds_result){(unsigned)error, 0}, "move it"));
+        else if (error != EINTR)
+            extent_fail_with(batch, extent, -error);
     }
 }
 
@@ -86,49 +91,72 @@ static void give_up_batches(struct gds_channel *channel)
     const struct gds *gds = channel->gds;
     kvf_log(KVF_LOG_WARN, "a thread of backend %s goes on without batches: %s", gds->name,
             kvf_last_error());
-    if (channel->batch) {
-        gds->cufile.batch_cancel(channel->batch);
+    if (channel->batch)
         gds->cufile.batch_destroy(channel->batch);
-    }
     channel->batch = NULL;
     channel->lacks_batch = true;
 }
 
-static kvf_status await_operations(struct gds_channel *channel, unsigned count)
+/* Waits for a second at most, and takes the operations that have ended from *left. */
+static kvf_status collect(struct gds_channel *channel, unsigned *left)
 {
-    for (unsigned left = count; left;) {
-        unsigned got = left;
-        kvf_status status = cufile_check(
-            channel->gds->cufile.batch_wait(channel->batch, left, &got, channel->events,
-                                            &(struct timespec){.tv_sec = 1}),
-            "tell how a batch went");
-        if (status)
-            return status;
-        for (const struct gds_event *event = channel->events; event < channel->events + got;
-             event++) {
-            if (event->status == GDS_WAITING || event->status == GDS_PENDING)
-                continue;
-            struct submitted *submitted = event->cookie;
-            submitted->result = event->status == GDS_COMPLETE ? (ssize_t)event->result : 0;
-            left--;
-        }
+    unsigned got = *left;
+    kvf_status status =
+        cufile_check(channel->gds->cufile.batch_wait(channel->batch, *left, &got, channel->events,
+                                                     &(struct timespec){.tv_sec = 1}),
+                     "tell how a batch went");
+    for (const struct gds_event *event = channel->events; !status && event < channel->events + got;
+         event++) {
+        if (event->status == GDS_WAITING || event->status == GDS_PENDING)
+            continue;
+        struct submitted *submitted = event->cookie;
+        submitted->result = event->status == GDS_COMPLETE ? (ssize_t)event->result : 0;
+        --*left;
     }
-    return KVF_OK;
+    return status;
+}
+
+/* Cancelling need not stop what is under way, so only its event proves that an operation has let
+ * go of the memory. The request runs until then, however often the question fails. */
+static void await_operations(struct gds_channel *channel, unsigned left)
+{
+    for (bool warned = false; left;) {
+        if (collect(channel, &left) == KVF_OK)
+            continue;
+        if (!warned)
+            kvf_log(KVF_LOG_WARN, "backend %s holds a request's memory until cuFile answers: %s",
+                    channel->gds->name, kvf_last_error());
+        warned = true;
+        nanosleep(&(struct timespec){.tv_nsec = ASK_AGAIN_NS}, NULL);
+    }
+}
+
+/* cuFile may have started some of a batch that it refuses, and does not say how many. */
+static void await_silence(struct gds_channel *channel, unsigned left)
+{
+    channel->gds->cufile.batch_cancel(channel->batch);
+    for (unsigned before = 0; left && left != before;) {
+        before = left;
+        (void)collect(channel, &left);
+    }
 }
 
 static void submit(struct gds_channel *channel, struct batch *batch, unsigned count)
 {
-    const struct cufile *cufile = &channel->gds->cufile;
-    if (cufile_check(cufile->batch_submit(channel->batch, count, channel->operations, 0),
-                     "start a batch") ||
-        await_operations(channel, count)) {
+    struct gds_result result =
+        channel->gds->cufile.batch_submit(channel->batch, count, channel->operations, 0);
+    if (result.code != GDS_OK) {
+        await_silence(channel, count);
+        cufile_check(result, "start a batch");
         give_up_batches(channel);
         return;
     }
+    await_operations(channel, count);
     batch->operations += count;
-    for (const struct submitted *each = channel->submitted; each < channel->submitted + count;
-         each++) {
-        if (each->result > 0 && each->extent->done == each->start)
+    for (unsigned i = 0; i < count; i++) {
+        const struct submitted *each = &channel->submitted[i];
+        if (each->result > 0 && (size_t)each->result <= channel->operations[i].length &&
+            each->extent->done == each->start)
             each->extent->done += (uint64_t)each->result;
     }
 }

@@ -1,7 +1,8 @@
 /* A stand-in for libcufile.so.0, over the stand-in driver. It aborts where a caller breaks cuFile's
  * rules, and ends a batch's operations late, backwards and a few at a time.
  *
- * STANDIN_CUFILE names what it lacks: driver, nvidia_fs, files, memory or batches. */
+ * STANDIN_CUFILE names what it lacks: driver, nvidia_fs, files, memory, batches, room (for half
+ * of a batch), answers (to every other question about one) or rights (to move anything). */
 #include "application.h"
 #include "base/list.h"
 #include "exports.h"
@@ -25,7 +26,7 @@ struct known {
 };
 
 struct cufile_batch {
-    unsigned capacity, waiting;
+    unsigned capacity, waiting, questions;
     struct gds_operation operations[];
 };
 
@@ -144,6 +145,10 @@ static ssize_t move(const struct gds_operation *operation)
     const struct known *memory = find(&memories, (uintptr_t)operation->base);
     RULE(memory && (size_t)operation->memory_offset + operation->length <= memory->length);
     RULE(has_context());
+    if (lacks("rights")) {
+        errno = GDS_BAD_OPEN_FLAG;
+        return -1;
+    }
     int fd = (int)((const struct known *)operation->file)->name;
     cuda_address address = memory->name + (size_t)operation->memory_offset;
     void *buffer = NULL;
@@ -191,6 +196,8 @@ struct gds_result cuFileBatchIOSubmit(void *handle, unsigned count,
     struct cufile_batch *batch = handle;
     RULE(!flags && count && batch->waiting + count <= batch->capacity);
     for (unsigned i = 0; i < count; i++) {
+        if (lacks("room") && i == count / 2)
+            return result_of(GDS_INVALID);
         RULE(operations[i].mode == GDS_BATCH_MODE);
         batch->operations[batch->waiting++] = operations[i];
     }
@@ -201,7 +208,9 @@ struct gds_result cuFileBatchIOGetStatus(void *handle, unsigned least, unsigned 
                                          struct gds_event *events, struct timespec *timeout)
 {
     struct cufile_batch *batch = handle;
-    RULE(least <= *count && least <= batch->waiting && timeout);
+    RULE(least <= *count && (least <= batch->waiting || lacks("room")) && timeout);
+    if (lacks("answers") && ++batch->questions % 2)
+        return result_of(GDS_INVALID);
     *count = (unsigned)min_u64(min_u64(*count, batch->waiting), ENDED_AT_ONCE);
     for (unsigned i = 0; i < *count; i++) {
         const struct gds_operation *operation = &batch->operations[--batch->waiting];
@@ -212,9 +221,10 @@ struct gds_result cuFileBatchIOGetStatus(void *handle, unsigned least, unsigned 
     return result_of(GDS_OK);
 }
 
+/* It always comes too late, as it may. */
 struct gds_result cuFileBatchIOCancel(void *handle)
 {
-    ((struct cufile_batch *)handle)->waiting = 0;
+    RULE(handle);
     return result_of(GDS_OK);
 }
 
