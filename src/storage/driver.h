@@ -82,6 +82,7 @@ struct batch {
     /* Set by the backend. */
     const char *how; /* lives as long as the backend */
     uint64_t operations;
+    bool wants_tidying;
     const struct extent *first_failure;
     char error[ERROR_TEXT_BYTES];
 };
@@ -105,6 +106,9 @@ struct kvf_storage_ops {
     /* Needed with most_parts. Follows the last part of a WRITE that has several. With `keep` the
      * object appears; without, or if that fails, the parts are discarded. */
     kvf_status (*seal)(void *channel, const struct batch *batch, bool keep);
+
+    /* Follows a batch that wants it, once that batch's request need not wait for it. */
+    void (*tidy)(void *channel);
 
     /* Any thread. Of the batch, only stall_ns, stop and due_ns are set. */
     kvf_status (*query)(void *backend, const struct batch *batch, const char *const *names,

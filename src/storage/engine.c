@@ -126,6 +126,17 @@ static void seal(struct hand *hand, struct errand *errand, struct object *object
                            status && status != KVF_ERR_CANCELED ? status : errand->stop_cause);
 }
 
+/* Called with the lock. The hand still counts as busy, so there is a spare one. */
+static void tidy(struct hand *hand)
+{
+    struct storage *storage = hand->storage;
+    if (next_errand(storage))
+        call_for_help(storage);
+    pthread_mutex_unlock(&storage->lock);
+    storage->config.ops->tidy(hand->channel);
+    pthread_mutex_lock(&storage->lock);
+}
+
 static struct claim take_claim(struct errand *errand)
 {
     if (!errand->unsealed)
@@ -166,8 +177,10 @@ static void work_on(struct hand *hand, struct errand *errand)
         seal(hand, errand, object);
     hand_let_go(hand);
     errand->batches_out--;
-    storage->busy--;
     settle(storage, errand);
+    if (hand->batch.wants_tidying)
+        tidy(hand);
+    storage->busy--;
 }
 
 /* On the caller's core it would only keep the caller from its result. */

@@ -6,8 +6,8 @@
 #define HALF_BYTES 8
 
 static const struct account account = {.origin = (char[]){"http://127.0.0.1"},
-                                       .bucket = (char[]){"bucket"},
-                                       .secret_key = (char[]){"secret"}};
+                                       .bucket = (char[]){"bucket"}};
+static struct credentials credentials = {.parts[SECRET_KEY] = (char[]){"secret"}};
 
 /* The last of the parts is the body. */
 static void hear(struct call *call, struct tamperer *tamperer, const char *const *parts)
@@ -17,9 +17,10 @@ static void hear(struct call *call, struct tamperer *tamperer, const char *const
         (parts[1] ? call_take_header : call_take_body)((char *)part.data, 1, part.length, call);
         free(part.data);
     }
+    call->credentials = &credentials;
     call_judge(&account, call, CURLE_OK);
     require(call->status == KVF_OK || *call->error);
-    require(!strstr(call->error, account.secret_key));
+    require(!strstr(call->error, credentials.parts[SECRET_KEY]));
 }
 
 static bool reads_a_range(struct tamperer *tamperer)

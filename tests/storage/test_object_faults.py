@@ -1,12 +1,15 @@
 """A store that refuses, dies or stalls: each is an error with its cause, and leaves nothing."""
 
+import os
+import subprocess
+import threading
 import time
 
 import numpy as np
 import pytest
 from seaweed import ACCESS_KEY, BUCKET, SECRET_KEY, free_ports
 from storing import KIB, MIB, PATIENCE_S, in_new_process, move, noise, pages, storage_agent
-from unreliable import Unreliable, die, refuse, stall
+from unreliable import Unreliable, die, lose_answer, refuse, send_blanks, stall
 
 import kvferry
 from kvferry import BackendError, Blocks
@@ -130,6 +133,33 @@ def test_a_stalled_server_is_given_up(connect, stored, front, key):
             agent.query("OBJ", key)
 
 
+def test_a_deadline_ends_a_stalled_request_and_one_that_waits_behind_it(
+    connect, stored, front, key
+):
+    memory = pages(MIB)
+    front.misbehave(stall, times=2)
+    with connect(num_threads=1, stall_timeout=10 * PATIENCE_S) as agent:
+        agent.register(memory)
+        remote = agent.register_object(key).blocks(MIB)
+        ahead = agent.read(memory, "me", remote, deadline=10 * PATIENCE_S)
+        assert front.stalled.wait(PATIENCE_S)
+        behind = agent.read(memory, "me", remote, deadline=0.1)
+        with pytest.raises(kvferry.StalledError, match="deadline of 100 ms"):
+            behind.wait(PATIENCE_S)
+        assert not ahead.done()
+        ahead.cancel()
+
+        behind.repost()
+        with pytest.raises(kvferry.StalledError, match="deadline of 100 ms"):
+            behind.wait(PATIENCE_S)
+        assert behind.failures() == {0: kvferry.StalledError}
+        memory[:] = 1
+        front.recover()
+        front.resumed.set()
+        move(agent, "read", pages(MIB), remote)
+    assert (memory == 1).all()
+
+
 def test_a_released_read_writes_no_more(agent, stored, front):
     memory = pages(MIB)
     agent.register(memory)
@@ -196,7 +226,117 @@ def test_parts_on_a_dead_server_go_when_it_is_back(agent, front, amazon_client, 
     assert len(uploads_of(amazon_client, key)) == 1
     front.recover()
     move(agent, "write", noise(KIB), agent.register_object(f"other{key}").blocks(KIB))
-    assert uploads_of(amazon_client, key) == objects_of(amazon_client, key) == []
+    give_up = time.monotonic() + PATIENCE_S
+    while uploads_of(amazon_client, key):
+        assert time.monotonic() < give_up
+    assert objects_of(amazon_client, key) == []
+
+
+def test_no_request_waits_for_the_abort_of_an_earlier_one(agent, front, key):
+    front.misbehave(die, "partNumber=2")
+    front.misbehave(die, "DELETE")
+    with pytest.raises(BackendError):
+        move(agent, "write", noise(LARGE), agent.register_object(key).blocks(LARGE))
+    front.recover()
+    memory, was_done, remote = noise(KIB), [], agent.register_object(f"other{key}").blocks(KIB)
+    agent.register(memory)
+    posted = threading.Event()
+
+    def look_and_stall(exchange):
+        posted.wait(PATIENCE_S)
+        was_done.append(request.done())
+        stall(exchange)
+
+    front.misbehave(look_and_stall, "DELETE", times=1)
+    request = agent.write(memory, "me", remote)
+    posted.set()
+    assert front.stalled.wait(PATIENCE_S)
+    assert was_done == [True]
+    front.requests.clear()
+    for _ in range(3):
+        agent.write(memory, "me", remote).wait(PATIENCE_S)
+    assert [line.split()[0] for line in front.requests] == ["PUT"] * 3
+
+
+@pytest.mark.parametrize("later", [refuse(404, "NoSuchUpload"), die], ids=["unknown", "dead"])
+def test_an_upload_whose_last_answer_is_lost_is_done(agent, front, amazon_client, key, later):
+    source = noise(LARGE)
+    front.misbehave(lose_answer, "POST", "uploadId=", times=1)
+    front.misbehave(later, "POST", "uploadId=")
+    move(agent, "write", source, agent.register_object(key).blocks(LARGE))
+    assert amazon_client.get_object(Bucket=BUCKET, Key=key)["Body"].read() == source.tobytes()
+
+    with pytest.raises(BackendError, match="cannot complete"):  # the older object is no proof
+        move(agent, "write", noise(LARGE, 2), agent.register_object(key).blocks(LARGE))
+
+
+def test_blanks_are_awaited_for_long_only_at_the_end_of_an_upload_and_not_for_ever(
+    connect, front, key
+):
+    front.misbehave(send_blanks, "PUT")
+    with connect(stall_timeout=0.2) as agent, pytest.raises(BackendError, match="for 200 ms"):
+        move(agent, "write", noise(KIB), agent.register_object(key).blocks(KIB))
+
+    front.recover()
+    started = "<UploadId>id</UploadId>"
+    front.misbehave(lambda exchange: exchange.answer(200, [], started.encode()), "uploads=")
+    front.misbehave(lambda ex: (ex.take_body(), ex.answer(200, {"ETag": "e"}, b"")), "PUT")
+    front.misbehave(send_blanks, "POST")
+    with connect(stall_timeout=0.2) as agent:
+        remote = agent.register_object(key).blocks(5 * MIB + 1)
+        for _ in range(20):  # a busy machine can be silent for that long
+            with pytest.raises(BackendError, match="stalled") as caught:
+                move(agent, "write", pages(5 * MIB + 1), remote)
+            if "for 200 ms" not in str(caught.value):
+                break
+    caught.match("cannot complete.*stalled for 4000 ms")
+
+
+def read_from_a_named_host():
+    options = {"access_key": "a", "secret_key": "b", "bucket": BUCKET}
+    with (
+        storage_agent("OBJ", 0.1, endpoint_override="http://store.invalid", **options) as agent,
+        pytest.raises(BackendError, match="stalled for 100 ms"),
+    ):
+        move(agent, "read", pages(KIB), agent.register_object("k").blocks(KIB))
+
+
+def test_a_name_lookup_that_hangs_is_left_behind(tmp_path):
+    """With no network, and a hosts file that nobody ever writes."""
+    os.mkfifo(tmp_path / "hosts")
+    mount = f'mount --bind {tmp_path}/hosts /etc/hosts && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "--net", "sh", "-c", mount, "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("no mount namespace may be made here")
+    in_new_process(read_from_a_named_host, prefix=prefix)
+
+
+def test_a_profiles_credentials_are_read_again_when_they_are_refused(
+    connect, front, tmp_path, monkeypatch, key
+):
+    def rotate(secret):
+        text = f"[default]\naws_access_key_id={ACCESS_KEY}\naws_secret_access_key={secret}\n"
+        (tmp_path / "credentials").write_text(text)
+
+    rotate("outdated")
+    (tmp_path / "config").write_text("[default]\naws_session_token=of-other-keys\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with connect(access_key="", secret_key="", max_attempts=1) as agent:
+        remote = agent.register_object(key).blocks(KIB)
+        for damage in (lambda: None, lambda: rotate("")):
+            damage()
+            with pytest.raises(BackendError, match="refused the credentials"):
+                move(agent, "write", noise(KIB), remote)
+        assert len(front.requests) == 2
+        rotate(SECRET_KEY)
+        move(agent, "write", noise(KIB), remote)
+        move(agent, "read", pages(KIB), remote)
+        assert len(front.requests) == 5
+        front.misbehave(refuse(400, "ExpiredToken"))
+        with pytest.raises(BackendError, match="have expired"):
+            move(agent, "read", pages(KIB), remote)
+    assert not any("x-amz-security-token" in headers for headers in front.headers)
 
 
 def test_an_object_that_is_replaced_between_two_ranges_is_not_mixed(

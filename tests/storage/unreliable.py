@@ -37,6 +37,21 @@ def stall(exchange):
     exchange.close_connection = True
 
 
+def send_blanks(exchange):
+    """Until the front is resumed, as a server does while it completes an upload."""
+    exchange.take_body()
+    exchange.send_response_only(200)
+    exchange.end_headers()
+    exchange.close_connection = True
+    while not exchange.server.resumed.wait(0.005):
+        exchange.wfile.write(b" ")
+
+
+def lose_answer(exchange):
+    exchange.forward()
+    exchange.close_connection = True
+
+
 class _Exchange(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

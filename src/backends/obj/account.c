@@ -1,9 +1,8 @@
-/* The endpoint and the credentials: from the options, else the variables, else the profile. No
+/* The endpoint and its settings: from the options, else the variables, else the profile. No
  * address is ever guessed, and no metadata service is asked. */
 #include "backends/obj/obj.h"
 #include "base/text.h"
 
-#include <sodium.h>
 #include <stdlib.h>
 
 #define DEFAULT_ATTEMPTS 5
@@ -16,67 +15,28 @@ struct source {
     const char *in_profile;
 };
 
-static kvf_status keep(const char *text, char **value_out)
+kvf_status setting_keep(const char *text, char **value_out)
 {
     *value_out = text && *text ? strdup(text) : NULL;
     return *value_out || !text || !*text ? KVF_OK : FAIL_NO_MEMORY("a setting");
 }
 
-static kvf_status look_up(const kvf_options *options, struct source source, char **value_out)
+static kvf_status look_up(const kvf_options *options, const struct account *account,
+                          struct source source, char **value_out)
 {
-    kvf_status status = keep(kvf_option_text(options, source.option), value_out);
+    kvf_status status = setting_keep(kvf_option_text(options, source.option), value_out);
     for (size_t i = 0; !status && !*value_out && i < COUNT_OF(source.variables); i++)
-        status = keep(source.variables[i] ? secure_getenv(source.variables[i]) : NULL, value_out);
-    return status || *value_out || !source.in_profile ? status
-                                                      : profile_read(source.in_profile, value_out);
+        status = setting_keep(source.variables[i] ? secure_getenv(source.variables[i]) : NULL,
+                              value_out);
+    if (status || *value_out || !source.in_profile)
+        return status;
+    return profile_read(&account->profile, &source.in_profile, 1, value_out);
 }
 
 static bool is_a_name(const char *text)
 {
     size_t length = strlen(text);
     return length <= 255 && strspn(text, NAME_LETTERS) == length && *text != '.';
-}
-
-static bool fits_a_header(const char *text)
-{
-    for (; text && *text; text++) {
-        if (*text <= ' ' || *text > '~')
-            return false;
-    }
-    return true;
-}
-
-/* All three come from one place, so that a stray token never joins another identity's keys. */
-static kvf_status read_credentials(const kvf_options *options, struct account *account)
-{
-    static const struct source sources[] = {
-        {"access_key", {"AWS_ACCESS_KEY_ID"}, "aws_access_key_id"},
-        {"secret_key", {"AWS_SECRET_ACCESS_KEY"}, "aws_secret_access_key"},
-        {"session_token", {"AWS_SESSION_TOKEN"}, "aws_session_token"},
-    };
-    char **values[] = {&account->access_key, &account->secret_key, &account->session_token};
-    bool in_options =
-        *kvf_option_text(options, "access_key") || *kvf_option_text(options, "secret_key");
-    const char *from_variable = secure_getenv(sources[0].variables[0]);
-    for (size_t i = 0; i < COUNT_OF(sources); i++) {
-        kvf_status status;
-        if (in_options)
-            status = keep(kvf_option_text(options, sources[i].option), values[i]);
-        else if (from_variable && *from_variable)
-            status = keep(secure_getenv(sources[i].variables[0]), values[i]);
-        else
-            status = profile_read(sources[i].in_profile, values[i]);
-        if (status)
-            return status;
-        if (!fits_a_header(*values[i]))
-            return KVF_FAIL(KVF_ERR_BACKEND, "OBJ's %s has a blank or a character outside ASCII",
-                            sources[i].option);
-    }
-    if (!account->access_key || !account->secret_key)
-        return KVF_FAIL(KVF_ERR_BACKEND,
-                        "OBJ needs credentials: the options access_key and secret_key, "
-                        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile with both");
-    return KVF_OK;
 }
 
 static bool is_authority(const char *text, size_t length)
@@ -127,7 +87,7 @@ static kvf_status read_endpoint(const kvf_options *options, struct account *acco
         {"AWS_ENDPOINT_OVERRIDE", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"},
         "endpoint_url"};
     char *endpoint;
-    kvf_status status = look_up(options, source, &endpoint);
+    kvf_status status = look_up(options, account, source, &endpoint);
     account->bucket_in_host = kvf_option_number(options, "use_virtual_addressing");
     if (!status && !endpoint)
         status = KVF_FAIL(KVF_ERR_BACKEND,
@@ -144,11 +104,12 @@ static kvf_status read_names(const kvf_options *options, struct account *account
 {
     const struct source region = {"region", {"AWS_REGION", "AWS_DEFAULT_REGION"}, "region"};
     kvf_status status =
-        look_up(options, (struct source){"bucket", {"AWS_DEFAULT_BUCKET"}, NULL}, &account->bucket);
+        look_up(options, account, (struct source){"bucket", {"AWS_DEFAULT_BUCKET"}, NULL},
+                &account->bucket);
     if (!status)
-        status = look_up(options, region, &account->region);
+        status = look_up(options, account, region, &account->region);
     if (!status && !account->region)
-        status = keep("us-east-1", &account->region);
+        status = setting_keep("us-east-1", &account->region);
     if (status)
         return status;
     if (!account->bucket)
@@ -166,8 +127,9 @@ static kvf_status read_attempts(const kvf_options *options, struct account *acco
 {
     char *text;
     uint64_t attempts = DEFAULT_ATTEMPTS;
-    kvf_status status = look_up(
-        options, (struct source){"max_attempts", {"AWS_MAX_ATTEMPTS"}, "max_attempts"}, &text);
+    kvf_status status =
+        look_up(options, account,
+                (struct source){"max_attempts", {"AWS_MAX_ATTEMPTS"}, "max_attempts"}, &text);
     if (!status && text &&
         (!parse_number(text, &attempts) || !attempts || attempts > MOST_ATTEMPTS))
         status = KVF_FAIL(KVF_ERR_BACKEND, "OBJ's max_attempts is '%.40s'; it takes 1 to %d", text,
@@ -179,24 +141,21 @@ static kvf_status read_attempts(const kvf_options *options, struct account *acco
 
 kvf_status account_read(const kvf_options *options, struct account *account)
 {
-    kvf_status status = read_names(options, account);
+    pthread_mutex_init(&account->lock, NULL);
+    kvf_status status = profile_locate(&account->profile);
+    if (!status)
+        status = read_names(options, account);
     if (!status)
         status = read_endpoint(options, account);
     if (!status)
-        status = read_credentials(options, account);
+        status = credentials_read(options, account);
     if (!status)
         status = read_attempts(options, account);
     if (!status)
-        status = look_up(options, (struct source){"ca_bundle", {"AWS_CA_BUNDLE"}, "ca_bundle"},
-                         &account->ca_bundle);
+        status =
+            look_up(options, account, (struct source){"ca_bundle", {"AWS_CA_BUNDLE"}, "ca_bundle"},
+                    &account->ca_bundle);
     return status;
-}
-
-static void free_secret(char *secret)
-{
-    if (secret)
-        sodium_memzero(secret, strlen(secret));
-    free(secret);
 }
 
 void account_free(struct account *account)
@@ -205,7 +164,7 @@ void account_free(struct account *account)
     free(account->bucket);
     free(account->region);
     free(account->ca_bundle);
-    free(account->access_key);
-    free_secret(account->secret_key);
-    free_secret(account->session_token);
+    credentials_drop(account->credentials);
+    profile_free(&account->profile);
+    pthread_mutex_destroy(&account->lock);
 }

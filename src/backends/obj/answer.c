@@ -33,7 +33,7 @@ size_t call_give_body(char *data, size_t size, size_t count, void *argument)
     struct call *call = argument;
     size_t length = min_u64(size * count, call->length - call->tape.position);
     play(&call->tape, data, length, false);
-    call->progress_ns = clock_ns();
+    call->progress_ns = call->heard_ns = clock_ns();
     return length;
 }
 
@@ -63,6 +63,8 @@ static void note_header(struct answer *answer, const char *name, const char *val
 {
     if (strcasecmp(name, "ETag") == 0)
         snprintf(answer->etag, sizeof answer->etag, "%.*s", ETAG_BYTES - 1, value);
+    else if (strcasecmp(name, MARK_HEADER) == 0)
+        snprintf(answer->mark, sizeof answer->mark, "%.*s", MARK_BYTES - 1, value);
     else if (strcasecmp(name, "Content-Range") == 0)
         parse_range(answer, value);
     else if (strcasecmp(name, "Content-Length") == 0 && !answer->has_range)
@@ -79,7 +81,7 @@ size_t call_take_header(char *data, size_t size, size_t count, void *argument)
     char line[ETAG_BYTES + 16];
     snprintf(line, sizeof line, "%.*s", (int)min_u64(size * count, sizeof line - 1), data);
     line[strcspn(line, "\r\n")] = '\0';
-    call->progress_ns = clock_ns();
+    call->heard_ns = clock_ns();
     char *colon = strchr(line, ':');
     if (strncmp(line, "HTTP/", 5) == 0) {
         call->answer.http_status = strtol(line + strcspn(line, " "), NULL, 10);
@@ -108,8 +110,9 @@ size_t call_take_body(char *data, size_t size, size_t count, void *argument)
     struct call *call = argument;
     struct answer *answer = &call->answer;
     size_t length = size * count;
-    call->progress_ns = clock_ns();
+    call->heard_ns = clock_ns();
     if (call_is(call, "GET") && is_success(answer)) {
+        call->progress_ns = call->heard_ns;
         length = brings_our_range(call) ? min_u64(length, call->length - call->tape.position) : 0;
         play(&call->tape, data, length, true);
         return length;
@@ -141,9 +144,10 @@ bool answer_find(const struct answer *answer, const char *element, char *text, s
 }
 
 /* Some servers quote the request, token and all, in what they say of it. */
-static bool has_secret(const struct account *account, const char *text)
+static bool has_secret(const struct call *call, const char *text)
 {
-    const char *secrets[] = {account->secret_key, account->session_token};
+    const char *secrets[] = {call->credentials->parts[SECRET_KEY],
+                             call->credentials->parts[SESSION_TOKEN]};
     for (size_t i = 0; i < COUNT_OF(secrets); i++) {
         if (secrets[i] && memmem(text, strlen(text), secrets[i], min_u64(strlen(secrets[i]), 16)))
             return true;
@@ -160,16 +164,24 @@ static bool is_among(const char *code, const char *const *codes)
 
 static bool judge_refusal(const struct account *account, struct call *call)
 {
-    static const char *const passing[] = {
-        "InternalError", "RequestTimeout",      "ServiceUnavailable",   "SlowDown",
-        "Throttling",    "ThrottlingException", "RequestLimitExceeded", NULL};
+    static const char *const passing[] = {"InternalError",
+                                          "RequestTimeout",
+                                          "ServiceUnavailable",
+                                          "SlowDown",
+                                          "Throttling",
+                                          "ThrottlingException",
+                                          "RequestLimitExceeded",
+                                          "OperationAborted",
+                                          "ConditionalRequestConflict",
+                                          NULL};
+    static const char *const outdated[] = {"ExpiredToken", "TokenRefreshRequired", NULL};
     long http = call->answer.http_status;
     char message[200];
     if (!answer_find(&call->answer, "Code", call->code, sizeof call->code) ||
-        has_secret(account, call->code))
+        has_secret(call, call->code))
         call->code[0] = '\0';
     if (!answer_find(&call->answer, "Message", message, sizeof message) ||
-        has_secret(account, message))
+        has_secret(call, message))
         message[0] = '\0';
 
     bool lacks_bucket = strcmp(call->code, "NoSuchBucket") == 0 || (http == 404 && !call->key);
@@ -179,6 +191,8 @@ static bool judge_refusal(const struct account *account, struct call *call)
         what = "the bucket does not exist";
     else if (is_miss)
         what = http == 404 ? "there is no such object" : "it reaches past the end of the object";
+    else if (is_among(call->code, outdated))
+        what = "the credentials have expired; only those in a profile's file are read again";
     else if (http == 401 || http == 403)
         what = "the server refused the credentials, or their right to this";
     else if (http / 100 == 3)

@@ -1,6 +1,7 @@
 /* Running calls on a channel's connections, with retries, a stall timeout and a way to stop. */
 #include "backends/obj/obj.h"
 #include "sys/clock.h"
+#include "sys/curl_options.h"
 
 #include <inttypes.h>
 #include <sodium.h>
@@ -11,6 +12,8 @@
 #define LONGEST_BACKOFF_NS (5 * SECOND)
 /* With the abort that follows, it stays within the time for which cancelling waits. */
 #define GRACE_NS (700 * MILLISECOND)
+/* Amazon may take "several minutes" to complete an upload. By default this allows ten. */
+#define STALLS_FOR_LONG_CALL 20
 #define BUFFER_BYTES (256L << 10)
 
 kvf_status channel_new(struct store *store, struct channel **channel_out)
@@ -38,25 +41,13 @@ void channel_free(struct channel *channel)
     free(channel);
 }
 
-/* A program that runs others should not pass them its connections. */
-static curl_socket_t open_socket(void *unused, curlsocktype purpose, struct curl_sockaddr *address)
-{
-    (void)unused;
-    (void)purpose;
-    return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
-}
-
 static bool set_up(const struct account *account, CURL *handle, struct call *call, const char *url)
 {
     bool has_body = call_is(call, "PUT") || call_is(call, "POST");
     curl_easy_reset(handle);
-    return !(curl_easy_setopt(handle, CURLOPT_URL, url) ||
+    return !(set_usual_curl_options(handle) || curl_easy_setopt(handle, CURLOPT_URL, url) ||
              curl_easy_setopt(handle, CURLOPT_PATH_AS_IS, 1L) ||
-             curl_easy_setopt(handle, CURLOPT_PROXY, "") || /* whatever the environment says */
-             curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) ||
-             curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L) ||
              curl_easy_setopt(handle, CURLOPT_TCP_KEEPALIVE, 1L) ||
-             curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_socket) ||
              curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, BUFFER_BYTES) ||
              curl_easy_setopt(handle, CURLOPT_UPLOAD_BUFFERSIZE, BUFFER_BYTES) ||
              (account->ca_bundle && curl_easy_setopt(handle, CURLOPT_CAINFO, account->ca_bundle)) ||
@@ -86,6 +77,8 @@ static void end_try(struct channel *channel, struct call *call)
     call->handle = NULL;
     curl_slist_free_all(call->headers);
     call->headers = NULL;
+    credentials_drop(call->credentials);
+    call->credentials = NULL;
 }
 
 static void give_up(struct channel *channel, struct call *call, kvf_status status)
@@ -103,13 +96,16 @@ static void start_try(struct channel *channel, struct call *call, CURL **slot)
     call->curl_error[0] = '\0';
     if (!*slot)
         *slot = curl_easy_init();
+    call->credentials = credentials_take(&channel->store->account);
     char *url = call_sign(channel->store, call);
     if (url && *slot && set_up(&channel->store->account, *slot, call, url) &&
         curl_multi_add_handle(channel->multi, *slot) == CURLM_OK)
         call->handle = *slot;
     else
-        give_up(channel, call, KVF_FAIL(KVF_ERR_BACKEND, "libcurl cannot start a request"));
-    call->progress_ns = clock_ns();
+        give_up(channel, call,
+                url && *slot ? KVF_FAIL(KVF_ERR_BACKEND, "libcurl cannot start a request")
+                             : FAIL_NO_MEMORY("a request to the store"));
+    call->progress_ns = call->heard_ns = clock_ns();
     free(url);
 }
 
@@ -123,24 +119,37 @@ static uint64_t backoff_ns(const struct call *call)
 
 static void judge_ended_tries(struct channel *channel)
 {
-    const struct account *account = &channel->store->account;
+    struct account *account = &channel->store->account;
     int left;
     for (const CURLMsg *news; (news = curl_multi_info_read(channel->multi, &left));) {
         char *owner = NULL;
         curl_easy_getinfo(news->easy_handle, CURLINFO_PRIVATE, &owner);
         struct call *call = (void *)owner;
         bool may_pass = call_judge(account, call, news->data.result);
+        /* The answer to a HEAD names no cause, and a refused upload may only break off. */
+        bool is_renewed = call->status && call->status != KVF_ERR_NOT_FOUND &&
+                          credentials_renew(account, call->credentials);
         end_try(channel, call);
         size_t used = strlen(call->error);
-        if (may_pass && call->attempts < account->attempts) {
+        if ((may_pass || is_renewed) && call->attempts < account->attempts + is_renewed) {
             kvf_log(KVF_LOG_DEBUG, "OBJ tries a %s again: %s", call->method, call->error);
             call->status = KVF_IN_PROGRESS;
-            call->not_before_ns = clock_ns() + backoff_ns(call);
+            call->not_before_ns = may_pass ? clock_ns() + backoff_ns(call) : 0;
         } else if (call->status && call->attempts > 1) {
             snprintf(call->error + used, sizeof call->error - used, ", after %u attempts",
                      call->attempts);
         }
     }
+}
+
+/* The time for which a try has stalled, once that is too long. Headers, blanks and an error's text
+ * are signs of life but no progress, since a server could send them for ever. */
+static uint64_t passed_limit_ns(const struct call *call, uint64_t stall_ns, uint64_t now)
+{
+    uint64_t stalls = call->may_take_long ? STALLS_FOR_LONG_CALL : 1;
+    if (now - call->heard_ns > stall_ns)
+        return stall_ns;
+    return (now - call->progress_ns) / stalls > stall_ns ? stalls * stall_ns : 0;
 }
 
 /* Starts, stops or leaves one call. `stopped_ns` is zero until the batch has been stopped. */
@@ -150,18 +159,17 @@ static void tend(struct channel *channel, struct patience patience, uint64_t sto
     uint64_t now = clock_ns();
     bool is_awaited = call->handle && call->is_worth_awaiting &&
                       call->tape.position == call->length && now < stopped_ns + GRACE_NS;
-    bool has_stalled =
-        call->handle && patience.stall_ns && now > call->progress_ns + patience.stall_ns;
+    uint64_t stalled_ns = call->handle ? passed_limit_ns(call, patience.stall_ns, now) : 0;
     if (stopped_ns && !is_awaited)
         give_up(channel, call, KVF_FAIL(KVF_ERR_CANCELED, "it was stopped"));
     else if (now >= patience.deadline_ns)
         give_up(channel, call,
                 KVF_FAIL(KVF_ERR_STALLED, "%s", *call->error ? call->error : "no answer came"));
-    else if (has_stalled)
+    else if (stalled_ns)
         give_up(channel, call,
                 KVF_FAIL(KVF_ERR_STALLED,
                          "%.100s has stalled for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)",
-                         channel->store->account.origin, patience.stall_ns / MILLISECOND));
+                         channel->store->account.origin, stalled_ns / MILLISECOND));
     else if (!call->handle && now >= call->not_before_ns)
         start_try(channel, call, slot);
 }

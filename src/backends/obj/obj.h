@@ -13,15 +13,43 @@
 #define MOST_CALLS_AT_ONCE 16
 #define ETAG_BYTES 128
 #define SHA256_HEX_BYTES 65
+/* An object that went up in parts has this header, with a random value that tells which upload. */
+#define MARK_HEADER "x-amz-meta-kvferry-upload"
+#define MARK_BYTES 33
+
+enum {
+    ACCESS_KEY,
+    SECRET_KEY,
+    SESSION_TOKEN, /* may be NULL */
+    CREDENTIAL_PARTS
+};
+
+/* They never change. Each try holds those that it was signed with. */
+struct credentials {
+    atomic_uint holders;
+    char *parts[CREDENTIAL_PARTS];
+};
+
+/* What the environment said at the start, since other threads may change it later. */
+struct profile {
+    char *name;
+    struct profile_file {
+        char *path; /* NULL where it lies in a home that we lack */
+        bool was_chosen;
+    } files[2];
+};
 
 /* Where the store is, and who we are to it. All strings are its own; absent ones are NULL. */
 struct account {
     char *origin;     /* scheme://host[:port], with the bucket where addressing is virtual */
     const char *host; /* within origin */
     char *bucket, *region, *ca_bundle;
-    char *access_key, *secret_key, *session_token;
     bool bucket_in_host;
     unsigned attempts;
+    struct profile profile;
+    bool follows_profile; /* for its credentials */
+    pthread_mutex_t lock; /* of the next */
+    struct credentials *credentials;
 };
 
 struct store {
@@ -36,6 +64,7 @@ struct store {
     pthread_mutex_t lock;       /* of the rest */
     struct list spare_channels; /* for queries */
     struct list abandoned;      /* uploads that could not be aborted yet */
+    uint64_t next_sweep_ns;     /* of those; NEVER during one */
 };
 
 static inline kvf_status store_check_usable(const struct store *store)
@@ -66,7 +95,7 @@ struct tape {
 /* What one try has brought. */
 struct answer {
     long http_status;
-    char etag[ETAG_BYTES];
+    char etag[ETAG_BYTES], mark[MARK_BYTES];
     bool has_range;
     uint64_t range_first, range_last, object_length;
     int64_t modified_s;
@@ -82,6 +111,8 @@ struct call {
     const char *query;           /* NULL, or in canonical form */
     const struct iovec *vectors; /* the body, or a GET's destination, where NULL discards */
     uint64_t offset, length;
+    const char *mark;       /* NULL, or one to send */
+    bool may_take_long;     /* as long as the server shows signs of life */
     bool is_worth_awaiting; /* for a moment after a stop: only its answer lets us clean up */
 
     kvf_status status;
@@ -94,7 +125,9 @@ struct call {
     /* http.c's. */
     CURL *handle; /* while a try runs */
     struct curl_slist *headers;
-    uint64_t not_before_ns, progress_ns;
+    struct credentials *credentials;
+    uint64_t not_before_ns;
+    uint64_t progress_ns, heard_ns; /* of the latest bytes of a body that we want, and of any */
     char curl_error[CURL_ERROR_SIZE];
 };
 
@@ -122,10 +155,23 @@ static inline bool call_is(const struct call *call, const char *method)
 /* account.c. Free it whatever the result. No error quotes a secret. */
 kvf_status account_read(const kvf_options *options, struct account *account);
 void account_free(struct account *account);
+/* A copy for the caller to free, or NULL for no text or an empty one. */
+kvf_status setting_keep(const char *text, char **value_out);
 
-/* profile.c: a value from AWS's credentials file, or else its config file. The caller frees it;
- * it is NULL where there is none. */
-kvf_status profile_read(const char *name, char **value_out);
+/* credentials.c */
+kvf_status credentials_read(const kvf_options *options, struct account *account);
+struct credentials *credentials_take(struct account *account);
+void credentials_drop(struct credentials *credentials);
+/* Looks for new ones. Returns whether the account now has others than those that were used. */
+bool credentials_renew(struct account *account, const struct credentials *used);
+
+/* profile.c. Free it whatever the result. */
+kvf_status profile_locate(struct profile *profile);
+void profile_free(struct profile *profile);
+/* All from one file: AWS's credentials file if that has the first name, and else its config file.
+ * The values start as NULL, and stay so where there is none. The caller frees them. */
+kvf_status profile_read(const struct profile *profile, const char *const *names, size_t count,
+                        char **values);
 
 /* key.c */
 kvf_status key_for_store(const struct store *store, const char *key,
@@ -163,6 +209,8 @@ kvf_status objects_query(void *backend, const struct batch *batch, const char *c
 /* upload.c */
 kvf_status upload_part(struct channel *channel, struct batch *batch, const struct extent *extent);
 kvf_status upload_seal(void *channel, const struct batch *batch, bool keep);
+/* True for one caller at a time, who must then sweep. */
+bool uploads_want_sweep(struct store *store);
 /* Tries again to abort the uploads that were abandoned. The last time, it logs those that stay. */
 void uploads_sweep(struct store *store, struct channel *channel, bool is_last_time);
 

@@ -86,8 +86,7 @@ void objects_run(void *state, struct batch *batch)
             extent_fail(batch, extent, status);
     }
     /* The server has just answered, so this is the time. */
-    if (!status)
-        uploads_sweep(channel->store, channel, false);
+    batch->wants_tidying = !status && uploads_want_sweep(channel->store);
 }
 
 /* The answer to a HEAD has no body, and so cannot say whether it is the bucket that is missing. */

@@ -156,6 +156,12 @@ static void obj_channel_close(void *channel)
     channel_free(channel);
 }
 
+static void obj_tidy(void *state)
+{
+    struct channel *channel = state;
+    uploads_sweep(channel->store, channel, false);
+}
+
 const struct kvf_backend_ops *kvf_plugin_v1(void)
 {
     static const struct kvf_storage_ops storage = {
@@ -167,6 +173,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .channel_close = obj_channel_close,
         .run = objects_run,
         .seal = upload_seal,
+        .tidy = obj_tidy,
         .query = objects_query,
     };
     static const struct kvf_backend_ops ops = {

@@ -81,17 +81,18 @@ struct signing {
     char day[16], moment[32], scope[320];
     char path[PATH_BYTES];
     char body_hash[SHA256_HEX_BYTES], signature[SHA256_HEX_BYTES];
-    const char *header_names;
+    char header_names[128];
 };
 
 static bool sign(const struct account *account, const struct call *call, struct signing *signing)
 {
-    const char *token = account->session_token;
+    const char *token = call->credentials->parts[SESSION_TOKEN];
     crypto_hash_sha256_state state;
     crypto_hash_sha256_init(&state);
     hash_texts(&state, call->method, "\n", signing->path, "\n", call->query ? call->query : "",
                "\nhost:", account->host, "\nx-amz-content-sha256:", signing->body_hash,
-               "\nx-amz-date:", signing->moment, token ? "\nx-amz-security-token:" : "",
+               "\nx-amz-date:", signing->moment, call->mark ? "\n" MARK_HEADER ":" : "",
+               call->mark ? call->mark : "", token ? "\nx-amz-security-token:" : "",
                token ? token : "", "\n\n", signing->header_names, "\n", signing->body_hash, NULL);
     char request_hash[SHA256_HEX_BYTES];
     end_hash(&state, request_hash);
@@ -100,7 +101,7 @@ static bool sign(const struct account *account, const struct call *call, struct 
              signing->scope, request_hash);
 
     char *first_key;
-    int first_key_bytes = asprintf(&first_key, "AWS4%s", account->secret_key);
+    int first_key_bytes = asprintf(&first_key, "AWS4%s", call->credentials->parts[SECRET_KEY]);
     if (first_key_bytes < 0)
         return false;
     unsigned char key[HASH_BYTES];
@@ -132,27 +133,28 @@ static KVF_PRINTF(2) bool add_header(struct call *call, const char *format, ...)
 static bool add_headers(const struct account *account, struct call *call,
                         const struct signing *signing)
 {
-    const char *token = account->session_token;
+    const char *token = call->credentials->parts[SESSION_TOKEN];
     return add_header(call, "Host: %s", account->host) && add_header(call, "Expect:") &&
            add_header(call, "x-amz-content-sha256: %s", signing->body_hash) &&
            add_header(call, "x-amz-date: %s", signing->moment) &&
+           (!call->mark || add_header(call, MARK_HEADER ": %s", call->mark)) &&
            (!token || add_header(call, "x-amz-security-token: %s", token)) &&
            (!call_is(call, "GET") || add_header(call, "Range: bytes=%" PRIu64 "-%" PRIu64,
                                                 call->offset, call->offset + call->length - 1)) &&
            add_header(call,
                       "Authorization: AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, "
                       "Signature=%s",
-                      account->access_key, signing->scope, signing->header_names,
+                      call->credentials->parts[ACCESS_KEY], signing->scope, signing->header_names,
                       signing->signature);
 }
 
 char *call_sign(const struct store *store, struct call *call)
 {
     const struct account *account = &store->account;
-    struct signing signing = {.header_names =
-                                  account->session_token
-                                      ? "host;x-amz-content-sha256;x-amz-date;x-amz-security-token"
-                                      : "host;x-amz-content-sha256;x-amz-date"};
+    struct signing signing;
+    snprintf(signing.header_names, sizeof signing.header_names,
+             "host;x-amz-content-sha256;x-amz-date%s%s", call->mark ? ";" MARK_HEADER : "",
+             call->credentials->parts[SESSION_TOKEN] ? ";x-amz-security-token" : "");
     hash_body(store, call, signing.body_hash);
     write_path(account, call->key, signing.path);
     struct tm now;

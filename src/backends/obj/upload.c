@@ -2,9 +2,11 @@
 #include "backends/obj/obj.h"
 #include "sys/clock.h"
 
+#include <sodium.h>
 #include <stdlib.h>
 
 #define ABORT_PATIENCE_NS SECOND
+#define SWEEP_INTERVAL_NS (10 * SECOND)
 #define ID_QUERY_BYTES (3 * MOST_UPLOAD_ID_BYTES + 16)
 
 struct upload {
@@ -14,14 +16,21 @@ struct upload {
     char error[ERROR_TEXT_BYTES];
     char key[MOST_KEY_BYTES + 1];
     char id_query[ID_QUERY_BYTES]; /* "uploadId=..." */
+    char mark[MARK_BYTES];
     unsigned parts;
     char etags[][ETAG_BYTES];
 };
 
 static kvf_status start(struct channel *channel, struct batch *batch, struct upload *upload)
 {
-    struct call call = {
-        .method = "POST", .key = upload->key, .query = "uploads=", .is_worth_awaiting = true};
+    unsigned char mark[MARK_BYTES / 2];
+    randombytes_buf(mark, sizeof mark);
+    sodium_bin2hex(upload->mark, MARK_BYTES, mark, sizeof mark);
+    struct call call = {.method = "POST",
+                        .key = upload->key,
+                        .query = "uploads=",
+                        .mark = upload->mark,
+                        .is_worth_awaiting = true};
     kvf_status status = call_run(channel, patience_of(batch), &call);
     batch->operations += call.attempts;
     if (status)
@@ -80,6 +89,19 @@ kvf_status upload_part(struct channel *channel, struct batch *batch, const struc
     return KVF_OK;
 }
 
+/* Where the first answer was lost, many servers no longer know the upload when they are asked
+ * again. That an object has its key proves nothing, since it may be an older one. */
+static bool has_arrived(struct channel *channel, const struct batch *batch,
+                        const struct upload *upload, kvf_status failure)
+{
+    struct patience patience = patience_of(batch);
+    if (failure != KVF_ERR_BACKEND) /* the server may be gone, and has had its time */
+        patience.deadline_ns = clock_ns() + ABORT_PATIENCE_NS;
+    struct call call = {.method = "HEAD", .key = upload->key};
+    calls_run(channel, patience, &call, 1);
+    return !call.status && strcmp(call.answer.mark, upload->mark) == 0;
+}
+
 static kvf_status complete(struct channel *channel, const struct batch *batch,
                            const struct upload *upload)
 {
@@ -99,14 +121,16 @@ static kvf_status complete(struct channel *channel, const struct batch *batch,
                         .query = upload->id_query,
                         .vectors = &body,
                         .length = body.iov_len,
+                        .may_take_long = true,
                         .is_worth_awaiting = true};
     kvf_status status = call_run(channel, patience_of(batch), &call);
     free(text);
     if (!status && !strstr(call.answer.text, "<CompleteMultipartUploadResult"))
-        status = KVF_FAIL(KVF_ERR_BACKEND, "the server did not confirm it");
-    return status ? KVF_FAIL(status, "cannot complete the upload of object '%.200s': %s",
-                             upload->key, kvf_last_error())
-                  : KVF_OK;
+        status = KVF_ERR_BACKEND;
+    if (!status || has_arrived(channel, batch, upload, status))
+        return KVF_OK;
+    return KVF_FAIL(status, "cannot complete the upload of object '%.200s': %s", upload->key,
+                    call.status ? call.error : "the server did not confirm it");
 }
 
 static kvf_status abort_upload(struct channel *channel, const struct upload *upload,
@@ -154,6 +178,23 @@ static struct upload *take_abandoned(struct store *store)
     return node ? CONTAINER_OF(node, struct upload, node) : NULL;
 }
 
+static void plan_sweep(struct store *store, uint64_t next_ns)
+{
+    pthread_mutex_lock(&store->lock);
+    store->next_sweep_ns = next_ns;
+    pthread_mutex_unlock(&store->lock);
+}
+
+bool uploads_want_sweep(struct store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    bool is_due = !list_is_empty(&store->abandoned) && clock_ns() >= store->next_sweep_ns;
+    if (is_due)
+        store->next_sweep_ns = NEVER;
+    pthread_mutex_unlock(&store->lock);
+    return is_due;
+}
+
 void uploads_sweep(struct store *store, struct channel *channel, bool is_last_time)
 {
     uint64_t deadline_ns = clock_ns() + ABORT_PATIENCE_NS;
@@ -162,6 +203,7 @@ void uploads_sweep(struct store *store, struct channel *channel, bool is_last_ti
         bool is_refused = status == KVF_ERR_BACKEND;
         if (status && !is_refused && !is_last_time) {
             abandon(upload);
+            plan_sweep(store, clock_ns() + SWEEP_INTERVAL_NS);
             return;
         }
         if (status)
@@ -169,4 +211,5 @@ void uploads_sweep(struct store *store, struct channel *channel, bool is_last_ti
                     upload->key, upload->id_query, kvf_last_error());
         free(upload);
     }
+    plan_sweep(store, 0);
 }

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "metadata/exchange/waiting.h"
+#include "sys/curl_options.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -124,14 +125,6 @@ static size_t receive(char *data, size_t size, size_t count, void *argument)
     return received->failed ? 0 : size * count;
 }
 
-/* A program that runs others should not pass them its connections. */
-static curl_socket_t open_socket(void *unused, curlsocktype purpose, struct curl_sockaddr *address)
-{
-    (void)unused;
-    (void)purpose;
-    return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
-}
-
 static kvf_status begin_transfer(struct gateway *gateway, struct transfer *transfer,
                                  const char *path, const char *body)
 {
@@ -139,11 +132,7 @@ static kvf_status begin_transfer(struct gateway *gateway, struct transfer *trans
     snprintf(url, sizeof url, "%s/v3/%s", gateway->members[gateway->preferred], path);
     CURL *handle = transfer->handle = curl_easy_init();
     transfer->member = gateway->preferred;
-    if (!handle || curl_easy_setopt(handle, CURLOPT_URL, url) ||
-        curl_easy_setopt(handle, CURLOPT_PROXY, "") || /* whatever the environment says */
-        curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) ||
-        curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L) ||
-        curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_socket) ||
+    if (!handle || set_usual_curl_options(handle) || curl_easy_setopt(handle, CURLOPT_URL, url) ||
         curl_easy_setopt(handle, CURLOPT_HTTPHEADER, gateway->headers) ||
         curl_easy_setopt(handle, CURLOPT_COPYPOSTFIELDS, body) ||
         curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, receive) ||
