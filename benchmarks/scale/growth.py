@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Cost:
     seconds: float = 0
     nbytes: int = 0
     files: int = 0
+    dropped: int = 0  # datagrams for which our sockets had no room
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -32,10 +34,18 @@ class Cost:
         self.seconds += time.perf_counter() - start
         self.nbytes += resident_bytes() - nbytes
         self.files += open_files() - files
+        self.dropped = dropped_datagrams()
 
 
 def open_files() -> int:
     return len(os.listdir("/proc/self/fd"))
+
+
+def dropped_datagrams() -> int:
+    ours = {os.path.realpath(path).rpartition("/")[2] for path in Path("/proc/self/fd").iterdir()}
+    tables = [table.read_text() for table in Path("/proc/net").glob("udp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    return sum(int(row[-1]) for row in rows if f"socket:[{row[9]}]" in ours)
 
 
 def read_from_hub(route: str, metadata: bytes, blocks: kvferry.Blocks) -> None:

@@ -17,6 +17,7 @@ struct spray_connection *spray_open(struct spray_host *host, const struct spray_
     connection->steering.paths = paths;
     connection->receiver.arrived[0] = 1; /* no packet has the number 0 */
     list_init(&connection->receiver.wanting_node);
+    list_init(&connection->receiver.sharer_node);
 
     struct sender *sender = &connection->sender;
     struct list *lists[] = {&sender->express,  &sender->bulk, &sender->placements,
@@ -37,6 +38,7 @@ void spray_close(struct spray_connection *connection)
     if (!connection)
         return;
     list_remove(&connection->receiver.wanting_node);
+    sharer_leave(connection);
     parcels_close(connection);
     assemblies_close(connection);
     free(connection->steering.paths);
@@ -80,7 +82,8 @@ enum drop_reason spray_receive(struct spray_connection *connection, const uint8_
         return DROP_DAMAGED;
     if (prefix.kind == PACKET_ACK)
         return recovery_take_ack(connection, packet, length, arrived_ns, now_ns);
-    if (prefix.kind == PACKET_DATA || prefix.kind == PACKET_PING)
-        return receiver_take(connection, prefix, packet, length, arrived_ns);
-    return DROP_DAMAGED;
+    if (prefix.kind != PACKET_DATA && prefix.kind != PACKET_PING)
+        return DROP_DAMAGED;
+    sharer_note_arrival(connection, arrived_ns, now_ns);
+    return receiver_take(connection, prefix, packet, length, arrived_ns);
 }

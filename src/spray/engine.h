@@ -32,6 +32,8 @@ struct spray_host {
     struct meter meter;
     struct list wanting; /* connections whose senders lack credit, in turn */
     uint64_t next_grant_ns;
+    struct list sharers; /* connections that may have packets waiting in the wire, oldest first */
+    unsigned sharer_count;
 };
 
 /* Enough for any message, with its bookkeeping. A buffer starts on a cache line. */
@@ -41,6 +43,8 @@ void buffer_give_back(struct spray_host *host, void *buffer, size_t message_leng
 
 void meter_count(struct spray_connection *connection, uint32_t bytes, uint64_t arrived_ns);
 unsigned meter_senders(const struct meter *meter);
+void sharer_note_arrival(struct spray_connection *connection, uint64_t arrived_ns, uint64_t now_ns);
+void sharer_leave(struct spray_connection *connection);
 void credit_note_demand(struct spray_connection *connection, const struct data_header *header);
 
 /* ---- delay.c ---- */
@@ -111,6 +115,8 @@ struct sizing {
     uint32_t size;           /* known to pass */
     uint32_t too_large;      /* the least that is known not to */
     uint32_t trying, misses; /* of the probe under way, if any */
+    uint32_t stopgap;        /* tried in its place, while the receiver had no room for it */
+    bool is_wanted;          /* some message has been too long for one packet */
     bool probe_is_out;
     unsigned full_losses; /* since a packet as long as theirs arrived */
     uint32_t longest_lost;
@@ -165,7 +171,8 @@ struct sender {
     uint64_t next_number, bytes_out, bytes_unasked;
     uint64_t last_sent_ns, last_header_ns, last_active_ns, held_back_until;
     uint64_t paced_ns, paced_bytes; /* the last packet's turn, and its length */
-    uint64_t probe_due_ns;
+    uint64_t probe_due_ns, last_probe;
+    uint64_t reading_ns; /* how long the newest answer and its packet lay unread, on both hosts */
     unsigned probes;
     bool is_resting; /* nothing has been left to send since last_active_ns */
 
@@ -213,6 +220,8 @@ struct receiver {
     unsigned held; /* whole, and waiting for their turn */
 
     uint64_t round; /* the meter's last that counted this sender */
+    struct list sharer_node;
+    uint64_t arrived_ns; /* of the newest packet */
     struct list wanting_node;
     uint64_t wanted, granted;
     uint32_t packet; /* the longest seen */

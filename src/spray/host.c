@@ -1,4 +1,5 @@
-/* What a port's connections share: buffers, the measure of its link, and the turns for credit. */
+/* What a port's connections share: buffers, the measure of its link, the wire's room, and the turns
+ * for credit. */
 #include "spray/engine.h"
 
 #include <stdlib.h>
@@ -18,6 +19,7 @@ struct spray_host *spray_host_open(void)
     for (size_t i = 0; i < COUNT_OF(host->pools); i++)
         list_init(&host->pools[i].spare);
     list_init(&host->wanting);
+    list_init(&host->sharers);
     return host;
 }
 
@@ -98,6 +100,31 @@ void meter_count(struct spray_connection *connection, uint32_t bytes, uint64_t a
         meter->bytes = 0;
         meter->packets = 0;
     }
+}
+
+void sharer_leave(struct spray_connection *connection)
+{
+    connection->host->sharer_count -= list_is_linked(&connection->receiver.sharer_node);
+    list_remove(&connection->receiver.sharer_node);
+}
+
+/* A sender that waits for our answers is heard once in the time that a packet lies unread. The
+ * meter's rounds are too short to see them all. */
+void sharer_note_arrival(struct spray_connection *connection, uint64_t arrived_ns, uint64_t now_ns)
+{
+    struct spray_host *host = connection->host;
+    sharer_leave(connection);
+    uint64_t memory_ns = 2 * (now_ns - min_u64(now_ns, arrived_ns));
+    LIST_FOR_EACH (node, &host->sharers) {
+        struct spray_connection *oldest =
+            CONTAINER_OF(node, struct spray_connection, receiver.sharer_node);
+        if (oldest->receiver.arrived_ns + memory_ns >= arrived_ns)
+            break;
+        sharer_leave(oldest);
+    }
+    connection->receiver.arrived_ns = arrived_ns;
+    list_append(&host->sharers, &connection->receiver.sharer_node);
+    host->sharer_count++;
 }
 
 /* Reports are followed down at once and up slowly, which leaves the queue that all senders share.

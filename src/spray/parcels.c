@@ -54,6 +54,7 @@ void spray_message_send(struct spray_connection *connection, size_t length, bool
     sender->messages[message->id % MESSAGES] = message;
     sender->unsent_frame_bytes += length;
     bool is_one_packet = length <= payload_of(connection->sizing.size);
+    connection->sizing.is_wanted |= !is_one_packet;
     enqueue(sender, is_one_packet ? &sender->express : &sender->bulk, &message->parcel);
 }
 

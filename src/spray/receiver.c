@@ -105,7 +105,8 @@ void receiver_write_ack(struct spray_connection *connection, uint64_t now_ns,
         .first = word * 64,
         .granted = receiver->granted,
         .bytes_per_ms = (uint32_t)lesser(meter->intake.peak_rate * (double)MS, UINT32_MAX),
-        .room = connection->config.room / senders,
+        .room =
+            connection->config.room / (uint32_t)max_u64(senders, connection->host->sharer_count),
         .senders = (uint16_t)min_u64(senders, UINT16_MAX),
         .words = (uint8_t)(last_word - word + 1),
         .samples = (uint8_t)receiver->sample_count};

@@ -136,7 +136,8 @@ static uint64_t take_samples(struct spray_connection *connection, const struct a
     }
     /* The last to arrive waited for no company. A rare long stall says little about the next. */
     if (least_held != SPRAY_NEVER) {
-        double lag = (double)(least_held + now_ns - min_u64(now_ns, arrived_ns));
+        sender->reading_ns = least_held + now_ns - min_u64(now_ns, arrived_ns);
+        double lag = (double)sender->reading_ns;
         sender->signals.lag += (lesser(lag, 4 * sender->signals.target) - sender->signals.lag) / 8;
     }
     return horizon;
@@ -220,7 +221,8 @@ enum drop_reason recovery_take_ack(struct spray_connection *connection, const ui
                                              (double)bytes, &sender->limits);
     find_losses(connection, &ack, horizon, now_ns);
     fence_silent_paths(connection, horizon);
-    if (horizon)
+    /* Or the late answer to each ping would set off several more. */
+    if (horizon && connection->delays.newest_number >= sender->last_probe)
         sender->probes = 0;
     if (bytes && !sender->bytes_out && !sender->backlog) {
         sender->is_resting = true;

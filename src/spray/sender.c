@@ -260,11 +260,13 @@ static bool send_data(struct spray_connection *connection, uint64_t now_ns,
     return true;
 }
 
-/* A ping's answer shows what is missing, and costs next to nothing where the peer was only slow. */
+/* A ping's answer shows what is missing. A peer that is slow to read gets time for that, since the
+ * pings of many senders would make it slower still. */
 static void schedule_probe(struct spray_connection *connection, uint64_t now_ns)
 {
     struct sender *sender = &connection->sender;
     uint64_t wait = max_u64(delay_limit(connection), SHORTEST_PROBE_NS);
+    wait = max_u64(wait, min_u64(2 * sender->reading_ns, LONGEST_PROBE_NS));
     /* Two in a row may well have taken dead paths. */
     unsigned doublings = (unsigned)min_u64(sender->probes / 2, 20);
     sender->probe_due_ns = now_ns + max_u64(wait, min_u64(wait << doublings, LONGEST_PROBE_NS));
@@ -277,6 +279,7 @@ static bool send_probe(struct spray_connection *connection, uint64_t now_ns,
     if (now_ns < sender->probe_due_ns)
         return false;
     burst->path = sender->probes++ ? path_rotate(connection) : path_choose(connection);
+    sender->last_probe = sender->next_number;
     if (!free_numbers(sender)) {
         struct flight *oldest = flight_numbered(sender, sender->next_number);
         if (oldest->state == FLIGHT_OUT)

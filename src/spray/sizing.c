@@ -19,10 +19,20 @@ void sizing_restart(struct spray_connection *connection, uint32_t known_size)
 {
     uint32_t largest = connection->config.largest_packet;
     connection->sizing = (struct sizing){.size = connection->sizing.size,
+                                         .is_wanted = connection->sizing.is_wanted,
                                          .too_large = largest + 1,
                                          .trying = largest > known_size ? largest : 0};
     if (known_size != connection->sizing.size)
         use_size(connection, known_size);
+}
+
+/* Once, and beside the search, which goes on when there is room. */
+static uint32_t try_what_fits(struct sizing *sizing, uint32_t size)
+{
+    if (sizing->stopgap || size < 2 * sizing->size)
+        return 0;
+    sizing->stopgap = size;
+    return size;
 }
 
 uint32_t sizing_next_probe(struct spray_connection *connection, uint64_t now_ns)
@@ -30,8 +40,11 @@ uint32_t sizing_next_probe(struct spray_connection *connection, uint64_t now_ns)
     struct sizing *sizing = &connection->sizing;
     if (!sizing->trying && sizing->retry_ns && now_ns > sizing->retry_ns)
         sizing_restart(connection, sizing->size);
-    if (!sizing->trying || sizing->probe_is_out)
+    if (!sizing->trying || sizing->probe_is_out || !sizing->is_wanted)
         return 0;
+    /* A probe is outside the window, and those of many senders would overflow the receiver. */
+    if (sizing->trying > connection->sender.room)
+        return try_what_fits(sizing, connection->sender.room / 2);
     sizing->probe_is_out = true;
     sizing->retry_ns = now_ns + RETRY_NS;
     return sizing->trying;
@@ -40,6 +53,8 @@ uint32_t sizing_next_probe(struct spray_connection *connection, uint64_t now_ns)
 void sizing_probe_ended(struct spray_connection *connection, uint32_t size, bool arrived)
 {
     struct sizing *sizing = &connection->sizing;
+    if (arrived && size == sizing->stopgap && size > sizing->size && size < sizing->trying)
+        use_size(connection, size);
     if (size != sizing->trying)
         return;
     sizing->probe_is_out = false;

@@ -3,6 +3,9 @@
 A workload raises an error at any wrong byte or route.
 """
 
+import contextlib
+import socket
+
 import huge_block
 import pytest
 
@@ -12,13 +15,24 @@ from scale.hosts import NETWORK_ROUTES, in_new_process
 KIB, MIB = 1 << 10, 1 << 20
 # Small heaps start in pages that are already resident, and arrays grow by doubling.
 SLACK_BYTES = 4 * MIB
+SO_RCVBUFFORCE = 33
 FILES_FOR_A_PEER = {"host": 4, "tcp": 8, "ucx": 4, "spray": 0}
+
+
+def sockets_may_hold(nbytes):
+    with socket.socket(type=socket.SOCK_DGRAM) as one:
+        for option in (socket.SO_RCVBUF, SO_RCVBUFFORCE):
+            with contextlib.suppress(PermissionError):
+                one.setsockopt(socket.SOL_SOCKET, option, nbytes)
+        return one.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) >= nbytes
 
 
 @pytest.mark.parametrize("route", WORKLOADS["peers"][2])
 def test_an_idle_peer_costs_little_among_256(route):
-    # More senders than that would only compete for the cores.
-    cost = in_new_process(peers, route, 256, 8)
+    # All at once is hard on SPRAY's one socket. Elsewhere they would only compete for the cores.
+    at_once = None if route == "spray" and sockets_may_hold(4 * MIB) else 8
+    cost = in_new_process(peers, route, 256, at_once)
+    assert cost.dropped < 256 * 32
     assert cost.files <= 256 * FILES_FOR_A_PEER[route] + 8
     if route in NETWORK_ROUTES:
         assert cost.nbytes / 256 < 256 * KIB

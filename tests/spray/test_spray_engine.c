@@ -161,6 +161,38 @@ static void a_receiver_that_is_only_slow_causes_no_resend(void **state)
     simulation_close(simulation);
 }
 
+static uint64_t packets_for_a_receiver_that_lags(uint64_t lag_ns)
+{
+    struct simulation *simulation = one_flow(false);
+    simulation->network.topology.host_lag_ns = lag_ns;
+    flow_start(simulation->flows, 4 * MIB);
+    assert_true(simulation_run(simulation, 100 * SECONDS));
+    uint64_t sent = simulation->network.sent;
+    simulation_close(simulation);
+    return sent;
+}
+
+static void a_receiver_that_lags_is_not_pestered(void **state)
+{
+    (void)state;
+    assert_in_range(packets_for_a_receiver_that_lags(20 * MS), 1,
+                    2 * packets_for_a_receiver_that_lags(30 * US));
+}
+
+static void short_messages_set_off_no_search_for_the_largest_packet(void **state)
+{
+    (void)state;
+    struct simulation *simulation =
+        simulation_open(topology, (struct workload){"swift", 100, false}, 7);
+    struct flow *flow = simulation_connect(simulation, 0, 0);
+    uint32_t first_size = spray_packet_size(flow->sender.connection);
+    flow_start(flow, 10000);
+    assert_true(simulation_run(simulation, SECONDS));
+    simulation_pause(simulation, SECONDS);
+    assert_int_equal(spray_packet_size(flow->sender.connection), first_size);
+    simulation_close(simulation);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -171,6 +203,8 @@ int main(void)
         cmocka_unit_test(it_finds_the_largest_packet_and_follows_it_down_and_up),
         cmocka_unit_test(it_carries_on_after_the_whole_network_was_down),
         cmocka_unit_test(a_receiver_that_is_only_slow_causes_no_resend),
+        cmocka_unit_test(a_receiver_that_lags_is_not_pestered),
+        cmocka_unit_test(short_messages_set_off_no_search_for_the_largest_packet),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -58,15 +58,17 @@ static enum drop_reason route_packet(struct spray_port *port, const struct arriv
     return prefix.kind == PACKET_CLOSE ? DROP_NONE : DROP_STALE;
 }
 
+/* Nothing is repeated or asked after while its answer may be lying unread. */
 static bool pump_due_channels(struct spray_port *port)
 {
     uint64_t now_ns = clock_ns();
     for (struct spray_connection *granted; (granted = spray_host_grant(port->engine, now_ns));)
         channel_wake(spray_owner(granted));
     bool worked = false;
+    uint64_t read_until_ns = udp_read_until(&port->udp, now_ns);
     LIST_FOR_EACH (node, &port->busy) {
         struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, busy_node);
-        if (channel->due_ns <= now_ns)
+        if (channel->due_ns <= read_until_ns)
             worked |= channel_pump(channel);
     }
     return worked;
@@ -119,7 +121,7 @@ bool spray_port_progress(void *state)
         worked |= verbs_port_poll(port->verbs);
     if (!list_is_empty(&port->busy) || spray_host_deadline(port->engine) <= now_ns)
         worked |= pump_due_channels(port);
-    if (now_ns >= port->housekeeping_ns)
+    if (udp_read_until(&port->udp, now_ns) >= port->housekeeping_ns)
         keep_house(port, now_ns);
     return worked && is_worth_spinning(port, now_ns);
 }

@@ -2,6 +2,7 @@
 #include "backends/spray/udp.h"
 
 #include "base/error.h"
+#include "relay/relay.h"
 #include "sys/clock.h"
 
 #include <netinet/udp.h>
@@ -15,7 +16,9 @@
 #include <xxhash.h>
 
 #define HOT_NS (10 * MILLISECOND)
-#define BATCHES_BEFORE_AN_ERROR 64
+#define SHORTEST_ARREARS_NS MILLISECOND
+#define BATCHES_PER_TURN 32
+#define TURNS_BEFORE_AN_ERROR 64
 #define OLDEST_STAMP_NS (10 * SECOND) /* beyond it, someone has set the clock */
 
 struct control {
@@ -144,9 +147,9 @@ static uint64_t to_ns(struct timespec time)
 }
 
 /* The kernel's stamp leaves out the time until we got to read it, which is no queue of the
- * network's. */
-static void take_message(struct udp *udp, struct mmsghdr *message, struct arrival arrival,
-                         uint64_t wall_ns)
+ * network's. Returns when it arrived. */
+static uint64_t take_message(struct udp *udp, struct mmsghdr *message, struct arrival arrival,
+                             uint64_t wall_ns)
 {
     int segment = (int)message->msg_len;
     for (struct cmsghdr *entry = CMSG_FIRSTHDR(&message->msg_hdr); entry;
@@ -168,9 +171,11 @@ static void take_message(struct udp *udp, struct mmsghdr *message, struct arriva
         arrival.packet += arrival.length;
         left -= arrival.length;
     } while (left);
+    return arrival.at_ns;
 }
 
-static bool receive_batch(struct udp_listener *listener)
+/* Returns the number of reads, or -1 with errno set. */
+static int receive_batch(struct udp_listener *listener, size_t *bytes)
 {
     struct udp *udp = listener->udp;
     struct mmsghdr messages[UDP_BATCH];
@@ -191,17 +196,36 @@ static bool receive_batch(struct udp_listener *listener)
                                               .msg_controllen = sizeof controls[i]};
     }
     int count = recvmmsg(listener->watch.fd, messages, UDP_BATCH, 0, NULL);
+    listener->arrears_since_ns = NEVER;
     if (count <= 0)
-        return count < 0 && errno != EAGAIN;
+        return count;
 
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
     uint64_t now_ns = clock_ns();
-    for (int i = 0; i < count; i++)
-        take_message(udp, &messages[i],
-                     (struct arrival){.at_ns = now_ns, .now_ns = now_ns, .from = &senders[i]},
-                     to_ns(wall));
+    for (int i = 0; i < count; i++) {
+        *bytes += messages[i].msg_len;
+        uint64_t at_ns = take_message(
+            udp, &messages[i],
+            (struct arrival){.at_ns = now_ns, .now_ns = now_ns, .from = &senders[i]}, to_ns(wall));
+        if (i == UDP_BATCH - 1 && now_ns - at_ns >= SHORTEST_ARREARS_NS)
+            listener->arrears_since_ns = at_ns;
+    }
     listener->hot_until_ns = now_ns + HOT_NS;
+    return count;
+}
+
+/* What follows a turn costs in proportion to the peers, so short packets are read many at a time.
+ */
+static bool receive_turn(struct udp_listener *listener)
+{
+    struct udp *udp = listener->udp;
+    size_t bytes = 0;
+    int count = receive_batch(listener, &bytes);
+    if (count <= 0)
+        return count < 0 && errno != EAGAIN;
+    for (int i = 1; i < BATCHES_PER_TURN && count == UDP_BATCH && bytes < UDP_BUFFER_BYTES; i++)
+        count = receive_batch(listener, &bytes);
     udp->events->arrived(udp->owner, NULL);
     return true;
 }
@@ -230,14 +254,16 @@ static bool take_error(struct udp_listener *listener)
     return true;
 }
 
-/* What a peer sent before it died is read first, unless other traffic keeps coming. */
+/* What a peer sent before it died is read first, unless other traffic keeps coming. One packet
+ * after a silence is no reason for the worker to spin; the next ones find the listener hot. */
 bool udp_listener_ready(struct kvf_watch *watch, uint32_t events)
 {
     struct udp_listener *listener = CONTAINER_OF(watch, struct udp_listener, watch);
-    bool worked = receive_batch(listener);
+    bool was_hot = listener->udp->host->relay->now_ns < listener->hot_until_ns;
+    bool worked = receive_turn(listener) && was_hot;
     if (!(events & EPOLLERR))
         return worked;
-    for (int batches = 0; batches < BATCHES_BEFORE_AN_ERROR && receive_batch(listener); batches++) {
+    for (int turns = 0; turns < TURNS_BEFORE_AN_ERROR && receive_turn(listener); turns++) {
     }
     return take_error(listener) || worked;
 }
@@ -246,8 +272,15 @@ bool udp_receive(struct udp *udp, uint64_t now_ns)
 {
     bool worked = false;
     for (size_t i = 0; i < udp->listener_count; i++) {
-        if (now_ns < udp->listeners[i].hot_until_ns)
-            worked |= receive_batch(&udp->listeners[i]);
+        if (now_ns < udp->listeners[i].hot_until_ns || udp->listeners[i].arrears_since_ns != NEVER)
+            worked |= receive_turn(&udp->listeners[i]);
     }
     return worked;
+}
+
+uint64_t udp_read_until(const struct udp *udp, uint64_t now_ns)
+{
+    for (size_t i = 0; i < udp->listener_count; i++)
+        now_ns = min_u64(now_ns, udp->listeners[i].arrears_since_ns);
+    return now_ns;
 }

@@ -18,6 +18,7 @@ struct udp_listener {
     struct udp *udp;
     union ip_address address;
     uint64_t hot_until_ns; /* after a packet, it is read for a while without waiting for epoll */
+    uint64_t arrears_since_ns; /* when its unread packets began to arrive, or NEVER */
 };
 
 struct rail {
@@ -34,7 +35,7 @@ struct arrival {
 };
 
 struct udp_events {
-    /* With NULL after each batch. */
+    /* With NULL after each turn. */
     void (*arrived)(void *owner, const struct arrival *arrival);
     void (*dropped)(void *owner, enum drop_reason reason);
     /* Nothing listens where this packet of ours, from a listener, went. */
@@ -69,8 +70,10 @@ void udp_send_burst(struct udp *udp, const struct rail *rail, const struct spray
 void udp_send(struct udp *udp, const struct rail *rail, unsigned path, struct prefix prefix,
               const void *body, size_t length);
 
-/* Reads one batch from each hot listener. Returns whether there was any. */
+/* Reads for one turn from each hot listener. Returns whether there was any. */
 bool udp_receive(struct udp *udp, uint64_t now_ns);
 bool udp_listener_ready(struct kvf_watch *watch, uint32_t events);
+/* The time up to which what has arrived has been read. */
+uint64_t udp_read_until(const struct udp *udp, uint64_t now_ns);
 
 #endif

@@ -2,6 +2,7 @@
 #include "backends/spray/udp.h"
 
 #include "base/error.h"
+#include "sys/clock.h"
 #include "sys/poller.h"
 
 #include <linux/filter.h>
@@ -58,6 +59,7 @@ static kvf_status open_listeners(struct udp *udp, const struct interfaces *inter
         struct udp_listener *listener = &udp->listeners[udp->listener_count];
         *listener = (struct udp_listener){.watch.handle = udp_listener_ready,
                                           .udp = udp,
+                                          .arrears_since_ns = NEVER,
                                           .address = interfaces->entries[i].address};
         if (open_listener(udp, listener) == KVF_OK) {
             udp->listener_count++;
