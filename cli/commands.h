@@ -4,5 +4,6 @@
 
 void info_command(int argc, char **argv);
 void bench_command(int argc, char **argv);
+void doctor_command(int argc, char **argv);
 
 #endif

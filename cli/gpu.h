@@ -3,6 +3,7 @@
 #ifndef CLI_GPU_H
 #define CLI_GPU_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -14,6 +15,7 @@ int gpu_driver_version(void);
 
 int gpu_count(void);
 void gpu_name(int index, char *name, int capacity);
+bool gpu_has_dma_buf(int index);
 
 /* These use the first GPU, all from one thread. A copy is complete when its call returns. */
 uint64_t gpu_allocate(size_t size);

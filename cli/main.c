@@ -11,6 +11,7 @@ static void print_help(void)
          "Commands:\n"
          "  info       List versions, backends, their options and their devices\n"
          "  bench      Measure transfers between two processes\n"
+         "  doctor     Find out why transfers are slow or do not connect\n"
          "\n"
          "Flags:\n"
          "  --help     Describe kvferry, or the command before it\n"
@@ -20,13 +21,15 @@ static void print_help(void)
 int main(int argc, char **argv)
 {
     if (argc < 2)
-        refuse("name a command, info or bench; see kvferry --help");
+        refuse("name a command, info, bench or doctor; see kvferry --help");
 
     const char *command = argv[1];
     if (strcmp(command, "info") == 0)
         info_command(argc - 2, argv + 2);
     else if (strcmp(command, "bench") == 0)
         bench_command(argc - 2, argv + 2);
+    else if (strcmp(command, "doctor") == 0)
+        doctor_command(argc - 2, argv + 2);
     else if (strcmp(command, "--help") != 0 && strcmp(command, "--version") != 0)
         refuse("unknown command '%s'; see kvferry --help", command);
     else if (argc > 2)

@@ -1,9 +1,12 @@
+subdir('doctor')
+
 executable(
   'kvferry',
   'main.c',
   'fail.c',
   'gpu.c',
   'info.c',
+  doctor_sources,
   'bench/batch.c',
   'bench/bench.c',
   'bench/buffer.c',

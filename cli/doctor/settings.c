@@ -1,0 +1,154 @@
+/* kvferry's own variables and configuration file, and the store that they name. */
+#include <kvferry/exchange.h>
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "doctor/checks.h"
+#include "doctor/findings.h"
+
+#define PREFIX "KVFERRY_"
+#define STORE_PATIENCE_MS 1500
+
+/* Backends declare their options, so only the others are listed. */
+static const char general_settings[] =
+    "CUDA_IPC,ETCD_LEASE_S,GPU_SMS,INBOX_MIB,LISTEN_ADDRESS,LOG_LEVEL,MAX_CONNECTIONS,PLUGIN_DIR,"
+    "SAME_HOST,SECRET,STALL_TIMEOUT_MS,UCX";
+
+bool list_has(const char *list, const char *word)
+{
+    for (const char *at = list; *(at += strspn(at, ", "));) {
+        size_t length = strcspn(at, ", ");
+        if (length == strlen(word) && strncasecmp(at, word, length) == 0)
+            return true;
+        at += length;
+    }
+    return false;
+}
+
+bool describe_backend(size_t index, struct kvf_backend_info *info)
+{
+    *info = (struct kvf_backend_info){.size = sizeof *info};
+    return kvf_backend_describe(index, info) == KVF_OK;
+}
+
+static bool is_backend_option(const char *name)
+{
+    struct kvf_backend_info backend;
+    for (size_t i = 0; describe_backend(i, &backend); i++) {
+        size_t length = strlen(backend.name);
+        if (strncasecmp(name, backend.name, length) != 0 || name[length] != '_')
+            continue;
+        if (backend.unavailable)
+            return true;
+        struct kvf_option_info option = {.size = sizeof option};
+        for (size_t j = 0; kvf_backend_option(backend.name, j, &option) == KVF_OK; j++) {
+            if (strcasecmp(name + length + 1, option.name) == 0)
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Reports get pasted into public places. */
+static bool is_confidential(const char *name, const char *value)
+{
+    return strstr(name, "SECRET") || strstr(name, "KEY") || strstr(name, "TOKEN") ||
+           strstr(name, "PASS") || strchr(value, '@');
+}
+
+static void check_variable(const char *entry)
+{
+    bool is_ours = strncmp(entry, PREFIX, strlen(PREFIX)) == 0;
+    const char *sign = strchr(entry, '=');
+    if (!sign || (!is_ours && strncmp(entry, "NIXL_", strlen("NIXL_")) != 0))
+        return;
+    char name[128];
+    snprintf(name, sizeof name, "%.*s", (int)(sign - entry), entry);
+    const char *rest = name + strlen(PREFIX);
+    if (is_ours && (strpbrk(rest, "abcdefghijklmnopqrstuvwxyz") ||
+                    !(list_has(general_settings, rest) || is_backend_option(rest)))) {
+        report(WARNING, "%s is set, but kvferry has no such setting", name);
+        advise("Check its spelling; `kvferry info` lists the backends' options");
+    } else {
+        report(FINE, "%s=%s", name, is_confidential(name, sign + 1) ? "(hidden)" : sign + 1);
+    }
+}
+
+/* With no `values`, whether it has any. */
+static bool setting_is(const char *name, const char *values)
+{
+    char *value = NULL;
+    bool matches = kvf_setting(name, &value) == KVF_OK && value && *value &&
+                   (!values || list_has(values, value));
+    kvf_free(value);
+    return matches;
+}
+
+static void check_costly_settings(void)
+{
+    static const char no[] = "0,n,no,off,false,disable";
+    static const struct {
+        const char *name, *values, *effect;
+    } costly[] = {
+        {"KVFERRY_SAME_HOST", no, "sends transfers within this host through the network"},
+        {"KVFERRY_CUDA_IPC", no, "sends GPU memory within this host through host memory"},
+        {"KVFERRY_STALL_TIMEOUT_MS", "0", "lets a request to a frozen peer wait for ever"},
+    };
+    for (size_t i = 0; i < sizeof costly / sizeof *costly; i++) {
+        if (setting_is(costly[i].name, costly[i].values)) {
+            report(WARNING, "%s %s", costly[i].name, costly[i].effect);
+            advise("Unset it, unless that is meant");
+        }
+    }
+    if (!setting_is("KVFERRY_SECRET", NULL)) {
+        report(NOTE, "no secret is set, so whoever gets an agent's metadata can use its memory");
+        advise("On a shared network, give every agent the same KVFERRY_SECRET");
+    }
+}
+
+/* A store that says it has no such agent has answered. Nothing is written to it. */
+static void check_store(kvf_exchange *exchange)
+{
+    static const char nobody[] = "kvferry-doctor-nobody";
+    const char *variable =
+        setting_is("NIXL_ETCD_ENDPOINTS", NULL) ? "NIXL_ETCD_ENDPOINTS" : "NIXL_TCPSTORE_ENDPOINT";
+    if (!setting_is(variable, NULL))
+        return;
+    kvf_status status = kvf_exchange_fetch(exchange, nobody, NULL, 0, NULL);
+    if (status == KVF_OK)
+        status = kvf_exchange_wait(exchange, nobody, -1);
+    if (status == KVF_OK || status == KVF_ERR_NOT_FOUND) {
+        findings_ignore(kvf_last_error());
+        report(FINE, "the store in %s answers", variable);
+    } else {
+        report(FAILURE, "the store in %s does not answer: %s", variable, kvf_last_error());
+        advise("Start it, correct its address, or open its port in the firewall");
+    }
+}
+
+void check_settings(void)
+{
+    for (char **entry = environ; *entry; entry++)
+        check_variable(*entry);
+
+    kvf_agent *agent = NULL;
+    kvf_exchange *exchange = NULL;
+    struct kvf_agent_opts agent_opts = {.size = sizeof agent_opts, .flags = KVF_AGENT_NO_BACKENDS};
+    struct kvf_exchange_opts opts = {.size = sizeof opts, .fetch_timeout_ms = STORE_PATIENCE_MS};
+    if (kvf_agent_create("kvferry-doctor", &agent_opts, &agent) == KVF_OK &&
+        kvf_exchange_create(agent, &opts, &exchange) == KVF_OK) {
+        report(FINE, "an agent starts with these settings");
+        check_costly_settings();
+        check_store(exchange);
+    } else {
+        report(FAILURE, "no agent can start: %s", kvf_last_error());
+        advise("Correct that setting, or remove it");
+    }
+    kvf_exchange_destroy(exchange);
+    if (agent)
+        kvf_agent_destroy(agent);
+}
