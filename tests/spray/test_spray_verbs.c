@@ -86,30 +86,45 @@ static void a_delayed_original_never_lands_after_done(void **state)
     }
 }
 
+/* Returns false if the request ended before the link did, which a busy machine allows. */
+static bool cut_a_link_under_a_request(struct pair *pair, kvf_op op, int card, uint64_t seed)
+{
+    pair_fill_random(pair, source_of(op), POOL_BYTES, seed);
+    kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, LARGE);
+    uint64_t before = received_by(card);
+    post_xfer(xfer);
+    while (received_by(card) < before + LARGE && !describe_xfer(xfer).transfer_ns)
+        sleep_ms(2);
+    target_freeze(&pair->target); /* or the request would always end first */
+    shell("ip -netns router link set r2 down");
+    bool was_running = kvf_xfer_test(xfer) == KVF_IN_PROGRESS;
+    target_thaw(&pair->target);
+    expect_ok(kvf_xfer_wait(xfer, PATIENCE_MS));
+    expect_same_start(pair, POOL_BYTES);
+    expect_ok(kvf_xfer_destroy(xfer));
+    return was_running;
+}
+
+static void mend_the_link_and_await_its_use(struct pair *pair, kvf_op op, int card)
+{
+    shell("ip -netns router link set r2 up");
+    uint64_t before = received_by(card);
+    for (uint64_t deadline = deadline_after_ms(PATIENCE_MS); received_by(card) < before + MIB;) {
+        assert_true(clock_ns() < deadline);
+        expect_ok(pair_move(pair, op, 0, MIB, LARGE));
+    }
+}
+
 static void a_request_outlives_a_card_which_is_used_again_once_it_is_back(void **state)
 {
     struct pair *pair = *state;
+    uint64_t attempts = 0;
     for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
         int card = first_card_of(destination_of(op)) + 1;
-        pair_fill_random(pair, source_of(op), POOL_BYTES, op);
-        kvf_xfer *xfer = pair_xfer(pair, op, 0, POOL_BYTES, LARGE);
-        uint64_t before = received_by(card);
-        post_xfer(xfer);
-        await_bytes(card, before + LARGE);
-        target_freeze(&pair->target); /* or the request would end before the link does */
-        shell("ip -netns router link set r2 down");
-        assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
-        target_thaw(&pair->target);
-        expect_ok(kvf_xfer_wait(xfer, PATIENCE_MS));
-        expect_same_start(pair, POOL_BYTES);
-        expect_ok(kvf_xfer_destroy(xfer));
-
-        shell("ip -netns router link set r2 up");
-        before = received_by(card);
-        for (uint64_t deadline = deadline_after_ms(PATIENCE_MS);
-             received_by(card) < before + MIB;) {
-            assert_true(clock_ns() < deadline);
-            expect_ok(pair_move(pair, op, 0, MIB, LARGE));
+        for (bool was_cut = false; !was_cut;) {
+            assert_true(++attempts < 20);
+            was_cut = cut_a_link_under_a_request(pair, op, card, attempts);
+            mend_the_link_and_await_its_use(pair, op, card);
         }
     }
 }
