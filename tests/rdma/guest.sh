@@ -32,13 +32,18 @@ cd "$run"
 (cd initramfs && find . | cpio --create --format=newc --quiet) >initramfs.cpio
 touch console status
 
+# These make emulation faster. With ERMS memory is copied a byte at a time, LA57 lengthens every
+# page walk, the HPET is a device to emulate, and code at a new address is translated again.
+cpu=max,erms=off,fsrm=off,la57=off,smap=off,pku=off
+tuning="mitigations=off init_on_alloc=0 tsc=reliable norandmaps"
+
 # QEMU makes its output non-blocking; cat keeps that from the caller's terminal or pipe.
 qemu_status=0
 timeout --foreground --kill-after=10 "$limit" qemu-system-x86_64 \
-    -accel tcg,thread=multi -cpu max -smp 2 -m 2048 -nodefaults -nic none -display none \
+    -accel tcg,thread=multi -cpu "$cpu" -smp 2 -m 2048 -nodefaults -nic none -display none \
     -serial file:console -serial stdio -serial file:status -no-reboot \
     -kernel "$kernel/vmlinuz" -initrd initramfs.cpio \
-    -append "console=ttyS0 quiet panic=-1 mitigations=off" \
+    -append "console=ttyS0 quiet panic=-1 $tuning" \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     </dev/null | cat || qemu_status=$?
 

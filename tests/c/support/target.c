@@ -131,6 +131,10 @@ void target_serve_if_asked(int argc, char **argv)
     require(setup);
     reversed = *setup;
     require(setup_choose_memory(&reversed, argv[4]));
+    /* Where addresses are not randomised, the two pools would have the same one, and a request that
+     * confused them would pass. */
+    require(mmap(NULL, 8 * POOL_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+            MAP_FAILED);
     struct pool pool = pool_open(reversed.memory[HERE], POOL_FD);
     kvf_agent *agent = setup_agent(&reversed, argv[3], PATIENCE_MS);
     send_all(SOCKET_FD, &pool.address, sizeof pool.address);
