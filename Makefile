@@ -8,6 +8,7 @@ VERBS_UCX := build/ucx
 BIN := $(VENV)/bin
 MESON := PATH="$(CURDIR)/$(BIN):$$PATH" meson
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+VENV_INSTALL := flock $(VENV) $(BIN)/python $(PIP_INSTALL)
 LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_SPRAY_INTERFACES=lo \
 	KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
 WHEEL_UCX = $$($(BIN)/python -c 'import libucx; print(libucx.__path__[0])')
@@ -17,10 +18,21 @@ C_FILES := $(shell find $(wildcard benchmarks cli compat examples include python
 PACKAGE_SOURCES := $(wildcard pyproject.toml meson.build meson.options) \
 	$(shell find $(wildcard cli compat include python src) -name __pycache__ -prune -o -print)
 
-.PHONY: run demo bench test test-c test-python test-rdma lint format clean
+# The sources are built many times over, often with the same flags. Meson finds ccache by itself
+# unless CC is set.
+export CCACHE_DIR ?= $(CURDIR)/build/ccache
+export CCACHE_NOHASHDIR := 1
+MESON_SETUP := CC="ccache gcc" $(MESON) setup
+COMPILE := nice $(BIN)/ninja --quiet -C
+
+.PHONY: run demo bench test test-c test-python test-rdma test-rdma-ucx lint format clean
+.PHONY: c-test-setup python-test-setup rdma-test-setup
 .DELETE_ON_ERROR:
-# The targets share one virtual environment. Ninja and clang-tidy use every core by themselves.
+# Only the tests' targets are safe with -j. Ninja would take make's job server for its own.
+ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
+endif
+unexport MAKEFLAGS
 
 run: $(VENV)/.package
 	$(BIN)/python examples/paged_kv_cache.py
@@ -36,19 +48,19 @@ bench: $(VENV)/.package $(PEER)/.installed build/release/.configured
 
 test: lint test-c test-python
 
-test-c: build/sanitize/.configured build/rcache/.configured
+test-c: c-test-setup
 	$(LOOPBACK) UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 		$(MESON) test -C build/sanitize --print-errorlogs
 	@scripts/cmocka-summary.sh build/sanitize
 	$(LOOPBACK) $(MESON) test -C build/rcache --print-errorlogs --suite ucx_options --suite benchmarks
 	@scripts/cmocka-summary.sh build/rcache
 
-test-python: $(VENV)/.package $(VENV)/.dev $(PEER)/.installed
-	scripts/system-packages.sh test namespaces
+test-python: python-test-setup
 	$(LOOPBACK) $(BIN)/python -m pytest tests
 
-test-rdma: build/rdma/.configured
-	$(MESON) compile -C build/rdma
+test-rdma: test-rdma-ucx
+
+test-rdma-ucx: rdma-test-setup
 	KVFERRY_SAME_HOST=0 UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/rdma/guest.sh \
 		sh -c 'build/rdma/tests/c/test_conformance rdma && build/rdma/tests/c/test_rdma'
 
@@ -59,10 +71,11 @@ lint: build/lint/.configured
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_includes.py
 	$(BIN)/ninja -C build/lint build.ninja
+	$(BIN)/python scripts/compile_once.py build/lint build/lint/once
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
-		xargs -n 4 -P "$$(nproc)" $(BIN)/clang-tidy --quiet -p build/lint
+		nice -n 19 xargs -n 4 -P "$$(nproc)" $(BIN)/clang-tidy --quiet -p build/lint/once
 
-format: $(VENV)/.dev
+format: $(VENV)/.tools
 	@$(BIN)/clang-format -i $(C_FILES)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
@@ -74,18 +87,41 @@ include $(wildcard make/*.mk)
 
 # Set-up. Each hidden file records that a step succeeded.
 
+c-test-setup: $(VENV)/.dev build/sanitize/.built build/rcache/.configured
+
+python-test-setup: $(VENV)/.dev $(VENV)/.package $(PEER)/.installed
+	scripts/system-packages.sh test namespaces
+
+rdma-test-setup: build/rdma/.built build/guest/kernel
+
+build/guest/kernel: tests/rdma/kernel.sh
+	scripts/system-packages.sh guest
+	tests/rdma/kernel.sh $@
+
+# This one is never made, since only ninja knows what is out of date.
+build/%/.built: build/%/.configured
+	$(COMPILE) $(@D)
+
 $(VENV)/.created $(PEER)/.created:
 	scripts/system-packages.sh build
 	scripts/venv.sh $(@D)
 	@touch $@
 
 $(VENV)/.package: $(VENV)/.created $(PACKAGE_SOURCES)
-	$(BIN)/python $(PIP_INSTALL) .
+	$(VENV_INSTALL) .
 	@touch $@
 
+# Building and linting need not wait for torch's gigabytes.
+$(VENV)/.tools: $(VENV)/.created pyproject.toml
+	$(BIN)/python scripts/requirements.py dev | grep -v '^torch' >$(VENV)/tools.txt
+	$(VENV_INSTALL) --requirement $(VENV)/tools.txt
+	@touch $@
+
+# Little of torch is ever imported, so compiling all of it is a waste.
+$(VENV)/.dev: | $(VENV)/.tools
 $(VENV)/.dev $(VENV)/.demo: $(VENV)/.%: $(VENV)/.created pyproject.toml
 	$(BIN)/python scripts/requirements.py $* >$(VENV)/$*.txt
-	$(BIN)/python $(PIP_INSTALL) --requirement $(VENV)/$*.txt
+	$(VENV_INSTALL) --no-compile --requirement $(VENV)/$*.txt
 	@touch $@
 
 # NIXL's dependencies are gigabytes of CUDA and torch, which host memory does not need.
@@ -106,9 +142,9 @@ build/release/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Doptimization=3
 build/rdma/.configured: OPTIONS = -Ducx_path="$(CURDIR)/$(VERBS_UCX)"
 build/rdma/.configured: $(VERBS_UCX)/.installed
 
-$(foreach name,lint sanitize rcache release rdma,build/$(name)/.configured): $(VENV)/.dev Makefile
+$(foreach name,lint sanitize rcache release rdma,build/$(name)/.configured): $(VENV)/.tools Makefile
 	scripts/system-packages.sh test
 	rm -rf $(@D)
-	CC=gcc $(MESON) setup $(@D) -Dbuildtype=debugoptimized -Dwerror=true -Dtests=true \
+	$(MESON_SETUP) $(@D) -Dbuildtype=debugoptimized -Dwerror=true -Dtests=true \
 		-Ducx=enabled $(OPTIONS)
 	@touch $@

@@ -15,7 +15,7 @@ bench-fabric: fabric-tools $(VENV)/.package $(VENV)/.demo $(VENV)/.plots $(PEER)
 demo-fabric: fabric-tools $(VENV)/.package $(VENV)/.demo
 	$(FABRIC) demo --backend "$(BACKEND)" --model "$(MODEL)"
 
-test-python: fabric-tools
+python-test-setup: fabric-tools
 
 # Set-up.
 
@@ -24,5 +24,5 @@ fabric-tools:
 
 $(VENV)/.plots: $(VENV)/.created pyproject.toml
 	$(BIN)/python scripts/requirements.py plots >$(VENV)/plots.txt
-	$(BIN)/python $(PIP_INSTALL) --requirement $(VENV)/plots.txt
+	$(VENV_INSTALL) --requirement $(VENV)/plots.txt
 	@touch $@

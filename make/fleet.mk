@@ -20,7 +20,6 @@ soak: build/release/.configured
 
 test-rdma: test-rdma-fleet
 
-test-rdma-fleet: build/rdma/.configured
-	$(MESON) compile -C build/rdma
+test-rdma-fleet: rdma-test-setup
 	UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/rdma/guest.sh \
 		build/rdma/tests/fleet/test_fleet rdma 'a_revoked*'

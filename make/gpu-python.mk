@@ -1,6 +1,6 @@
 # The stand-in CUDA driver without sanitizers, for tests that load it into Python or the command.
 
-test-python: build/standin/libcuda.so.1
+python-test-setup: build/standin/libcuda.so.1
 
 # The empty file hides a real NVML. With one, UCX loads its CUDA module, which needs calls that the
 # stand-in lacks.

@@ -4,6 +4,5 @@
 
 test-rdma: test-rdma-gpu
 
-test-rdma-gpu: build/rdma/.configured
-	$(MESON) compile -C build/rdma
+test-rdma-gpu: rdma-test-setup
 	tests/rdma/guest.sh tests/c/conformance/run-rdma.sh build/rdma

@@ -13,9 +13,9 @@ test-races: build/races/.configured
 
 # Set-up.
 
-build/races/.configured: $(VENV)/.dev make/races.mk
+build/races/.configured: $(VENV)/.tools make/races.mk
 	scripts/system-packages.sh test
 	rm -rf $(@D)
-	CC=gcc $(MESON) setup $(@D) -Dbuildtype=debug -Dtests=true -Ducx=enabled \
+	$(MESON_SETUP) $(@D) -Dbuildtype=debug -Dtests=true -Ducx=enabled \
 		-Ducx_path="$(WHEEL_UCX)" -Db_sanitize=thread
 	@touch $@

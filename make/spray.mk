@@ -6,12 +6,11 @@ simulate: build/release/.configured
 	$(BIN)/ninja -C build/release tests/spray/test_spray_control
 	build/release/tests/spray/test_spray_control
 
-test-c: fabric-tools
+c-test-setup: fabric-tools
 
 test-rdma: test-rdma-spray
 
-test-rdma-spray: build/rdma/.configured
-	$(MESON) compile -C build/rdma
+test-rdma-spray: rdma-test-setup
 	tests/rdma/guest.sh tests/spray/rails.sh tests/spray/run-rdma.sh build/rdma
 
 bench: bench-spray-loopback

@@ -4,8 +4,8 @@ SEAWEED := build/seaweedfs/.installed
 
 .PHONY: bench-storage
 
-test-c test-python test-packaging test-client-lmcache: $(SEAWEED)
-test-python: build/standin/libcufile.so.0
+c-test-setup python-test-setup test-packaging test-client-lmcache: $(SEAWEED)
+python-test-setup: build/standin/libcufile.so.0
 
 bench-storage: $(VENV)/.package $(PEER)/.installed build/release/.configured
 	$(MESON) compile -C build/release storage_limits

@@ -11,7 +11,7 @@ wheel: $(RELEASE)/venv/.installed $(RELEASE_LIBRARIES)/.installed
 	rm -rf $(RELEASE)/plain dist/kvferry-*.whl dist/nixl-*.whl
 	PKG_CONFIG_PATH="$(CURDIR)/$(RELEASE_LIBRARIES)/lib/pkgconfig" $(RELEASE_PYTHON) -m build \
 		--quiet --wheel --no-isolation --skip-dependency-check --outdir $(RELEASE)/plain \
-		-Cbuild-dir=$(RELEASE)/meson -Csetup-args=-Ducx_path="$(CURDIR)/$(RELEASE_LIBRARIES)"
+		-Csetup-args=-Ducx_path="$(CURDIR)/$(RELEASE_LIBRARIES)"
 	$(RELEASE_PYTHON) scripts/release/bundle.py $(RELEASE)/plain/*.whl $(RELEASE_LIBRARIES) dist
 	$(RELEASE_PYTHON) -m build --quiet --wheel --outdir dist compat/nixl
 
@@ -21,7 +21,7 @@ test-packaging: wheel $(VENV)/.dev $(PEER)/.installed build/etcd/.installed
 
 test-rdma: test-rdma-wheel
 
-test-rdma-wheel: wheel $(VENV)/.dev
+test-rdma-wheel: wheel $(VENV)/.dev build/guest/kernel
 	$(BIN)/python -m pytest tests/packaging -m guest
 
 # Set-up.
@@ -34,6 +34,5 @@ $(RELEASE)/venv/.installed: pyproject.toml
 	@touch $@
 
 $(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh make/wheel.mk
-	rm -rf $(RELEASE)/meson
 	scripts/conda-ucx.sh $(@D) jansson libsodium liburing xxhash
 	@touch $@

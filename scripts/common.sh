@@ -23,10 +23,19 @@ as_root() {
     fi
 }
 
-apt_install() {
+# Waits until no other script of ours uses a package manager, and holds them off until this
+# process ends.
+take_turn_to_install() {
+    mkdir -p "$root/build"
+    exec 7>"$root/build/install.lock"
+    flock 7
+}
+
+apt_install() (
     have apt-get || die "install your system's equivalents of these Debian packages: $*"
+    take_turn_to_install
     echo "Installing $*" >&2
     as_root apt-get update -qq >&2 || die "apt-get update failed; these packages are missing: $*"
     as_root env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq --no-install-recommends "$@" >&2
-}
+)

@@ -8,6 +8,7 @@ target=$(realpath -m "$1")
 
 for installer in micromamba mamba conda; do
     if have "$installer"; then
+        take_turn_to_install
         rm -rf "$target"
         exec "$installer" create --yes --quiet --prefix "$target" \
             --override-channels --channel conda-forge "${@:2}"

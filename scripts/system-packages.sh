@@ -40,6 +40,7 @@ for job in "$@"; do
         ;;
     test)
         need gcc have gcc
+        need ccache have ccache
         need git have git
         need openssl have openssl
         need libcmocka-dev pkg-config --exists cmocka
