@@ -25,7 +25,7 @@ export CCACHE_NOHASHDIR := 1
 MESON_SETUP := CC="ccache gcc" $(MESON) setup
 COMPILE := nice $(BIN)/ninja --quiet -C
 
-.PHONY: run demo bench test test-c test-python test-rdma test-rdma-ucx lint format clean
+.PHONY: run demo test test-c test-python test-rdma test-rdma-ucx lint format clean
 .PHONY: c-test-setup python-test-setup rdma-test-setup
 .DELETE_ON_ERROR:
 # Only the tests' targets are safe with -j. Ninja would take make's job server for its own.
@@ -39,12 +39,6 @@ run: $(VENV)/.package
 
 demo: $(VENV)/.package $(VENV)/.demo
 	$(BIN)/python examples/prefill_decode.py --model "$(MODEL)"
-
-bench: $(VENV)/.package $(PEER)/.installed build/release/.configured
-	$(MESON) compile -C build/release limits
-	$(BIN)/python benchmarks/speed.py --peer $(PEER)/bin/python
-	build/release/benchmarks/limits
-	$(BIN)/python benchmarks/marks.py --peer $(PEER)/bin/python
 
 test: lint test-c test-python
 

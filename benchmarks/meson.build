@@ -1,7 +1,14 @@
+# The library's own objects, for its copy loops, which it does not export.
 executable(
-  'limits', 'limits.c', '../src/memory/copy.c',
+  'limits', 'speed/limits.c', 'speed/limit_ways.c',
+  objects: kvferry.extract_all_objects(recursive: true),
   include_directories: internal_includes,
-  dependencies: dependency('threads'),
+  dependencies: system_deps,
+)
+executable(
+  'posting', 'speed/posting.c',
+  include_directories: internal_includes,
+  dependencies: kvferry_dep,
 )
 
 gpu_transfer = executable(

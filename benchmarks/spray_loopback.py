@@ -1,37 +1,45 @@
 """SPRAY over UDP and the TCP backend take turns on loopback, where the CPU is the limit."""
 
 import argparse
-import statistics
 import sys
 
+from marks import Mark, print_marks
 from routes import ROUTES
-from runner import measure
+from speed.cases import LATENCY
+from speed.contenders import Contender
+from speed.measure import Setup, compare
+from speed.parts import Comparison
+from speed.results import BenchError
 
 LEAST_SHARE = 0.5
 ENVIRONMENT = ROUTES["tcp"].environment | {
     "KVFERRY_SPRAY_INTERFACES": "lo",
     "KVFERRY_SPRAY_WIRE": "udp",
 }
+COMPARISON = Comparison(
+    "SPRAY beside TCP",
+    {name: Contender(name, "kvferry", name, ENVIRONMENT) for name in ("SPRAY", "TCP")},
+)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
-    runs: dict[str, list[dict[str, float]]] = {"SPRAY": [], "TCP": []}
-    for _ in range(parser.parse_args().rounds):
-        for backend, results in runs.items():
-            command = ["scattered.py", "kvferry.nixl", backend]
-            results.append(measure(sys.executable, command, ENVIRONMENT))
-
-    print(f"{'':<14}{'SPRAY':>9}{'TCP':>9}{'share':>8}   (GB/s; latency in us)")
-    missed = False
-    for case in runs["TCP"][0]:
-        spray, tcp = (statistics.median(run[case] for run in results) for results in runs.values())
-        share = tcp / spray if case == "latency" else spray / tcp
-        misses = case != "latency" and share < LEAST_SHARE
-        missed |= misses
-        print(f"{case:<14}{spray:9.2f}{tcp:9.2f}{share:8.2f}{'   MISS' if misses else ''}")
-    return int(missed)
+    try:
+        part = compare(COMPARISON, Setup(parser.parse_args().rounds))
+    except BenchError as error:
+        sys.exit(str(error))
+    marks = []
+    for case in COMPARISON.cases:
+        figure = "median us" if case == LATENCY else "GB/s"
+        spray, tcp = (part.figures(name, case.name)[figure] for name in COMPARISON.contenders)
+        detail = f"{spray:.2f} against {tcp:.2f} {figure}"
+        if case == LATENCY:
+            print(f"{case.name}: {detail}")
+        else:
+            name = f"{case.name}: SPRAY, of TCP"
+            marks.append(Mark(name, spray / tcp, "x", LEAST_SHARE, at_least=True, detail=detail))
+    return 1 if print_marks(marks) else 0
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from marks import Mark, print_marks
 from runner import measure
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -65,7 +66,8 @@ def take_turns(
     return {name: statistics.median(each[1:]) for name, each in samples.items()}
 
 
-def print_row(mode: str, case: tuple[str, int, int], seconds: dict[str, float]) -> None:
+def print_row(mode: str, case: tuple[str, int, int], seconds: dict[str, float]) -> int:
+    """Returns how many marks it missed."""
     op, block, count = case
     ours = seconds["kvferry"]
     title = f"{op} {block // KIB} KiB, GB/s" if count > 1 else f"{op} of one, us"
@@ -74,15 +76,17 @@ def print_row(mode: str, case: tuple[str, int, int], seconds: dict[str, float]) 
     figures.insert(1 + len(NIXL_WAYS), best / ours)
     print(f"{title:<22}" + "".join(f"{figure:11.2f}" for figure in figures), flush=True)
     has_marks = (mode, op) == ("cached", "READ") and count > 1
-    for way, wanted in MARKS.get(block, []) if has_marks else []:
-        times = seconds[way] / ours
-        print(
-            f"  {times:.2f} times {way}: the mark of {wanted} is",
-            "met" if times >= wanted else "MISSED",
-        )
+    marks = [
+        Mark(f"times NIXL's {way}", seconds[way] / ours, "x", wanted, at_least=True)
+        for way, wanted in MARKS.get(block, [])
+        if has_marks
+    ]
+    return print_marks(marks, "  ")
 
 
-def compare(args: argparse.Namespace, mode: str) -> None:
+def compare(args: argparse.Namespace, mode: str) -> int:
+    """Returns how many marks were missed."""
+    missed = 0
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(tempfile.NamedTemporaryFile(dir=args.folder, buffering=0))
         piece = os.urandom(MIB)
@@ -100,12 +104,13 @@ def compare(args: argparse.Namespace, mode: str) -> None:
         print(f"\n{mode:<22}" + "".join(f"{name:>11}" for name in [*players, "times best", *bare]))
         for case in cases(mode):
             has_limits = case[0] == "READ" and case[2] > 1
-            print_row(
+            missed += print_row(
                 mode, case, take_turns(players | bare if has_limits else players, case, args.rounds)
             )
+    return missed
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, metavar="PYTHON", help="one that has NIXL")
     parser.add_argument("--limits", required=True, metavar="PROGRAM", help="storage_limits, built")
@@ -118,13 +123,15 @@ def main() -> None:
             parser.error(f"{program} is not a program")
     if not os.path.isdir(args.folder):
         parser.error(f"--folder {args.folder} is not a folder")
+    missed = 0
     for part in args.parts:
         if part == "memory":
             growth = measure(sys.executable, ["storage_footprint.py", args.folder], {})["growth"]
             print(f"\nRequests of 10 GiB grew the process by {growth:.1f} MiB")
         else:
-            compare(args, part)
+            missed += compare(args, part)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

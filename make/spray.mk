@@ -13,7 +13,5 @@ test-rdma: test-rdma-spray
 test-rdma-spray: rdma-test-setup
 	tests/rdma/guest.sh tests/spray/rails.sh tests/spray/run-rdma.sh build/rdma
 
-bench: bench-spray-loopback
-
 bench-spray-loopback: $(VENV)/.package
 	$(BIN)/python benchmarks/spray_loopback.py

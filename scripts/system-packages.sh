@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that a job needs, if any are missing.
-# Usage: system-packages.sh build|test|fuzz|namespaces|fabric|guest...
+# Usage: system-packages.sh build|test|fuzz|namespaces|fabric|mooncake|guest...
 source "$(dirname "$0")/common.sh"
 
 missing=()
@@ -53,6 +53,9 @@ for job in "$@"; do
         need iproute2 have ip
         need util-linux have unshare
         need mount have mount
+        ;;
+    mooncake)
+        need libnuma1 grep -q libnuma.so.1 /etc/ld.so.cache
         ;;
     fabric)
         need iproute2 have tc

@@ -1,11 +1,10 @@
-"""Draws the results as SVG, on a clear background and in colours for light and dark pages."""
+"""Draws the results."""
 
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
@@ -13,8 +12,8 @@ from matplotlib.ticker import LogLocator
 from fabric.cases import CASES
 from fabric.contenders import CONTENDERS
 from fabric.results import Cell, FirstToken, Results
+from plotting import INK, save_all
 
-INK = "#7d8590"
 COLOURS = {
     "nixl": "#d1603d",
     "ucx": "#b07aa1",
@@ -22,18 +21,6 @@ COLOURS = {
     "swift": "#2f81d6",
     "timely": "#58b5c9",
     "eqds": "#3a9d5d",
-}
-STYLE: dict[Any, Any] = {
-    **dict.fromkeys(
-        ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], INK
-    ),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "font.size": 10,
-    "legend.frameon": False,
-    "svg.fonttype": "none",
-    # The same results then give the same file.
-    "svg.hashsalt": "kvferry",
 }
 
 
@@ -122,17 +109,12 @@ def _first_token(run: FirstToken) -> Any:
 
 def _figures(results: Results) -> Iterator[tuple[str, Any]]:
     if cells := [cell for cell in results.cells.values() if cell.case != "incast"]:
-        yield "throughput", _throughput(cells)
+        yield "fabric-throughput", _throughput(cells)
     if cells := [cell for cell in results.cells.values() if cell.case == "incast"]:
-        yield "incast", _incast(cells)
+        yield "fabric-incast", _incast(cells)
     if results.first_token:
-        yield "first-token", _first_token(results.first_token)
+        yield "fabric-first-token", _first_token(results.first_token)
 
 
 def draw(results: Results, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context(STYLE):
-        for name, figure in _figures(results):
-            path = folder / f"fabric-{name}.svg"
-            figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
-            print(f"drew {path}")
+    save_all(_figures(results), folder)

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from fabric.cases import CASES
 from fabric.contenders import CONTENDERS
 from fabric.results import Cell, FirstToken, Results
-from marks import Mark
+from marks import Mark, print_marks
 
 # Timely reacts to the delay's slope alone, and is held to lower marks.
 TIMELY_SHARE = 0.85
 MOST_TAIL = {"swift": 1.3, "eqds": 1.3, "timely": 2}
 MOST_INCAST_DROPPED = 0.01
 MOST_FIRST_TOKEN = 0.9
+INDENT = "    "
 
 
 def _figures(cell: Cell) -> str:
@@ -59,12 +60,6 @@ def _marks(cell: Cell, nixl: Cell | None) -> Iterator[Mark]:
         yield Mark("bytes resent", 100 * resent, "%", 100 * case.most_resent, detail=detail)
 
 
-def _print_marks(marks: list[Mark]) -> int:
-    for mark in marks:
-        print(f"    {mark}", flush=True)
-    return sum(not mark.is_met() for mark in marks)
-
-
 def print_cell(cell: Cell, results: Results) -> int:
     """Returns how many marks it missed."""
     print(f"{cell.case:<12}{cell.operation:<6}{cell.contender:<7}{_figures(cell)}", flush=True)
@@ -73,7 +68,7 @@ def print_cell(cell: Cell, results: Results) -> int:
     nixl = results.find(cell.case, cell.operation, "nixl")
     if CASES[cell.case].least_times_nixl and not (nixl and nixl.mbit):
         print("    skip the comparison with NIXL, which has no figure in these results")
-    return _print_marks(list(_marks(cell, nixl)))
+    return print_marks(_marks(cell, nixl), INDENT)
 
 
 def print_first_token(run: FirstToken) -> int:
@@ -91,7 +86,7 @@ def print_first_token(run: FirstToken) -> int:
         for rival in medians
         if (CONTENDERS[name].backend, CONTENDERS[rival].backend) == ("SPRAY", "UCX")
     ]
-    return _print_marks(marks)
+    return print_marks(marks, INDENT)
 
 
 def print_all(results: Results) -> int:

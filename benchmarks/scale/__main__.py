@@ -7,7 +7,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from marks import Mark
+from marks import Mark, print_marks
 from scale.fairness import small_beside_bulk
 from scale.growth import WORKLOADS
 from scale.hosts import ROUTES, in_new_process
@@ -59,10 +59,7 @@ def main() -> int:
     parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))
     parser.add_argument("--repeats", type=int, choices=range(1, 10), default=3)
     args = parser.parse_args()
-    missed = 0
-    for mark in all_marks(args.cases, args.routes, args.repeats):
-        print(mark, flush=True)
-        missed += not mark.is_met()
+    missed = print_marks(all_marks(args.cases, args.routes, args.repeats))
     return 1 if missed else 0
 
 

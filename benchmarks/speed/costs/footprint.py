@@ -4,8 +4,8 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from pair import Side, paired
 from routes import ROUTES
+from speed.costs.pair import Side, paired
 from usage import idle_share
 
 

@@ -6,8 +6,8 @@ import sys
 import time
 from statistics import median
 
-from pair import Pair, Side, paired
 from routes import ROUTES
+from speed.costs.pair import Pair, Side, paired
 
 ROUNDS = 5
 LAZY_POLL_S = 0.020

@@ -1,0 +1,1 @@
+"""kvferry beside NIXL, Mooncake and the machine's limits; see docs/performance.md."""

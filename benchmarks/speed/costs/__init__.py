@@ -1,0 +1,1 @@
+"""What kvferry promises besides bandwidth. Each program runs in fresh processes."""
