@@ -35,6 +35,7 @@ ALLOWED = {
     ),
     "cli/": USER_HEADERS,
     "compat/": USER_HEADERS,
+    "examples/backend/": ("include/",),
     "examples/": USER_HEADERS,
     "python/": USER_HEADERS,
 }

@@ -1,6 +1,7 @@
 """Ways to observe the interpreter."""
 
 import itertools
+import os
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,12 @@ def until(condition):
     while not (result := condition()):
         assert time.monotonic() < deadline
     return result
+
+
+def run(*command, **environment):
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=100
+    )
 
 
 def run_script(source):

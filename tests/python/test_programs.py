@@ -1,7 +1,5 @@
 """The examples and the command, run as a user would."""
 
-import os
-import subprocess
 import sys
 import sysconfig
 from importlib import metadata
@@ -10,15 +8,9 @@ from pathlib import Path
 import pytest
 
 import kvferry
-from probes import run_script
+from probes import run, run_script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def run(*command, **environment):
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=100
-    )
 
 
 def test_quickstart():
