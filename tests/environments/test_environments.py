@@ -183,9 +183,8 @@ def test_too_few_files_name_the_limit(start, route):
     assert initiator.exit() == 0
 
 
-def move_while_the_target_lacks_files(initiator, target, route, count):
+def move_while_the_target_lacks_files(initiator, target, count):
     """Returns when the move has ended, or the target has named the limit, with its new log."""
-    initiator.meet(route, target.serve(route))
     logged = len(target.log())
     target.allow_more_files(count)
     initiator.ask("move_to_the_last_met")
@@ -195,16 +194,13 @@ def move_while_the_target_lacks_files(initiator, target, route, count):
     return target.log()[logged:]
 
 
-def test_a_ucx_target_without_files_names_the_limit(start):
-    """It does not recover: UCX stops listening after one failure to accept."""
-    assert "ulimit -n" in move_while_the_target_lacks_files(start(), start(), "ucx", 0)
-
-
-@pytest.mark.parametrize("route", ["shared_memory", "tcp", "spray"])
+@pytest.mark.parametrize("route", ["shared_memory", "tcp", "ucx", "spray"])
 def test_a_target_with_too_few_files_names_the_limit_and_recovers(start, route):
     initiator, target = start(), start()
-    for count in range(4):
-        log = move_while_the_target_lacks_files(initiator, target, route, count)
+    invitation = target.serve(route)
+    for count in [0, 1, 2, 3, 0]:  # the peers of earlier rounds stay connected
+        initiator.meet(route, invitation)
+        log = move_while_the_target_lacks_files(initiator, target, count)
         assert initiator.answer().get("route") == ROUTES[route] or "ulimit -n" in log, (count, log)
         assert "route" in initiator.move_to_the_last_met()
 

@@ -2,15 +2,13 @@
 
 #define BLOCKS 4
 #define FILE_ID 7
-#define SHORT_STALL_MS 200
 
 static kvf_status create_agent(struct application *application, struct side *side)
 {
-    bool is_impatient = application->plan->target_may_be_mute && side == &application->initiator;
-    const struct kvf_agent_opts opts = {
-        .size = sizeof opts,
-        .flags = application->plan->agent_flags | KVF_AGENT_NO_BACKENDS,
-        .stall_timeout_ms = is_impatient ? SHORT_STALL_MS : PATIENCE_MS};
+    const struct kvf_agent_opts opts = {.size = sizeof opts,
+                                        .flags =
+                                            application->plan->agent_flags | KVF_AGENT_NO_BACKENDS,
+                                        .stall_timeout_ms = PATIENCE_MS};
     return kvf_agent_create(side == &application->target ? "target" : "initiator", &opts,
                             &side->agent);
 }
@@ -105,25 +103,14 @@ static kvf_status set_notification(struct application *application, struct side 
     return kvf_xfer_set_notification(application->xfer, "done", 4);
 }
 
-static kvf_status post_and_finish(struct application *application)
+static kvf_status transfer(struct application *application, struct side *side)
 {
+    (void)side;
     kvf_status status = kvf_xfer_post(application->xfer);
     if (!(application->plan->agent_flags & KVF_AGENT_NO_THREADS))
         return status == KVF_IN_PROGRESS ? kvf_xfer_wait(application->xfer, PATIENCE_MS) : status;
     for (; status == KVF_IN_PROGRESS; status = kvf_xfer_test(application->xfer))
         kvf_agent_progress(application->target.agent);
-    return status;
-}
-
-/* On a busy machine a short stall timeout may pass for no fault at all. */
-static kvf_status transfer(struct application *application, struct side *side)
-{
-    (void)side;
-    kvf_status status = post_and_finish(application);
-    for (int spent_ms = 0; status == KVF_ERR_STALLED && application->plan->target_may_be_mute &&
-                           spent_ms < PATIENCE_MS;
-         spent_ms += SHORT_STALL_MS)
-        status = post_and_finish(application);
     return status;
 }
 

@@ -13,7 +13,6 @@ struct plan {
     kvf_route route;
     uint32_t agent_flags;
     bool uses_listener;
-    bool target_may_be_mute; /* without an endpoint it cannot even refuse */
     const char *exporter;
     struct kvf_param params[2];
 };

@@ -24,8 +24,7 @@ static const struct plan plans[] = {
     {"posix", "POSIX", KVF_ROUTE_STORAGE, KVF_AGENT_TELEMETRY, .exporter = "prometheus_mp"},
     {"posix_no_threads", "POSIX", KVF_ROUTE_STORAGE, UNTHREADED | KVF_AGENT_TELEMETRY,
      .exporter = "BUFFER", .params = {{"engine", "threads"}}},
-    {"ucx", "UCX", KVF_ROUTE_RELAY, .target_may_be_mute = true,
-     .params = {{"engine_config", "TLS=tcp"}}},
+    {"ucx", "UCX", KVF_ROUTE_RELAY, .params = {{"engine_config", "TLS=tcp"}}},
 };
 
 static unsigned char contents[MEMORY_BYTES];

@@ -152,6 +152,7 @@ kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *link, voi
     channel->link = link;
     *channel_out = channel;
     send_control(channel, OPEN);
+    enquiry_begin(channel);
     return KVF_OK;
 }
 
@@ -211,7 +212,7 @@ bool ucx_serve_openings(struct ucx_port *port)
     for (struct list *node; (node = list_pop(&port->openings));) {
         struct held_message *opening = CONTAINER_OF(node, struct held_message, node);
         if (serve_opening(port, opening) != KVF_OK)
-            kvf_log(KVF_LOG_WARN, "cannot accept a UCX connection: %s", kvf_last_error());
+            enquiry_note_refusal(port, kvf_last_error());
         free(opening);
     }
     return any;
@@ -290,7 +291,7 @@ ucs_status_t ucx_receive(void *state, const void *envelope, size_t envelope_leng
     port->had_events = true;
     if (kind_of(envelope) == OPEN) {
         if (length > MOST_OPENING_BYTES || !hold(&port->openings, envelope, data, length))
-            kvf_log(KVF_LOG_WARN, "cannot accept a UCX connection: no room for its address");
+            enquiry_note_refusal(port, "no memory for its address");
         return UCS_OK;
     }
 

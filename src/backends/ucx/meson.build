@@ -50,6 +50,7 @@ if ucx_dep.found() and ucx_dep.type_name() == 'pkgconfig'
 endif
 
 if ucx_dep.found()
-  ucx_sources = files('buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c', 'failure.c',
-                      'memory.c', 'nvidia.c', 'plugin.c', 'port.c', 'reach.c', 'rma.c')
+  ucx_sources = files('accept.c', 'buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c',
+                      'enquiry.c', 'failure.c', 'memory.c', 'nvidia.c', 'plugin.c', 'port.c',
+                      'reach.c', 'rma.c')
 endif

@@ -150,17 +150,24 @@ bool card_parse(struct kvf_bytes encoded, struct ucx_card *card)
     return card->worker.length && !reader.left;
 }
 
-static kvf_status start_listening(struct ucx_port *port)
+static ucs_status_t set_handler(struct ucx_port *port, unsigned id, ucp_am_recv_callback_t receive)
 {
     ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = MESSAGE_ID,
+        .id = id,
         .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = ucx_receive,
+        .cb = receive,
         .arg = port,
     };
-    ucs_status_t result = ucp_worker_set_am_recv_handler(port->worker, &handler);
+    return ucp_worker_set_am_recv_handler(port->worker, &handler);
+}
+
+static kvf_status start_listening(struct ucx_port *port)
+{
+    ucs_status_t result = set_handler(port, MESSAGE_ID, ucx_receive);
+    if (result == UCS_OK)
+        result = set_handler(port, ENQUIRY_ID, enquiry_receive);
     if (result == UCS_OK)
         result = ucp_worker_get_efd(port->worker, &port->events.fd);
     if (result != UCS_OK)
@@ -212,6 +219,7 @@ const struct kvf_carrier_ops ucx_carrier = {
     .port_close = port_close,
     .port_progress = port_progress,
     .port_arm = port_arm,
+    .port_tick = enquiries_tick,
     .connect = ucx_connect,
     .disconnect = ucx_disconnect,
     .frame_begin = ucx_frame_begin,

@@ -15,6 +15,7 @@
 #include <ucp/api/ucp.h>
 
 #define MESSAGE_ID 17
+#define ENQUIRY_ID 18
 #define ENVELOPE_BYTES 24
 
 struct ucx_backend {
@@ -53,7 +54,8 @@ struct ucx_port {
     struct list spare_buffers;
     size_t spare_count;
     const struct nvidia *nvidia; /* NULL until some endpoint has a cuda_ipc lane */
-    bool endpoint_failed, had_events;
+    bool endpoint_failed, had_events, has_enquiries;
+    char last_refusal[160];
 };
 
 /* Something that UCX completes later. It holds a reference to its endpoint. */
@@ -101,6 +103,10 @@ struct ucx_channel {
     struct list sending;
     unsigned sending_count;
     struct send_buffer *filling;
+    struct {
+        bool is_wanted, is_out;
+        unsigned ticks, denials;
+    } enquiry;
 };
 
 /* failure.c */
@@ -175,6 +181,13 @@ ucs_status_t ucx_receive(void *state, const void *envelope, size_t envelope_leng
                          size_t length, const ucp_am_recv_param_t *param);
 bool ucx_serve_openings(struct ucx_port *port);
 void ucx_drop_openings(struct ucx_port *port);
+
+/* enquiry.c */
+void enquiry_begin(struct ucx_channel *channel); /* for one that we have asked for */
+void enquiries_tick(void *state, uint64_t now_ns);
+ucs_status_t enquiry_receive(void *state, const void *header, size_t header_length, void *data,
+                             size_t length, const ucp_am_recv_param_t *param);
+void enquiry_note_refusal(struct ucx_port *port, const char *reason);
 
 /* rma.c */
 void ucx_direct_post(void *channel, struct kvf_direct_batch *batch);
