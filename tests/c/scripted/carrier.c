@@ -17,6 +17,7 @@ struct script_port {
 struct script script;
 const struct kvf_backend_ops *offered_backend;
 static struct list channels;
+static kvf_port *last_called;
 
 struct script_frame script_take(size_t index)
 {
@@ -86,6 +87,13 @@ static struct script_channel *channel_new(void)
     return channel;
 }
 
+void script_add_stranger(void)
+{
+    struct script_channel *channel = channel_new();
+    expect_ok(kvf_port_accept(last_called, channel, &channel->link));
+    kvf_link_ready(channel->link, &script.traits);
+}
+
 static kvf_status connect_to(void *port, struct kvf_bytes address, kvf_link *link,
                              void **channel_out)
 {
@@ -94,6 +102,7 @@ static kvf_status connect_to(void *port, struct kvf_bytes address, kvf_link *lin
     memcpy(&target, address.data, sizeof target);
     struct script_channel *near = channel_new();
     struct script_channel *far = channel_new();
+    last_called = target.host;
     near->link = link;
     near->other = far;
     far->other = near;

@@ -45,6 +45,9 @@ void script_deliver(struct script_frame frame);
 /* Ends the oldest batch. Only a success moves its data. */
 void script_complete(kvf_status status);
 
+/* A channel that never says a word, to the port that was last connected to. */
+void script_add_stranger(void);
+
 /* Breaks every connection. */
 void script_cut(void);
 

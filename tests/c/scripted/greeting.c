@@ -208,10 +208,33 @@ static void a_fleet_may_connect_at_once_under_a_low_limit_on_files(void **state)
     assert_int_equal(count, COUNT_OF(fleet));
 }
 
+static void unfinished_greetings_are_limited_and_keep_no_peer_out(void **state)
+{
+    (void)state;
+    const size_t limit = 4096;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, SMALL, SMALL, NULL);
+    stage_settle();
+    expect_ok(stage_finish(xfer));
+    size_t before = script.channels;
+    for (size_t added = 1; added <= limit + 100; added++) {
+        script_add_stranger();
+        if (added < limit)
+            continue;
+        stage_step();
+        assert_int_equal(script.channels, before + limit);
+    }
+    expect_ok(kvf_peer_remove(stage.initiator, "target"));
+    introduce(stage.target, stage.initiator);
+    xfer = stage_post(KVF_WRITE, 0, SMALL, SMALL, NULL);
+    stage_settle();
+    expect_ok(stage_finish(xfer));
+}
+
 int test_greeting(void)
 {
     const struct CMUnitTest tests[] = {
         STAGE_TEST(no_frame_holds_the_secret_or_the_way_into_the_initiator),
+        STAGE_TEST(unfinished_greetings_are_limited_and_keep_no_peer_out),
         STAGE_TEST(a_recorded_proof_or_welcome_is_of_no_use),
         STAGE_TEST(nothing_is_served_in_place_of_a_proof),
         STAGE_TEST(the_first_version_hears_only_what_it_knows),
