@@ -190,6 +190,52 @@ def test_a_profile_serves_as_windows_saves_it(server, front, tmp_path, monkeypat
     assert "/eu-west-9/s3/" in front.headers[0]["Authorization"]
 
 
+@pytest.fixture
+def profile(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    return tmp_path / "credentials"
+
+
+def profile_text(front, line="{} = {}\n"):
+    entries = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
+    entries |= {"region": "eu-west-9", "endpoint_url": front.endpoint}
+    return "[default]\n" + "".join(line.format(*entry) for entry in entries.items())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{} = {}\r",
+        '{} = "{}"\n',
+        "{}='{}'\t; checked\n",
+        "{} = {}  # checked\n",
+        "{}\u00a0=\u00a0{}\u00a0\n",
+        "{}: {}\n",
+    ],
+)
+def test_a_profile_serves_however_it_was_typed(server, front, profile, key, line):
+    profile.write_text(profile_text(front, line), "utf-8", newline="")
+    with storage_agent("OBJ", bucket=BUCKET) as agent:
+        round_trip(agent, key)
+    assert "/eu-west-9/s3/" in front.headers[0]["Authorization"]
+
+
+def test_a_name_that_a_profile_sets_twice_is_reported(server, front, profile, key, capfd):
+    profile.write_text(profile_text(front) + "[default]\naws_secret_access_key = appended\n")
+    with storage_agent("OBJ", bucket=BUCKET) as agent:
+        round_trip(agent, key)
+    log = capfd.readouterr().err
+    assert f"{profile} sets aws_secret_access_key twice" in log
+    assert SECRET_KEY not in log
+    assert "appended" not in log
+
+
+def test_a_profile_in_utf16_is_refused(server, front, profile):
+    profile.write_text(profile_text(front), "utf-16")
+    with pytest.raises(BackendError, match=r"credentials: .*save it as UTF-8"):
+        storage_agent("OBJ", bucket=BUCKET)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

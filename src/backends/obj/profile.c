@@ -5,20 +5,60 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-static bool is_blank(char letter)
+#define NO_BREAK_SPACE "\xC2\xA0"
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+struct search {
+    const char *path, *section;
+    const char *const *names;
+    size_t count;
+    char **values;
+    bool is_ours;          /* the current section */
+    size_t nesting_indent; /* a name without a value starts a table of a service's own */
+};
+
+/* Text that was copied from a web page brings no-break spaces, and each of several files that were
+ * joined its byte order mark. */
+static size_t blank_bytes(const char *text)
 {
-    return letter == ' ' || letter == '\t' || letter == '\r' || letter == '\n';
+    static const char *const blanks[] = {" ", "\t", NO_BREAK_SPACE, BYTE_ORDER_MARK};
+    for (size_t i = 0; i < COUNT_OF(blanks); i++) {
+        if (strncmp(text, blanks[i], strlen(blanks[i])) == 0)
+            return strlen(blanks[i]);
+    }
+    return 0;
 }
 
 static char *trim(char *text)
 {
-    while (is_blank(*text))
-        text++;
+    while (blank_bytes(text))
+        text += blank_bytes(text);
     char *end = text;
-    for (char *at = text; *at; at++)
-        end = is_blank(*at) ? end : at + 1;
+    for (char *at = text; *at;) {
+        size_t blank = blank_bytes(at);
+        at += blank ? blank : 1;
+        end = blank ? end : at;
+    }
     *end = '\0';
     return text;
+}
+
+/* A comment needs a blank before it, since a secret may hold # or ;. */
+static char *bare_value(char *text)
+{
+    text = trim(text);
+    for (char *at = text; *at; at++) {
+        char next = at[blank_bytes(at)];
+        if (blank_bytes(at) && (next == '#' || next == ';')) {
+            *at = '\0';
+            break;
+        }
+    }
+    size_t length = strlen(trim(text));
+    if (length < 2 || (*text != '"' && *text != '\'') || text[length - 1] != *text)
+        return text;
+    text[length - 1] = '\0';
+    return text + 1;
 }
 
 /* The config file writes "[profile name]" where the other has "[name]". */
@@ -29,42 +69,59 @@ static bool is_our_section(char *heading, const char *section)
         return false;
     *end = '\0';
     heading = trim(heading + 1);
-    if (strncmp(heading, "profile", 7) == 0 && is_blank(heading[7]))
+    if (strncmp(heading, "profile", 7) == 0 && blank_bytes(heading + 7))
         heading = trim(heading + 7);
     return strcmp(heading, section) == 0;
 }
 
-static kvf_status search(FILE *file, const char *section, const char *const *names, size_t count,
-                         char **values)
+static kvf_status take_value(struct search *search, const char *name, const char *value)
 {
-    static const char byte_order_mark[] = "\xEF\xBB\xBF";
-    kvf_status status = KVF_OK;
-    char *line = NULL;
-    size_t capacity = 0;
-    size_t nesting_indent = SIZE_MAX; /* a name without a value starts a table of a service's own */
-    for (bool is_ours = false; !status && getline(&line, &capacity, file) >= 0;) {
-        if (strncmp(line, byte_order_mark, 3) == 0)
-            memset(line, ' ', 3);
-        size_t indent = strspn(line, " \t");
-        char *text = trim(line);
-        char *sign = strchr(text, '=');
-        if (*text == '[') {
-            is_ours = is_our_section(text, section);
-            nesting_indent = SIZE_MAX;
-        }
-        if (!is_ours || !sign || strchr("[#;", *text) || indent > nesting_indent)
+    for (size_t i = 0; i < search->count; i++) {
+        if (strcasecmp(name, search->names[i]) != 0)
             continue;
-        *sign = '\0';
-        char *value = trim(sign + 1);
-        nesting_indent = *value ? SIZE_MAX : indent;
-        for (size_t i = 0; i < count; i++) {
-            if (!values[i] && strcasecmp(trim(text), names[i]) == 0)
-                status = setting_keep(value, &values[i]);
-        }
+        if (!search->values[i])
+            return setting_keep(value, &search->values[i]);
+        if (strcmp(search->values[i], value) != 0)
+            kvf_log(KVF_LOG_WARN, "%s sets %s twice for the profile '%s'; the first counts",
+                    search->path, search->names[i], search->section);
     }
-    if (line)
-        sodium_memzero(line, capacity);
-    free(line);
+    return KVF_OK;
+}
+
+static kvf_status take_line(struct search *search, char *line)
+{
+    size_t indent = strspn(line, " \t");
+    char *text = trim(line);
+    if (*text == '[') {
+        search->is_ours = is_our_section(text, search->section);
+        search->nesting_indent = SIZE_MAX;
+    }
+    char *sign = strpbrk(text, "=:");
+    if (!search->is_ours || !sign || strchr("[#;", *text) || indent > search->nesting_indent)
+        return KVF_OK;
+    *sign = '\0';
+    const char *value = bare_value(sign + 1);
+    search->nesting_indent = *value ? SIZE_MAX : indent;
+    return take_value(search, trim(text), value);
+}
+
+static kvf_status take_lines(struct search *search, FILE *file)
+{
+    kvf_status status = KVF_OK;
+    char *lines = NULL;
+    size_t capacity = 0;
+    for (ssize_t length; !status && (length = getline(&lines, &capacity, file)) >= 0;) {
+        if (strlen(lines) != (size_t)length)
+            status = KVF_FAIL(KVF_ERR_BACKEND,
+                              "cannot read %.300s: it holds zero bytes, as UTF-16 does; save it as "
+                              "UTF-8",
+                              search->path);
+        for (char *rest = lines; !status && rest;)
+            status = take_line(search, strsep(&rest, "\r\n"));
+    }
+    if (lines)
+        sodium_memzero(lines, capacity);
+    free(lines);
     return status;
 }
 
@@ -78,7 +135,12 @@ static kvf_status search_file(const struct profile *profile, const struct profil
         return KVF_OK;
     if (!file)
         return KVF_FAIL(KVF_ERR_BACKEND, "cannot read %.300s: %s", where->path, errno_text(errno));
-    kvf_status status = search(file, profile->name, names, count, values);
+    struct search search = {.path = where->path,
+                            .section = profile->name,
+                            .names = names,
+                            .count = count,
+                            .values = values};
+    kvf_status status = take_lines(&search, file);
     fclose(file);
     for (size_t i = 1; !values[0] && i < count; i++) {
         free(values[i]);
