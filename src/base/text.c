@@ -81,18 +81,25 @@ bool parse_setting_number(const char *text, uint64_t *number_out)
     return !*text && !*end && !errno && digits[2] != '-';
 }
 
-kvf_status env_number(const char *name, uint64_t highest, uint64_t *value)
+kvf_status env_number_between(const char *name, uint64_t lowest, uint64_t highest, uint64_t *value)
 {
     char *text = NULL;
     kvf_status status = kvf_setting(name, &text);
     uint64_t number = *value;
-    if (text && *text && (!parse_setting_number(text, &number) || number > highest))
-        status = KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a whole number from 0 to %" PRIu64,
-                          name, text, highest);
+    if (text && *text &&
+        (!parse_setting_number(text, &number) || number < lowest || number > highest))
+        status = KVF_FAIL(KVF_ERR_INVALID,
+                          "%s is '%s'; it takes a whole number from %" PRIu64 " to %" PRIu64, name,
+                          text, lowest, highest);
     else
         *value = number;
     free(text);
     return status;
+}
+
+kvf_status env_number(const char *name, uint64_t highest, uint64_t *value)
+{
+    return env_number_between(name, 0, highest, value);
 }
 
 kvf_status env_boolean(const char *name, bool *value)

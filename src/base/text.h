@@ -24,6 +24,7 @@ bool parse_boolean(const char *text, bool *value_out);
 
 /* Through kvf_setting(). One that is unset or empty leaves the value alone. */
 kvf_status env_number(const char *name, uint64_t highest, uint64_t *value);
+kvf_status env_number_between(const char *name, uint64_t lowest, uint64_t highest, uint64_t *value);
 kvf_status env_boolean(const char *name, bool *value);
 
 #endif

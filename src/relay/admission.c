@@ -25,23 +25,16 @@ void admission_init(struct relay_agent *agent)
     list_init(&agent->revoked);
 }
 
-static kvf_status read_limit(const char *name, uint64_t *limit)
-{
-    kvf_status status = env_number(name, UINT32_MAX, limit);
-    if (!status && !*limit)
-        return KVF_FAIL(KVF_ERR_INVALID, "%s must be at least 1", name);
-    return status;
-}
-
 kvf_status admission_configure(struct relay_agent *agent)
 {
     uint64_t inbox_mib = DEFAULT_INBOX_MIB;
     agent->most_connections = DEFAULT_CONNECTIONS;
     agent->greeting_ns =
         agent->stall_ns ? min_u64(agent->stall_ns, LONGEST_GREETING_NS) : LONGEST_GREETING_NS;
-    kvf_status status = read_limit("KVFERRY_MAX_CONNECTIONS", &agent->most_connections);
+    kvf_status status =
+        env_number_between("KVFERRY_MAX_CONNECTIONS", 1, UINT32_MAX, &agent->most_connections);
     if (!status)
-        status = read_limit("KVFERRY_INBOX_MIB", &inbox_mib);
+        status = env_number_between("KVFERRY_INBOX_MIB", 1, UINT32_MAX, &inbox_mib);
     agent->inbox.limit = inbox_mib * MIB;
     if (!status)
         status = random_id(&agent->alias);

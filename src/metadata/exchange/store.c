@@ -6,7 +6,6 @@
 #include "sys/poller.h"
 
 #include <dlfcn.h>
-#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,18 +23,6 @@ static kvf_status read_text(const char *name, char **text_out)
         kvf_free(*text_out);
         *text_out = NULL;
     }
-    return status;
-}
-
-static kvf_status read_number(const char *name, uint64_t lowest, uint64_t highest, uint64_t *number)
-{
-    char *text = NULL;
-    kvf_status status = read_text(name, &text);
-    if (text && (!parse_number(text, number) || *number < lowest || *number > highest))
-        status = KVF_FAIL(KVF_ERR_INVALID,
-                          "%s is '%s'; it takes a whole number from %" PRIu64 " to %" PRIu64, name,
-                          text, lowest, highest);
-    kvf_free(text);
     return status;
 }
 
@@ -74,7 +61,7 @@ static kvf_status configure_etcd(struct store *store)
     store->name = "etcd";
     kvf_status status = kvf_setting("NIXL_ETCD_NAMESPACE", &store->config.prefix);
     if (!status)
-        status = read_number("KVFERRY_ETCD_LEASE_S", 2, DAY_S, &store->config.lease_s);
+        status = env_number_between("KVFERRY_ETCD_LEASE_S", 2, DAY_S, &store->config.lease_s);
     return status ? status : load_etcd(store);
 }
 
@@ -82,9 +69,10 @@ static kvf_status configure_tcpstore(struct store *store)
 {
     uint64_t timeout_ms = 30000;
     uint64_t patience_ms = PATIENCE_NS / MILLISECOND;
-    kvf_status status = read_number("NIXL_TCPSTORE_TIMEOUT_MS", 0, DAY_S * 1000, &timeout_ms);
+    kvf_status status =
+        env_number_between("NIXL_TCPSTORE_TIMEOUT_MS", 0, DAY_S * 1000, &timeout_ms);
     if (!status)
-        status = read_number("NIXL_TCPSTORE_OP_TIMEOUT_MS", 1, DAY_S * 1000, &patience_ms);
+        status = env_number_between("NIXL_TCPSTORE_OP_TIMEOUT_MS", 1, DAY_S * 1000, &patience_ms);
     store->name = "the TCPStore";
     store->driver = &tcpstore_driver;
     store->timeout_ns = timeout_ms * MILLISECOND;
