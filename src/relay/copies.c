@@ -3,6 +3,7 @@
  */
 #include "memory/cuda/pointer.h"
 #include "relay/gpu.h"
+#include "relay/walk.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,7 @@
 /* Large blocks by hardware put and get. Only a bounded amount is posted at a time, since what has
  * been posted cannot be cancelled, only drained. */
 #include "relay/link.h"
+#include "relay/walk.h"
 
 #include <stdlib.h>
 

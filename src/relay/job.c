@@ -1,5 +1,6 @@
 /* A job's way from start to finish, whichever of frames and hardware carry it. */
 #include "relay/gpu.h"
+#include "relay/walk.h"
 
 #include <inttypes.h>
 #include <stdio.h>

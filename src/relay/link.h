@@ -178,10 +178,14 @@ static inline void link_frame_send(kvf_link *link, size_t length)
     link->port->carrier.frame_send(link->channel, length);
 }
 
+static inline bool link_bypasses_cache(const kvf_link *link, uint64_t bytes)
+{
+    return link->reader_is_distant && bytes > LARGE_FRAME_BYTES;
+}
+
 static inline void link_gather(const kvf_link *link, char *payload, size_t spans, uint64_t bytes)
 {
-    gather(payload, link->relay->spans, spans,
-           link->reader_is_distant && bytes > LARGE_FRAME_BYTES);
+    gather(payload, link->relay->spans, spans, link_bypasses_cache(link, bytes));
 }
 
 /* initiator.c and target.c. A `receive` takes one message from the reader. */
@@ -233,9 +237,6 @@ bool job_awaits_fence(const struct job *job);
 kvf_status job_scatter(struct job *job, enum side side, struct cursor start, const char *payload,
                        uint64_t bytes);
 void link_fail_jobs(kvf_link *link, kvf_status status, const char *reason);
-/* The caller holds the map's read lock. NULL, with the error set, when the job cannot use it. */
-struct region *job_find_region(const struct job *job, enum side side, uint64_t device,
-                               uint64_t address, kvf_status *status_out);
 
 /* packed.c */
 bool packed_progress(kvf_link *link);
@@ -258,57 +259,6 @@ kvf_status notes_receive(kvf_link *link, const struct header *header, struct rea
 
 /* self.c */
 bool self_progress(kvf_link *link);
-
-/* Walks a job's plan in pieces that each lie within one region on the sides that are wanted. */
-struct walk {
-    const struct job *job;
-    struct cursor at;
-    uint64_t shortest, longest; /* segments of other lengths are passed over */
-    struct region *region[SIDES];
-    uint64_t address[SIDES];
-    kvf_status status;
-};
-
-static inline bool walk_place(struct walk *walk, const struct segment *segment, enum side side,
-                              uint64_t *length)
-{
-    uint64_t address = segment->address[side] + walk->at.offset;
-    if (!region_holds(walk->region[side], segment->device[side], address)) {
-        kvf_status status = KVF_OK;
-        walk->region[side] =
-            job_find_region(walk->job, side, segment->device[side], address, &status);
-        walk->status = status;
-    }
-    if (!walk->region[side])
-        return false;
-    walk->address[side] = address;
-    *length = min_u64(*length, walk->region[side]->end - address);
-    return true;
-}
-
-/* The length of the next piece, up to `most`. Zero at the plan's end, and on failure. */
-static inline uint64_t walk_peek(struct walk *walk, uint64_t most, bool local, bool remote)
-{
-    const struct plan *plan = &walk->job->plan;
-    for (; walk->at.index < plan->count; walk->at.index++) {
-        const struct segment *segment = &plan->segments[walk->at.index];
-        if (segment->length < walk->shortest || segment->length > walk->longest)
-            continue;
-        uint64_t length = min_u64(segment->length - walk->at.offset, most);
-        if ((local && !walk_place(walk, segment, LOCAL, &length)) ||
-            (remote && !walk_place(walk, segment, REMOTE, &length)))
-            return 0;
-        return length;
-    }
-    return 0;
-}
-
-static inline void walk_advance(struct walk *walk, uint64_t length)
-{
-    walk->at.offset += length;
-    if (walk->at.offset == walk->job->plan.segments[walk->at.index].length)
-        walk->at = (struct cursor){.index = walk->at.index + 1};
-}
 
 static inline void raise_to(atomic_uint_least64_t *counter, uint64_t value)
 {

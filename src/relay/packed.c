@@ -1,5 +1,6 @@
 /* The initiator's data frames: packing blocks into them, and taking the target's answers. */
 #include "relay/gpu.h"
+#include "relay/walk.h"
 
 #include <stdlib.h>
 

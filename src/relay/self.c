@@ -1,5 +1,6 @@
 /* A link from an agent to itself: one copy, with no frames. */
 #include "relay/gpu.h"
+#include "relay/walk.h"
 
 static bool deliver_note(kvf_link *link)
 {

@@ -135,7 +135,7 @@ static bool send_oldest(kvf_link *link)
     if (!frame)
         return false;
     gather(frame, &(struct span){batch->frame, batch->bytes}, 1,
-           link->reader_is_distant && batch->bytes > LARGE_FRAME_BYTES);
+           link_bypasses_cache(link, batch->bytes));
     link_frame_send(link, batch->bytes);
     release(link, QUEUE_STAGE_OUT, batch);
     return true;
