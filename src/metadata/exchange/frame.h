@@ -7,8 +7,8 @@
  * NIXL confirms nothing, so there are two more:
  *
  *   SYNC         answered by a DONE, which tells how the last LOAD or INVL went
- *   DONE         a negated kvf_status in one byte, then the error's text; also a failed SEND's
- * answer
+ *   DONE         a negated kvf_status in one byte, then the error's text. It also answers a SEND
+ *                that failed
  *
  * With KVFERRY_SECRET, these come before any other:
  *

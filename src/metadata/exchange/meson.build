@@ -6,6 +6,7 @@ exchange_sources = files(
   'identify.c',
   'publisher.c',
   'server.c',
+  'session.c',
   'sockets.c',
   'store.c',
   'tcpstore.c',

@@ -1,14 +1,13 @@
 #include "metadata/exchange/server.h"
 
 #include "base/error.h"
-#include "metadata/exchange/frame.h"
+#include "metadata/exchange/session.h"
 #include "metadata/exchange/sockets.h"
 #include "metadata/exchange/waiting.h"
 #include "metadata/exchange/wire.h"
 #include "sys/poller.h"
 #include "sys/thread.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Past either limit, the client that has been quiet for longest is dropped. */
@@ -22,14 +21,9 @@ struct client {
     struct list node;
     struct server *server;
     uint64_t deadline;
-    struct frame_head head;
-    size_t head_bytes, payload_bytes;
-    struct writer buffer; /* the request's payload, then the answer */
+    struct session session;
+    size_t head_bytes, payload_bytes; /* of the request so far */
     size_t sent, held;
-    bool answering;
-    bool is_dared, is_trusted;
-    struct token challenge;
-    char outcome[1 + ERROR_TEXT_BYTES]; /* the payload of a DONE */
 };
 
 struct entrance {
@@ -59,7 +53,7 @@ static void drop_client(struct server *server, struct client *client)
     list_remove(&client->node);
     server->client_count--;
     server->held -= client->held;
-    free(client->buffer.data);
+    free(client->session.buffer.data);
     free(client);
 }
 
@@ -68,210 +62,59 @@ static void drop_quietest(struct server *server)
     drop_client(server, CONTAINER_OF(list_pop(&server->clients), struct client, node));
 }
 
-static void empty_buffer(struct client *client)
-{
-    free(client->buffer.data);
-    client->buffer = (struct writer){0};
-}
-
-static void set_outcome(struct client *client, kvf_status status)
-{
-    client->outcome[0] = (char)-status;
-    snprintf(client->outcome + 1, sizeof client->outcome - 1, "%s", status ? kvf_last_error() : "");
-}
-
-static void answer(struct client *client, const char *command, const void *payload, size_t length)
-{
-    struct frame_head head = frame_head(command, length);
-    write_raw(&client->buffer, &head, sizeof head);
-    write_raw(&client->buffer, payload, length);
-    client->answering = true;
-    client->sent = 0;
-}
-
-static void answer_outcome(struct client *client)
-{
-    answer(client, "DONE", client->outcome, 1 + strlen(client->outcome + 1));
-}
-
-static kvf_status check_trusted(const struct client *client)
-{
-    if (!client->is_trusted)
-        return KVF_FAIL(KVF_ERR_MISMATCH, "it has a KVFERRY_SECRET, and the client has none, or "
-                                          "its kvferry is too old for one");
-    return KVF_OK;
-}
-
-/* NIXL's agents listen before they have backends, and a client may be quicker than those. */
-static kvf_status check_ready(kvf_agent *agent)
-{
-    if (!kvf_agent_backend(agent, 0))
-        return KVF_FAIL(KVF_ERR_BUSY, "agent '%s' has no backend yet", kvf_agent_name(agent));
-    return KVF_OK;
-}
-
-static void answer_failure(struct client *client, kvf_status status)
-{
-    set_outcome(client, status);
-    answer_outcome(client);
-}
-
-static void answer_challenge(struct client *client)
-{
-    kvf_status status = client->server->secret
-                            ? nonce_draw(&client->challenge)
-                            : KVF_FAIL(KVF_ERR_MISMATCH, "it has no KVFERRY_SECRET");
-    client->is_dared = !status;
-    if (status)
-        answer_failure(client, status);
-    else
-        answer(client, "DARE", &client->challenge, sizeof client->challenge);
-}
-
-static kvf_status authenticate(struct client *client, struct token *proof_out)
-{
-    struct credentials theirs;
-    if (!client->is_dared || client->buffer.length != sizeof theirs)
-        return KVF_FAIL(KVF_ERR_MISMATCH, "the proof of KVFERRY_SECRET is out of turn");
-    client->is_dared = false;
-    memcpy(&theirs, client->buffer.data, sizeof theirs);
-    struct claim claim = {CLIENT_ROLE, client->challenge, theirs.nonce, {NULL, 0}};
-    kvf_status status = secret_verify(client->server->secret, &claim, &theirs.proof);
-    claim.role = LISTENER_ROLE;
-    return status ? status : secret_prove(client->server->secret, &claim, proof_out);
-}
-
-static void answer_proof(struct client *client)
-{
-    struct token proof;
-    kvf_status status = authenticate(client, &proof);
-    client->is_trusted |= !status;
-    empty_buffer(client);
-    if (status)
-        answer_failure(client, status);
-    else
-        answer(client, "AUTH", &proof, sizeof proof);
-}
-
-static void answer_metadata(struct client *client)
-{
-    void *blob;
-    size_t length;
-    kvf_status status = check_trusted(client);
-    if (!status)
-        status = check_ready(client->server->agent);
-    if (!status)
-        status = kvf_metadata_export(client->server->agent, NULL, &blob, &length);
-    if (status) {
-        answer_failure(client, status);
-        return;
-    }
-    answer(client, "LOAD", blob, length);
-    kvf_free(blob);
-}
-
-static kvf_status add_peer(kvf_agent *agent, const struct writer *payload)
-{
-    kvf_status status = check_ready(agent);
-    return status ? status : kvf_peer_add(agent, payload->data, payload->length, NULL);
-}
-
-static kvf_status remove_peer(kvf_agent *agent, const struct writer *payload)
-{
-    char name[KVF_MAX_NAME_BYTES + 1] = "";
-    if (!payload->length || memchr(payload->data, 0, payload->length))
-        return KVF_FAIL(KVF_ERR_INVALID, "that is not an agent's name");
-    memcpy(name, payload->data, payload->length);
-    kvf_status status = kvf_peer_remove(agent, name);
-    return status == KVF_ERR_NOT_FOUND || status == KVF_ERR_CLOSED ? KVF_OK : status;
-}
-
-static kvf_status change_peers(const struct client *client)
-{
-    kvf_status status = check_trusted(client);
-    if (status)
-        return status;
-    return frame_is(&client->head, "INVL", KVF_MAX_NAME_BYTES)
-               ? remove_peer(client->server->agent, &client->buffer)
-               : add_peer(client->server->agent, &client->buffer);
-}
-
-static bool is_credentials(const struct frame_head *head)
-{
-    return frame_is(head, "AUTH", sizeof(struct credentials));
-}
-
 static void run_command(struct client *client)
 {
-    if (frame_is(&client->head, "SEND", 0)) {
-        answer_metadata(client);
-    } else if (frame_is(&client->head, "SYNC", 0)) {
-        answer_outcome(client);
-    } else if (frame_is(&client->head, "HELO", 0)) {
-        answer_challenge(client);
-    } else if (is_credentials(&client->head)) {
-        answer_proof(client);
-    } else {
-        set_outcome(client, change_peers(client));
-        if (client->outcome[0])
-            kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", client->outcome + 1);
-        empty_buffer(client);
-    }
+    session_serve(&client->session);
     client->head_bytes = 0;
     client->payload_bytes = 0;
-    if (client->is_trusted)
+    if (client->session.is_trusted)
         client->deadline = clock_ns() + PATIENCE_NS;
-}
-
-static bool is_request(const struct frame_head *head)
-{
-    return frame_is(head, "LOAD", KVF_MAX_METADATA_BYTES) || frame_is(head, "SEND", 0) ||
-           frame_is(head, "INVL", KVF_MAX_NAME_BYTES) || frame_is(head, "SYNC", 0) ||
-           frame_is(head, "HELO", 0) || is_credentials(head);
 }
 
 /* These two return what send() and recv() do. Memory is taken as bytes come, not as announced. */
 static ssize_t read_some(struct client *client)
 {
+    struct session *session = &client->session;
     ssize_t moved;
-    if (client->head_bytes < sizeof client->head) {
-        moved = recv(client->watch.fd, (char *)&client->head + client->head_bytes,
-                     sizeof client->head - client->head_bytes, 0);
+    if (client->head_bytes < sizeof session->head) {
+        moved = recv(client->watch.fd, (char *)&session->head + client->head_bytes,
+                     sizeof session->head - client->head_bytes, 0);
         if (moved <= 0)
             return moved;
         client->head_bytes += (size_t)moved;
-        if (client->head_bytes < sizeof client->head)
+        if (client->head_bytes < sizeof session->head)
             return moved;
-        if (!is_request(&client->head)) {
+        if (!session_has_request(session)) {
             kvf_log(KVF_LOG_INFO, "the listener dropped a client that sent no valid request");
             return 0;
         }
     } else {
         char piece[64 * KIB];
-        uint64_t missing = frame_payload_bytes(&client->head) - client->payload_bytes;
+        uint64_t missing = frame_payload_bytes(&session->head) - client->payload_bytes;
         moved = recv(client->watch.fd, piece, min_u64(missing, sizeof piece), 0);
         if (moved <= 0)
             return moved;
         client->payload_bytes += (size_t)moved;
-        /* A stranger's is read only so that it gets to hear the refusal. */
-        if (client->is_trusted || is_credentials(&client->head))
-            write_raw(&client->buffer, piece, (size_t)moved);
+        if (session_keeps_payload(session))
+            write_raw(&session->buffer, piece, (size_t)moved);
     }
-    if (!client->buffer.failed && client->payload_bytes == frame_payload_bytes(&client->head))
+    if (!session->buffer.failed && client->payload_bytes == frame_payload_bytes(&session->head))
         run_command(client);
-    return client->buffer.failed ? 0 : moved;
+    return session->buffer.failed ? 0 : moved;
 }
 
 static ssize_t write_some(struct client *client)
 {
-    ssize_t moved = send(client->watch.fd, client->buffer.data + client->sent,
-                         client->buffer.length - client->sent, MSG_NOSIGNAL);
+    struct session *session = &client->session;
+    ssize_t moved = send(client->watch.fd, session->buffer.data + client->sent,
+                         session->buffer.length - client->sent, MSG_NOSIGNAL);
     if (moved <= 0)
         return moved;
     client->sent += (size_t)moved;
-    if (client->sent == client->buffer.length) {
-        empty_buffer(client);
-        client->answering = false;
+    if (client->sent == session->buffer.length) {
+        session_empty_buffer(session);
+        client->sent = 0;
+        session->answering = false;
     }
     return moved;
 }
@@ -281,18 +124,18 @@ static bool serve_client(struct kvf_watch *watch, uint32_t events)
     (void)events;
     struct client *client = CONTAINER_OF(watch, struct client, watch);
     struct server *server = client->server;
-    ssize_t moved = client->answering ? write_some(client) : read_some(client);
+    ssize_t moved = client->session.answering ? write_some(client) : read_some(client);
     if (moved < 0 && errno == EAGAIN)
         return false;
     if (moved <= 0 ||
-        poller_watch(&server->poller, watch, client->answering ? EPOLLOUT : EPOLLIN)) {
+        poller_watch(&server->poller, watch, client->session.answering ? EPOLLOUT : EPOLLIN)) {
         drop_client(server, client);
         return true;
     }
-    if (client->is_trusted)
+    if (client->session.is_trusted)
         client->deadline = extend_deadline(client->deadline, (size_t)moved, PATIENCE_NS);
-    server->held += client->buffer.length - client->held;
-    client->held = client->buffer.length;
+    server->held += client->session.buffer.length - client->held;
+    client->held = client->session.buffer.length;
     list_remove(&client->node);
     list_append(&server->clients, &client->node);
     while (server->held > MOST_HELD_BYTES)
@@ -338,7 +181,8 @@ static bool accept_client(struct kvf_watch *watch, uint32_t events)
         drop_quietest(server);
     client->watch = (struct kvf_watch){.handle = serve_client, .fd = fd};
     client->server = server;
-    client->is_trusted = !server->secret;
+    client->session = (struct session){
+        .agent = server->agent, .secret = server->secret, .is_trusted = !server->secret};
     client->deadline = clock_ns() + PATIENCE_NS;
     list_append(&server->clients, &client->node);
     server->client_count++;

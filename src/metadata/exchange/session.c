@@ -1,0 +1,167 @@
+#include "metadata/exchange/session.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+void session_empty_buffer(struct session *session)
+{
+    free(session->buffer.data);
+    session->buffer = (struct writer){0};
+}
+
+static void set_outcome(struct session *session, kvf_status status)
+{
+    session->outcome[0] = (char)-status;
+    snprintf(session->outcome + 1, sizeof session->outcome - 1, "%s",
+             status ? kvf_last_error() : "");
+}
+
+static void answer(struct session *session, const char *command, const void *payload, size_t length)
+{
+    struct frame_head head = frame_head(command, length);
+    write_raw(&session->buffer, &head, sizeof head);
+    write_raw(&session->buffer, payload, length);
+    session->answering = true;
+}
+
+static void answer_outcome(struct session *session)
+{
+    answer(session, "DONE", session->outcome, 1 + strlen(session->outcome + 1));
+}
+
+static kvf_status check_trusted(const struct session *session)
+{
+    if (!session->is_trusted)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "it has a KVFERRY_SECRET, and the client has none, or "
+                                          "its kvferry is too old for one");
+    return KVF_OK;
+}
+
+/* NIXL's agents listen before they have backends, and a client may be quicker than those. */
+static kvf_status check_ready(kvf_agent *agent)
+{
+    if (!kvf_agent_backend(agent, 0))
+        return KVF_FAIL(KVF_ERR_BUSY, "agent '%s' has no backend yet", kvf_agent_name(agent));
+    return KVF_OK;
+}
+
+static void answer_failure(struct session *session, kvf_status status)
+{
+    set_outcome(session, status);
+    answer_outcome(session);
+}
+
+static void answer_challenge(struct session *session)
+{
+    kvf_status status = session->secret ? nonce_draw(&session->challenge)
+                                        : KVF_FAIL(KVF_ERR_MISMATCH, "it has no KVFERRY_SECRET");
+    session->is_dared = !status;
+    if (status)
+        answer_failure(session, status);
+    else
+        answer(session, "DARE", &session->challenge, sizeof session->challenge);
+}
+
+static kvf_status authenticate(struct session *session, struct token *proof_out)
+{
+    struct credentials theirs;
+    if (!session->is_dared || session->buffer.length != sizeof theirs)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the proof of KVFERRY_SECRET is out of turn");
+    session->is_dared = false;
+    memcpy(&theirs, session->buffer.data, sizeof theirs);
+    struct claim claim = {CLIENT_ROLE, session->challenge, theirs.nonce, {NULL, 0}};
+    kvf_status status = secret_verify(session->secret, &claim, &theirs.proof);
+    claim.role = LISTENER_ROLE;
+    return status ? status : secret_prove(session->secret, &claim, proof_out);
+}
+
+static void answer_proof(struct session *session)
+{
+    struct token proof;
+    kvf_status status = authenticate(session, &proof);
+    session->is_trusted |= !status;
+    session_empty_buffer(session);
+    if (status)
+        answer_failure(session, status);
+    else
+        answer(session, "AUTH", &proof, sizeof proof);
+}
+
+static void answer_metadata(struct session *session)
+{
+    void *blob;
+    size_t length;
+    kvf_status status = check_trusted(session);
+    if (!status)
+        status = check_ready(session->agent);
+    if (!status)
+        status = kvf_metadata_export(session->agent, NULL, &blob, &length);
+    if (status) {
+        answer_failure(session, status);
+        return;
+    }
+    answer(session, "LOAD", blob, length);
+    kvf_free(blob);
+}
+
+static kvf_status add_peer(kvf_agent *agent, const struct writer *payload)
+{
+    kvf_status status = check_ready(agent);
+    return status ? status : kvf_peer_add(agent, payload->data, payload->length, NULL);
+}
+
+static kvf_status remove_peer(kvf_agent *agent, const struct writer *payload)
+{
+    char name[KVF_MAX_NAME_BYTES + 1] = "";
+    if (!payload->length || memchr(payload->data, 0, payload->length))
+        return KVF_FAIL(KVF_ERR_INVALID, "that is not an agent's name");
+    memcpy(name, payload->data, payload->length);
+    kvf_status status = kvf_peer_remove(agent, name);
+    return status == KVF_ERR_NOT_FOUND || status == KVF_ERR_CLOSED ? KVF_OK : status;
+}
+
+static kvf_status change_peers(const struct session *session)
+{
+    kvf_status status = check_trusted(session);
+    if (status)
+        return status;
+    return frame_is(&session->head, "INVL", KVF_MAX_NAME_BYTES)
+               ? remove_peer(session->agent, &session->buffer)
+               : add_peer(session->agent, &session->buffer);
+}
+
+static bool is_credentials(const struct frame_head *head)
+{
+    return frame_is(head, "AUTH", sizeof(struct credentials));
+}
+
+bool session_keeps_payload(const struct session *session)
+{
+    return session->is_trusted || is_credentials(&session->head);
+}
+
+void session_serve(struct session *session)
+{
+    if (frame_is(&session->head, "SEND", 0)) {
+        answer_metadata(session);
+    } else if (frame_is(&session->head, "SYNC", 0)) {
+        answer_outcome(session);
+    } else if (frame_is(&session->head, "HELO", 0)) {
+        answer_challenge(session);
+    } else if (is_credentials(&session->head)) {
+        answer_proof(session);
+    } else {
+        set_outcome(session, change_peers(session));
+        if (session->outcome[0])
+            kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", session->outcome + 1);
+        session_empty_buffer(session);
+    }
+}
+
+bool session_has_request(const struct session *session)
+{
+    const struct frame_head *head = &session->head;
+    return frame_is(head, "LOAD", KVF_MAX_METADATA_BYTES) || frame_is(head, "SEND", 0) ||
+           frame_is(head, "INVL", KVF_MAX_NAME_BYTES) || frame_is(head, "SYNC", 0) ||
+           frame_is(head, "HELO", 0) || is_credentials(head);
+}

@@ -1,0 +1,28 @@
+/* What the listener answers to one client. server.c moves the bytes. */
+#ifndef KVF_EXCHANGE_SESSION_H
+#define KVF_EXCHANGE_SESSION_H
+
+#include "base/error.h"
+#include "metadata/exchange/frame.h"
+
+struct session {
+    kvf_agent *agent;
+    const char *secret; /* or NULL */
+    struct frame_head head;
+    struct writer buffer; /* the request's payload, then the answer */
+    bool answering;
+    bool is_dared, is_trusted;
+    struct token challenge;
+    char outcome[1 + ERROR_TEXT_BYTES]; /* the payload of a DONE */
+};
+
+/* Both go by the head. A stranger's payload is read only so that it gets to hear the refusal. */
+bool session_has_request(const struct session *session);
+bool session_keeps_payload(const struct session *session);
+
+/* Takes a whole request, and sets `answering` if it has an answer. */
+void session_serve(struct session *session);
+
+void session_empty_buffer(struct session *session);
+
+#endif
