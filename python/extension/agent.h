@@ -18,7 +18,8 @@ struct agent {
     struct agent *previous, *next;
 };
 
-/* How many times fork() lies between the first import and this process. */
+/* How many times fork() lies between the first import and this process. The library keeps its own
+ * count private, and we must know before calling it, since our guards may have been held too. */
 extern unsigned process_forks;
 
 extern PyTypeObject *agent_type;

@@ -18,7 +18,8 @@ from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDLi
 from kvferry.nixl._enums import DEFAULT_COMM_PORT, MEM_TYPES, OPERATIONS, nixl_mem_t, nixl_status_t
 from kvferry.nixl._errors import require
 from kvferry.nixl._inputs import list_or_none, mem_type_named, tensors_in, to_list
-from kvferry.nixl._lowlevel import BACKEND_ALIASES, Notifications, Text, as_bytes, why_unavailable
+from kvferry.nixl._lowlevel import Notifications, Text, as_bytes
+from kvferry.nixl._plugins import BACKEND_ALIASES, why_unavailable
 from kvferry.nixl._serialization import deserialize, serialize
 from kvferry.nixl._telemetry import nixlXferTelemetry
 from kvferry.nixl.logging import logger

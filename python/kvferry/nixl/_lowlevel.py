@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry import _core
-from kvferry._backends import options_of, until_none
+from kvferry._backends import options_of
 from kvferry._memory import Memory
 from kvferry._pins import pin, unpin
 from kvferry.nixl._descriptors import checked_array, nixlRegDList, nixlRemoteDList, nixlXferDList
@@ -33,6 +33,7 @@ from kvferry.nixl._errors import (
     require,
 )
 from kvferry.nixl._inbox import Inbox
+from kvferry.nixl._plugins import BACKEND_ALIASES, available, mem_types_of, why_unavailable
 from kvferry.nixl._telemetry import microseconds, nixlXferTelemetry, telemetry_of
 from kvferry.nixl.logging import logger
 
@@ -45,7 +46,6 @@ _STORAGE = (nixl_mem_t.BLK_SEG, nixl_mem_t.OBJ_SEG, nixl_mem_t.FILE_SEG)
 _ALL_MEMORY = (_core.DRAM, None, True, None)
 
 # Shared by all agents, so that one agent's handle is never mistaken for another's.
-BACKEND_ALIASES = {"UCCL": "SPRAY"}
 _backend_handles = itertools.count(1)
 
 
@@ -80,18 +80,16 @@ class nixlAgent(_core.HandleTable):
     # Backends
 
     def getAvailPlugins(self) -> list[str]:
-        listing = until_none(_core.backend_describe)
-        names = [name for name, _, _, unavailable, _ in listing if unavailable is None]
-        return names + [alias for alias, name in BACKEND_ALIASES.items() if name in names]
+        return available()
 
     def getPluginParams(self, name: str, /) -> Params:
         if name not in self.getAvailPlugins():
             raise error(nixlNotFoundError, f"the backend {name} {why_unavailable(name)}")
-        return {option.name: option.default for option in options_of(name)}, _mem_types_of(name)
+        return {option.name: option.default for option in options_of(name)}, mem_types_of(name)
 
     def getBackendParams(self, backend: int, /) -> Params:
         name, params = self._backend(backend)
-        return dict(params), _mem_types_of(name)
+        return dict(params), mem_types_of(name)
 
     def createBackend(self, name: str, params: Mapping[str, str], /) -> int:
         """Parameters that the backend does not have are accepted, with a warning."""
@@ -105,7 +103,7 @@ class nixlAgent(_core.HandleTable):
             logger.warning("the backend %s has no parameter %s", name, ", ".join(ignored))
         handle = next(_backend_handles)
         self._backends = {**self._backends, handle: (BACKEND_ALIASES.get(name, name), params)}
-        self._reaches_peers |= not any(kind.name in _mem_types_of(name) for kind in _STORAGE)
+        self._reaches_peers |= not any(kind.name in mem_types_of(name) for kind in _STORAGE)
         return handle
 
     def _backend(self, handle: int) -> tuple[str, dict[str, str]]:
@@ -360,19 +358,6 @@ def _start(name: Text, config: nixlAgentConfig) -> tuple[_core.Agent, int]:
         if core:
             core.close()
         raise RuntimeError(str(cause)) from None  # The class that NIXL's constructor raises.
-
-
-def _mem_types_of(backend: str) -> list[str]:
-    masks = {name: mask for name, _, _, _, mask in until_none(_core.backend_describe)}
-    mask = masks.get(backend.upper()) or masks[BACKEND_ALIASES[backend.upper()]]
-    return [mem_type.name for mem_type in nixl_mem_t if mask >> mem_type & 1]
-
-
-def why_unavailable(backend: str) -> str:
-    for name, _, _, reason, _ in until_none(_core.backend_describe):
-        if name == backend:
-            return f"cannot be used: {reason}"
-    return "is not installed"
 
 
 def as_bytes(text: Text) -> bytes:
