@@ -9,7 +9,6 @@ struct import {
     struct backend *ours[MOST_BACKENDS]; /* for each of the blob's backends; NULL if we lack it */
     unsigned backend_count;
     struct region *regions; /* those in no map yet, chained by next_in_bucket */
-    size_t region_count;
 };
 
 static kvf_status match_backends(const kvf_agent *agent, struct import *import)
@@ -63,8 +62,8 @@ static struct region *make_region(const struct import *import, const struct blob
 
 static kvf_status make_regions(struct import *import)
 {
-    for (struct region **last = &import->regions; import->region_count < import->blob.region_count;
-         import->region_count++) {
+    struct region **last = &import->regions;
+    for (uint64_t i = 0; i < import->blob.region_count; i++) {
         struct blob_region entry;
         blob_read_region(&import->blob.regions, &entry);
         *last = make_region(import, &entry);
@@ -112,7 +111,7 @@ static kvf_status merge_regions(struct peer *peer, struct import *import)
     struct region_map *map = &peer->regions;
     uint64_t load = ++peer->loads;
     pthread_rwlock_wrlock(&map->lock);
-    kvf_status status = region_map_reserve(map, import->region_count);
+    kvf_status status = region_map_reserve(map, import->blob.region_count);
     while (!status && import->regions) {
         struct region *region = take_region(import);
         if (region->read_only)
