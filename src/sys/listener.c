@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "sys/poller.h"
 
+#include <netinet/in.h>
 #include <sys/resource.h>
 
 static bool accept_one(struct kvf_watch *watch, uint32_t events)
@@ -24,16 +25,38 @@ static bool accept_one(struct kvf_watch *watch, uint32_t events)
     return fd >= 0;
 }
 
-kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length)
+int listening_open(struct sockaddr *address, socklen_t length, unsigned flags)
 {
     int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    listener->watch = (struct kvf_watch){.handle = accept_one, .fd = fd};
-    kvf_status status;
-    if (fd < 0 || bind(fd, address, length) || listen(fd, SOMAXCONN) ||
-        getsockname(fd, address, &length))
-        status = FAIL_ERRNO(KVF_ERR_BACKEND, "cannot listen");
-    else
-        status = kvf_port_watch(listener->port, &listener->watch, EPOLLIN);
+    if (fd < 0)
+        return -1;
+    if (flags & LISTEN_REUSE_PORT)
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (address->sa_family == AF_INET6 && (flags & (LISTEN_IPV6_ONLY | LISTEN_BOTH_FAMILIES)))
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){(flags & LISTEN_IPV6_ONLY) != 0},
+                   sizeof(int));
+    if (bind(fd, address, length) || listen(fd, SOMAXCONN) || getsockname(fd, address, &length)) {
+        int error = errno;
+        close_fd(&fd);
+        errno = error;
+    }
+    return fd;
+}
+
+void listening_close(int *fd)
+{
+    if (*fd >= 0)
+        shutdown(*fd, SHUT_RDWR);
+    close_fd(fd);
+}
+
+kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length)
+{
+    listener->watch =
+        (struct kvf_watch){.handle = accept_one, .fd = listening_open(address, length, 0)};
+    if (listener->watch.fd < 0)
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot listen");
+    kvf_status status = kvf_port_watch(listener->port, &listener->watch, EPOLLIN);
     if (status)
         listener_close(listener);
     return status;
@@ -41,9 +64,8 @@ kvf_status listener_open(struct listener *listener, struct sockaddr *address, so
 
 void listener_close(struct listener *listener)
 {
-    if (listener->watch.fd >= 0)
-        shutdown(listener->watch.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
-    watch_close(listener->port, &listener->watch);
+    kvf_port_watch(listener->port, &listener->watch, 0);
+    listening_close(&listener->watch.fd);
 }
 
 void listener_resume(struct listener *listener)

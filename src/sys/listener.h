@@ -1,10 +1,21 @@
-/* A listening socket on a worker's port. */
+/* Listening sockets, by themselves and on a worker's port. */
 #ifndef KVF_SYS_LISTENER_H
 #define KVF_SYS_LISTENER_H
 
 #include <kvferry/backend.h>
 
 #include <sys/socket.h>
+
+enum {
+    LISTEN_REUSE_PORT = 1, /* even while an earlier process's connections linger on it */
+    LISTEN_IPV6_ONLY = 2,
+    LISTEN_BOTH_FAMILIES = 4,
+};
+
+/* A non-blocking descriptor, or -1 with errno. The address gets what the kernel chose. */
+int listening_open(struct sockaddr *address, socklen_t length, unsigned flags);
+/* Frees the address even if a child holds the descriptor too. Leaves -1 behind, and ignores it. */
+void listening_close(int *fd);
 
 struct listener {
     struct kvf_watch watch;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "sys/clock.h"
 #include "sys/identity.h"
+#include "sys/listener.h"
 #include "sys/poller.h"
 #include "sys/thread.h"
 #include "telemetry/files.h"
@@ -59,24 +60,6 @@ kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_c
     return KVF_OK;
 }
 
-static int listen_at(const void *address, socklen_t length)
-{
-    const int yes = 1;
-    const int no = 0;
-    int fd = socket(((const struct sockaddr *)address)->sa_family,
-                    SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0)
-        return -1;
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-    setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
-    if (bind(fd, address, length) == 0 && listen(fd, 64) == 0)
-        return fd;
-    int error = errno;
-    close(fd);
-    errno = error;
-    return -1;
-}
-
 static void try_to_serve(struct endpoint *endpoint)
 {
     const struct telemetry_config *config = endpoint->config;
@@ -88,9 +71,10 @@ static void try_to_serve(struct endpoint *endpoint)
         .sin_port = htons(config->port),
         .sin_addr = {htonl(config->loopback_only ? INADDR_LOOPBACK : INADDR_ANY)}};
     if (!config->loopback_only)
-        endpoint->listener = listen_at(&both, sizeof both);
+        endpoint->listener = listening_open((struct sockaddr *)&both, sizeof both,
+                                            LISTEN_REUSE_PORT | LISTEN_BOTH_FAMILIES);
     if (endpoint->listener < 0)
-        endpoint->listener = listen_at(&v4, sizeof v4);
+        endpoint->listener = listening_open((struct sockaddr *)&v4, sizeof v4, LISTEN_REUSE_PORT);
     if (endpoint->listener >= 0 || endpoint->warned)
         return;
     endpoint->warned = true;
@@ -176,5 +160,6 @@ void endpoint_close(struct endpoint *endpoint)
     }
     for (size_t i = 0; i < MOST_SCRAPES; i++)
         scrape_end(&endpoint->scrapes[i]);
+    listening_close(&endpoint->listener);
     endpoint_abandon(endpoint);
 }

@@ -3,17 +3,13 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "metadata/exchange/wire.h"
+#include "sys/address.h"
+#include "sys/listener.h"
 #include "sys/poller.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
-
-union address {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-};
 
 static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list open_sockets;
@@ -46,31 +42,18 @@ static void watch_forks(void)
 }
 
 /* Returns zero or an errno value. */
-static int add_socket(struct sockets *sockets, union address address, bool dual_stack)
+static int add_socket(struct sockets *sockets, union ip_address address, unsigned families)
 {
     if (sockets->count == MOST_SOCKETS)
         return E2BIG;
-    bool ipv6 = address.any.sa_family == AF_INET6;
-    in_port_t *port = ipv6 ? &address.v6.sin6_port : &address.v4.sin_port;
-    socklen_t length = ipv6 ? sizeof address.v6 : sizeof address.v4;
-    *port = htons((uint16_t)sockets->port);
-
-    int fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    address_set_port(&address, (uint16_t)sockets->port);
+    int fd = listening_open(&address.any, address_length(&address), LISTEN_REUSE_PORT | families);
     if (fd < 0)
         return errno;
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     /* A client then comes with its request, and is served before others can crowd it out. */
     setsockopt(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){1}, sizeof(int));
-    if (ipv6)
-        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){!dual_stack}, sizeof(int));
-    if (bind(fd, &address.any, length) || listen(fd, SOMAXCONN) ||
-        getsockname(fd, &address.any, &length)) {
-        int error = errno;
-        close_fd(&fd);
-        return error;
-    }
-    sockets->port = ntohs(*port);
+    sockets->port = address_port(&address);
     sockets->fds[sockets->count++] = fd;
     return 0;
 }
@@ -82,9 +65,10 @@ static bool is_unavailable(int error)
 
 static kvf_status listen_everywhere(struct sockets *sockets)
 {
-    int error = add_socket(sockets, (union address){.v6.sin6_family = AF_INET6}, true);
+    int error =
+        add_socket(sockets, (union ip_address){.v6.sin6_family = AF_INET6}, LISTEN_BOTH_FAMILIES);
     if (is_unavailable(error))
-        error = add_socket(sockets, (union address){.v4.sin_family = AF_INET}, false);
+        error = add_socket(sockets, (union ip_address){.v4.sin_family = AF_INET}, 0);
     if (error)
         return KVF_FAIL(KVF_ERR_BACKEND, "cannot listen on port %d: %s", sockets->port,
                         errno_text(error));
@@ -114,10 +98,10 @@ static kvf_status listen_on(struct sockets *sockets, struct word host)
     int error = 0;
     for (const struct addrinfo *entry = list; entry && (!error || is_unavailable(error));
          entry = entry->ai_next) {
-        union address address = {.v6.sin6_family = AF_UNSPEC};
+        union ip_address address = {.v6.sin6_family = AF_UNSPEC};
         memcpy(&address, entry->ai_addr, min_u64(entry->ai_addrlen, sizeof address));
         if (!is_repeat(list, entry))
-            error = add_socket(sockets, address, false);
+            error = add_socket(sockets, address, LISTEN_IPV6_ONLY);
     }
     freeaddrinfo(list);
     if (error == E2BIG)
@@ -155,8 +139,6 @@ void sockets_close(struct sockets *sockets)
     lock_open_sockets();
     list_remove(&sockets->node);
     unlock_open_sockets();
-    while (sockets->count) {
-        shutdown(sockets->fds[--sockets->count], SHUT_RDWR); /* a child may be starting */
-        close_fd(&sockets->fds[sockets->count]);
-    }
+    while (sockets->count)
+        listening_close(&sockets->fds[--sockets->count]);
 }
