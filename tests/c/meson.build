@@ -89,6 +89,12 @@ test(
   timeout: 600,
 )
 
+if has_obj and etcd_module.length() > 0
+  pipe_signal = executable('test_pipe_signal', 'test_pipe_signal.c', export_dynamic: true, kwargs: test_program)
+  test('pipe_signal', pipe_signal, env: {'KVFERRY_PLUGIN_DIR': etcd_build_dir},
+       depends: [plugins, etcd_module], timeout: 600)
+endif
+
 scripted_plugin = shared_module(
   'scripted_plugin', 'scripted/plugin.c',
   include_directories: test_includes,

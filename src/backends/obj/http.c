@@ -2,6 +2,7 @@
 #include "backends/obj/obj.h"
 #include "sys/clock.h"
 #include "sys/curl_options.h"
+#include "sys/pipe_signal.h"
 
 #include <inttypes.h>
 #include <sodium.h>
@@ -35,9 +36,11 @@ kvf_status channel_new(struct store *store, struct channel **channel_out)
 
 void channel_free(struct channel *channel)
 {
+    bool was_blocked = pipe_signal_hold();
     for (size_t i = 0; i < MOST_CALLS_AT_ONCE; i++)
         curl_easy_cleanup(channel->handles[i]);
     curl_multi_cleanup(channel->multi);
+    pipe_signal_discard(was_blocked);
     free(channel);
 }
 
@@ -186,6 +189,7 @@ void calls_run(struct channel *channel, struct patience patience, struct call *c
 {
     for (size_t i = 0; i < count; i++)
         calls[i].status = KVF_IN_PROGRESS;
+    bool was_blocked = pipe_signal_hold();
     for (uint64_t stopped_ns = 0;;) {
         if (!stopped_ns && patience.batch && batch_is_stopped(patience.batch))
             stopped_ns = clock_ns();
@@ -197,7 +201,7 @@ void calls_run(struct channel *channel, struct patience patience, struct call *c
         CURLMcode result = curl_multi_perform(channel->multi, &unfinished);
         judge_ended_tries(channel);
         if (!count_running(calls, count))
-            return;
+            break;
         if (!result)
             result = curl_multi_poll(channel->multi, NULL, 0, POLL_MS, NULL);
         for (size_t i = 0; result && i < count; i++) {
@@ -206,6 +210,7 @@ void calls_run(struct channel *channel, struct patience patience, struct call *c
                         KVF_FAIL(KVF_ERR_BACKEND, "libcurl: %s", curl_multi_strerror(result)));
         }
     }
+    pipe_signal_discard(was_blocked);
 }
 
 kvf_status call_run(struct channel *channel, struct patience patience, struct call *call)

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "metadata/exchange/waiting.h"
 #include "sys/curl_options.h"
+#include "sys/pipe_signal.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -110,9 +111,11 @@ static void end_transfer(struct gateway *gateway, struct transfer *transfer)
 
 void gateway_close(struct gateway *gateway)
 {
+    bool was_blocked = pipe_signal_hold();
     end_transfer(gateway, &gateway->stream);
     if (gateway->multi)
         curl_multi_cleanup(gateway->multi);
+    pipe_signal_discard(was_blocked);
     curl_slist_free_all(gateway->headers);
 }
 
@@ -272,8 +275,10 @@ static kvf_status ask_in_turn(struct gateway *gateway, struct transfer *transfer
 kvf_status gateway_call(struct gateway *gateway, const char *path, json_t *request,
                         json_t **answer_out)
 {
+    bool was_blocked = pipe_signal_hold();
     kvf_status status = ask_in_turn(gateway, &gateway->call, path, request, answer_out);
     end_transfer(gateway, &gateway->call);
+    pipe_signal_discard(was_blocked);
     return status;
 }
 
