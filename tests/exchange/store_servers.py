@@ -2,6 +2,7 @@
 
 Run as `store_servers.py KIND`, it prints the setting that names the server. It then takes the name
 of a method from each line of its input, answers with a line, and stops when the input ends.
+Run as `store_servers.py KIND COMMAND...`, it runs the command with that setting.
 """
 
 import base64
@@ -16,7 +17,9 @@ import urllib.request
 from datetime import timedelta
 from pathlib import Path
 
-ETCD = os.environ.get("KVFERRY_TEST_ETCD") or Path(__file__).parents[2] / "build/etcd/etcd"
+ETCD = (
+    os.environ.get("KVFERRY_TEST_ETCD") or Path(__file__).resolve().parents[2] / "build/etcd/etcd"
+)
 PATIENCE = 120
 
 
@@ -95,7 +98,10 @@ class Etcd:
             holder.close()
 
     def call(self, path, **fields):
-        request = {name: base64.b64encode(value).decode() for name, value in fields.items()}
+        request = {
+            name: base64.b64encode(value).decode() if isinstance(value, bytes) else value
+            for name, value in fields.items()
+        }
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         url = f"http://{self.endpoint}/v3/{path}"
         with opener.open(url, json.dumps(request).encode(), PATIENCE) as answer:
@@ -170,6 +176,8 @@ def main():
     server = KINDS[sys.argv[1]]()
     try:
         server.start()
+        if command := sys.argv[2:]:
+            sys.exit(subprocess.call(command, env=os.environ | {server.setting: server.endpoint}))
         print(f"{server.setting}={server.endpoint}", flush=True)
         for line in sys.stdin:
             getattr(server, line.strip())()

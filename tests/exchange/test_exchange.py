@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.error
 from pathlib import Path
 
 import numpy as np
@@ -258,6 +259,47 @@ def test_a_cluster_may_lose_the_member_in_use(monkeypatch, fault):
         eventually(lambda: not reader.check_remote_metadata("quitter"))
         assert reader.check_remote_metadata("live")
         assert members[1].get(members[1].key("live")) == live.get_agent_metadata()
+
+
+@on_etcd
+def test_a_learner_is_passed_over(store, monkeypatch, join):
+    with contextlib.closing(Etcd()) as learner:
+        store.call(
+            "cluster/member/add", peerURLs=[f"http://{learner.peer_endpoint}"], isLearner=True
+        )
+        learner.cluster = f"{store.membership},{learner.membership}"
+        learner.launch("--initial-cluster-state=existing")
+
+        def refuses():
+            try:
+                learner.entries()
+            except OSError as error:
+                return isinstance(error, urllib.error.HTTPError) and b"learner" in error.read()
+
+        eventually(refuses)
+        monkeypatch.setenv(Etcd.setting, f"{learner.endpoint},{store.endpoint}")
+        owner = join("owner")
+        owner.publish()
+        assert store.get(store.key("owner")) == owner.metadata()
+
+
+@on_etcd
+def test_a_full_or_locked_etcd_is_named_with_its_cause(store, join):
+    owner, reader = join("owner"), join("reader")
+    owner.publish()
+    store.call("maintenance/alarm", action="ACTIVATE", alarm="NOSPACE", memberID=1)
+    with pytest.raises(kvferry.BackendError, match=r"space exceeded.*disarm its alarm"):
+        owner.publish()
+    store.call("maintenance/alarm", action="DEACTIVATE", alarm="NOSPACE", memberID=1)
+
+    store.call("auth/user/add", name="root", password="for this test")
+    store.call("auth/role/add", name="root")
+    store.call("auth/user/grant", user="root", role="root")
+    store.call("auth/enable")
+    with pytest.raises(kvferry.BackendError, match="authentication enabled"):
+        owner.publish()
+    with pytest.raises(kvferry.BackendError, match="authentication enabled"):
+        reader.fetch("owner")
 
 
 def test_https_needs_a_trusted_certificate(monkeypatch, join):

@@ -208,8 +208,6 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
 
     kvf_status status =
         gateway_next(&etcd->gateway, wake_fd, min_u64(deadline, etcd->quiet_until), &etcd->news);
-    if (!status && json_is_true(json_object_get(etcd->news, "canceled")))
-        return KVF_FAIL(KVF_ERR_DISCONNECTED, "etcd has ended the watch");
     if (status == KVF_IN_PROGRESS && clock_ns() >= etcd->quiet_until) {
         etcd->quiet_until = clock_ns() + WATCH_QUIET_NS;
         status = gateway_call(&etcd->gateway, "kv/range", one_key(etcd, NULL, ""), NULL);

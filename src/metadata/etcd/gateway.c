@@ -16,7 +16,6 @@
 enum grpc_code {
     GRPC_CANCELED = 1,
     GRPC_DEADLINE_EXCEEDED = 4,
-    GRPC_NOT_FOUND = 5,
     GRPC_UNAVAILABLE = 14,
 };
 
@@ -135,7 +134,9 @@ static kvf_status begin_transfer(struct gateway *gateway, struct transfer *trans
     snprintf(url, sizeof url, "%s/v3/%s", gateway->members[gateway->preferred], path);
     CURL *handle = transfer->handle = curl_easy_init();
     transfer->member = gateway->preferred;
-    if (!handle || set_usual_curl_options(handle) || curl_easy_setopt(handle, CURLOPT_URL, url) ||
+    if (!handle)
+        return FAIL_NO_MEMORY("a request to etcd");
+    if (set_usual_curl_options(handle) || curl_easy_setopt(handle, CURLOPT_URL, url) ||
         curl_easy_setopt(handle, CURLOPT_HTTPHEADER, gateway->headers) ||
         curl_easy_setopt(handle, CURLOPT_COPYPOSTFIELDS, body) ||
         curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, receive) ||
@@ -188,6 +189,26 @@ static kvf_status await_answer(struct gateway *gateway, struct transfer *transfe
     return KVF_OK;
 }
 
+/* What etcd's codes do not tell apart, by its words, which its own client matches too. */
+static const struct refusal {
+    const char *words;
+    kvf_status status;
+    const char *advice;
+} refusals[] = {
+    {"already exists", KVF_ERR_ACTIVE, ""},
+    {"too large", KVF_ERR_LIMIT, ""},
+    {"larger than max", KVF_ERR_LIMIT, ""},
+    {"lease not found", KVF_ERR_DISCONNECTED, ""}, /* the next attempt grants it again */
+    {"too many requests", KVF_ERR_DISCONNECTED, ""},
+    {"not supported for learner", KVF_ERR_DISCONNECTED, ""},
+    {"not leader", KVF_ERR_DISCONNECTED, ""},
+    {"not capable", KVF_ERR_DISCONNECTED, ""},
+    {"user name is empty", KVF_ERR_BACKEND,
+     ". It has authentication enabled, and kvferry cannot log in"},
+    {"database space exceeded", KVF_ERR_BACKEND,
+     ". Compact and defragment it, and then disarm its alarm"},
+};
+
 /* A call's error is the whole answer, and a stream's is its member "error". */
 static kvf_status check_refusal(const char *member, const json_t *answer)
 {
@@ -196,18 +217,27 @@ static kvf_status check_refusal(const char *member, const json_t *answer)
     const char *message = json_string_value(json_object_get(error, "message"));
     if (!message)
         return KVF_OK;
+    for (const struct refusal *known = refusals; known < refusals + COUNT_OF(refusals); known++) {
+        if (strstr(message, known->words))
+            return KVF_FAIL(known->status, "etcd at %s refused: %.300s%s", member, message,
+                            known->advice);
+    }
     json_int_t code = json_integer_value(json_object_get(error, "code")) |
                       json_integer_value(json_object_get(error, "grpc_code"));
-    kvf_status status = KVF_ERR_BACKEND;
-    if (strstr(message, "already exists"))
-        status = KVF_ERR_ACTIVE;
-    else if (strstr(message, "too large") || strstr(message, "larger than max"))
-        status = KVF_ERR_LIMIT;
-    /* Only a lease can be missing, and the next attempt grants it again. */
-    else if (code == GRPC_CANCELED || code == GRPC_DEADLINE_EXCEEDED || code == GRPC_UNAVAILABLE ||
-             (code == GRPC_NOT_FOUND && strstr(message, "lease")) || error == nested)
-        status = KVF_ERR_DISCONNECTED;
-    return KVF_FAIL(status, "etcd at %s refused: %.300s", member, message);
+    bool may_pass = code == GRPC_CANCELED || code == GRPC_DEADLINE_EXCEEDED ||
+                    code == GRPC_UNAVAILABLE || error == nested;
+    return KVF_FAIL(may_pass ? KVF_ERR_DISCONNECTED : KVF_ERR_BACKEND, "etcd at %s refused: %.300s",
+                    member, message);
+}
+
+/* A watch that etcd refuses, or whose events were compacted away, ends with no error. */
+static kvf_status check_not_canceled(const char *member, const json_t *result)
+{
+    if (!json_is_true(json_object_get(result, "canceled")))
+        return KVF_OK;
+    const char *reason = json_string_value(json_object_get(result, "cancel_reason"));
+    return KVF_FAIL(KVF_ERR_DISCONNECTED, "etcd at %s has ended the watch%s%.300s", member,
+                    reason ? ": " : "", reason ? reason : "");
 }
 
 static kvf_status take_answer(struct gateway *gateway, struct transfer *transfer,
@@ -216,6 +246,8 @@ static kvf_status take_answer(struct gateway *gateway, struct transfer *transfer
     const char *member = gateway->members[transfer->member];
     struct writer *received = &transfer->received;
     size_t length = transfer == &gateway->stream ? first_line_length(received) : 0;
+    if (received->failed)
+        return FAIL_NO_MEMORY("an answer from etcd");
     if (!length && transfer->result)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "cannot reach etcd at %s: %s", member,
                         *transfer->error ? transfer->error : curl_easy_strerror(transfer->result));
@@ -230,6 +262,8 @@ static kvf_status take_answer(struct gateway *gateway, struct transfer *transfer
     kvf_status status = check_refusal(member, answer);
     json_t *result = json_object_get(answer, "result");
     result = result ? result : answer;
+    if (!status)
+        status = check_not_canceled(member, result);
     if (!status && !json_object_get(result, "header")) {
         long code = 0;
         curl_easy_getinfo(transfer->handle, CURLINFO_RESPONSE_CODE, &code);
