@@ -25,12 +25,20 @@ struct file_identity {
     uint64_t device, inode, born_ns;
 };
 
+struct syncs {
+    pthread_mutex_t lock;
+    uint64_t latest_ns; /* when the latest began */
+    uint64_t failed_ns; /* when the latest that failed ended */
+    int error;
+};
+
 struct file {
     struct stored_file stored;
     int fd, flags;
     bool is_ours;
     struct file_identity identity;
     uint32_t memory_alignment; /* 1 without O_DIRECT, like stored.write_alignment */
+    struct syncs syncs;
 };
 
 struct file_channel {
@@ -53,6 +61,11 @@ static inline struct file *file_from(struct stored_file *stored)
     return CONTAINER_OF(stored, struct file, stored);
 }
 
+static inline bool extent_starts_a_file(const struct batch *batch, size_t index)
+{
+    return !index || batch->extents[index].file != batch->extents[index - 1].file;
+}
+
 /* open.c. With `threads` at zero it chooses. */
 kvf_status files_open(struct files *files, const kvf_options *options, unsigned threads,
                       unsigned queue_depth);
@@ -67,11 +80,13 @@ kvf_status files_query(void *backend, const struct batch *batch, const char *con
 /* transfer.c */
 void file_channel_close(struct file_channel *channel);
 void files_run(struct file_channel *channel, struct batch *batch);
-/* For a backend that moves the bytes itself: what comes before, and after. */
+/* For a backend that moves the bytes itself: what comes before. */
 void files_check_batch(struct batch *batch);
-void files_sync_batch(const struct files *files, struct batch *batch);
 /* Fails an extent whose system call gave `result`, which is zero or a negative errno. */
 void extent_fail_with(struct batch *batch, struct extent *extent, ssize_t result);
+
+/* sync.c. What follows a batch whose writes began at `began_ns`. */
+void files_sync_batch(const struct files *files, struct batch *batch, uint64_t began_ns);
 
 /* bounce.c */
 bool extent_is_aligned(const struct extent *extent);

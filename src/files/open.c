@@ -173,7 +173,8 @@ static kvf_status open_path(const struct files *files, const struct file_name *n
 
 kvf_status file_open(const struct files *files, const struct file_name *name, struct file *file)
 {
-    *file = (struct file){.fd = name->id <= INT_MAX ? (int)name->id : -1};
+    *file = (struct file){.fd = name->id <= INT_MAX ? (int)name->id : -1,
+                          .syncs.lock = PTHREAD_MUTEX_INITIALIZER};
     kvf_status status = name->text ? open_path(files, name, file) : KVF_OK;
     if (!status)
         status = study(files, file);

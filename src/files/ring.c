@@ -16,7 +16,9 @@ kvf_status ring_open(unsigned depth, struct ring **ring_out)
     int result = io_uring_queue_init(depth, &ring->uring, 0);
     if (result < 0) {
         free(ring);
-        return KVF_FAIL(KVF_ERR_BACKEND, "io_uring is denied: %s", errno_text(-result));
+        /* Before Linux 5.12 a ring counts as locked memory. */
+        return KVF_FAIL(KVF_ERR_BACKEND, "io_uring is denied: %s%s", errno_text(-result),
+                        result == -ENOMEM ? " (see ulimit -l)" : "");
     }
     ring->depth = depth;
     *ring_out = ring;
@@ -41,12 +43,20 @@ static void prepare(struct ring *ring, kvf_op op, struct extent *extent)
     io_uring_sqe_set_data(entry, extent);
 }
 
+/* These may tell of a failed writeback, which a second try would not hear of again. */
+static bool is_final(kvf_op op, int result)
+{
+    return op == KVF_WRITE && (result == -EIO || result == -ENOSPC || result == -EDQUOT);
+}
+
 static unsigned reap(struct ring *ring, struct batch *batch)
 {
     unsigned count = 0;
     for (struct io_uring_cqe *event; io_uring_peek_cqe(&ring->uring, &event) == 0; count++) {
         struct extent *extent = io_uring_cqe_get_data(event);
         extent->done = event->res > 0 ? (uint64_t)event->res : 0;
+        if (is_final(batch->op, event->res))
+            extent_fail_with(batch, extent, event->res);
         io_uring_cqe_seen(&ring->uring, event);
     }
     batch->operations += count;

@@ -138,42 +138,23 @@ static bool run_on_ring(struct file_channel *channel, struct batch *batch)
     return count;
 }
 
-static bool starts_a_file(const struct batch *batch, size_t index)
-{
-    return !index || batch->extents[index].file != batch->extents[index - 1].file;
-}
-
 void files_check_batch(struct batch *batch)
 {
     kvf_status status = KVF_OK;
     for (size_t i = 0; i < batch->count; i++) {
-        if (starts_a_file(batch, i))
+        if (extent_starts_a_file(batch, i))
             status = file_check(file_from(batch->extents[i].file));
         if (status)
             extent_fail(batch, &batch->extents[i], status);
     }
 }
 
-void files_sync_batch(const struct files *files, struct batch *batch)
-{
-    int error = 0;
-    for (size_t i = 0; files->syncs && batch->op == KVF_WRITE && i < batch->count; i++) {
-        struct extent *extent = &batch->extents[i];
-        if (starts_a_file(batch, i))
-            error = fdatasync(file_from(extent->file)->fd) ? errno : 0;
-        if (error && extent->done) {
-            extent->done = 0;
-            extent_fail(batch, extent,
-                        KVF_FAIL(KVF_ERR_BACKEND, "cannot sync it: %s", errno_text(error)));
-        }
-    }
-}
-
 void files_run(struct file_channel *channel, struct batch *batch)
 {
+    uint64_t began_ns = channel->files->syncs ? clock_ns() : 0;
     files_check_batch(batch);
     batch->how = run_on_ring(channel, batch) ? "io_uring" : channel->files->threads_how;
     for (size_t i = 0; i < batch->count; i++)
         finish(channel, batch, &batch->extents[i]);
-    files_sync_batch(channel->files, batch);
+    files_sync_batch(channel->files, batch, began_ns);
 }

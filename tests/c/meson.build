@@ -89,6 +89,9 @@ test(
   timeout: 600,
 )
 
+writeback = executable('test_writeback', 'test_writeback.c', export_dynamic: true, kwargs: test_program)
+test('writeback', writeback, depends: plugins, timeout: 600)
+
 if has_obj and etcd_module.length() > 0
   pipe_signal = executable('test_pipe_signal', 'test_pipe_signal.c', export_dynamic: true, kwargs: test_program)
   test('pipe_signal', pipe_signal, env: {'KVFERRY_PLUGIN_DIR': etcd_build_dir},

@@ -146,6 +146,18 @@ def test_a_full_device_is_an_error(agent):
         move(agent, "write", noise(KIB), agent.register_file("/dev/full", "write").blocks(KIB))
 
 
+def test_a_write_that_the_device_has_failed_on_the_ring_is_not_tried_again():
+    memory = noise(4 * KIB)
+    with storage_agent("POSIX") as agent:
+        agent.register(memory)
+        device = agent.register_file("/dev/full", "write", sync=True).id
+        remote = Blocks([(0, KIB, device, 2 * KIB, 4)], "FILE")
+        request = agent.write(Blocks.of(memory, block_bytes=KIB), "me", remote)
+        with pytest.raises(BackendError, match=r"No space left.*4 of 4"):
+            request.wait(PATIENCE_S)
+        assert request.report().operations == 4
+
+
 def test_a_cancelled_read_stops_early_and_its_outcomes_are_true():
     memory = noise(64 * MIB)
     with storage_agent("POSIX") as agent:

@@ -204,11 +204,12 @@ void gds_run(void *state, struct batch *batch)
         files_run(&channel->files, batch);
         return;
     }
+    uint64_t began_ns = clock_ns();
     files_check_batch(batch);
     if (has_batch(channel))
         run_in_batches(channel, batch);
     batch->how = channel->lacks_batch ? "cuFile, without its batches" : gds->how;
     for (size_t i = 0; i < batch->count; i++)
         finish(gds, batch, &batch->extents[i]);
-    files_sync_batch(&gds->files, batch);
+    files_sync_batch(&gds->files, batch, began_ns);
 }
