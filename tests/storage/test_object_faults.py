@@ -64,6 +64,12 @@ def test_a_wrong_account_is_no_cache_miss(connect, front, key, changes, cause):
             agent.query("OBJ", key)
 
 
+def test_a_wrong_clock_is_not_taken_for_wrong_credentials(agent, stored, front):
+    front.misbehave(refuse(403, "RequestTimeTooSkewed"))
+    with pytest.raises(BackendError, match="clock is too far from the server's"):
+        move(agent, "read", pages(KIB), stored.blocks(KIB))
+
+
 def test_misses_are_named(agent, stored):
     with pytest.raises(BackendError, match=r"object 'absent'.*no such object"):
         move(agent, "read", pages(KIB), agent.register_object("absent").blocks(KIB))

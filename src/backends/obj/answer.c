@@ -193,6 +193,8 @@ static bool judge_refusal(const struct account *account, struct call *call)
         what = http == 404 ? "there is no such object" : "it reaches past the end of the object";
     else if (is_among(call->code, outdated))
         what = "the credentials have expired; only those in a profile's file are read again";
+    else if (strcmp(call->code, "RequestTimeTooSkewed") == 0)
+        what = "this machine's clock is too far from the server's";
     else if (http == 401 || http == 403)
         what = "the server refused the credentials, or their right to this";
     else if (http / 100 == 3)
