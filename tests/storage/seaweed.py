@@ -28,10 +28,12 @@ _PORT_FLAGS = [
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+def reserve_port(stack):
+    """Bound but not listening: no connection can start from it, and a server can still have it."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 class Seaweed:
@@ -42,7 +44,8 @@ class Seaweed:
             raise FileNotFoundError(f"{WEED} is missing: make build/seaweedfs/.installed")
         self._folder = tempfile.TemporaryDirectory(prefix="seaweed")
         folder = Path(self._folder.name)
-        *numbers, self.tls_port = free_ports(len(_PORT_FLAGS) + 1)
+        self._holders = contextlib.ExitStack()
+        *numbers, self.tls_port = (reserve_port(self._holders) for _ in range(len(_PORT_FLAGS) + 1))
         self._ports = dict(zip(_PORT_FLAGS, numbers, strict=True))
         self.port = self._ports["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
@@ -126,6 +129,7 @@ class Seaweed:
     def close(self):
         self._process.kill()
         self._process.wait()
+        self._holders.close()
         self._folder.cleanup()
         # It makes these whatever it is told.
         for port in self._ports.values():

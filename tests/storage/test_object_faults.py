@@ -1,5 +1,6 @@
 """A store that refuses, dies or stalls: each is an error with its cause, and leaves nothing."""
 
+import contextlib
 import os
 import subprocess
 import threading
@@ -7,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from seaweed import ACCESS_KEY, BUCKET, SECRET_KEY, free_ports
+from seaweed import ACCESS_KEY, BUCKET, SECRET_KEY, reserve_port
 from storing import KIB, MIB, PATIENCE_S, in_new_process, move, noise, pages, storage_agent
 from unreliable import Unreliable, die, lose_answer, refuse, send_blanks, stall
 
@@ -119,7 +120,9 @@ def test_a_server_that_keeps_dying_is_an_error(agent, stored, front, op):
 
 def test_a_dead_server_ends_a_long_request_at_once(connect):
     memory = pages(5000)
-    with connect(endpoint_override=f"http://127.0.0.1:{free_ports(1)[0]}") as agent:
+    with contextlib.ExitStack() as stack:
+        nobody = f"http://127.0.0.1:{reserve_port(stack)}"
+        agent = stack.enter_context(connect(endpoint_override=nobody))
         agent.register(memory)
         remote = Blocks([(0, 1, agent.register_object(f"k{i}").id) for i in range(5000)], "OBJ")
         request = agent.read(Blocks.of(memory, block_bytes=1), "me", remote)
