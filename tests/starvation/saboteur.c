@@ -29,6 +29,11 @@
     X(reallocarray, ALLOCATION)                                                                    \
     X(strdup, ALLOCATION)                                                                          \
     X(strndup, ALLOCATION)                                                                         \
+    X(curl_easy_init, ALLOCATION)                                                                  \
+    X(curl_multi_init, ALLOCATION)                                                                 \
+    X(curl_slist_append, ALLOCATION)                                                               \
+    X(json_dumps, ALLOCATION)                                                                      \
+    X(vasprintf, -1, ENOMEM, "memory")                                                             \
     X(asprintf, -1, ENOMEM, "memory")                                                              \
     X(mmap64, -1, ENOMEM, "memory")                                                                \
     X(getaddrinfo, EAI_MEMORY, 0, "memory")                                                        \

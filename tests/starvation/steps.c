@@ -36,11 +36,17 @@ static kvf_status register_memory(struct application *application, struct side *
     return kvf_memory_register(side->agent, KVF_MEM_DRAM, halves, COUNT_OF(halves), NULL);
 }
 
+static kvf_mem_type stored_type(const struct plan *plan)
+{
+    return plan->object ? KVF_MEM_OBJECT : KVF_MEM_FILE;
+}
+
 static kvf_status register_file(struct application *application, struct side *side)
 {
-    const struct kvf_register_opts opts = {.size = sizeof opts,
-                                           .names = (const char *[]){application->file}};
-    return kvf_memory_register(side->agent, KVF_MEM_FILE, &(struct kvf_desc){0, 0, FILE_ID}, 1,
+    const struct plan *plan = application->plan;
+    const char *name = plan->object ? plan->object : application->file;
+    const struct kvf_register_opts opts = {.size = sizeof opts, .names = &name};
+    return kvf_memory_register(side->agent, stored_type(plan), &(struct kvf_desc){0, 0, FILE_ID}, 1,
                                &opts);
 }
 
@@ -60,18 +66,25 @@ static kvf_status add_peer(struct application *application, struct side *side)
 
 static kvf_status create_exchange(struct application *application, struct side *side)
 {
-    const struct kvf_exchange_opts opts = {
-        .size = sizeof opts,
-        .flags = side == &application->target ? KVF_EXCHANGE_LISTEN : 0,
-        .listen_address = "127.0.0.1",
-        .fetch_timeout_ms = PATIENCE_MS};
+    bool listens = side == &application->target && application->plan->uses_listener;
+    const struct kvf_exchange_opts opts = {.size = sizeof opts,
+                                           .flags = listens ? KVF_EXCHANGE_LISTEN : 0,
+                                           .listen_address = "127.0.0.1",
+                                           .fetch_timeout_ms = PATIENCE_MS};
     return kvf_exchange_create(side->agent, &opts, &side->exchange);
+}
+
+static kvf_status publish(struct application *application, struct side *side)
+{
+    (void)application;
+    return kvf_exchange_send(side->exchange, NULL, 0, NULL, NULL);
 }
 
 static kvf_status fetch_peer(struct application *application, struct side *side)
 {
     int port = kvf_exchange_port(application->target.exchange);
-    kvf_status status = kvf_exchange_fetch(side->exchange, "target", "127.0.0.1", port, NULL);
+    kvf_status status =
+        kvf_exchange_fetch(side->exchange, "target", port ? "127.0.0.1" : NULL, port, NULL);
     return status ? status : kvf_exchange_wait(side->exchange, "target", PATIENCE_MS);
 }
 
@@ -87,7 +100,8 @@ static kvf_status prepare_list(struct application *application, struct side *sid
                               MEMORY_BYTES / BLOCKS, is_file ? FILE_ID : 0};
     const char *peer = is_file ? "initiator" : "target";
     return kvf_list_prepare(application->initiator.agent, is_remote ? peer : NULL,
-                            is_file ? KVF_MEM_FILE : KVF_MEM_DRAM, blocks, BLOCKS, &side->list);
+                            is_file ? stored_type(application->plan) : KVF_MEM_DRAM, blocks, BLOCKS,
+                            &side->list);
 }
 
 static kvf_status pick_blocks(struct application *application, struct side *side)
@@ -95,6 +109,12 @@ static kvf_status pick_blocks(struct application *application, struct side *side
     const int64_t all[BLOCKS] = {0, 1, 2, 3};
     return kvf_xfer_pick(KVF_READ, side->list, all, application->target.list, all, BLOCKS, NULL,
                          &application->xfer);
+}
+
+static kvf_status set_deadline(struct application *application, struct side *side)
+{
+    (void)side;
+    return kvf_xfer_set_deadline(application->xfer, PATIENCE_MS);
 }
 
 static kvf_status set_notification(struct application *application, struct side *side)
@@ -130,11 +150,37 @@ const struct step *steps_of(const struct plan *plan)
     static const struct step by_listener[] = {
         OPEN(HERE),          OPEN(THERE),  THERE(create_exchange), HERE(create_exchange),
         BETWEEN(fetch_peer), MAKE_REQUEST, BETWEEN(transfer),      END};
-    static const struct step to_storage[] = {OPEN(HERE), HERE(register_file), MAKE_REQUEST,
-                                             HERE(transfer), END};
+    static const struct step to_storage[] = {OPEN(HERE),         HERE(register_file), MAKE_REQUEST,
+                                             HERE(set_deadline), HERE(transfer),      END};
+    static const struct step by_store[] = {OPEN(HERE),
+                                           OPEN(THERE),
+                                           THERE(create_exchange),
+                                           HERE(create_exchange),
+                                           THERE(publish),
+                                           HERE(fetch_peer),
+                                           MAKE_REQUEST,
+                                           BETWEEN(transfer),
+                                           END};
+    if (plan->uses_store)
+        return by_store;
     if (plan->route == KVF_ROUTE_STORAGE)
         return to_storage;
     return plan->uses_listener ? by_listener : by_blob;
+}
+
+void object_store(const struct plan *plan, unsigned char contents[MEMORY_BYTES])
+{
+    static struct application application;
+    application.plan = plan;
+    kvf_agent *agent = application.initiator.agent = make_agent("me", NULL, plan->backend, NULL);
+    register_block(agent, contents, MEMORY_BYTES);
+    expect_ok(register_file(&application, &application.initiator));
+    const struct kvf_desc local = block_at(contents, MEMORY_BYTES);
+    expect_ok(kvf_xfer_create(agent, KVF_WRITE, KVF_MEM_DRAM, &local, "me", KVF_MEM_OBJECT,
+                              &(struct kvf_desc){0, MEMORY_BYTES, FILE_ID}, 1, NULL,
+                              &application.xfer));
+    expect_ok(run_xfer(application.xfer));
+    application_close(&application);
 }
 
 void application_close(struct application *application)

@@ -12,8 +12,11 @@ struct plan {
     const char *name, *backend;
     kvf_route route;
     uint32_t agent_flags;
+    bool uses_store;
     bool uses_listener;
     const char *exporter;
+    const char *object;          /* the key of one that takes the file's place */
+    const char *first_sabotaged; /* a step; other plans cover those before it */
     struct kvf_param params[2];
 };
 
@@ -42,6 +45,9 @@ struct step {
 
 /* They end with a NULL name. */
 const struct step *steps_of(const struct plan *plan);
+
+/* Gives the plan's object these contents. */
+void object_store(const struct plan *plan, unsigned char contents[MEMORY_BYTES]);
 
 void application_close(struct application *application);
 

@@ -21,6 +21,10 @@ static const struct plan plans[] = {
     {"tcp", "TCP", KVF_ROUTE_RELAY, UNTHREADED, .params = {{"streams", "2"}, {"num_workers", "2"}}},
     {"spray", "SPRAY", KVF_ROUTE_RELAY, UNTHREADED, .params = {{"paths", "2"}, {"wire", "udp"}}},
     {"listener", "TCP", KVF_ROUTE_RELAY, .uses_listener = true, .params = {{"streams", "1"}}},
+    {"etcd", "TCP", KVF_ROUTE_SHARED_MEMORY, .uses_store = true,
+     .first_sabotaged = "create_exchange"},
+    {"gds", "GDS", KVF_ROUTE_STORAGE, .params = {{"cufile", "always"}}},
+    {"obj", "OBJ", KVF_ROUTE_STORAGE, .object = "starvation"},
     {"posix", "POSIX", KVF_ROUTE_STORAGE, KVF_AGENT_TELEMETRY, .exporter = "prometheus_mp"},
     {"posix_no_threads", "POSIX", KVF_ROUTE_STORAGE, UNTHREADED | KVF_AGENT_TELEMETRY,
      .exporter = "BUFFER", .params = {{"engine", "threads"}}},
@@ -96,9 +100,16 @@ static kvf_route set_up_and_transfer(const struct plan *plan, size_t number)
     snprintf(application.file, sizeof application.file, "ro:/proc/self/fd/%d", file);
     memcpy(application.target.memory, contents, MEMORY_BYTES);
 
-    saboteur_aim(number);
-    for (const struct step *step = steps_of(plan); step->name; step++)
+    saboteur_aim(0);
+    bool is_aimed = false;
+    for (const struct step *step = steps_of(plan); step->name; step++) {
+        if (!is_aimed &&
+            (!plan->first_sabotaged || strcmp(step->name, plan->first_sabotaged) == 0)) {
+            saboteur_aim(number);
+            is_aimed = true;
+        }
         take_step(&application, step, number);
+    }
     assert_true(memcmp(application.initiator.memory, contents, MEMORY_BYTES) == 0);
     kvf_route route = describe_xfer(application.xfer).route;
     application_close(&application);
@@ -159,6 +170,8 @@ static void each_call_fails_in_turn(void **state)
     setenv("KVFERRY_SAME_HOST", plan->route == KVF_ROUTE_SHARED_MEMORY ? "1" : "0", 1);
     if (plan->exporter)
         choose_exporter(plan->exporter);
+    if (plan->object)
+        object_store(plan, contents);
     assert_int_equal(set_up_and_transfer(plan, 0), plan->route); /* also loads the plugin */
     /* Starting UCX is slow, and the other plans cover the calls of the core. */
     saboteur_enter(strcmp(plan->backend, "UCX") == 0 ? "libkvferry_ucx" : "libkvferry");

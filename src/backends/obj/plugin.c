@@ -86,7 +86,7 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     /* So that a program that starts every backend with its defaults goes on working. */
     bool is_unset =
         !*kvf_option_text(values, "endpoint_override") && !*kvf_option_text(values, "bucket");
-    if (status && !is_unset) {
+    if (status && (!is_unset || status == KVF_ERR_NO_MEMORY)) {
         obj_close(store);
         return status;
     }
