@@ -1,7 +1,8 @@
 /* Whether threads that post to different peers contend. Python's lock would hide that.
  *
- * Usage: posting BACKEND. Prints, as JSON, the median nanoseconds of a post of one 4 KiB READ: by
- * one thread, by two threads of one agent with a peer each, and by two that share no agent. */
+ * Usage: posting BACKEND. Prints, as JSON, the nanoseconds for each post in the median burst of
+ * 4 KiB READs: from one thread, from two of one agent with a peer each, and from two that share no
+ * agent. */
 #include "support.h"
 #include "sys/clock.h"
 
@@ -14,8 +15,9 @@
 #define BLOCK_BYTES 4096
 #define BURST 64
 #define BURSTS_A_TURN 20
-#define WANTED_POSTS 20000
-#define MOST_NS (3 * SECOND)
+#define WANTED_BURSTS 500
+#define FEWEST_CROSSINGS 3
+#define MOST_NS (2 * SECOND)
 #define MOST_METADATA_BYTES 65536
 
 /* The peers are forked, so theirs is at the same address. */
@@ -33,7 +35,7 @@ struct poster {
 struct arrangement {
     const char *name;
     struct poster *posters[2];
-    uint64_t times[WANTED_POSTS];
+    uint64_t times[WANTED_BURSTS];
     size_t count;
 };
 
@@ -112,14 +114,16 @@ static void *post_bursts(void *argument)
 }
 
 /* With few cores the threads often run one after the other, which would show no contention. So a
- * post counts only if one of the other thread's began or ended during it. */
-static bool has_stamp_within(const uint64_t *stamps, uint64_t start, uint64_t end)
+ * burst counts only if the other thread got on during several of its posts. */
+static bool are_interleaved(const uint64_t *ours, const uint64_t *theirs)
 {
-    for (size_t i = 0; i <= BURST; i++) {
-        if (stamps[i] >= start && stamps[i] <= end)
-            return true;
+    size_t crossings = 0;
+    for (size_t i = 0, other = 0; i < BURST; i++) {
+        while (other < BURST && theirs[other] < ours[i])
+            other++;
+        crossings += theirs[other] >= ours[i] && theirs[other] < ours[i + 1];
     }
-    return false;
+    return crossings >= FEWEST_CROSSINGS;
 }
 
 static void take_turn(struct arrangement *arrangement)
@@ -134,12 +138,10 @@ static void take_turn(struct arrangement *arrangement)
     post_bursts(first);
     if (second)
         pthread_join(thread, NULL);
-    for (size_t burst = 0; burst < BURSTS_A_TURN; burst++) {
+    for (size_t burst = 0; burst < BURSTS_A_TURN && arrangement->count < WANTED_BURSTS; burst++) {
         const uint64_t *stamps = first->stamps[burst];
-        for (size_t i = 0; i < BURST && arrangement->count < WANTED_POSTS; i++) {
-            if (!second || has_stamp_within(second->stamps[burst], stamps[i], stamps[i + 1]))
-                arrangement->times[arrangement->count++] = stamps[i + 1] - stamps[i];
-        }
+        if (!second || are_interleaved(stamps, second->stamps[burst]))
+            arrangement->times[arrangement->count++] = (stamps[BURST] - stamps[0]) / BURST;
     }
 }
 
@@ -169,13 +171,13 @@ int main(int argc, char **argv)
         wants_more = false;
         for (struct arrangement *each = arrangements; each < arrangements + 3; each++) {
             take_turn(each);
-            wants_more |= each->count < WANTED_POSTS;
+            wants_more |= each->count < WANTED_BURSTS;
         }
     }
     for (size_t i = 0; i < 3; i++) {
         struct arrangement *each = &arrangements[i];
         require(each->count > 0, "get two threads to post at once; that needs two idle cores");
-        printf("%s\"%s\": %g, \"%s, posts\": %zu", i ? ", " : "{", each->name,
+        printf("%s\"%s\": %g, \"%s, bursts\": %zu", i ? ", " : "{", each->name,
                (double)median_of(each->times, each->count), each->name, each->count);
     }
     puts("}");

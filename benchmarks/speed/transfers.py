@@ -25,7 +25,7 @@ from speed.pool import Numbers, Pool
 
 PATIENCE_S = 120
 # A turn has as many timed requests as fit into this time, within these bounds.
-TURN_S, FEWEST_REQUESTS, MOST_REQUESTS = 0.25, 3, 25
+TURN_S, FEWEST_REQUESTS, MOST_REQUESTS = 0.15, 3, 25
 DRIVES_BETWEEN_LOOKS = 256
 
 
