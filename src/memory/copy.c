@@ -1,21 +1,41 @@
-#include "memory/copy.h"
+/* The copy loop for each instruction set, and the choice among them. */
+#include "memory/copy_loop.h"
 
-#include "base/util.h"
+#include <stdatomic.h>
 
-#include <string.h>
+static bool always(void)
+{
+    return true;
+}
+
+static inline void copy_line_plain(char *to, const char *from)
+{
+    memcpy(to, from, CACHE_LINE);
+}
+
+static void copy_plain(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
+{
+    copy_with(copy_line_plain, NULL, kind, frame, spans, count);
+}
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2")))
+#define AVX512 __attribute__((target("avx512f")))
 
-/* Below this, the partial lines at a block's ends outweigh the whole ones. */
-#define SHORTEST_STREAM 256
-#define PAGE_BYTES ((size_t)4096)
-#define SCOUT_PAGES 16
-#define SCOUT_BURST 8 /* a tenth faster on small blocks than one at a time */
+static void end_streaming(enum copy_kind kind)
+{
+    if (kind == GATHER_STREAMING || kind == SCATTER_STREAMING)
+        _mm_sfence();
+}
 
-AVX2 static inline void copy_line(char *to, const char *from)
+static bool has_avx2(void)
+{
+    return __builtin_cpu_supports("avx2");
+}
+
+AVX2 static inline void copy_line_avx2(char *to, const char *from)
 {
     __m256i low = _mm256_loadu_si256((const void *)from);
     __m256i high = _mm256_loadu_si256((const void *)(from + 32));
@@ -23,131 +43,98 @@ AVX2 static inline void copy_line(char *to, const char *from)
     _mm256_storeu_si256((void *)(to + 32), high);
 }
 
-/* On blocks that miss the cache this is twice as fast as the `rep movsb` that memcpy picks. */
-AVX2 static inline void copy_cached(char *to, const char *from, size_t length)
+AVX2 static inline void stream_line_avx2(char *to, const char *from)
 {
-    if (length < CACHE_LINE) {
-        memcpy(to, from, length);
-        return;
-    }
-    for (size_t at = 0; at + CACHE_LINE < length; at += CACHE_LINE)
-        copy_line(to + at, from + at);
-    copy_line(to + length - CACHE_LINE, from + length - CACHE_LINE);
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+    _mm256_stream_si256((void *)to, low);
+    _mm256_stream_si256((void *)(to + 32), high);
 }
 
-AVX2 static inline void copy_streaming(char *to, const char *from, size_t length)
+AVX2 static void copy_avx2(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
 {
-    if (length < SHORTEST_STREAM) {
-        copy_cached(to, from, length);
-        return;
-    }
-    size_t at = -(uintptr_t)to % CACHE_LINE;
-    if (at)
-        memcpy(to, from, at);
-    for (; at + CACHE_LINE <= length; at += CACHE_LINE) {
-        __m256i low = _mm256_loadu_si256((const void *)(from + at));
-        __m256i high = _mm256_loadu_si256((const void *)(from + at + 32));
-        _mm256_stream_si256((void *)(to + at), low);
-        _mm256_stream_si256((void *)(to + at + 32), high);
-    }
-    if (at < length)
-        memcpy(to + at, from + at, length - at);
+    copy_with(copy_line_avx2, stream_line_avx2, kind, frame, spans, count);
+    end_streaming(kind);
 }
 
-/* Runs ahead of a copy and touches each page, so that their translations are fetched together.
- * The hardware prefetcher does the rest, but cannot guess where the next page is. */
-struct scout {
-    const struct span *span, *end;
-    size_t offset;
-};
-
-static inline void scout_next(struct scout *scout)
+/* Processors without VBMI2, such as Skylake, lower their clock for 512-bit moves. */
+static bool has_avx512(void)
 {
-    if (scout->span == scout->end)
-        return;
-    __builtin_prefetch((const void *)((uintptr_t)scout->span->data + scout->offset));
-    scout->offset += PAGE_BYTES;
-    if (scout->offset >= scout->span->length)
-        *scout = (struct scout){scout->span + 1, scout->end, 0};
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2");
 }
 
-static inline void scout_ahead(struct scout *scout, int pages)
+AVX512 static inline void copy_line_avx512(char *to, const char *from)
 {
-    while (pages--)
-        scout_next(scout);
+    _mm512_storeu_si512(to, _mm512_loadu_si512(from));
 }
 
-AVX2 static inline void copy_spans(char *frame, const struct span *spans, size_t count,
-                                   bool gathering, bool bypass_cache)
+AVX512 static inline void stream_line_avx512(char *to, const char *from)
 {
-    /* A frame that is one piece of a block is usually followed by the next piece. */
-    struct span guess[1];
-    struct scout scout = {spans, spans + count, 0};
-    if (count == 1 && spans->length >= SCOUT_PAGES * PAGE_BYTES) {
-        *guess = (struct span){spans->data, SIZE_MAX};
-        scout = (struct scout){guess, guess + 1, 0};
-    }
-    scout_ahead(&scout, SCOUT_PAGES);
-
-    unsigned pieces = 0;
-    for (const struct span *span = spans; span < spans + count; span++) {
-        for (size_t at = 0, length; at < span->length; at += length, frame += length) {
-            char *to = gathering ? frame : span->data + at;
-            const char *from = gathering ? span->data + at : frame;
-            length = min_u64(span->length - at, PAGE_BYTES - (uintptr_t)to % CACHE_LINE);
-            if (pieces++ % SCOUT_BURST == 0)
-                scout_ahead(&scout, SCOUT_BURST);
-            if (bypass_cache)
-                copy_streaming(to, from, length);
-            else
-                copy_cached(to, from, length);
-        }
-    }
-    if (bypass_cache)
-        _mm_sfence();
+    _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
 }
 
-AVX2 static void gather_avx2(char *frame, const struct span *spans, size_t count, bool bypass_cache)
+AVX512 static void copy_avx512(enum copy_kind kind, char *frame, const struct span *spans,
+                               size_t count)
 {
-    copy_spans(frame, spans, count, true, bypass_cache);
+    copy_with(copy_line_avx512, stream_line_avx512, kind, frame, spans, count);
+    end_streaming(kind);
 }
 
-AVX2 static void scatter_avx2(const char *frame, const struct span *spans, size_t count)
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+static inline void copy_line_neon(char *to, const char *from)
 {
-    copy_spans((char *)frame, spans, count, false, true);
+    vst1q_u8_x4((uint8_t *)to, vld1q_u8_x4((const uint8_t *)from));
+}
+
+/* Barriers order STNP like any store, so no fence of its own is needed. */
+static inline void stream_line_neon(char *to, const char *from)
+{
+    uint8x16x4_t line = vld1q_u8_x4((const uint8_t *)from);
+    __asm__("stnp %q2, %q3, [%1]\n\tstnp %q4, %q5, [%1, #32]"
+            : "=m"(*(char (*)[CACHE_LINE])to)
+            : "r"(to), "w"(line.val[0]), "w"(line.val[1]), "w"(line.val[2]), "w"(line.val[3]));
+}
+
+static void copy_neon(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
+{
+    copy_with(copy_line_neon, stream_line_neon, kind, frame, spans, count);
 }
 #endif
+
+const struct copier copiers[] = {
+#if defined(__x86_64__)
+    {"AVX-512", has_avx512, copy_avx512},
+    {"AVX2", has_avx2, copy_avx2},
+#elif defined(__aarch64__)
+    {"NEON", always, copy_neon},
+#endif
+    {"plain C", always, copy_plain},
+    {NULL, NULL, NULL},
+};
+
+static const struct copier *best_copier(void)
+{
+    static _Atomic(const struct copier *) chosen;
+    const struct copier *copier = atomic_load_explicit(&chosen, memory_order_relaxed);
+    if (copier)
+        return copier;
+    for (copier = copiers; !copier->is_usable();)
+        copier++;
+    atomic_store_explicit(&chosen, copier, memory_order_relaxed);
+    return copier;
+}
 
 void gather(void *frame, const struct span *spans, size_t count, bool bypass_cache)
 {
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) {
-        gather_avx2(frame, spans, count, bypass_cache);
-        return;
-    }
-#endif
-    (void)bypass_cache;
-    char *to = frame;
-    for (size_t i = 0; i < count; i++) {
-        memcpy(to, spans[i].data, spans[i].length);
-        to += spans[i].length;
-    }
+    best_copier()->copy(bypass_cache ? GATHER_STREAMING : GATHER_CACHED, frame, spans, count);
 }
 
 void scatter(const void *frame, const struct span *spans, size_t count, bool bypass_cache)
 {
-#if defined(__x86_64__)
-    if (bypass_cache && __builtin_cpu_supports("avx2")) {
-        scatter_avx2(frame, spans, count);
-        return;
-    }
-#endif
-    (void)bypass_cache;
-    const char *from = frame;
-    for (size_t i = 0; i < count; i++) {
-        memcpy(spans[i].data, from, spans[i].length);
-        from += spans[i].length;
-    }
+    best_copier()->copy(bypass_cache ? SCATTER_STREAMING : SCATTER_CACHED, (char *)frame, spans,
+                        count);
 }
 
 void copy_block(void *to, const void *from, size_t length, bool bypass_cache)
@@ -157,4 +144,9 @@ void copy_block(void *to, const void *from, size_t length, bool bypass_cache)
         memmove(to, from, length);
     else
         scatter(from, &(struct span){to, length}, 1, bypass_cache);
+}
+
+void fetch_early(uint64_t address, size_t length)
+{
+    fetch_lines(&(struct span){(char *)(uintptr_t)address, length}, length);
 }

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 struct span {
     char *data;
@@ -17,5 +18,24 @@ void scatter(const void *frame, const struct span *spans, size_t count, bool byp
 
 /* The two may overlap. */
 void copy_block(void *to, const void *from, size_t length, bool bypass_cache);
+
+/* Starts bringing memory into the cache. It is only a hint, so any address will do. */
+void fetch_early(uint64_t address, size_t length);
+
+enum copy_kind {
+    GATHER_CACHED,
+    GATHER_STREAMING,
+    SCATTER_CACHED,
+    SCATTER_STREAMING
+};
+
+struct copier {
+    const char *name;
+    bool (*is_usable)(void);
+    void (*copy)(enum copy_kind kind, char *frame, const struct span *spans, size_t count);
+};
+
+/* Best first, and ending with a NULL name. The calls above take the first that is usable. */
+extern const struct copier copiers[];
 
 #endif

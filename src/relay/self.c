@@ -2,6 +2,8 @@
 #include "relay/gpu.h"
 #include "relay/walk.h"
 
+#define SHORTEST_STREAMED_BLOCK (4 * KIB) /* each one ends with a fence */
+
 static bool deliver_note(kvf_link *link)
 {
     if (list_is_empty(&link->out.notes))
@@ -43,7 +45,7 @@ static bool copy_some(kvf_link *link, struct list *queue)
             break;
         room -= length;
         copy_block((void *)(uintptr_t)walk.address[to], (void *)(uintptr_t)walk.address[from],
-                   length, job->plan.bytes > BULK_BYTES);
+                   length, job->plan.bytes > BULK_BYTES && length >= SHORTEST_STREAMED_BLOCK);
         walk_advance(&walk, length);
     }
     pthread_rwlock_unlock(&regions->lock);

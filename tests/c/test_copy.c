@@ -10,7 +10,7 @@ static _Alignas(4096) char pool[POOL], frame[POOL], expected[POOL];
 /* Mostly beside a size at which the copy changes its method. */
 static size_t random_length(uint64_t *seed)
 {
-    static const size_t edges[] = {3, 64, 128, 256, 320, 4096, 4160, 8192};
+    static const size_t edges[] = {3, 64, 128, 256, 320, 2048, 4096, 4160, 8192};
     if (random_below(seed, 4) == 0)
         return 1 + random_below(seed, 16 * KIB);
     return edges[random_below(seed, COUNT_OF(edges))] - 2 + random_below(seed, 5);
@@ -21,17 +21,16 @@ static size_t random_spans(uint64_t *seed, struct span *spans)
     size_t count = random_below(seed, MOST_SPANS + 1);
     for (size_t i = 0, at = 0; i < count; at += spans[i++].length) {
         at += random_below(seed, 2 * CACHE_LINE);
-        spans[i] = (struct span){pool + at, random_length(seed) + (count == 1 ? 60 * KIB : 0)};
+        spans[i] = (struct span){pool + at, random_length(seed) + (count == 1 ? 90 * KIB : 0)};
     }
     return count;
 }
 
-static void gathering_and_scattering_change_what_memcpy_would(void **state)
+static void check_copier(const struct copier *copier)
 {
-    (void)state;
-    for (uint64_t round = 0, seed = 1; round < 1200; round++) {
-        bool gathering = round & 1;
-        bool bypass_cache = round & 2;
+    for (uint64_t round = 0, seed = 1; round < 600; round++) {
+        enum copy_kind kind = round % 4;
+        bool gathering = kind == GATHER_CACHED || kind == GATHER_STREAMING;
         char *destination = gathering ? frame : pool;
         struct span spans[MOST_SPANS];
         size_t count = random_spans(&seed, spans);
@@ -44,11 +43,20 @@ static void gathering_and_scattering_change_what_memcpy_would(void **state)
         for (size_t i = 0; i < count; packed += spans[i++].length)
             memcpy(expected + ((gathering ? packed : spans[i].data) - destination),
                    gathering ? spans[i].data : packed, spans[i].length);
-        if (gathering)
-            gather(start, spans, count, bypass_cache);
+        copier->copy(kind, start, spans, count);
+        if (memcmp(destination, expected, POOL) != 0)
+            fail_msg("%s differs in round %d", copier->name, (int)round);
+    }
+}
+
+static void gathering_and_scattering_change_what_memcpy_would(void **state)
+{
+    (void)state;
+    for (const struct copier *copier = copiers; copier->name; copier++) {
+        if (copier->is_usable())
+            check_copier(copier);
         else
-            scatter(start, spans, count, bypass_cache);
-        assert_true(memcmp(destination, expected, POOL) == 0);
+            print_message("this processor lacks %s\n", copier->name);
     }
 }
 
