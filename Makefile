@@ -11,6 +11,8 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 VENV_INSTALL := flock $(VENV) $(BIN)/python $(PIP_INSTALL)
 LOOPBACK := UCX_NET_DEVICES=lo KVFERRY_TCP_INTERFACES=lo KVFERRY_SPRAY_INTERFACES=lo \
 	KVFERRY_LISTEN_ADDRESS=127.0.0.1,::1
+# So that the tests meet the same number of workers on any machine.
+TEST_ENV := $(LOOPBACK) KVFERRY_CPUS=2
 WHEEL_UCX = $$($(BIN)/python -c 'import libucx; print(libucx.__path__[0])')
 
 C_FILES := $(shell find $(wildcard benchmarks cli compat examples include python src tests) -name '*.[ch]')
@@ -43,14 +45,14 @@ demo: $(VENV)/.package $(VENV)/.demo
 test: lint test-c test-python
 
 test-c: c-test-setup
-	$(LOOPBACK) UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
+	$(TEST_ENV) UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 		$(MESON) test -C build/sanitize --print-errorlogs
 	@scripts/cmocka-summary.sh build/sanitize
-	$(LOOPBACK) $(MESON) test -C build/rcache --print-errorlogs --suite ucx_options --suite benchmarks
+	$(TEST_ENV) $(MESON) test -C build/rcache --print-errorlogs --suite ucx_options --suite benchmarks
 	@scripts/cmocka-summary.sh build/rcache
 
 test-python: python-test-setup
-	$(LOOPBACK) $(BIN)/python -m pytest tests
+	$(TEST_ENV) $(BIN)/python -m pytest tests
 
 test-rdma: test-rdma-ucx
 

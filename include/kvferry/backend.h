@@ -152,6 +152,11 @@ struct kvf_backend_ops {
 
     /* In place of a carrier, for the storage backends that come with the library. Leave it NULL. */
     const struct kvf_storage_ops *storage;
+
+    /* Optional. The network interfaces or RDMA cards that the options confine it to, with commas,
+     * or
+     * "" for all. Its workers start on their NUMA node. */
+    const char *(*chosen_devices)(const kvf_options *options);
 };
 
 /* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */

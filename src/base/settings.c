@@ -29,6 +29,7 @@ static const struct known {
     const char *name;
     enum kind kind;
 } known[] = {
+    {"KVFERRY_CPUS", NUMBER},
     {"KVFERRY_CUDA_IPC", BOOLEAN},
     {"KVFERRY_ETCD_LEASE_S", NUMBER},
     {"KVFERRY_GPU_SMS", NUMBER},
@@ -36,6 +37,7 @@ static const struct known {
     {"KVFERRY_LISTEN_ADDRESS", TEXT},
     {"KVFERRY_LOG_LEVEL", ENVIRONMENT_ONLY},
     {"KVFERRY_MAX_CONNECTIONS", NUMBER},
+    {"KVFERRY_NUMA", BOOLEAN},
     {"KVFERRY_PLUGIN_DIR", ENVIRONMENT_ONLY},
     {"KVFERRY_SAME_HOST", BOOLEAN},
     {"KVFERRY_SECRET", TEXT},

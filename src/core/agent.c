@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "core/peer.h"
 #include "sys/clock.h"
+#include "sys/cpus.h"
 #include "sys/identity.h"
 
 #include <stdlib.h>
@@ -78,6 +79,18 @@ void agent_drop(kvf_agent *agent)
     free(agent);
 }
 
+static kvf_status configure_cpus(kvf_agent *agent)
+{
+    uint64_t cpus = 0;
+    bool numa = true;
+    kvf_status status = env_number("KVFERRY_CPUS", UINT16_MAX, &cpus);
+    if (!status)
+        status = env_boolean("KVFERRY_NUMA", &numa);
+    agent->cpus = cpus ? (unsigned)cpus : process_cpu_count();
+    agent->numa = numa && has_numa_nodes();
+    return status;
+}
+
 static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
 {
     uint64_t stall_ms = DEFAULT_STALL_MS;
@@ -98,6 +111,8 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
         status = env_boolean("KVFERRY_CUDA_IPC", &agent->cuda_ipc);
     if (!status)
         status = env_number("KVFERRY_GPU_SMS", UINT16_MAX, &agent->shared.gpus.wanted_sms);
+    if (!status)
+        status = configure_cpus(agent);
     if (!status)
         status = random_id(&agent->shared.instance);
     if (!status)

@@ -21,6 +21,7 @@ struct backend {
     /* The last `pool_size` workers take requests of `pool_threshold` descriptors and more. */
     struct worker *workers;
     unsigned worker_count, pool_size;
+    bool deals_peers; /* to the workers, where otherwise it is calling threads that are dealt */
     uint64_t pool_threshold;
     atomic_uint pool_turn;
 };
@@ -32,7 +33,8 @@ struct kvf_agent {
     unsigned forks; /* process_forks when it was made */
     uint64_t host;
     uint32_t flags;
-    bool threaded, same_host, cuda_ipc;
+    unsigned cpus; /* that it may count on */
+    bool threaded, same_host, cuda_ipc, numa;
     struct telemetry *telemetry; /* NULL without an exporter */
 
     /* Held to add a backend, register, deregister, export and close. */
@@ -82,7 +84,12 @@ kvf_status agent_choose_network(const kvf_agent *agent, const char *names,
 void backend_stop(struct backend *backend);
 void backend_close(struct backend *backend); /* once its registrations are gone */
 void backend_free(struct backend *backend);
-unsigned backend_pick_worker(struct backend *backend, uint64_t descriptors);
+
+/* The lanes to a peer that may carry a request, and which of them comes first. */
+struct lane_choice {
+    unsigned start, count, first;
+};
+struct lane_choice backend_pick_lanes(struct backend *backend, uint64_t descriptors);
 
 /* Visits every worker of every backend. Start with a zeroed walk. */
 struct worker_walk {

@@ -2,8 +2,12 @@
 #include "base/text.h"
 #include "core/agent.h"
 #include "core/peer.h"
+#include "sys/cpus.h"
 
 #include <stdlib.h>
+
+#define CPUS_PER_WORKER 4 /* most of them are the application's */
+#define MOST_UNASKED_WORKERS 4
 
 void backend_stop(struct backend *backend)
 {
@@ -28,13 +32,22 @@ void backend_free(struct backend *backend)
     free(backend);
 }
 
+static size_t count_workers(const kvf_agent *agent, struct backend *backend)
+{
+    const char *option =
+        option_was_given(backend->options, "num_cpus") ? "num_cpus" : "num_workers";
+    backend->deals_peers =
+        agent->threaded && !backend->pool_size && !option_was_given(backend->options, option);
+    if (backend->deals_peers)
+        return max_u64(1, min_u64(agent->cpus / CPUS_PER_WORKER, MOST_UNASKED_WORKERS));
+    return max_u64(kvf_option_number(backend->options, option), backend->pool_size + 1);
+}
+
 static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
 {
     backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
     backend->pool_threshold = kvf_option_number(backend->options, "split_batch_size");
-    const char *workers =
-        option_was_given(backend->options, "num_cpus") ? "num_cpus" : "num_workers";
-    size_t count = max_u64(kvf_option_number(backend->options, workers), backend->pool_size + 1);
+    size_t count = count_workers(agent, backend);
     backend->workers = aligned_alloc(_Alignof(struct worker), count * sizeof(struct worker));
     if (!backend->workers)
         return FAIL_NO_MEMORY("workers");
@@ -48,7 +61,13 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
                                    .backend = backend->state,
                                    .backend_index = backend->index,
                                    .same_host = !backend->same_host_veto,
-                                   .threaded = agent->threaded};
+                                   .cpus = agent->cpus,
+                                   .threaded = agent->threaded,
+                                   .numa = agent->numa};
+    const struct kvf_backend_ops *ops = &backend->type->ops;
+    config.devices_node = agent->numa && ops->chosen_devices
+                              ? node_of_devices(ops->chosen_devices(backend->options))
+                              : NO_NODE;
     if (!agent->cuda_ipc)
         config.cuda_ipc_veto = "KVFERRY_CUDA_IPC is off";
     else if (backend->type->ops.cuda_ipc_veto)
@@ -169,19 +188,20 @@ kvf_status agent_choose_network(const kvf_agent *agent, const char *names,
     return status;
 }
 
-unsigned backend_pick_worker(struct backend *backend, uint64_t descriptors)
+struct lane_choice backend_pick_lanes(struct backend *backend, uint64_t descriptors)
 {
     static atomic_uint threads_seen;
     static _Thread_local unsigned thread_number;
 
     unsigned shared = backend->worker_count - backend->pool_size;
     if (backend->pool_size && descriptors >= backend->pool_threshold)
-        return shared + atomic_fetch_add(&backend->pool_turn, 1) % backend->pool_size;
-    if (shared == 1)
-        return 0;
+        return (struct lane_choice){shared, backend->pool_size,
+                                    atomic_fetch_add(&backend->pool_turn, 1) % backend->pool_size};
+    if (shared == 1 || backend->deals_peers)
+        return (struct lane_choice){0, shared, 0};
     if (!thread_number)
         thread_number = atomic_fetch_add(&threads_seen, 1) + 1;
-    return (thread_number - 1) % shared;
+    return (struct lane_choice){0, shared, (thread_number - 1) % shared};
 }
 
 struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk)

@@ -55,6 +55,15 @@ static struct port_addresses addresses_for(const struct blob_backend *addresses,
     return addresses->ports[(first + worker) % addresses->port_count];
 }
 
+/* By its name, since a peer that is added again must find its earlier link's notifications. */
+static size_t number_for_dealing(const struct peer *peer)
+{
+    size_t sum = 0;
+    for (const char *letter = peer->shared.name; *letter; letter++)
+        sum += (unsigned char)*letter;
+    return sum;
+}
+
 kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
                           const struct blob_backend *addresses)
 {
@@ -68,9 +77,11 @@ kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
         return FAIL_NO_MEMORY("a peer's addresses");
 
     char *storage = (char *)(lanes + lane_count(backend));
+    size_t first = backend->deals_peers ? number_for_dealing(peer) : 0;
     for (unsigned i = 0; i < backend->worker_count; i++) {
         struct port_addresses port = addresses_for(addresses, backend, i);
-        lanes[i] = (struct lane){.peer = peer, .backend = backend, .worker = &backend->workers[i]};
+        struct worker *worker = &backend->workers[(first + i) % backend->worker_count];
+        lanes[i] = (struct lane){.peer = peer, .backend = backend, .worker = worker};
         lanes[i].addresses.network = keep_bytes(&storage, port.network);
         lanes[i].addresses.same_host = keep_bytes(&storage, port.same_host);
         lanes[backend->worker_count + i] = lanes[i];

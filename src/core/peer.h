@@ -60,7 +60,7 @@ static inline void peer_drop(struct peer *peer)
 kvf_status peer_pick_backend(const kvf_agent *agent, const struct peer *peer,
                              const struct backend_choice *choice, uint32_t usable,
                              struct backend **backend_out);
-/* The first worker's lane, which all standalone notifications take so that they keep their order.
+/* The first lane, which all standalone notifications take so that they keep their order.
  * The caller drops the lane's peer. */
 kvf_status agent_hold_first_lane(kvf_agent *agent, const char *name, const char *backends,
                                  struct lane **lane_out);
@@ -68,5 +68,12 @@ kvf_status agent_hold_first_lane(kvf_agent *agent, const char *name, const char 
 const char *lane_why_not_shared(const struct lane *lane);
 /* Under the worker's lock. Afterwards the lane has a link. */
 kvf_status lane_connect(struct lane *lane);
+/* Under the worker's lock. Starts the job, or ends it with the reason why not. */
+void lane_start(struct lane *lane, struct job *job);
+
+static inline bool lane_is_ready(const struct lane *lane)
+{
+    return lane->link && link_is_ready(lane->link);
+}
 
 #endif

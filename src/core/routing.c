@@ -78,13 +78,24 @@ kvf_status lane_connect(struct lane *lane)
     return link_open(&lane->worker->relay, &lane->peer->shared, &itinerary, &lane->link);
 }
 
+void lane_start(struct lane *lane, struct job *job)
+{
+    kvf_status status = lane_connect(lane);
+    if (status)
+        job_refuse(job, status);
+    else
+        job_start(lane->link, job);
+}
+
 kvf_status kvf_peer_connect(kvf_agent *agent, const char *peer, const char *backends)
 {
     struct lane *lanes;
     kvf_status status = agent_hold_first_lane(agent, peer, backends, &lanes);
     if (status)
         return status;
-    for (unsigned i = 0; !status && i < lanes->backend->worker_count; i++) {
+    /* The other lanes of a peer that was dealt to one worker may never be needed. */
+    unsigned count = lanes->backend->deals_peers ? 1 : lanes->backend->worker_count;
+    for (unsigned i = 0; !status && i < count; i++) {
         worker_lock(lanes[i].worker);
         status = lane_connect(&lanes[i]);
         worker_unlock(lanes[i].worker);

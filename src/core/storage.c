@@ -14,7 +14,7 @@ kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend)
                                           .regions = &agent->shared.regions,
                                           .stall_ns = agent->shared.stall_ns,
                                           .threaded = agent->threaded};
-    backend->lacks_cores = thread_cpu_count() <= SCARCE_CPUS;
+    backend->lacks_cores = agent->cpus <= SCARCE_CPUS;
     return storage_open(&config, &backend->storage);
 }
 

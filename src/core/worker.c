@@ -17,7 +17,7 @@
 /* The longest gap between polls that counts as spinning. */
 #define TIGHT_LOOP_NS (30 * MICROSECOND)
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
-#define LONGEST_STANDBY_NS (640 * MICROSECOND)
+#define LONGEST_STANDBY_NS (2 * MILLISECOND)
 
 static _Thread_local uint64_t last_poll_ns;
 
@@ -191,13 +191,16 @@ static void *run(void *argument)
 {
     struct worker *worker = argument;
     uint64_t worked_ns = 0;
+    placement_begin(&worker->placement);
     while (!atomic_load(&worker->stopping)) {
         await_turn(worker);
         bool worked = step(worker);
-        if (worked)
+        if (worked) {
             worked_ns = 0;
-        else if (!worked_ns)
+            placement_follow(&worker->placement, worker->relay.spans->data, worker->relay.now_ns);
+        } else if (!worked_ns) {
             worked_ns = worker->relay.now_ns;
+        }
         uint64_t spin_ns = worker->relay.awaits_gpu ? GPU_SPIN_NS : SPIN_NS;
         bool sleepy = !worked && worker->relay.now_ns - worked_ns >= spin_ns && arm(worker);
         pthread_mutex_unlock(&worker->lock);
@@ -329,7 +332,8 @@ kvf_status worker_open(struct worker *worker, const struct worker_config *config
     pthread_mutex_init(&worker->lock, NULL);
     worker->wake_fd = -1;
     worker->timer = (struct kvf_watch){.handle = timer_expired, .fd = -1};
-    worker->wants_help = !config->threaded || thread_cpu_count() <= SCARCE_CPUS;
+    worker->wants_help = !config->threaded || config->cpus <= SCARCE_CPUS;
+    worker->placement = placement_for(config->numa, config->devices_node);
     worker->relay.agent = config->agent;
     worker->relay.backend_name = config->type->ops.name;
     worker->relay.backend_index = config->backend_index;

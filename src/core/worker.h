@@ -4,6 +4,7 @@
 #define KVF_CORE_WORKER_H
 
 #include "core/catalog.h"
+#include "core/placement.h"
 #include "relay/relay.h"
 
 /* With this many or fewer, a thread that spins takes its core from one that works. */
@@ -29,6 +30,7 @@ struct alarm {
     void (*ring)(struct alarm *alarm);
 };
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): its two halves share no cache line */
 struct worker {
     /* Touched by callers without the lock. */
     _Atomic(struct submission *) submissions;
@@ -44,6 +46,7 @@ struct worker {
     struct kvf_watch timer;
     uint64_t timer_ns; /* what it was last set to; 0 once it has expired */
     uint64_t polled_ns;
+    struct placement placement;
     struct list
         gated; /* submissions that wait for the application's GPU work, and are taken again */
     struct list alarms;
@@ -56,7 +59,9 @@ struct worker_config {
     const struct backend_type *type;
     void *backend;
     unsigned backend_index;
-    bool same_host, threaded;
+    unsigned cpus;
+    int devices_node;
+    bool same_host, threaded, numa;
     const char *cuda_ipc_veto;
 };
 

@@ -8,6 +8,8 @@
 #define STATE_OF(status) ((unsigned)((status) + 128))
 #define STATE_WAITERS 0x100U
 
+#define FAIL_CANCELLED() KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled")
+
 struct kvf_xfer {
     atomic_uint state;    /* a futex. While it is KVF_IN_PROGRESS, `job` is the worker's */
     pthread_mutex_t lock; /* orders posting, cancelling, describing and changing */
@@ -16,12 +18,14 @@ struct kvf_xfer {
     struct backend *backend;
     struct lane *lane;        /* NULL for storage, */
     struct errand *errand;    /* which has this instead */
+    struct spread *spread;    /* or NULL */
     size_t pairs;             /* as the caller gave them */
     uint64_t descriptors;     /* after merging */
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t start_ns, post_ns, end_ns;
     atomic_uint milestones;
     bool is_typical; /* its time will be that of moving host memory, and nothing else */
+    bool is_spread;  /* in this post */
     char *message;
     char short_message[64];
     cuda_context gpu_context; /* of the first GPU memory of ours in it, or NULL */
@@ -53,6 +57,9 @@ kvf_status xfer_survey(kvf_xfer *xfer, const struct backend *backend);
 
 /* Under the worker's lock, for a request that has succeeded. */
 void xfer_learn_pace(const kvf_xfer *xfer);
+
+/* Sets the reason. */
+kvf_status xfer_missed_deadline(const kvf_xfer *xfer);
 
 /* xfer_storage.c */
 kvf_status check_storage_sides(const struct peer *peer, kvf_mem_type local, kvf_mem_type remote);

@@ -2,7 +2,7 @@
 #include "base/sized.h"
 #include "core/descriptor.h"
 #include "core/prepared.h"
-#include "core/xfer.h"
+#include "core/spread.h"
 
 #include <stdlib.h>
 
@@ -24,6 +24,7 @@ void xfer_free(kvf_xfer *xfer)
     if (xfer->message != xfer->short_message)
         free(xfer->message);
     errand_free(xfer->errand);
+    free(xfer->spread);
     pthread_mutex_destroy(&xfer->lock);
     peer_drop(xfer->peer);
     agent_drop(xfer->agent);
@@ -56,7 +57,7 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
         return KVF_FAIL(KVF_ERR_INVALID, "a request needs at least one descriptor");
 
     kvf_xfer *xfer = count < SIZE_MAX / 2 / sizeof(struct segment)
-                         ? malloc(sizeof *xfer + count * sizeof(struct segment))
+                         ? malloc(sizeof *xfer + (count + MOST_PARTS) * sizeof(struct segment))
                          : NULL;
     if (!xfer)
         return FAIL_NO_MEMORY("a request");
@@ -79,13 +80,15 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
     return KVF_OK;
 }
 
-static void pick_lane(kvf_xfer *xfer)
+static kvf_status pick_lanes(kvf_xfer *xfer)
 {
     struct backend *backend = xfer->backend;
-    unsigned first = xfer->job.traits & JOB_FOREIGN ? backend->worker_count : 0;
     xfer->descriptors = xfer->job.plan.count;
-    xfer->lane =
-        &xfer->peer->lanes[backend->index][first + backend_pick_worker(backend, xfer->descriptors)];
+    struct lane_choice choice = backend_pick_lanes(backend, xfer->descriptors);
+    struct lane *lanes = xfer->peer->lanes[backend->index] + choice.start +
+                         (xfer->job.traits & JOB_FOREIGN ? backend->worker_count : 0);
+    xfer->lane = &lanes[choice.first];
+    return spread_prepare(xfer, lanes, choice.count);
 }
 
 /* The backends that take the request's remote memory, which empty descriptors leave open. */
@@ -110,15 +113,13 @@ static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t bac
             peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &xfer->backend);
     if (!status)
         status = xfer_survey(xfer, xfer->backend);
-    if (!status && is_storage)
-        status = xfer_make_errand(xfer, draft->merge);
+    if (!status)
+        status = is_storage ? xfer_make_errand(xfer, draft->merge) : pick_lanes(xfer);
     if (status) {
         agent_result(xfer->agent, status);
         xfer_free(xfer);
         return status;
     }
-    if (!is_storage)
-        pick_lane(xfer);
     *xfer_out = xfer;
     return KVF_OK;
 }

@@ -1,6 +1,6 @@
 /* Posting a request, and seeing it to its end. */
 #include "base/sized.h"
-#include "core/xfer.h"
+#include "core/spread.h"
 #include "sys/clock.h"
 #include "sys/thread.h"
 
@@ -89,11 +89,16 @@ static void stop(kvf_xfer *xfer, kvf_status status)
                                     xfer->peer->shared.name));
 }
 
+kvf_status xfer_missed_deadline(const kvf_xfer *xfer)
+{
+    return KVF_FAIL(KVF_ERR_STALLED, "the request passed its deadline of %" PRIu64 " ms",
+                    xfer->allowed_ns / MILLISECOND);
+}
+
 static void deadline_passed(struct alarm *alarm)
 {
     kvf_xfer *xfer = CONTAINER_OF(alarm, kvf_xfer, deadline);
-    stop(xfer, KVF_FAIL(KVF_ERR_STALLED, "the request passed its deadline of %" PRIu64 " ms",
-                        xfer->allowed_ns / MILLISECOND));
+    stop(xfer, xfer_missed_deadline(xfer));
 }
 
 static void start(struct submission *submission)
@@ -108,14 +113,11 @@ static void start(struct submission *submission)
     kvf_status status = gated ? pass_gate(xfer) : KVF_OK;
     if (status == KVF_IN_PROGRESS)
         return;
-    xfer->is_typical =
-        !gated && !job_uses_gpu(&xfer->job) && xfer->lane->link && link_is_ready(xfer->lane->link);
-    if (!status)
-        status = lane_connect(xfer->lane);
+    xfer->is_typical = !gated && !job_uses_gpu(&xfer->job) && lane_is_ready(xfer->lane);
     if (status)
         job_refuse(&xfer->job, status);
     else
-        job_start(xfer->lane->link, &xfer->job);
+        lane_start(xfer->lane, &xfer->job);
 }
 
 static kvf_status report(kvf_xfer *xfer)
@@ -192,6 +194,7 @@ static kvf_status post_locked(kvf_xfer *xfer)
     struct job *job = &xfer->job;
     struct lane *lane = xfer->lane;
     xfer->start_ns = clock_ns();
+    xfer->is_spread = xfer->spread && !xfer->gate.event;
     job->finish = finish;
     for (enum side side = LOCAL; side < SIDES; side++)
         job->last_stamp[side] = atomic_load(&xfer_regions(xfer, side)->insertions);
@@ -207,6 +210,8 @@ static kvf_status post_locked(kvf_xfer *xfer)
     } else if (xfer->errand) {
         xfer->errand->last_stamp = job->last_stamp[LOCAL];
         errand_start(xfer->errand);
+    } else if (xfer->is_spread) {
+        spread_start(xfer->spread);
     } else {
         xfer->submission.take = start;
         worker_submit(lane->worker, &xfer->submission,
@@ -344,7 +349,7 @@ static void cancel_job(kvf_xfer *xfer)
 {
     worker_lock(xfer->lane->worker);
     if (xfer_status(xfer) == KVF_IN_PROGRESS)
-        stop(xfer, KVF_FAIL(KVF_ERR_CANCELED, "the request was cancelled"));
+        stop(xfer, FAIL_CANCELLED());
     worker_unlock(xfer->lane->worker);
 }
 
@@ -358,6 +363,8 @@ kvf_status kvf_xfer_cancel(kvf_xfer *xfer)
     pthread_mutex_lock(&xfer->lock);
     if (xfer->errand)
         errand_cancel(xfer->errand);
+    else if (xfer->is_spread)
+        spread_cancel(xfer->spread);
     else
         cancel_job(xfer);
     await_end(xfer, deadline_after_ms(DRAIN_PATIENCE_MS));

@@ -1,6 +1,7 @@
 /* Opening files, and finding out what they can take. */
 #include "files/files.h"
 #include "sys/clock.h"
+#include "sys/cpus.h"
 #include "sys/thread.h"
 
 #include <fcntl.h>
@@ -26,7 +27,7 @@ kvf_status files_open(struct files *files, const kvf_options *options, unsigned 
     const char *engine = kvf_option_text(options, "engine");
     *files = (struct files){.syncs = kvf_option_number(options, "sync"),
                             .threads = threads ? threads : DEFAULT_THREADS,
-                            .cpus = thread_cpu_count(),
+                            .cpus = process_cpu_count(),
                             .queue_depth = queue_depth,
                             .threads_how = "thread pool"};
     if (strcmp(engine, "threads") == 0) {

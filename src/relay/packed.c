@@ -172,12 +172,14 @@ static bool send_frame(kvf_link *link, struct job *job)
     }
     unsigned room = link->window - link->out.flights_out;
     unsigned messages = 1;
-    size_t capacity = KVF_FRAME_BYTES(link->payload_bytes);
+    size_t capacity = payload_offset(entries_for(link->payload_bytes)) +
+                      min_u64(payload_for(link, job), job->plan.bytes);
     if (job->op == KVF_READ) {
         /* A frame costs a system call on most carriers, so let READs that can wait share one. */
         if (job->frames_out >= MESSAGES_PER_FRAME && room < MESSAGES_PER_FRAME)
             return false;
-        messages = (unsigned)min_u64(room, MESSAGES_PER_FRAME);
+        if (job->plan.bytes > payload_for(link, job))
+            messages = (unsigned)min_u64(room, MESSAGES_PER_FRAME);
         capacity = messages * (HEADER_BYTES + entries_for(link->payload_bytes) * ENTRY_BYTES);
     }
     char *frame = link_frame_begin(link, capacity, false);

@@ -118,7 +118,7 @@ struct relay {
     bool tick_wanted;
     bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
     uint64_t now_ns, last_tick_ns;
-    struct span spans[MOST_ENTRIES]; /* scratch */
+    struct span spans[MOST_ENTRIES]; /* scratch, which starts with the latest frame's first block */
 };
 
 /* What a carrier within one host can do besides. */

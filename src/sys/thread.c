@@ -2,40 +2,13 @@
 
 #include "base/error.h"
 #include "sys/clock.h"
+#include "sys/cpus.h"
 
 #include <limits.h>
 #include <linux/futex.h>
-#include <sched.h>
 #include <signal.h>
-#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-static cpu_set_t cpus_at_load;
-
-/* Callers often pin themselves later, the main thread included. */
-__attribute__((constructor)) static void remember_cpus(void)
-{
-    sched_getaffinity(0, sizeof cpus_at_load, &cpus_at_load);
-}
-
-static void process_cpus(cpu_set_t *cpus)
-{
-    CPU_ZERO(cpus);
-    sched_getaffinity(getpid(), sizeof *cpus, cpus);
-    CPU_OR(cpus, cpus, &cpus_at_load);
-    /* A single CPU is a pin, not a budget. The kernel still applies the cpuset. */
-    if (CPU_COUNT(cpus) <= 1)
-        memset(cpus, 0xFF, sizeof *cpus);
-}
-
-unsigned thread_cpu_count(void)
-{
-    cpu_set_t cpus;
-    process_cpus(&cpus);
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return (unsigned)(online > 0 && online < CPU_COUNT(&cpus) ? online : CPU_COUNT(&cpus));
-}
 
 kvf_status thread_start(const char *name, void *(*run)(void *), void *argument,
                         pthread_t *thread_out)

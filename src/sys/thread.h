@@ -10,9 +10,6 @@
 kvf_status thread_start(const char *name, void *(*run)(void *), void *argument,
                         pthread_t *thread_out);
 
-/* How many CPUs such a thread may use. */
-unsigned thread_cpu_count(void);
-
 /* Sleeps while *word is `expected`, until the deadline at most. It may return early. */
 void futex_wait(atomic_uint *word, unsigned expected, uint64_t deadline_ns);
 

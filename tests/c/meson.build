@@ -26,6 +26,7 @@ conformance = executable(
   kwargs: test_program,
 )
 setups = ['self', 'shared_memory_no_threads', 'tcp4', 'tcp6', 'tcp_no_threads']
+setups += ['shared_memory_many_cpus', 'tcp_many_cpus']
 setups += ['posix', 'posix_uring', 'posix_no_threads', 'gds_staged']
 if ucx_dep.found()
   setups += ['shared_memory', 'ucx', 'ucx_workers', 'ucx_no_threads']
@@ -66,12 +67,15 @@ endif
 programs = {
   'bad_input': [],
   'copy': ['memory/copy.c'],
-  'inbox': ['relay/inbox.c', 'sys/poller.c', 'sys/thread.c', 'base/error.c'],
+  'cpus': ['sys/cpus.c', 'base/text.c'],
+  'inbox': ['relay/inbox.c', 'sys/poller.c', 'sys/thread.c', 'sys/cpus.c', 'base/text.c', 'base/error.c'],
   'metadata': ['base/codec.c'],
+  'placement': ['core/placement.c'],
   'prepared': [],
   'region_map': ['memory/region.c'],
   'ring': ['backends/same_host/ring.c'],
   'tcp': [],
+  'tcp_lending': [],
 }
 foreach name, internals : programs
   sources = ['test_@0@.c'.format(name)]
@@ -80,6 +84,12 @@ foreach name, internals : programs
   endforeach
   test(name, executable('test_' + name, sources, kwargs: test_program), depends: plugins, timeout: 600)
 endforeach
+
+test(
+  'spread', executable('test_spread', 'test_spread.c', kwargs: test_program),
+  suite: 'races',
+  timeout: 600,
+)
 
 test(
   'allocation',

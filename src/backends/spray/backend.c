@@ -90,6 +90,12 @@ static const struct kvf_carrier_ops carrier = {
     .direct_flush = verbs_direct_flush,
 };
 
+static const char *chosen_devices(const kvf_options *options)
+{
+    const char *cards = kvf_option_text(options, "devices");
+    return *cards ? cards : kvf_option_text(options, "interfaces");
+}
+
 const struct kvf_backend_ops spray_backend = {
     .size = sizeof spray_backend,
     .mem_types = 1U << KVF_MEM_DRAM | 1U << KVF_MEM_VRAM,
@@ -103,4 +109,5 @@ const struct kvf_backend_ops spray_backend = {
     .memory_register = register_memory,
     .memory_deregister = deregister_memory,
     .cuda_ipc_veto = cuda_ipc_veto,
+    .chosen_devices = chosen_devices,
 };

@@ -18,6 +18,11 @@ static kvf_status list_devices(char **text_out)
     return status ? status : writer_take_text(&lines, text_out);
 }
 
+static const char *chosen_devices(const kvf_options *values)
+{
+    return kvf_option_text(values, "interfaces");
+}
+
 static kvf_status open_backend(const kvf_options *values, void **backend_out)
 {
     struct tcp_backend *backend = calloc(1, sizeof *backend);
@@ -98,6 +103,7 @@ static const struct kvf_carrier_ops carrier = {
     .size = sizeof carrier,
     .port_open = port_open,
     .port_close = port_close,
+    .port_progress = tcp_progress,
     .port_tick = tcp_tick,
     .connect = tcp_connect,
     .disconnect = tcp_disconnect,
@@ -115,4 +121,5 @@ const struct kvf_backend_ops tcp_backend = {
     .devices = list_devices,
     .open = open_backend,
     .close = free,
+    .chosen_devices = chosen_devices,
 };

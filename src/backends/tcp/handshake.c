@@ -119,6 +119,7 @@ void tcp_disconnect(void *state, bool abandon)
                        sizeof discard);
         stream_free(channel->streams[i]);
     }
+    channel_stop_lending(channel);
     list_remove(&channel->node);
     free(channel->dialer);
     free(channel);

@@ -1,19 +1,20 @@
-/* Frames on an open stream, each behind its length. */
+/* An open stream: its buffers, its end, and the frames that arrive on it. */
 #include "backends/tcp/tcp.h"
+#include "relay/relay.h"
 #include "sys/clock.h"
 
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-#define LONGEST_FRAME KVF_FRAME_BYTES(TCP_PAYLOAD)
 #define BUFFER_BYTES (LONGEST_FRAME + 2 * CACHE_LINE)
-/* A buffer's bytes start here, which puts the frame itself on a cache line. */
-#define FIRST_BYTE (CACHE_LINE - PREFIX_BYTES)
+#define FIRST_BYTE (FRAME_START - PREFIX_BYTES)
 /* Before the length is known. What belongs to a later frame has to be moved. */
-#define BLIND_READ_BYTES (16 * KIB)
+#define BLIND_READ_BYTES SHORT_FRAME_BYTES
+#define RECEIPTS_PER_MESSAGE 6 /* more than gather between two of the relay's answers */
+#define READS_PER_POLL 8
 #define LAST_WORDS_NS SECOND
 
-static char *borrow_buffer(struct stream *stream)
+char *stream_borrow_buffer(struct stream *stream)
 {
     struct tcp_port *port = stream->port;
     if (port->spare_count)
@@ -24,7 +25,7 @@ static char *borrow_buffer(struct stream *stream)
     return buffer;
 }
 
-static void return_buffer(struct tcp_port *port, char **buffer)
+void port_return_buffer(struct tcp_port *port, char **buffer)
 {
     if (*buffer && port->spare_count < COUNT_OF(port->spare_buffers))
         port->spare_buffers[port->spare_count++] = *buffer;
@@ -36,15 +37,17 @@ static void return_buffer(struct tcp_port *port, char **buffer)
 void stream_free(struct stream *stream)
 {
     list_remove(&stream->node);
+    if (stream->port->latest == stream)
+        stream->port->latest = NULL;
     shutdown(stream->watch.fd, SHUT_WR); /* a forked child may hold the descriptor too */
     watch_close(stream->port->host, &stream->watch);
-    return_buffer(stream->port, &stream->in);
-    return_buffer(stream->port, &stream->out);
+    port_return_buffer(stream->port, &stream->in);
+    port_return_buffer(stream->port, &stream->out);
     free(stream);
 }
 
 /* A target reads the first stream to its end, since notifications may still be on their way. */
-static void stream_ended(struct stream *stream, bool while_reading, const char *why)
+void stream_ended(struct stream *stream, bool while_reading, const char *why)
 {
     struct tcp_channel *channel = stream->channel;
     if (!channel->inbound || (while_reading && stream == channel->streams[0])) {
@@ -58,53 +61,33 @@ static void stream_ended(struct stream *stream, bool while_reading, const char *
     kvf_port_request_tick(stream->port->host);
 }
 
-static bool flush(struct stream *stream)
+static bool is_lent(uint32_t prefix)
 {
-    ssize_t sent = send(stream->watch.fd, stream->out + FIRST_BYTE + stream->sent,
-                        stream->to_send - stream->sent, MSG_NOSIGNAL);
-    bool failed = sent < 0 && errno != EAGAIN;
-    if (failed)
-        stream_ended(stream, false, errno_text(errno));
-    stream->sent += sent > 0 ? (size_t)sent : 0;
-    if (failed || stream->sent == stream->to_send) {
-        stream->to_send = 0;
-        return_buffer(stream->port, &stream->out);
-    }
-    if (stream->watch.events && kvf_port_watch(stream->port->host, &stream->watch,
-                                               EPOLLIN | (stream->to_send ? EPOLLOUT : 0)))
-        kvf_link_break(stream->channel->link, KVF_ERR_BACKEND, "%s", kvf_last_error());
-    return sent > 0;
+    return (prefix >> PREFIX_KIND_SHIFT) - PREFIX_LENT < LENDING_SLOTS;
 }
 
-void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
+static size_t length_after(uint32_t prefix)
 {
-    (void)capacity;
-    struct tcp_channel *channel = state;
-    for (unsigned i = 0; i < (ordered ? 1 : channel->stream_count); i++) {
-        struct stream *stream =
-            channel->streams[ordered ? 0 : (channel->turn + i) % channel->stream_count];
-        if (stream->to_send)
-            continue;
-        if (!stream->out)
-            stream->out = borrow_buffer(stream);
-        if (!stream->out)
-            return NULL;
-        channel->filling = stream;
-        return stream->out + FIRST_BYTE + PREFIX_BYTES;
-    }
-    return NULL;
+    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_RECEIPTS)
+        return 0;
+    return is_lent(prefix) ? prefix % (1U << PREFIX_KIND_SHIFT) : prefix;
 }
 
-void tcp_frame_send(void *state, size_t length)
+static void take(struct stream *stream, uint32_t prefix, const char *frame)
 {
-    struct tcp_channel *channel = state;
-    struct stream *stream = channel->filling;
-    store_u32(stream->out + FIRST_BYTE, (uint32_t)length);
-    stream->sent = 0;
-    stream->to_send = PREFIX_BYTES + length;
-    if (length > BLIND_READ_BYTES)
-        channel->turn++;
-    flush(stream);
+    struct tcp_channel *channel = stream->channel;
+    size_t length = length_after(prefix);
+    channel->peer_gives_receipts |= !prefix;
+    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_RECEIPTS)
+        channel->lender.lent &= ~prefix;
+    if (is_lent(prefix))
+        channel->receipts |= 1U << ((prefix >> PREFIX_KIND_SHIFT) - PREFIX_LENT);
+    if (!length)
+        return;
+    stream->port->latest = length <= SHORT_FRAME_BYTES ? stream : NULL;
+    kvf_link_receive(channel->link, frame, length);
+    if (__builtin_popcount(channel->receipts) >= RECEIPTS_PER_MESSAGE)
+        channel_send_receipts(channel);
 }
 
 /* Hands over the complete frames. Returns whether there was one, or the stream is beyond use. */
@@ -113,7 +96,7 @@ static bool deliver(struct stream *stream)
     char *start = stream->in + FIRST_BYTE;
     char *next = start;
     while (stream->received >= PREFIX_BYTES) {
-        size_t length = load_u32(next);
+        size_t length = length_after(load_u32(next));
         if (length > LONGEST_FRAME) {
             stream->received = 0;
             kvf_link_break(stream->channel->link, KVF_ERR_MISMATCH, "a frame is too long");
@@ -121,7 +104,7 @@ static bool deliver(struct stream *stream)
         }
         if (stream->received < PREFIX_BYTES + length)
             break;
-        kvf_link_receive(stream->channel->link, next + PREFIX_BYTES, length);
+        take(stream, load_u32(next), next + PREFIX_BYTES);
         next += PREFIX_BYTES + length;
         stream->received -= PREFIX_BYTES + length;
     }
@@ -133,7 +116,7 @@ static bool deliver(struct stream *stream)
 static bool receive(struct stream *stream)
 {
     if (!stream->in) {
-        stream->in = borrow_buffer(stream);
+        stream->in = stream_borrow_buffer(stream);
         if (!stream->in)
             return true;
         memcpy(stream->in + FIRST_BYTE, stream->prefix, stream->received);
@@ -142,9 +125,10 @@ static bool receive(struct stream *stream)
     bool worked = false;
     for (bool more = true; more;) {
         /* The rest of this frame, and the length of the next. */
-        size_t wanted = stream->received < PREFIX_BYTES
-                            ? BLIND_READ_BYTES
-                            : load_u32(start) + (size_t)2 * PREFIX_BYTES - stream->received;
+        size_t wanted =
+            stream->received < PREFIX_BYTES
+                ? BLIND_READ_BYTES
+                : length_after(load_u32(start)) + (size_t)2 * PREFIX_BYTES - stream->received;
         ssize_t received = recv(stream->watch.fd, start + stream->received, wanted, 0);
         if (received == 0 || (received < 0 && errno != EAGAIN))
             stream_ended(stream, true,
@@ -157,7 +141,7 @@ static bool receive(struct stream *stream)
     }
     if (stream->received <= PREFIX_BYTES) {
         memcpy(stream->prefix, start, stream->received);
-        return_buffer(stream->port, &stream->in);
+        port_return_buffer(stream->port, &stream->in);
     }
     return worked;
 }
@@ -167,7 +151,7 @@ static bool stream_ready(struct kvf_watch *watch, uint32_t events)
     struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
     bool worked = (events & ~(uint32_t)EPOLLOUT) && receive(stream);
     if ((events & EPOLLOUT) && stream->to_send)
-        worked |= flush(stream);
+        worked |= stream_flush(stream);
     return worked;
 }
 
@@ -175,4 +159,18 @@ kvf_status stream_begin_frames(struct stream *stream)
 {
     stream->watch.handle = stream_ready;
     return kvf_port_watch(stream->port->host, &stream->watch, EPOLLIN);
+}
+
+/* In a conversation of short frames the next one comes on the same stream, and reading that without
+ * asking epoll first saves a microsecond each time. */
+bool tcp_progress(void *state)
+{
+    struct tcp_port *port = state;
+    struct stream *stream = port->latest;
+    if (list_is_empty(&port->channels))
+        return false; /* the worker polls for new ones less often */
+    if (stream && stream->watch.events && !stream->to_send &&
+        ++port->reads_of_latest % READS_PER_POLL)
+        return receive(stream);
+    return poller_dispatch(&port->host->relay->poller);
 }

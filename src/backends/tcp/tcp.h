@@ -2,6 +2,7 @@
 #ifndef KVF_TCP_TCP_H
 #define KVF_TCP_TCP_H
 
+#include "backends/tcp/lending.h"
 #include "base/error.h"
 #include "base/list.h"
 #include "sys/address.h"
@@ -12,7 +13,22 @@
 #define TCP_WINDOW 32
 #define MOST_STREAMS 16
 #define GREETING_BYTES 24
-#define PREFIX_BYTES 4 /* a frame's length */
+#define PREFIX_BYTES 4
+#define MOST_LENDERS 4 /* of a port's channels, which bounds their memory */
+
+/* A stream is a series of prefixes, each a u32. Its lower three bytes are the length of the frame
+ * that follows, and its top byte is zero. A length of zero offers receipts, and means nothing to a
+ * version that has none. Once they are offered, the top byte may also be one of these. */
+enum {
+    PREFIX_LENT = 0x40,     /* plus the number of the slot that the frame is in */
+    PREFIX_RECEIPTS = 0x50, /* no frame; bit N says that the one in slot N has been read */
+};
+#define PREFIX_KIND_SHIFT 24
+
+#define LONGEST_FRAME KVF_FRAME_BYTES(TCP_PAYLOAD)
+/* A frame starts on the second cache line of its buffer or slot, behind its prefixes. */
+#define FRAME_START CACHE_LINE
+#define SHORT_FRAME_BYTES (16 * KIB)
 
 struct tcp_backend {
     struct interfaces interfaces;
@@ -34,6 +50,11 @@ struct tcp_port {
     /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
     size_t spare_count;
     char *spare_buffers[8];
+
+    struct tcp_channel *lenders[MOST_LENDERS];
+    bool cannot_lend;
+    struct stream *latest; /* to have brought a short frame; NULL once it is gone */
+    unsigned reads_of_latest;
 };
 
 struct stream {
@@ -51,7 +72,9 @@ struct stream {
     /* Afterwards. Without a buffer, `prefix` holds the `received` bytes. */
     char *in, *out;
     char prefix[PREFIX_BYTES];
-    size_t received, sent, to_send;
+    size_t received;
+    const char *unsent; /* in `out`, or in a slot of the channel's */
+    size_t to_send;
 };
 
 /* The search for an address that leads to the peer. */
@@ -73,8 +96,15 @@ struct tcp_channel {
 
     unsigned stream_count, turn;
     struct stream *streams[MOST_STREAMS];
-    struct stream *filling;
     uint64_t break_at_ns; /* nonzero once a stream other than the first has ended */
+
+    struct stream *filling;
+    unsigned filling_slot; /* LENDING_SLOTS where the frame is in the stream's buffer */
+    struct lender lender;
+    struct stream *lending; /* the one whose unsent bytes are in a slot */
+    unsigned large_frames;  /* since it last tried to open the lender */
+    bool has_offered_receipts, peer_gives_receipts;
+    uint32_t receipts; /* still to be sent */
 };
 
 /* handshake.c. `state` is a port, or for calls on a channel that channel. */
@@ -86,7 +116,16 @@ void tcp_tick(void *state, uint64_t now_ns);
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);
 void stream_free(struct stream *stream);
+char *stream_borrow_buffer(struct stream *stream); /* NULL once it has broken the link */
+void port_return_buffer(struct tcp_port *port, char **buffer);
+void stream_ended(struct stream *stream, bool while_reading, const char *why);
+bool tcp_progress(void *state);
+
+/* send.c */
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered);
 void tcp_frame_send(void *state, size_t length);
+bool stream_flush(struct stream *stream);
+void channel_send_receipts(struct tcp_channel *channel);
+void channel_stop_lending(struct tcp_channel *channel);
 
 #endif

@@ -117,6 +117,13 @@ static const char *cuda_ipc_veto(void *backend)
     return ((struct ucx_backend *)backend)->cuda_ipc_veto;
 }
 
+static const char *chosen_devices(const kvf_options *options)
+{
+    const char *listed = kvf_option_text(options, "device_list");
+    const char *named = *listed ? listed : getenv("UCX_NET_DEVICES");
+    return named && strcmp(named, "all") != 0 ? named : "";
+}
+
 const struct kvf_backend_ops *kvf_plugin_v1(void)
 {
     static const struct kvf_backend_ops ops = {
@@ -134,6 +141,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .memory_register = ucx_memory_register,
         .memory_deregister = ucx_memory_deregister,
         .cuda_ipc_veto = cuda_ipc_veto,
+        .chosen_devices = chosen_devices,
     };
     return &ops;
 }

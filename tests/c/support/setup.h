@@ -15,7 +15,7 @@ struct setup {
     kvf_route small_route, large_route; /* for host memory */
     const char *reason;                 /* part of the route's reason */
     uint32_t agent_flags;
-    bool cuda_ipc;
+    bool cuda_ipc, many_cpus;
     struct kvf_param params[4];
     enum pool_kind memory[2];
 };

@@ -1,0 +1,98 @@
+#include "backends/tcp/lending.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define ALL_SLOTS_BYTES (LENDING_SLOTS * SLOT_BYTES)
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+/* The kernel takes references to huge pages much faster. */
+static char *map_slots(void)
+{
+    char *start = mmap(NULL, ALL_SLOTS_BYTES + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    size_t before = -(uintptr_t)start % HUGE_PAGE_BYTES;
+    if (before)
+        munmap(start, before);
+    munmap(start + before + ALL_SLOTS_BYTES, HUGE_PAGE_BYTES - before);
+    madvise(start + before, ALL_SLOTS_BYTES, MADV_HUGEPAGE);
+    madvise(start + before, ALL_SLOTS_BYTES, MADV_DONTFORK);
+    return start + before;
+}
+
+bool lender_open(struct lender *lender)
+{
+    if (pipe2(lender->pipe, O_CLOEXEC | O_NONBLOCK))
+        return false;
+    fcntl(lender->pipe[1], F_SETPIPE_SZ, (int)SLOT_BYTES); /* or else it takes more calls */
+    lender->slots = map_slots();
+    lender->piped = 0;
+    if (!lender->slots) {
+        close(lender->pipe[0]);
+        close(lender->pipe[1]);
+    }
+    return lender->slots;
+}
+
+void lender_close(struct lender *lender)
+{
+    if (!lender->slots)
+        return;
+    munmap(lender->slots, ALL_SLOTS_BYTES);
+    close(lender->pipe[0]);
+    close(lender->pipe[1]);
+    lender->slots = NULL;
+}
+
+unsigned lender_free_slot(const struct lender *lender)
+{
+    return (unsigned)__builtin_ctz(~lender->lent);
+}
+
+/* splice() has no MSG_NOSIGNAL, and this may be one of the application's threads. */
+static ssize_t splice_quietly(int pipe, int socket, size_t length)
+{
+    sigset_t broken_pipe;
+    sigset_t before;
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
+    ssize_t sent = splice(pipe, NULL, socket, NULL, length, SPLICE_F_NONBLOCK);
+    int error = errno;
+    if (sent != (ssize_t)length && (sent >= 0 || error != EAGAIN))
+        sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
+    if (!sigismember(&before, SIGPIPE))
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    errno = error;
+    return sent;
+}
+
+ssize_t lender_send(struct lender *lender, int socket, const char *rest, size_t length)
+{
+    size_t done = 0;
+    do {
+        if (!lender->piped) {
+            struct iovec pages = {(char *)rest + done, length - done};
+            ssize_t piped = vmsplice(lender->pipe[1], &pages, 1, SPLICE_F_NONBLOCK);
+            if (piped <= 0) {
+                errno = EOPNOTSUPP;
+                break;
+            }
+            lender->piped = (size_t)piped;
+        }
+        ssize_t sent = splice_quietly(lender->pipe[0], socket, lender->piped);
+        if (sent < 0 && (errno == EPERM || errno == ENOSYS || errno == EINVAL))
+            errno = EOPNOTSUPP;
+        if (sent <= 0)
+            break;
+        lender->piped -= (size_t)sent;
+        done += (size_t)sent;
+    } while (!lender->piped && done < length);
+    return done ? (ssize_t)done : -1;
+}
