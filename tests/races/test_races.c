@@ -32,6 +32,8 @@ static const struct route routes[] = {
     {"tcp_no_threads", "TCP", KVF_ROUTE_RELAY, .flags = KVF_AGENT_NO_THREADS},
     {"spray", "SPRAY", KVF_ROUTE_RELAY, .params = {{"wire", "udp"}, {"interfaces", "lo"}}},
     {"posix", "POSIX", KVF_ROUTE_STORAGE, .flags = 0},
+    {"posix_sync", "POSIX", KVF_ROUTE_STORAGE, .params = {{"sync", "true"}}},
+    {"obj", "OBJ", KVF_ROUTE_STORAGE, .params = {{"num_threads", "4"}, {"max_attempts", "20"}}},
     {"ucx", "UCX", KVF_ROUTE_RELAY, .flags = 0},
 };
 
@@ -52,6 +54,19 @@ static bool is_storage(void)
     return route->route == KVF_ROUTE_STORAGE;
 }
 
+/* Each slice is an object of its own, or a part of the one file. */
+static bool has_objects(void)
+{
+    return strcmp(route->backend, "OBJ") == 0;
+}
+
+static kvf_mem_type remote_type(void)
+{
+    if (!is_storage())
+        return KVF_MEM_DRAM;
+    return has_objects() ? KVF_MEM_OBJECT : KVF_MEM_FILE;
+}
+
 static kvf_xfer *start(kvf_op op, size_t slice)
 {
     struct kvf_strided_desc blocks = {(uintptr_t)ours[slice], BLOCK_BYTES, 0, BLOCK_BYTES,
@@ -61,8 +76,11 @@ static kvf_xfer *start(kvf_op op, size_t slice)
     must(!kvf_list_prepare_strided(initiator, NULL, KVF_MEM_DRAM, &blocks, 1, &local));
     blocks.address = is_storage() ? slice * SLICE_BYTES : (uintptr_t)theirs[slice];
     blocks.device = is_storage() ? (uint64_t)file : 0;
-    must(!kvf_list_prepare_strided(initiator, kvf_agent_name(target),
-                                   is_storage() ? KVF_MEM_FILE : KVF_MEM_DRAM, &blocks, 1,
+    if (has_objects()) {
+        blocks.address = 0;
+        blocks.device = slice;
+    }
+    must(!kvf_list_prepare_strided(initiator, kvf_agent_name(target), remote_type(), &blocks, 1,
                                    &remote));
     int64_t backwards[SLICE_BYTES / BLOCK_BYTES];
     for (size_t i = 0; i < COUNT_OF(backwards); i++)
@@ -146,6 +164,19 @@ static void cancels(size_t slice, int round)
     memset(ours[slice], round, SLICE_BYTES);
 }
 
+/* Likewise once a deadline, which may come at any moment of the request, has ended it. */
+static void runs_out_of_time(size_t slice, int round)
+{
+    kvf_xfer *xfer = start(round % 2 ? KVF_READ : KVF_WRITE, slice);
+    must(by_waiting(xfer) == KVF_OK);
+    must(!kvf_xfer_set_deadline(xfer, round % 3));
+    kvf_status status = kvf_xfer_post(xfer);
+    status = status < 0 ? status : by_waiting(xfer);
+    must(status == KVF_OK || status == KVF_ERR_STALLED);
+    memset(ours[slice], round, SLICE_BYTES);
+    release(xfer);
+}
+
 static void registers(size_t slice, int round)
 {
     const struct kvf_desc region = block_at(theirs[slice] + round, BLOCK_BYTES);
@@ -206,7 +237,8 @@ static void comes_and_goes(size_t slice, int round)
 }
 
 static void (*const roles[])(size_t slice, int round) = {
-    waits, waits, spins, polls, cancels, cancels, registers, notifies, comes_and_goes};
+    waits,     waits,    spins,         polls, cancels, cancels, runs_out_of_time,
+    registers, notifies, comes_and_goes};
 static atomic_size_t roles_taken, roles_played;
 
 static void *play(void *unused)
@@ -229,7 +261,12 @@ static int open_agents(void **state)
     register_block(target, theirs, sizeof theirs);
     if (target != initiator)
         introduce(target, initiator);
-    if (is_storage())
+    for (size_t slice = 0; has_objects() && slice < MOST_ROLES; slice++) {
+        expect_ok(
+            kvf_memory_register(target, KVF_MEM_OBJECT, &(struct kvf_desc){0, 0, slice}, 1, NULL));
+        waits(slice, 0);
+    }
+    if (remote_type() == KVF_MEM_FILE)
         expect_ok(kvf_memory_register(target, KVF_MEM_FILE,
                                       &(struct kvf_desc){0, 0, (uint64_t)file}, 1, NULL));
     return 0;
