@@ -89,8 +89,14 @@ def test_a_write_to_part_of_an_object_is_refused(agent, stored, front, offsets):
 
 @pytest.mark.parametrize(
     "fault",
-    [refuse(500, "InternalError"), refuse(503, "SlowDown"), refuse(429, ""), die],
-    ids=["500", "503", "429", "death"],
+    [
+        refuse(500, "InternalError"),
+        refuse(503, "SlowDown"),
+        refuse(429, ""),
+        refuse(400, "InvalidRequest", "Invalid Request"),
+        die,
+    ],
+    ids=["500", "503", "429", "bystander", "death"],
 )
 def test_passing_trouble_is_tried_again(agent, front, key, fault):
     source, back, stored = noise(MIB), pages(MIB), agent.register_object(key)

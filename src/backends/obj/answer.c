@@ -203,7 +203,9 @@ static bool judge_refusal(const struct account *account, struct call *call)
     snprintf(call->error, sizeof call->error, "%s (bucket '%.63s', HTTP %ld%s%s%s%s)", what,
              account->bucket, http, *call->code ? " " : "", call->code, *message ? ": " : "",
              message);
-    return (http >= 500 && http != 501) || http == 408 || http == 429 ||
+    /* SeaweedFS says no more than this of a sound request, when another's end has broken it. */
+    bool is_bystander = http == 400 && strcmp(message, "Invalid Request") == 0;
+    return (http >= 500 && http != 501) || http == 408 || http == 429 || is_bystander ||
            is_among(call->code, passing);
 }
 
