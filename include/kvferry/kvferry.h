@@ -110,6 +110,15 @@ KVF_API void kvf_free(void *output);
  * frees *value_out, which is NULL when neither has it. KVF_ERR_INVALID: the file is malformed. */
 KVF_API kvf_status kvf_setting(const char *name, char **value_out);
 
+struct kvf_param {
+    const char *name;
+    const char *value;
+};
+
+/* Reads any file with the syntax of that one. The entries are in order, named "table.key" under a
+ * table, and end with a NULL name. One kvf_free() frees them all. Any thread. */
+KVF_API kvf_status kvf_settings_read(const char *path, struct kvf_param **entries_out);
+
 /* ---- Backends ---- */
 
 /* The strings in these two live as long as the process. */
@@ -154,11 +163,6 @@ struct kvf_agent_opts {
     uint32_t size;
     uint32_t flags;
     int64_t stall_timeout_ms; /* 0: KVFERRY_STALL_TIMEOUT_MS, else 30000; negative: never */
-};
-
-struct kvf_param {
-    const char *name;
-    const char *value;
 };
 
 KVF_API kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *opts,

@@ -132,8 +132,9 @@ static kvf_status ignore(const struct lookup *lookup, const struct toml *entry, 
     return KVF_OK;
 }
 
-static kvf_status take_entry(struct lookup *lookup, struct toml *entry)
+static kvf_status take_entry(void *context, struct toml *entry)
 {
+    struct lookup *lookup = context;
     size_t index = 0;
     while (index < COUNT_OF(known) && !word_is(entry->key, known[index].name))
         index++;
@@ -162,13 +163,15 @@ static kvf_status take_entry(struct lookup *lookup, struct toml *entry)
     return lookup->value ? KVF_OK : FAIL_NO_MEMORY("a setting");
 }
 
-static kvf_status search_text(struct lookup *lookup, const char *text)
+typedef kvf_status entry_taker(void *context, struct toml *entry);
+
+static kvf_status walk_text(const char *path, const char *text, entry_taker *take, void *context)
 {
     struct toml toml = {.at = text, .line = 1};
     kvf_status status;
     while ((status = toml_next(&toml)) == KVF_OK) {
         unsigned line = toml.line;
-        status = take_entry(lookup, &toml);
+        status = take(context, &toml);
         if (status)
             break;
         toml.line = line;
@@ -176,25 +179,30 @@ static kvf_status search_text(struct lookup *lookup, const char *text)
     free(toml.value.data);
     if (status == KVF_IN_PROGRESS)
         return KVF_OK;
-    return KVF_FAIL(status, "%s, line %u: %s", lookup->path, toml.line, kvf_last_error());
+    return KVF_FAIL(status, "%s, line %u: %s", path, toml.line, kvf_last_error());
+}
+
+static kvf_status walk_file(const char *path, entry_taker *take, void *context)
+{
+    char *text = NULL;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    kvf_status status =
+        fd < 0 ? KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno)) : read_text(fd, &text);
+    if (status)
+        kvf_set_error("cannot read the settings in %s: %s", path, kvf_last_error());
+    else
+        status = walk_text(path, text, take, context);
+    if (fd >= 0)
+        close(fd);
+    free(text);
+    return status;
 }
 
 static kvf_status search_file(struct lookup *lookup)
 {
     static atomic_bool warned;
     lookup->warn = !atomic_exchange(&warned, true);
-    char *text = NULL;
-    int fd = open(lookup->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    kvf_status status =
-        fd < 0 ? KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno)) : read_text(fd, &text);
-    if (status)
-        kvf_set_error("cannot read the settings in %s: %s", lookup->path, kvf_last_error());
-    else
-        status = search_text(lookup, text);
-    if (fd >= 0)
-        close(fd);
-    free(text);
-    return status;
+    return walk_file(lookup->path, take_entry, lookup);
 }
 
 kvf_status kvf_setting(const char *name, char **value_out)
@@ -220,5 +228,53 @@ kvf_status setting_blame(const char *name, kvf_status status)
     if (status && !getenv(name) && find_file(lookup.path) && !search_file(&lookup) && lookup.value)
         kvf_set_error("%s, line %u: %s", lookup.path, lookup.line, kvf_last_error());
     free(lookup.value);
+    return status;
+}
+
+struct listing {
+    struct writer strings; /* names and values by turns, each terminated */
+    size_t count;
+};
+
+static kvf_status list_entry(void *context, struct toml *entry)
+{
+    struct listing *listing = context;
+    write_raw(&listing->strings, entry->table.text, (size_t)entry->table.length);
+    write_raw(&listing->strings, ".", entry->table.length ? 1 : 0);
+    write_raw(&listing->strings, entry->key.text, (size_t)entry->key.length);
+    write_raw(&listing->strings, "", 1);
+    write_raw(&listing->strings, entry->value.data, entry->value.length);
+    listing->count++;
+    if (listing->strings.length > 2 * LONGEST_FILE)
+        return KVF_FAIL(KVF_ERR_LIMIT, "the entries have over %zu bytes", 2 * LONGEST_FILE);
+    return listing->strings.failed ? FAIL_NO_MEMORY("a setting") : KVF_OK;
+}
+
+static kvf_status pack_entries(const struct listing *listing, struct kvf_param **entries_out)
+{
+    size_t table_bytes = (listing->count + 1) * sizeof **entries_out;
+    struct kvf_param *entries = calloc(table_bytes + listing->strings.length, 1);
+    if (!entries)
+        return FAIL_NO_MEMORY("the settings");
+    char *at = (char *)entries + table_bytes;
+    if (listing->strings.length)
+        memcpy(at, listing->strings.data, listing->strings.length);
+    for (size_t i = 0; i < listing->count; i++) {
+        entries[i] = (struct kvf_param){at, at + strlen(at) + 1};
+        at += strlen(at) + 1 + strlen(entries[i].value) + 1;
+    }
+    *entries_out = entries;
+    return KVF_OK;
+}
+
+kvf_status kvf_settings_read(const char *path, struct kvf_param **entries_out)
+{
+    if (!path || !entries_out)
+        return KVF_FAIL(KVF_ERR_INVALID, "path or entries_out is NULL");
+    struct listing listing = {0};
+    kvf_status status = walk_file(path, list_entry, &listing);
+    if (!status)
+        status = pack_entries(&listing, entries_out);
+    free(listing.strings.data);
     return status;
 }

@@ -212,6 +212,30 @@ static void damaged_files_give_a_value_or_a_line(void **state)
     assert_in_range(refused, 500, 4500);
 }
 
+static void any_file_can_be_listed(void **state)
+{
+    (void)state;
+    struct kvf_param *entries;
+    use_config("colour = 'red'\nempty = \"\"\n[sizes]\nsmall = [1, 2]\n");
+    const char *path = getenv("NIXL_CONFIG_FILE");
+    expect_ok(kvf_settings_read(path, &entries));
+    const struct kvf_param wanted[] = {{"colour", "red"}, {"empty", ""}, {"sizes.small", "1,2"}};
+    for (size_t i = 0; i < 3; i++) {
+        assert_string_equal(entries[i].name, wanted[i].name);
+        assert_string_equal(entries[i].value, wanted[i].value);
+    }
+    assert_null(entries[3].name);
+    kvf_free(entries);
+
+    expect_ok(kvf_settings_read("/dev/null", &entries));
+    assert_null(entries[0].name);
+    kvf_free(entries);
+    use_config("colour = 'red'\nsize\n");
+    expect_error(kvf_settings_read(getenv("NIXL_CONFIG_FILE"), &entries), KVF_ERR_INVALID,
+                 "line 2");
+    expect_error(kvf_settings_read(NULL, &entries), KVF_ERR_INVALID, "NULL");
+}
+
 int main(void)
 {
     unsetenv("NIXL_LOG_LEVEL");
@@ -225,6 +249,7 @@ int main(void)
         cmocka_unit_test(the_environment_wins_and_the_home_directory_is_next),
         cmocka_unit_test(the_file_reaches_an_agent),
         cmocka_unit_test(damaged_files_give_a_value_or_a_line),
+        cmocka_unit_test(any_file_can_be_listed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
