@@ -125,17 +125,15 @@ bool gpu_has_dma_buf(int index)
 }
 
 /* The context is never released, since it must outlive the agent. */
-static void enter_first_gpu(void)
+void gpu_enter(int index)
 {
-    static device_context context;
-    if (!context)
-        require_cuda(driver.primary_retain(&context, device_at(0)), "make a CUDA context");
+    device_context context;
+    require_cuda(driver.primary_retain(&context, device_at(index)), "make a CUDA context");
     require_cuda(driver.context_set(context), "enter the CUDA context");
 }
 
 uint64_t gpu_allocate(size_t size)
 {
-    enter_first_gpu();
     device_address address;
     unsigned result = driver.allocate(&address, size);
     if (result != 0)
@@ -162,7 +160,6 @@ void gpu_download(void *bytes, uint64_t address, size_t size)
 
 void gpu_pin(void *bytes, size_t size)
 {
-    enter_first_gpu();
     require_cuda(driver.pin(bytes, size, PIN_PORTABLE | PIN_MAPPED), "pin the buffer");
 }
 

@@ -17,7 +17,9 @@ int gpu_count(void);
 void gpu_name(int index, char *name, int capacity);
 bool gpu_has_dma_buf(int index);
 
-/* These use the first GPU, all from one thread. A copy is complete when its call returns. */
+/* Chooses the GPU for the calls below, which all come from one thread. A copy is complete when
+ * its call returns. */
+void gpu_enter(int index);
 uint64_t gpu_allocate(size_t size);
 void gpu_free(uint64_t address);
 void gpu_upload(uint64_t address, const void *bytes, size_t size);

@@ -10,7 +10,7 @@ static void print_help(void)
          "\n"
          "Commands:\n"
          "  info       List versions, backends, their options and their devices\n"
-         "  bench      Measure transfers between two processes\n"
+         "  bench      Measure transfers between processes, or to storage\n"
          "  doctor     Find out why transfers are slow or do not connect\n"
          "\n"
          "Flags:\n"

@@ -1,3 +1,4 @@
+subdir('bench')
 subdir('doctor')
 
 executable(
@@ -7,22 +8,22 @@ executable(
   'gpu.c',
   'info.c',
   doctor_sources,
-  'bench/batch.c',
-  'bench/bench.c',
-  'bench/buffer.c',
-  'bench/channel.c',
-  'bench/flags.c',
-  'bench/initiator.c',
-  'bench/measure.c',
-  'bench/report.c',
-  'bench/samples.c',
-  'bench/side.c',
-  'bench/storage.c',
-  'bench/store.c',
-  'bench/sweep.c',
-  'bench/target.c',
+  bench_sources,
   dependencies: [kvferry_dep, dependency('dl'), dependency('threads')],
   install: true,
   install_dir: program_dir,
   install_rpath: program_rpath,
 )
+
+# A module of its own, so that the command starts without jansson.
+bench_json_dep = dependency('jansson', required: false)
+if bench_json_dep.found()
+  shared_module(
+    'kvferry_bench_json', bench_json_sources,
+    include_directories: public_includes,
+    dependencies: bench_json_dep,
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: library_dir,
+  )
+endif

@@ -6,21 +6,22 @@
 
 struct batch {
     const struct side *side;
-    const struct row *row;
-    struct kvf_desc *local;
-    struct kvf_desc *remote;
+    uint64_t thread;
+    size_t count; /* of blocks in a request */
 
-    /* Only with --prepared_xfer. */
-    kvf_list *local_list;
-    kvf_list *remote_list;
-    int64_t *indices;
+    /* Room for one request. */
+    int64_t *indices[ROLE_COUNT];
+    struct kvf_desc *blocks[ROLE_COUNT];
+
+    /* Only with --prepared_xfer: every slot of the thread's lanes, for each peer. */
+    kvf_list *lists[MAX_DEVICES][ROLE_COUNT];
 };
 
-struct batch batch_create(const struct side *side, const struct row *row, uint64_t target_address,
-                          uint64_t thread);
+struct batch batch_create(const struct side *side, uint64_t thread);
 void batch_destroy(struct batch *batch);
 
-/* A request for all the blocks, which tells a target process the row's number. */
-kvf_xfer *batch_request(const struct batch *batch, kvf_op op);
+/* A request for a turn's blocks on all links to one peer. It tells a process the row's number. */
+kvf_xfer *batch_request(struct batch *batch, uint64_t peer, uint64_t turn, kvf_op op);
+void batch_release(struct batch *batch, uint64_t peer, uint64_t turn, kvf_xfer *xfer);
 
 #endif

@@ -1,28 +1,33 @@
-/* One side's memory: a slice for each thread, whose start holds that thread's blocks. */
+/* The memory at one end of a link: a lane for each thread. */
 #ifndef CLI_BENCH_BUFFER_H
 #define CLI_BENCH_BUFFER_H
 
-#include "bench/sweep.h"
+#include "bench/layout.h"
 
 struct buffer {
+    const struct flags *flags;
+    uint64_t link;
     kvf_mem_type type;
-    unsigned char *bytes; /* for VRAM, a copy in which the pattern is made and checked */
-    uint64_t gpu_address; /* VRAM only */
+    unsigned char *bytes;   /* for VRAM, a copy in which the pattern is made and checked */
+    struct kvf_desc region; /* what transfers use. The device of VRAM is its GPU */
     bool is_pinned;
-    uint64_t slice_size;
-    uint64_t slice_count;
 };
 
-/* DRAM is pinned when the peer has VRAM. Either needs gpu_start(). */
-struct buffer buffer_create(const struct flags *flags, kvf_mem_type type, kvf_mem_type peer_type);
+/* Pages that are all present. They are reserved huge ones with --use_hugepages. */
+unsigned char *pages_allocate(const struct flags *flags, size_t size);
+void pages_free(const struct flags *flags, unsigned char *bytes, size_t size);
+
+/* VRAM needs gpu_start(), and so does pinning DRAM. */
+struct buffer buffer_create(const struct flags *flags, enum role role, uint64_t link, bool pins);
 void buffer_destroy(struct buffer *buffer);
 
-struct kvf_desc buffer_region(const struct buffer *buffer);
+enum pattern_step {
+    FILL_SOURCE,      /* gives the row's blocks their pattern */
+    FILL_DESTINATION, /* gives them its opposite */
+    VERIFY,           /* fails unless they hold it */
+};
 
-/* Gives the row's blocks their pattern in a source, and its opposite in a destination. */
-void buffer_fill(struct buffer *buffer, const struct row *row, bool is_source);
-
-/* Fails unless the row's blocks hold their pattern. */
-void buffer_verify(const struct buffer *buffer, const struct row *row);
+void buffer_apply(struct buffer *buffer, const struct row *row, const struct layout *layout,
+                  enum pattern_step step);
 
 #endif

@@ -1,23 +1,16 @@
-/* The socket by which the two sides swap metadata and keep in step. No payload crosses it. */
+/* Whole messages on a stream socket. */
 #ifndef CLI_BENCH_CHANNEL_H
 #define CLI_BENCH_CHANNEL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
-struct channel {
-    int fd;
-    const char *peer; /* the other side's name */
-};
+/* These give false and set errno: to ECONNRESET when the other end has closed, and to ETIMEDOUT
+ * when no byte comes within the timeout. A negative one means no limit. */
+bool channel_send(int fd, const void *bytes, size_t length);
+bool channel_receive(int fd, void *bytes, size_t length, int timeout_ms);
 
-void channel_create(struct channel *to_target, struct channel *to_initiator);
-
-/* These fail when the other side is gone, or the target stays silent. `awaited` says, for
- * that message, what the other side was to do. */
-void channel_send(const struct channel *channel, const void *bytes, size_t length);
-void channel_receive(const struct channel *channel, void *bytes, size_t length,
-                     const char *awaited);
-
-/* Returns once both sides have called it. */
-void channel_meet(const struct channel *channel, const char *awaited);
+/* Whether something, or the end, can be read within the timeout. */
+bool channel_is_ready(int fd, int timeout_ms);
 
 #endif

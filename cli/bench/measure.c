@@ -1,160 +1,118 @@
+/* Posts one row's requests from an initiator's threads, and times them. */
 #include "bench/measure.h"
 
-#include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
-#include "bench/batch.h"
-#include "fail.h"
+#include "bench/pipeline.h"
+#include "bench/progress.h"
 
-/* Where samples go: all of a row's, or one thread's share of them. */
-struct timings {
-    uint64_t *prepare_us;
-    uint64_t *post_us;
-    uint64_t *transfer_us;
+/* Where the posters and the main thread meet: when all are warm, and when the timing starts. */
+struct crew {
+    const struct side *side;
+    pthread_barrier_t barrier;
+    struct poster *posters;
 };
 
 struct poster {
     pthread_t thread;
-    pthread_barrier_t *all_warm;
-    struct batch batch;
+    struct crew *crew;
+    struct pipeline pipeline;
     struct timings timings;
     uint64_t start_ns;
     uint64_t end_ns;
-    kvf_route route;
 };
-
-static uint64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
-}
-
-/* Returns the time since *mark_us, and moves the mark to now. */
-static uint64_t lap_us(uint64_t *mark_us)
-{
-    uint64_t before_us = *mark_us;
-    *mark_us = now_ns() / 1000;
-    return *mark_us - before_us;
-}
-
-static void finish(kvf_xfer *xfer, kvf_status posted)
-{
-    kvf_status status = posted;
-    while (status == KVF_IN_PROGRESS)
-        status = kvf_xfer_test(xfer);
-    require(status, "transfer");
-}
-
-static void warm_up(const struct batch *batch)
-{
-    if (batch->row->warmup_posts == 0)
-        return;
-    kvf_xfer *xfer = batch_request(batch, batch->side->flags->op);
-    for (uint64_t i = 0; i < batch->row->warmup_posts; i++)
-        finish(xfer, kvf_xfer_post(xfer));
-    require(kvf_xfer_destroy(xfer), "release a request");
-}
-
-static kvf_route route_of(kvf_xfer *xfer)
-{
-    struct kvf_xfer_info info = {.size = sizeof info};
-    require(kvf_xfer_describe(xfer, &info), "describe a request");
-    return info.route;
-}
-
-static uint64_t requests_per_thread(const struct side *side, const struct row *row)
-{
-    return side->flags->recreate_xfer ? row->timed_posts : 1;
-}
-
-static void time_posts(struct poster *poster)
-{
-    const struct batch *batch = &poster->batch;
-    uint64_t requests = requests_per_thread(batch->side, batch->row);
-    uint64_t posts_per_request = batch->row->timed_posts / requests;
-    struct timings next = poster->timings;
-
-    poster->start_ns = now_ns();
-    for (uint64_t request = 0; request < requests; request++) {
-        uint64_t mark_us = now_ns() / 1000;
-        kvf_xfer *xfer = batch_request(batch, batch->side->flags->op);
-        *next.prepare_us++ = lap_us(&mark_us);
-        for (uint64_t post = 0; post < posts_per_request; post++) {
-            kvf_status posted = kvf_xfer_post(xfer);
-            *next.post_us++ = lap_us(&mark_us);
-            finish(xfer, posted);
-            *next.transfer_us++ = lap_us(&mark_us);
-        }
-        if (request == requests - 1)
-            poster->route = route_of(xfer);
-        require(kvf_xfer_destroy(xfer), "release a request");
-    }
-    poster->end_ns = now_ns();
-}
 
 static void *poster_main(void *argument)
 {
     struct poster *poster = argument;
-    warm_up(&poster->batch);
-    pthread_barrier_wait(poster->all_warm);
-    time_posts(poster);
+    const struct row *row = poster->crew->side->row;
+    pipeline_run(&poster->pipeline, row->warmup_posts);
+    pthread_barrier_wait(&poster->crew->barrier);
+    pthread_barrier_wait(&poster->crew->barrier);
+    poster->pipeline.timings = poster->timings;
+    poster->start_ns = now_ns();
+    pipeline_run(&poster->pipeline, row->timed_posts);
+    poster->end_ns = now_ns();
     return NULL;
 }
 
-/* Returns the wall time of the timed phase. */
-static double run_posters(struct poster *posters, size_t count)
+static double fraction_done(const void *argument)
 {
-    pthread_barrier_t all_warm;
-    int error = pthread_barrier_init(&all_warm, NULL, (unsigned)count);
-    for (size_t i = 0; i < count && error == 0; i++) {
-        posters[i].all_warm = &all_warm;
-        error = pthread_create(&posters[i].thread, NULL, poster_main, &posters[i]);
-    }
-    if (error != 0)
-        fail("cannot start %zu threads: %s", count, strerror(error));
+    const struct crew *crew = argument;
+    const struct side *side = crew->side;
+    uint64_t threads = side->flags->num_threads;
+    uint64_t ended = 0;
+    for (uint64_t i = 0; i < threads; i++)
+        ended += atomic_load_explicit(&crew->posters[i].pipeline.ended, memory_order_relaxed);
+    return (double)ended / (double)(threads * (side->row->warmup_posts + side->row->timed_posts));
+}
+
+/* Returns the times of the timed phase. */
+static struct measurement run_crew(struct crew *crew)
+{
+    const struct side *side = crew->side;
+    size_t count = side->flags->num_threads;
+    struct progress progress = {.row = side->row->number,
+                                .row_count = sweep_row_count(side->flags),
+                                .fraction_done = fraction_done,
+                                .context = crew};
+    if (!side->group || side->group->rank == 0)
+        progress_show(&progress);
+    pthread_barrier_init(&crew->barrier, NULL, (unsigned)count + 1);
+    for (size_t i = 0; i < count; i++)
+        crew->posters[i].thread = start_thread(poster_main, &crew->posters[i]);
+
+    pthread_barrier_wait(&crew->barrier);
+    if (side->group)
+        group_meet(side->group, "warm up");
+    uint64_t cpu_start_ns = cpu_time_ns();
+    pthread_barrier_wait(&crew->barrier);
 
     uint64_t start_ns = UINT64_MAX;
     uint64_t end_ns = 0;
     for (size_t i = 0; i < count; i++) {
-        pthread_join(posters[i].thread, NULL);
-        if (posters[i].start_ns < start_ns)
-            start_ns = posters[i].start_ns;
-        if (posters[i].end_ns > end_ns)
-            end_ns = posters[i].end_ns;
+        pthread_join(crew->posters[i].thread, NULL);
+        start_ns = smaller(start_ns, crew->posters[i].start_ns);
+        end_ns = larger(end_ns, crew->posters[i].end_ns);
     }
-    pthread_barrier_destroy(&all_warm);
-    return (double)(end_ns - start_ns) / 1000;
+    struct measurement measurement = {.cpu_ns = cpu_time_ns() - cpu_start_ns,
+                                      .wall_us = (double)(end_ns - start_ns) / 1000};
+    pthread_barrier_destroy(&crew->barrier);
+    progress_hide(&progress);
+    return measurement;
 }
 
-struct measurement measure_row(const struct side *side, const struct row *row,
-                               uint64_t target_address)
+struct measurement measure_row(const struct side *side)
 {
+    const struct row *row = side->row;
     size_t threads = side->flags->num_threads;
-    size_t requests = requests_per_thread(side, row);
     size_t posts = row->timed_posts;
+    size_t requests = pipeline_preparations(side->flags, posts);
     struct timings all = {
         .prepare_us = allocate(threads * requests, sizeof(uint64_t)),
         .post_us = allocate(threads * posts, sizeof(uint64_t)),
         .transfer_us = allocate(threads * posts, sizeof(uint64_t)),
     };
     struct poster *posters = allocate(threads, sizeof *posters);
+    struct crew crew = {.side = side, .posters = posters};
     for (size_t i = 0; i < threads; i++) {
-        posters[i].batch = batch_create(side, row, target_address, i);
+        posters[i].crew = &crew;
+        posters[i].pipeline.batch = batch_create(side, i);
         posters[i].timings = (struct timings){all.prepare_us + i * requests,
                                               all.post_us + i * posts, all.transfer_us + i * posts};
     }
 
-    struct measurement measurement = {.wall_us = run_posters(posters, threads)};
+    struct measurement measurement = run_crew(&crew);
+    measurement.bytes =
+        (double)(threads * posts) * (double)(side->link_count * row->batch_size * row->block_size);
     measurement.prepare = samples_summarise(all.prepare_us, threads * requests);
     measurement.post = samples_summarise(all.post_us, threads * posts);
     measurement.transfer = samples_summarise(all.transfer_us, threads * posts);
-    measurement.route = posters[0].route;
+    measurement.route = posters[0].pipeline.route;
+    measurement.wants_limit = side->flags->output != FORMAT_TABLE;
 
     for (size_t i = 0; i < threads; i++)
-        batch_destroy(&posters[i].batch);
+        batch_destroy(&posters[i].pipeline.batch);
     free(posters);
     free(all.prepare_us);
     free(all.post_us);

@@ -1,4 +1,4 @@
-/* Posts one row's requests from the initiator's threads, and times them. */
+/* One process's part in one row. All warm up, meet, and then time the rest. */
 #ifndef CLI_BENCH_MEASURE_H
 #define CLI_BENCH_MEASURE_H
 
@@ -6,14 +6,18 @@
 #include "bench/side.h"
 
 struct measurement {
-    double wall_us; /* from the first thread's first request to the last one's release */
+    uint64_t cpu_ns; /* of the whole process. The rest is an initiator's */
+    double wall_us;  /* from the first thread's first request to the last one's release */
+    double bytes;    /* over all its links */
     struct summary prepare;
     struct summary post;
     struct summary transfer;
     kvf_route route;
+    bool wants_limit;
 };
 
-struct measurement measure_row(const struct side *side, const struct row *row,
-                               uint64_t target_address);
+/* For an initiator, and for a target. */
+struct measurement measure_row(const struct side *side);
+struct measurement serve_row(const struct side *side);
 
 #endif

@@ -1,41 +1,46 @@
-/* What the initiator and the target have in common: an agent, its buffer, and keeping in step. */
+/* What initiators and targets have in common: an agent, and a buffer for each of their links. */
 #ifndef CLI_BENCH_SIDE_H
 #define CLI_BENCH_SIDE_H
 
 #include "bench/buffer.h"
-#include "bench/channel.h"
+#include "bench/group.h"
 #include "bench/store.h"
 
 struct side {
     const struct flags *flags;
-    struct channel channel;
-    bool is_source; /* of the bytes that move */
-    kvf_mem_type type;
-    kvf_mem_type peer_type;
+    const struct group *group; /* NULL where the target is storage */
+    const struct store *store; /* NULL where it is not */
+    enum role role;
+    uint64_t link_count;
     kvf_agent *agent;
-    struct buffer buffer;
-    const struct store *store; /* NULL where the target is a process */
+    struct buffer buffers[MAX_DEVICES];
+
+    /* An initiator's: the far end of each link, and the agents that have them. */
+    struct kvf_desc far_regions[MAX_DEVICES];
+    char peers[MAX_DEVICES][KVF_MAX_NAME_BYTES + 1];
+
+    /* Between side_begin_row() and side_end_row(). */
+    const struct row *row;
+    struct layout layouts[ROLE_COUNT];
 };
 
-/* The target sends this, and then its metadata. */
-struct introduction {
-    uint64_t buffer_address;
-    uint64_t metadata_length;
-};
-
-/* The caller has set the fields before `agent`. */
-void side_open(struct side *side, const char *name);
+/* Adds this process's device to the flags' options. */
+void side_open(struct side *side, struct flags *flags, const struct group *group);
 void side_close(struct side *side);
 
-/* Each returns once both sides have called it. */
 void side_begin_row(struct side *side, const struct row *row);
-void side_end_row(struct side *side, const struct row *row);
+void side_end_row(struct side *side);
 
-/* The two processes' whole lives. */
-void initiator_run(const struct flags *flags, struct channel to_target);
-void target_run(const struct flags *flags, struct channel to_initiator);
+/* Does nothing without --check_consistency. */
+void side_apply_pattern(struct side *side, enum pattern_step step);
 
-/* The one process's, where the target is storage. */
-void storage_run(const struct flags *flags);
+static inline bool side_is_source(const struct side *side)
+{
+    return (side->role == INITIATOR) == (side->flags->op == KVF_WRITE);
+}
+
+/* A process's whole run: with others, or alone against storage. */
+void network_run(struct flags *flags, struct group *group);
+void storage_run(struct flags *flags);
 
 #endif

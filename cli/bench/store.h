@@ -6,14 +6,13 @@
 
 struct store {
     const struct flags *flags;
-    int *files; /* num_files of them, with no names; NULL for objects */
+    int *files; /* num_files of them; NULL for objects */
 };
 
 struct store store_open(const struct flags *flags, kvf_agent *agent);
 void store_close(struct store *store);
 
-/* Where one of a thread's blocks goes. Each is an object of its own, or the files take turns. */
-struct kvf_desc store_block(const struct store *store, const struct row *row, uint64_t thread,
-                            uint64_t block);
+/* Where one of a row's blocks goes. Each is an object of its own, or the files take turns. */
+struct kvf_desc store_block(const struct store *store, const struct row *row, uint64_t number);
 
 #endif

@@ -3,15 +3,28 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+#include "bench/topology.h"
 #include "fail.h"
 
-#define LARGE_BLOCK_SIZE ((uint64_t)1 << 20)
+#define LARGE_BLOCK_SIZE MIB
+#define PAGE_BYTES 4096
 
 static uint64_t last_doubling(uint64_t start, uint64_t max)
 {
     while (start <= max / 2)
         start *= 2;
     return start;
+}
+
+static uint64_t largest_block(const struct flags *flags)
+{
+    return last_doubling(flags->start_block_size, flags->max_block_size);
+}
+
+/* Scattered blocks leave a gap beside each. */
+static uint64_t requests_per_lane(const struct flags *flags)
+{
+    return flags->pipeline_depth * (flags->scattered ? 2 : 1);
 }
 
 static void check_range(const char *what, uint64_t start, uint64_t max)
@@ -26,19 +39,28 @@ void sweep_check(const struct flags *flags)
     check_range("block", flags->start_block_size, flags->max_block_size);
     check_range("batch", flags->start_batch_size, flags->max_batch_size);
 
-    uint64_t block_size = last_doubling(flags->start_block_size, flags->max_block_size);
+    uint64_t block_size = largest_block(flags);
     uint64_t batch_size = sweep_largest_batch(flags);
-    if (block_size > flags->total_buffer_size / flags->num_threads / batch_size)
-        refuse("block size %" PRIu64 " x batch size %" PRIu64 " x %" PRIu64
-               " thread(s) exceeds --total_buffer_size (%" PRIu64 ")",
-               block_size, batch_size, flags->num_threads, flags->total_buffer_size);
+    uint64_t lanes = flags->num_threads *
+                     larger(links_per_process(flags, INITIATOR), links_per_process(flags, TARGET));
+    uint64_t room = flags->total_buffer_size / lanes;
+    if (block_size > room / requests_per_lane(flags) / batch_size)
+        refuse("block size %" PRIu64 " x batch size %" PRIu64 " x room for %" PRIu64
+               " request(s) exceeds --total_buffer_size (%" PRIu64 ")",
+               block_size, batch_size, lanes * requests_per_lane(flags), flags->total_buffer_size);
+    if (sweep_lane_size(flags) > room)
+        refuse("--pool_size (%" PRIu64 ") does not fit in --total_buffer_size (%" PRIu64 ")",
+               flags->pool_size, flags->total_buffer_size);
+    if (batch_size * flags->pipeline_depth > INT32_MAX)
+        refuse("--max_batch_size x --pipeline_depth exceeds %d", INT32_MAX);
 
-    uint64_t needed = sweep_slice_size(flags) * flags->num_threads;
+    bool is_alone = flags->runtime != OWN_PROCESSES || flags_name_storage(flags);
+    uint64_t local_lanes = is_alone ? lanes : 2 * link_count(flags) * flags->num_threads;
     uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    if (needed > installed / 2)
-        refuse("each of the two processes needs %" PRIu64 " bytes, and this machine has %" PRIu64
-               "; lower --max_block_size, --max_batch_size or --num_threads",
-               needed, installed);
+    if (sweep_lane_size(flags) > installed / local_lanes)
+        refuse("the buffers need %" PRIu64 " x %" PRIu64 " bytes, and this machine has %" PRIu64
+               "; lower --max_block_size, --max_batch_size, --num_threads or --pool_size",
+               local_lanes, sweep_lane_size(flags), installed);
 }
 
 uint64_t sweep_largest_batch(const struct flags *flags)
@@ -46,10 +68,21 @@ uint64_t sweep_largest_batch(const struct flags *flags)
     return last_doubling(flags->start_batch_size, flags->max_batch_size);
 }
 
-uint64_t sweep_slice_size(const struct flags *flags)
+uint64_t sweep_lane_size(const struct flags *flags)
 {
-    return last_doubling(flags->start_block_size, flags->max_block_size) *
-           sweep_largest_batch(flags);
+    uint64_t needed = largest_block(flags) * sweep_largest_batch(flags) * requests_per_lane(flags);
+    if (!flags->scattered)
+        return needed;
+    uint64_t share = flags->pool_size / flags->num_threads / links_per_request(flags);
+    return larger(needed, share - share % PAGE_BYTES);
+}
+
+uint64_t sweep_row_count(const struct flags *flags)
+{
+    struct row row = {0};
+    while (sweep_next(flags, &row)) {
+    }
+    return row.number;
 }
 
 /* Rounds up as nixlbench does, so that the threads' shares are equal for any block size. */

@@ -1,4 +1,4 @@
-/* The rows that a run measures. Both sides walk them in the same order. */
+/* The rows that a run measures. All processes walk them in the same order. */
 #ifndef CLI_BENCH_SWEEP_H
 #define CLI_BENCH_SWEEP_H
 
@@ -15,9 +15,10 @@ struct row {
 /* Refuses a sweep that is empty or does not fit. The other calls rely on it. */
 void sweep_check(const struct flags *flags);
 
-/* The bytes in the largest request, and so in each thread's slice of the buffer. */
-uint64_t sweep_slice_size(const struct flags *flags);
+/* The bytes in a lane, which is one thread's part of one buffer. */
+uint64_t sweep_lane_size(const struct flags *flags);
 
+uint64_t sweep_row_count(const struct flags *flags);
 uint64_t sweep_largest_batch(const struct flags *flags);
 
 /* Advances *row, which starts out zeroed. False past the last one. */

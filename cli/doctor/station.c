@@ -56,6 +56,7 @@ static void add_backend(struct station *station, const char *backend)
 
 static void add_gpu_memory(struct station *station)
 {
+    gpu_enter(0);
     uint64_t address = gpu_allocate(2 * TRIAL_BYTES);
     if (register_on(station, station->backends, KVF_MEM_VRAM, address, 2 * TRIAL_BYTES) != KVF_OK) {
         report(FAILURE, "GPU memory cannot be registered: %s", kvf_last_error());

@@ -91,7 +91,7 @@ def add_libraries(tree: Path, prefix: Prefix, work: Path) -> set[Package]:
     elf.patch(plain, "--set-rpath", "$ORIGIN")
     shutil.copy(plain, bundled)
     elf.patch(bundled, "--set-soname", bundled.name)
-    ours = [bundled, package / "libkvferry_etcd.so"]
+    ours = [bundled, package / "libkvferry_etcd.so", package / "libkvferry_bench_json.so"]
     ours += [package / f"libkvferry_plugin_{name}.so" for name in STORAGE_PLUGINS]
 
     modules = [(prefix.root / f"lib/ucx/lib{name}.so").resolve(strict=True) for name in UCX_MODULES]

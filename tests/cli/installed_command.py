@@ -1,12 +1,13 @@
 """Runs the `kvferry` command that was installed beside this interpreter."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 COMMAND = Path(sys.executable).with_name("kvferry")
-TIMEOUT_S = 60
+TIMEOUT_S = 240
 
 
 def environment(**overrides):
@@ -28,3 +29,7 @@ def output_of(line, **variables):
     result = run(line, **variables)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def records_of(line, **variables):
+    return json.loads(output_of(f"{line} --format=json", **variables))

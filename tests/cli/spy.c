@@ -13,6 +13,9 @@ kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
 {
     size_t kept = getenv("SPY_DROP_LAST_BLOCK") ? count - 1 : count;
     fputs("spy: create\n", stderr);
+    for (size_t i = 0; getenv("SPY_LIST_BLOCKS") && i < count; i++)
+        fprintf(stderr, "spy: block %llu %llu\n", (unsigned long long)local[i].address,
+                (unsigned long long)remote[i].address);
     return REAL(kvf_xfer_create)(agent, op, local_type, local, peer, remote_type, remote, kept,
                                  opts, xfer_out);
 }

@@ -99,6 +99,9 @@ def test_iterations_are_rounded_up_and_divided_for_large_blocks(spy):
         ("", {"create": 1, "post 16384 bytes in 4": 16}),
         ("--recreate_xfer", {"create": 16, "post 16384 bytes in 4": 16}),
         ("--recreate_xfer=0", {"create": 1, "post 16384 bytes in 4": 16}),
+        ("--pipeline_depth=3", {"create": 3, "post 16384 bytes in 4": 16}),
+        ("--pipeline_depth=99", {"create": 16, "post 16384 bytes in 4": 16}),
+        ("--reregister_mem", {"create": 16, "post 16384 bytes in 4": 16}),
         ("--prepared_xfer", {"post 16384 bytes in 1": 16}),
     ],
 )
@@ -119,3 +122,27 @@ def test_the_target_checks_its_notifications(spy):
     result = run(ONE_ROW, LD_PRELOAD=spy, SPY_FORGE_NOTIFICATION="1")
     assert result.returncode == 1
     assert "notification that does not belong to row 1" in result.stderr
+
+
+@pytest.mark.parametrize("op", ["READ", "WRITE"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--pipeline_depth=3 --num_threads=2",
+        "--pipeline_depth=3 --prepared_xfer --recreate_xfer",
+        "--pipeline_depth=2 --reregister_mem",
+        "--enable_pt=false",
+        "--progress_threads=2 --blocking",
+    ],
+)
+def test_every_way_of_posting_moves_the_right_bytes(op, flags):
+    line = f"{ONE_ROW} --op_type={op} --check_consistency --warmup_iter=1 {flags}"
+    assert sizes(table(line, KVFERRY_SAME_HOST="0")) == [(4096, 4)]
+
+
+def test_the_example_of_nixlbench_runs_as_it_is_written():
+    line = (
+        "bench --initiator_seg_type=DRAM --target_seg_type=DRAM --start_block_size=4096"
+        " --max_block_size=4096 --num_iter=100000"
+    )
+    assert sizes(table(line)) == [(4096, 1)]

@@ -21,10 +21,11 @@ def child_of(pid):
 
 
 @pytest.fixture
-def endless_run():
+def endless_run(request):
     """The initiator, and a pidfd for the target."""
+    flags = ["--backend=TCP", "--max_block_size=4096", "--warmup_iter=2000000000"]
     with subprocess.Popen(
-        [COMMAND, "bench", "--backend=TCP", "--max_block_size=4096", "--warmup_iter=2000000000"],
+        [COMMAND, "bench", *flags, *getattr(request, "param", [])],
         env=environment(KVFERRY_STALL_TIMEOUT_MS="0"),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -46,6 +47,14 @@ def test_a_dead_target_is_an_error(endless_run):
     signal.pidfd_send_signal(target, signal.SIGKILL)
     assert initiator.wait(TIMEOUT_S) == 1
     assert "target" in initiator.stderr.read()
+
+
+@pytest.mark.parametrize("endless_run", [["--peer_timeout=3"]], indirect=True)
+def test_a_frozen_target_is_an_error(endless_run):
+    initiator, target = endless_run
+    signal.pidfd_send_signal(target, signal.SIGSTOP)
+    assert initiator.wait(TIMEOUT_S) == 1
+    assert "target process of rank 1 has been silent for 3 s" in initiator.stderr.read()
 
 
 def test_the_target_ends_with_the_initiator(endless_run):

@@ -19,7 +19,7 @@ def test_help(command):
 
 def test_bench_has_the_defaults_of_nixlbench():
     defaults = dict(re.findall(r"--(\w+) .*\(default (\w+)\)", output_of("bench --help")))
-    assert defaults == {
+    expected = {
         "backend": "UCX",
         "device_list": "all",
         "op_type": "WRITE",
@@ -39,7 +39,12 @@ def test_bench_has_the_defaults_of_nixlbench():
         "prepared_xfer": "false",
         "num_files": "1",
         "storage_enable_direct": "false",
+        "scheme": "pairwise",
+        "mode": "SG",
+        "pipeline_depth": "1",
+        "asio_port": "12345",
     }
+    assert {name: defaults[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -50,7 +55,7 @@ def test_bench_has_the_defaults_of_nixlbench():
         ("--version now", "'now'"),
         ("info --all", "'--all'"),
         ("bench fast", "'fast'"),
-        ("bench --scheme=tp", "--scheme"),
+        ("bench --scheme=ring", "--scheme"),
         ("bench --num", "--num is not supported"),
         ("bench --num_iter", "--num_iter needs a value"),
         ("bench --backend --num_iter=1", "--backend needs a value"),

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from installed_command import output_of, run
+from installed_command import output_of, records_of, run
 
 STANDIN = Path(os.environ.get("STANDIN_DIR", Path(__file__).parents[2] / "build/standin"))
 SHORT = "bench --num_iter=16 --warmup_iter=0 --max_batch_size=4 --check_consistency"
@@ -51,6 +51,21 @@ def test_every_mix_moves_the_right_bytes(op, initiator, target, same_host, route
         " --max_block_size=8192 --num_threads=2"
     )
     assert routes(line, KVFERRY_SAME_HOST=same_host) == [route] * 6
+
+
+@pytest.mark.parametrize("mode", ["SG", "MG"])
+def test_each_device_is_a_gpu(mode):
+    line = f"{ONE_ROW} {BOTH_VRAM} --mode={mode} --num_initiator_dev=2 --num_target_dev=2"
+    assert routes(line, STANDIN_DEVICES="2") == ["cuda_ipc"]
+    assert (
+        "--num_initiator_dev is 2, and this host has 1 GPU"
+        in run(f"{line} --target_seg_type=DRAM", STANDIN_DEVICES="1").stderr
+    )
+
+
+def test_scattered_vram_is_checked_and_has_no_limit():
+    (row,) = records_of(f"{ONE_ROW} {BOTH_VRAM} --scattered --pool_size=262144")
+    assert (row["route"], row["limit_gb_per_s"]) == ("cuda_ipc", None)
 
 
 def test_prepared_lists_have_each_sides_type():

@@ -1,10 +1,11 @@
 """What depends on how a wheel's libraries find each other, in both kinds of wheel."""
 
+import json
 import subprocess
 import sys
 
 import pytest
-from installation import CHECKOUT, TIMEOUT_S
+from installation import CHECKOUT, SHORT_BENCH, TIMEOUT_S
 
 THROUGH_THE_C_WRAPPER = """
 import ctypes as c
@@ -70,6 +71,11 @@ def test_the_c_wrapper_opens_ucx(installed):
 
 def test_metadata_passes_through_etcd(installed, etcd):
     installed.run("python", "-c", THROUGH_ETCD, **etcd)
+
+
+def test_bench_finds_its_json_module(installed):
+    (row,) = json.loads(installed.run("kvferry", *SHORT_BENCH, "--format=json").stdout)
+    assert row["route"] == "relay"
 
 
 def test_ucx_installs_no_memory_hooks(installed):

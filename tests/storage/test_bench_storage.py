@@ -26,10 +26,25 @@ def assert_has_rows(result):
 
 
 @pytest.mark.parametrize("op", ["READ", "WRITE"])
-@pytest.mark.parametrize("flags", ["POSIX", "POSIX --num_files=2 --prepared_xfer", "GDS_MT"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "POSIX",
+        "POSIX --num_files=2 --prepared_xfer",
+        "GDS_MT --gds_batch_limit=128",
+        "POSIX --num_initiator_dev=2 --pipeline_depth=2 --randomize_location_mode=blockaligned",
+        "POSIX --reregister_mem --posix_kernel_queue_size=8 --gds_mt_num_threads=2",
+        "POSIX --nocheck_consistency --randomize_location_mode=bytealigned",
+    ],
+)
 def test_files_are_measured_checked_and_gone_afterwards(tmp_path, op, flags):
     assert_has_rows(bench(f"--op_type={op} --filepath={tmp_path} --backend {flags}"))
     assert not list(tmp_path.iterdir())
+
+
+def test_named_files_share_the_blocks_and_stay(tmp_path):
+    assert_has_rows(bench(f"--backend=POSIX --num_files=2 --filenames={tmp_path}/a,{tmp_path}/b"))
+    assert [file.stat().st_size for file in tmp_path.iterdir()] == [3 * 8192] * 2
 
 
 @pytest.mark.parametrize("op", ["READ", "WRITE"])
@@ -46,6 +61,9 @@ def test_objects_are_measured_and_checked(server, amazon_client, op):
         ("--backend=OBJ --param endpoint_override=127.0.0.1:9", "bucket"),
         ("--backend=POSIX --filepath=/no/such/folder", "/no/such/folder"),
         ("--backend=POSIX --target_seg_type=VRAM", "is FILE"),
+        ("--backend=POSIX --filenames=a,b", "--num_files is 1"),
+        ("--backend=POSIX --scattered", "--randomize_location_mode"),
+        ("--backend=POSIX --randomize_location_mode=bytealigned", "--check_consistency"),
         ("--backend=TCP --storage_enable_direct", "need a backend for files"),
     ],
 )

@@ -1,0 +1,30 @@
+/* The ways of copying that a limit is the best of. They share nothing with the library's, so that
+ * a slow loop there does not lower the limit too. */
+#ifndef CLI_BENCH_COPY_H
+#define CLI_BENCH_COPY_H
+
+#include <stddef.h>
+
+#define LONGEST_PIECE 4096
+
+/* So many entries past the end of a list are read, to prefetch them. */
+#define PIECES_AHEAD 16
+
+struct piece {
+    unsigned char *to;
+    unsigned char *from;
+    size_t length;
+};
+
+enum copy_method {
+    COPY_PLAIN,             /* memcpy() */
+    COPY_CACHED,            /* vector stores */
+    COPY_STREAMING,         /* non-temporal ones */
+    COPY_STREAMING_FETCHED, /* and every line of the source is prefetched */
+    COPY_METHOD_COUNT
+};
+
+/* All but the first need AVX2, and are memcpy() with prefetching elsewhere. */
+void copy_pieces(const struct piece *pieces, size_t count, enum copy_method method);
+
+#endif
