@@ -1,6 +1,7 @@
 """Block and batch sizes from a model's config.json."""
 
 import json
+import math
 
 import pytest
 from installed_command import records_of, run
@@ -46,6 +47,8 @@ def geometry(path, flags=""):
             1024,
             4,
         ),
+        ({'NaN"': math.nan, "limit": [-math.inf, math.inf], **GQA}, "", 32768, 12),
+        ({**GQA, "kv_lora_rank": None, "qk_rope_head_dim": 0}, "", 32768, 12),
         (MLA, "--tensor_parallel_size=8", 18432, 6),
         (MLA, "--tokens_per_block=1", 1152, 51),
     ],
@@ -66,12 +69,15 @@ def test_a_file_saved_on_windows(tmp_path):
     [
         (None, "", "cannot read its config.json: No such file"),
         (b"", "", "line 1"),
-        (b'{\n"a": }', "", "line 2"),
+        (b'{\n"a": }', "", "not valid JSON at line 2"),
         (json.dumps(GQA).encode("utf-16"), "", "save it as UTF-8"),
         ([], "", "no num_hidden_layers"),
         (without(GQA, "torch_dtype"), "", "give --kv_cache_dtype"),
         (without(MLA, "qk_rope_head_dim"), "", "no qk_rope_head_dim"),
-        ({**GQA, "num_key_value_heads": "8"}, "", "num_key_value_heads must be a whole number"),
+        ({**GQA, "num_key_value_heads": "8"}, "", "not text in quotes"),
+        ({**GQA, "num_key_value_heads": math.inf}, "", "num_key_value_heads must be a whole"),
+        ({**GQA, "torch_dtype": "NaN"}, "", "'NaN' is unknown"),
+        ({**MLA, "kv_lora_rank": None}, "", "no kv_lora_rank"),
         ({**GQA, "num_attention_heads": 0}, "", "num_attention_heads must be"),
         ({**GQA, "hidden_size": 1e30}, "", "hidden_size must be"),
         ({**GQA, "hidden_size": 4097}, "", "no head_dim"),

@@ -36,7 +36,23 @@ __attribute__((format(printf, 2, 3))) static void complain(struct reading *readi
     reading->has_failed = true;
 }
 
-static json_t *parse(struct reading *reading, const char *text, size_t length)
+/* Python writes NaN and Infinity, which JSON lacks. Each becomes a zero, which no size may be. */
+static void replace_non_finite(char *text)
+{
+    bool is_in_string = false;
+    for (char *at = text; *at; at++) {
+        if (*at == '"') {
+            is_in_string = !is_in_string;
+        } else if (is_in_string) {
+            at += at[0] == '\\' && at[1];
+        } else if (strncmp(at, "NaN", 3) == 0 || strncmp(at, "Infinity", 8) == 0) {
+            memset(at, ' ', *at == 'N' ? 3 : 8);
+            *at = '0';
+        }
+    }
+}
+
+static json_t *parse(struct reading *reading, char *text, size_t length)
 {
     size_t skipped = strncmp(text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0;
     if (length > LONGEST_FILE)
@@ -45,10 +61,12 @@ static json_t *parse(struct reading *reading, const char *text, size_t length)
         complain(reading, "it holds zero bytes, as UTF-16 does; save it as UTF-8");
     if (reading->has_failed)
         return NULL;
+    replace_non_finite(text);
     json_error_t error;
     json_t *root = json_loadb(text + skipped, length - skipped, JSON_DECODE_INT_AS_REAL, &error);
     if (!root)
-        complain(reading, "line %d, column %d: %s", error.line, error.column, error.text);
+        complain(reading, "it is not valid JSON at line %d, column %d: %s", error.line,
+                 error.column, error.text);
     return root;
 }
 
@@ -61,7 +79,7 @@ static json_t *load(struct reading *reading, const char *path)
         path = inside;
     }
     json_t *root = NULL;
-    char *text = calloc(LONGEST_FILE + 1, 1);
+    char *text = calloc(LONGEST_FILE + 2, 1);
     FILE *file = text ? fopen(path, "rbe") : NULL;
     size_t length = file ? fread(text, 1, LONGEST_FILE + 1, file) : 0;
     if (!file || ferror(file))
@@ -94,10 +112,12 @@ static uint64_t dimension(struct reading *reading, const char *const *keys, uint
         complain(reading, "it has no %s", *keys);
     if (!key)
         return larger(fallback, 1);
-    double value = json_number_value(json_object_get(reading->decoder, key));
+    const json_t *entry = json_object_get(reading->decoder, key);
+    double value = json_number_value(entry);
     if (value >= 1 && value <= LARGEST_DIMENSION && value == (double)(uint64_t)value)
         return (uint64_t)value;
-    complain(reading, "%s must be a whole number from 1 to %d", key, LARGEST_DIMENSION);
+    complain(reading, "%s must be a whole number from 1 to %d%s", key, LARGEST_DIMENSION,
+             json_is_string(entry) ? ", not text in quotes" : "");
     return 1;
 }
 
@@ -219,7 +239,8 @@ static void work_out(struct reading *reading, const struct flags *flags)
         complain(reading, "none of its layers has a KV cache");
 
     /* MLA keeps one latent for keys and values, whole on every GPU. */
-    bool is_latent = find_key(reading->decoder, KEYS("kv_lora_rank"));
+    bool is_latent = find_key(reading->decoder, KEYS("kv_lora_rank")) ||
+                     json_number_value(json_object_get(reading->decoder, "qk_rope_head_dim")) > 0;
     uint64_t heads = is_latent ? 1 : count_kv_heads(reading, flags->tensor_parallel_size);
     uint64_t size = is_latent ? dimension(reading, KEYS("kv_lora_rank"), 0) +
                                     dimension(reading, KEYS("qk_rope_head_dim"), 0)
