@@ -36,6 +36,8 @@ touch console status
 # page walk, the HPET is a device to emulate, and code at a new address is translated again.
 cpu=max,erms=off,fsrm=off,la57=off,smap=off,pku=off
 tuning="mitigations=off init_on_alloc=0 tsc=reliable norandmaps"
+# On a busy host the timer misses its check at boot, and the kernel panics.
+tuning+=" no_timer_check"
 
 # QEMU makes its output non-blocking; cat keeps that from the caller's terminal or pipe.
 qemu_status=0
