@@ -1,4 +1,5 @@
 /* What only Soft-RoCE's own counters can show. It runs inside the guest of tests/rdma. */
+#include "support/locking.h"
 #include "support/pair.h"
 
 #define COUNTERS "/sys/class/infiniband/rxe0/ports/1/hw_counters/"
@@ -86,6 +87,27 @@ static void a_death_under_puts_and_gets_is_an_error(void **state)
     }
 }
 
+static void a_low_limit_on_locked_memory_is_named(void **state)
+{
+    (void)state;
+    static char memory[8 * MIB];
+    const struct kvf_desc region = block_at(memory, sizeof memory);
+    kvf_agent *agent = setup_agent(pair_setup, "early", PATIENCE_MS);
+    limit_locked_memory(8 * MIB); /* many distributions' default */
+    expect_error(kvf_memory_register(agent, KVF_MEM_DRAM, &region, 1, NULL), KVF_ERR_BACKEND,
+                 "ulimit -l");
+    kvf_agent_destroy(agent);
+
+    const struct kvf_agent_opts opts = {.size = sizeof opts, .flags = KVF_AGENT_NO_BACKENDS};
+    expect_ok(kvf_agent_create("late", &opts, &agent));
+    expect_error(kvf_agent_add_backend(agent, "UCX", NULL, 0), KVF_ERR_BACKEND, "ulimit -l");
+    limit_locked_memory(64 * MIB);
+    expect_ok(kvf_agent_add_backend(agent, "UCX", NULL, 0));
+    register_block(agent, memory, sizeof memory);
+    kvf_agent_destroy(agent);
+    limit_locked_memory(RLIM_INFINITY);
+}
+
 int main(int argc, char **argv)
 {
     target_serve_if_asked(argc, argv);
@@ -95,6 +117,9 @@ int main(int argc, char **argv)
         PAIR_TEST(small_blocks_cross_it_in_far_fewer_operations_than_blocks),
         PAIR_TEST(large_blocks_need_nothing_from_the_targets_process),
         PAIR_TEST(a_death_under_puts_and_gets_is_an_error),
+        cmocka_unit_test(a_low_limit_on_locked_memory_is_named),
     };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

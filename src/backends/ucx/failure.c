@@ -1,14 +1,18 @@
 /* UCX reports a lack of descriptors as an I/O error or an unreachable peer, and while it makes a
- * worker it may abort over one. Nor do its errors name a lack of locked memory. */
+ * worker it may abort over one. Its errors do not name a lack of locked memory either, and while it
+ * makes a worker it tries for ever to get some. */
 #include "backends/ucx/ucx.h"
 
 #include <stdio.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 /* More than a worker on a few devices takes, or than a failed call has since closed. */
 #define DESCRIPTORS_TO_SPARE 32
+/* A card's two datagram transports take some 20 MiB each. */
+#define RECEIVE_POOL_BYTES (48 * MIB)
 
 static bool lacks_descriptors(void)
 {
@@ -31,13 +35,39 @@ kvf_status ucx_check_descriptors(void)
     return KVF_OK;
 }
 
-static bool may_lack_locked_memory(ucs_status_t result)
+static bool locking_is_limited(void)
 {
     struct rlimit limit;
+    return getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
+/* Only the kernel knows what is pinned already, and whether the limit binds this process. */
+kvf_status ucx_check_locked_memory(const struct ucx_backend *backend)
+{
+    if (!backend->equipment.domains[TRANSPORT_RDMA] || !locking_is_limited())
+        return KVF_OK;
+    void *trial =
+        mmap(NULL, RECEIVE_POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (trial == MAP_FAILED)
+        return FAIL_NO_MEMORY("a UCX worker");
+    ucp_mem_h handle;
+    ucs_status_t result = ucx_map_host(backend, trial, RECEIVE_POOL_BYTES, true, &handle);
+    if (result == UCS_OK)
+        ucp_mem_unmap(backend->context, handle);
+    munmap(trial, RECEIVE_POOL_BYTES);
+    if (result != UCS_OK)
+        return KVF_FAIL(KVF_ERR_BACKEND,
+                        "UCX needs %zu MiB of locked memory for each worker and RDMA card; raise "
+                        "`ulimit -l`, or set UCX_TLS=tcp",
+                        RECEIVE_POOL_BYTES / MIB);
+    return KVF_OK;
+}
+
+static bool may_lack_locked_memory(ucs_status_t result)
+{
     return (result == UCS_ERR_IO_ERROR || result == UCS_ERR_NO_MEMORY ||
             result == UCS_ERR_NO_DEVICE || result == UCS_ERR_EXCEEDS_LIMIT) &&
-           getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY &&
-           host_has_rdma_device();
+           locking_is_limited() && host_has_rdma_device();
 }
 
 const char *ucx_failure_text(ucs_status_t result)

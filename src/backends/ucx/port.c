@@ -180,6 +180,8 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
                             struct kvf_bytes *address_out)
 {
     kvf_status status = ucx_check_descriptors();
+    if (!status)
+        status = ucx_check_locked_memory(backend);
     if (status)
         return status;
     struct ucx_port *port = calloc(1, sizeof *port);

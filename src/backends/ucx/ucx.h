@@ -111,6 +111,7 @@ struct ucx_channel {
 
 /* failure.c */
 kvf_status ucx_check_descriptors(void);
+kvf_status ucx_check_locked_memory(const struct ucx_backend *backend);
 /* UCX's words for a failure, until the thread's next call. */
 const char *ucx_failure_text(ucs_status_t result);
 #define FAIL_UCX(result, what)                                                                     \
