@@ -66,6 +66,11 @@ const char *link_peer_name(const kvf_link *link)
     return link->inbound ? link->in.name : link->out.peer->name;
 }
 
+uint64_t link_peer_instance(const kvf_link *link)
+{
+    return link->out.peer->instance;
+}
+
 static void connect_by(kvf_link *link, struct way way)
 {
     link->port = way.port;

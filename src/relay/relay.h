@@ -194,6 +194,7 @@ void link_set_direct_stoppable(kvf_link *link);
 /* Whether a link has a request, a notification or a greeting under way. */
 bool link_is_waiting(const kvf_link *link);
 const char *link_peer_name(const kvf_link *link);
+uint64_t link_peer_instance(const kvf_link *link); /* of an initiator's link */
 
 /* Sends one frame at most. Returns whether it did any work. The link may be gone afterwards. */
 bool link_progress(kvf_link *link);

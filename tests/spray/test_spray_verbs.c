@@ -1,5 +1,6 @@
 /* What only cards and a router can show. It runs under rails.sh, where the initiator has rxe1 and
  * rxe2, and the target rxe3 and rxe4. Even paths go from the first to the first. */
+#include "support/locking.h"
 #include "support/pair.h"
 #include "sys/clock.h"
 
@@ -129,6 +130,88 @@ static void a_request_outlives_a_card_which_is_used_again_once_it_is_back(void *
     }
 }
 
+/* On a busy machine, a short stall timeout may pass for no fault at all. */
+static kvf_status finish_despite_stalls(kvf_xfer *xfer)
+{
+    uint64_t deadline = deadline_after_ms(PATIENCE_MS);
+    kvf_status status = kvf_xfer_wait(xfer, PATIENCE_MS);
+    while (status == KVF_ERR_STALLED && clock_ns() < deadline)
+        status = run_xfer(xfer);
+    return status;
+}
+
+/* Until the target has run, nothing has shut the queue pairs that the first WRITE took. */
+static void other_workers_wait_until_a_broken_connection_is_shut(void **state)
+{
+    struct pair pair = *(struct pair *)*state;
+    struct setup two_workers = *pair.setup;
+    two_workers.params[1] = (struct kvf_param){"num_threads", "1"};
+    two_workers.params[2] = (struct kvf_param){"split_batch_size", "4"};
+    pair.agent = setup_agent(&two_workers, "initiator", 3000);
+    pair_register(&pair, HERE, 0, MIB);
+    target_introduce(&pair.target, pair.agent);
+    kvf_xfer *first = pair_xfer(&pair, KVF_WRITE, 0, LARGE, LARGE);
+    kvf_xfer *second = pair_xfer(&pair, KVF_WRITE, 0, 8 * LARGE, LARGE);
+    post_xfer(first);
+    expect_ok(finish_despite_stalls(first));
+    post_xfer(second);
+    expect_ok(finish_despite_stalls(second));
+    assert_int_not_equal(describe_xfer(first).worker, describe_xfer(second).worker);
+
+    target_freeze(&pair.target);
+    expect_error(run_xfer(first), KVF_ERR_STALLED, "no progress");
+    pair_fill(&pair, HERE, 0, 8 * LARGE, 7);
+    post_xfer(second);
+    sleep_ms(300);
+    size_t early = pair_count(&pair, THERE, 0, 8 * LARGE, 7);
+    target_thaw(&pair.target);
+    assert_int_equal(early, 0);
+    expect_ok(finish_despite_stalls(second));
+    expect_same_start(&pair, 8 * LARGE);
+    expect_ok(kvf_xfer_destroy(first));
+    expect_ok(kvf_xfer_destroy(second));
+    kvf_agent_destroy(pair.agent);
+}
+
+static void cards_that_cannot_reach_each_other_give_way_to_udp(void **state)
+{
+    struct pair *pair = *state;
+    shell("for n in 3 4; do tc -netns router qdisc add dev r$n root netem loss 100%; done");
+    kvf_xfer *xfer = pair_xfer(pair, KVF_WRITE, 0, MIB, LARGE);
+    capture_log();
+    kvf_status status = run_xfer(xfer);
+    const char *log = captured_log();
+    shell("for n in 3 4; do tc -netns router qdisc del dev r$n root; done");
+    expect_ok(status);
+    expect_text(log, "over UDP, though both hosts have RDMA cards");
+    expect_text(describe_xfer(xfer).route_reason, "which the cards cannot reach");
+    expect_same_start(pair, MIB);
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
+static void a_low_limit_on_locked_memory_is_named(void **state)
+{
+    (void)state;
+    static char memory[24 * MIB];
+    unsetenv("KVFERRY_SPRAY_DEVICES");
+    limit_locked_memory(20 * MIB);
+    capture_log();
+    kvf_agent *agent = make_agent("all cards", NULL, "SPRAY", PARAMS({"wire", "auto"}));
+    const char *log = captured_log();
+    expect_text(log, "SPRAY uses UDP");
+    expect_text(log, "ulimit -l");
+    register_block(agent, memory, sizeof memory);
+    kvf_agent_destroy(agent);
+
+    agent = make_agent("one card", NULL, "SPRAY", PARAMS({"devices", "rxe1"}));
+    const struct kvf_desc region = block_at(memory, sizeof memory);
+    expect_error(kvf_memory_register(agent, KVF_MEM_DRAM, &region, 1, NULL), KVF_ERR_BACKEND,
+                 "ulimit -l");
+    register_block(agent, memory, MIB);
+    kvf_agent_destroy(agent);
+    limit_locked_memory(RLIM_INFINITY);
+}
+
 static void a_peer_without_cards_is_reached_by_udp_unless_that_is_forbidden(void **state)
 {
     (void)state;
@@ -164,6 +247,9 @@ int main(int argc, char **argv)
         PAIR_TEST(a_request_outlives_a_card_which_is_used_again_once_it_is_back),
     };
     const struct CMUnitTest once[] = {
+        PAIR_TEST(other_workers_wait_until_a_broken_connection_is_shut),
+        PAIR_TEST(cards_that_cannot_reach_each_other_give_way_to_udp),
+        cmocka_unit_test(a_low_limit_on_locked_memory_is_named),
         cmocka_unit_test(a_peer_without_cards_is_reached_by_udp_unless_that_is_forbidden),
     };
     if (argc > 1)
@@ -172,5 +258,6 @@ int main(int argc, char **argv)
     int failed = cmocka_run_group_tests_name("UC", on_each_wire, NULL, NULL);
     pair_setup = setup_named("spray_rc");
     failed += cmocka_run_group_tests_name("RC", on_each_wire, NULL, NULL);
+    pair_setup = setup_named("spray_uc");
     return failed + cmocka_run_group_tests(once, NULL, NULL);
 }

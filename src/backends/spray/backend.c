@@ -33,8 +33,10 @@ static kvf_status choose_wire(struct spray_backend *backend)
 
 static void close_backend(void *state)
 {
-    cards_close(((struct spray_backend *)state)->cards);
-    free(state);
+    struct spray_backend *backend = state;
+    cards_close(backend->cards);
+    pthread_mutex_destroy(&backend->remnants.lock);
+    free(backend);
 }
 
 static kvf_status open_backend(const kvf_options *options, void **backend_out)
@@ -42,6 +44,8 @@ static kvf_status open_backend(const kvf_options *options, void **backend_out)
     struct spray_backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("the SPRAY backend");
+    pthread_mutex_init(&backend->remnants.lock, NULL);
+    list_init(&backend->remnants.channels);
     kvf_status status = network_id(&backend->network);
     if (!status)
         status = settings_read(options, &backend->settings, &backend->interfaces);

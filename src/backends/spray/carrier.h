@@ -27,6 +27,22 @@ enum wire_packet_kind {
     PACKET_RENEW,
     PACKET_CHECK_KEYS,
     PACKET_DEAD_KEY,
+    PACKET_ECHO,
+    PACKET_ECHOED,
+};
+
+/* On CONNECT and ACCEPT: that side answers ECHO, and does not number its RDMA packets from 0. */
+#define PACKET_REVISED 1U
+
+struct remnants {
+    pthread_mutex_t lock;
+    struct list channels; /* of all workers */
+    atomic_uint count;
+};
+
+struct trial {
+    bool is_on, was_answered, has_failed;
+    unsigned rounds, next_path;
 };
 
 struct spray_backend {
@@ -35,6 +51,8 @@ struct spray_backend {
     uint64_t network;
     enum wire wire;      /* the best that this host has and may use; never WIRE_AUTO */
     struct cards *cards; /* NULL on UDP */
+    struct remnants remnants;
+    atomic_bool warned_of_udp;
 };
 
 struct spray_port {
@@ -69,14 +87,16 @@ enum channel_state {
 struct spray_channel {
     struct spray_port *port;
     kvf_link *link;
-    struct list node, busy_node;
+    struct list node, busy_node, remnant_node;
     enum channel_state state;
-    bool inbound;
+    bool inbound, peer_is_revised;
+    bool is_remnant, peer_has_shut;
     enum wire wire;
     uint64_t id, peer_id;
-    uint64_t origin, serial; /* the initiator's */
-    uint64_t peer_token;
+    uint64_t origin, serial;            /* the initiator's */
+    uint64_t peer_token, peer_instance; /* the target's port and agent */
     unsigned paths;
+    struct trial trial;
 
     /* Pairs of addresses. Path i takes rail i modulo the count. */
     struct rail rails[MOST_RAILS], candidates[MOST_RAILS];
@@ -122,8 +142,25 @@ void spray_frame_send(void *state, size_t length);
 /* handshake.c */
 kvf_status spray_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out);
 void handshake_attempt(struct spray_channel *channel, uint64_t now_ns);
-enum drop_reason handshake_take_connect(struct spray_port *port, const struct arrival *arrival);
-enum drop_reason handshake_take_accept(struct spray_channel *channel, struct reader *body);
+enum drop_reason handshake_take_connect(struct spray_port *port, unsigned flags,
+                                        const struct arrival *arrival);
+enum drop_reason handshake_take_accept(struct spray_channel *channel, unsigned flags,
+                                       struct reader *body);
+void handshake_restart_on_udp(struct spray_channel *channel);
+
+/* trial.c */
+void trial_begin(struct spray_channel *channel); /* or announces the channel at once */
+void trial_keep_house(struct spray_channel *channel);
+enum drop_reason trial_take_echo(struct spray_channel *channel, struct prefix prefix, bool by_udp);
+/* Both are for a channel that has not been announced. */
+bool trial_may_give_up(const struct spray_channel *channel);
+void trial_give_up(struct spray_channel *channel, const char *reason);
+
+/* remnant.c */
+void remnant_begin(struct spray_channel *channel);
+bool remnant_ask(struct spray_channel *channel, uint64_t now_ns); /* false once it may be freed */
+void remnant_end(struct spray_channel *channel);
+bool remnants_hold_back(const struct spray_channel *channel);
 
 /* liveness.c */
 /* Sends one of the wire's own packets over UDP, by another path each time. */
@@ -131,6 +168,8 @@ void channel_signal(struct spray_channel *channel, uint8_t kind, const void *bod
 void send_close(struct spray_port *port, const struct rail *rail, uint64_t id, kvf_status status,
                 const char *reason);
 void channel_send_close(struct spray_channel *channel, kvf_status status, const char *reason);
+void channel_ask_to_shut(struct spray_channel *channel); /* the answer is a CLOSE */
+void channel_note_shut(struct spray_channel *channel);
 enum drop_reason channel_take_close(struct spray_channel *channel, struct reader *body);
 void answer_stale_knock(struct spray_port *port, const struct arrival *arrival);
 bool channel_awaits_peer(const struct spray_channel *channel);

@@ -13,6 +13,7 @@
 #define BURSTS_PER_TURN 8
 #define LINGER_NS SECOND
 #define WIRE_FULL_PAUSE_NS (50 * MICROSECOND)
+#define HELD_BACK_PAUSE_NS (2 * MILLISECOND)
 
 struct spray_channel *channel_new(struct spray_port *port, bool inbound)
 {
@@ -37,6 +38,8 @@ struct spray_channel *channel_new(struct spray_port *port, bool inbound)
 
 void channel_free(struct spray_channel *channel)
 {
+    if (channel->is_remnant)
+        remnant_end(channel);
     verbs_channel_close(channel);
     spray_close(channel->connection);
     id_table_remove(&channel->port->ids, channel->id);
@@ -120,9 +123,10 @@ void channel_announce(struct spray_channel *channel)
         bool fits =
             largest_udp_packet(channel) >= DATA_HEADER_BYTES + KVF_FRAME_BYTES(ONE_PACKET_PAYLOAD);
         traits.payload_bytes = fits ? ONE_PACKET_PAYLOAD : PAYLOAD;
+        const char *why = backend->cards ? ", which has no RDMA card" : "";
         used = snprintf(description, sizeof description, "SPRAY over UDP to %s%s",
                         address_text(&channel->rails[0].remote, peer),
-                        backend->cards ? ", which has no RDMA card" : "");
+                        channel->trial.has_failed ? ", which the cards cannot reach" : why);
     } else {
         link_set_direct_stoppable(channel->link);
         traits.payload_bytes = PAYLOAD;
@@ -154,6 +158,10 @@ static bool send_bursts(struct spray_channel *channel)
     struct spray_burst *burst = &port->burst;
     if (channel->verbs)
         verbs_send_messages(channel);
+    if (remnants_hold_back(channel)) {
+        channel->due_ns = clock_ns() + HELD_BACK_PAUSE_NS;
+        return false;
+    }
     unsigned sent = 0;
     for (; sent < BURSTS_PER_TURN && channel->state != CHANNEL_ENDED; sent++) {
         if (channel->verbs && !verbs_has_room(channel)) {
@@ -174,6 +182,11 @@ static bool send_bursts(struct spray_channel *channel)
 
 bool channel_pump(struct spray_channel *channel)
 {
+    if (channel->is_remnant) {
+        if (!remnant_ask(channel, clock_ns()))
+            channel_free(channel);
+        return false;
+    }
     bool sent = false;
     channel->due_ns = NEVER;
     if (channel->state == CHANNEL_OPEN || channel->state == CHANNEL_LINGERING)
@@ -204,6 +217,7 @@ void channel_end(struct spray_channel *channel, kvf_status status, bool tell_pee
     va_start(arguments, format);
     vsnprintf(reason, sizeof reason, format, arguments);
     va_end(arguments);
+    verbs_halt(channel);
     if (tell_peer)
         channel_send_close(channel, status, reason);
     channel->state = CHANNEL_ENDED;
@@ -240,6 +254,11 @@ void spray_disconnect(void *state, bool abandon)
         channel->linger_until_ns = clock_ns() + LINGER_NS;
         channel_wake(channel);
         channel_pump(channel);
+    } else if (channel->verbs && verbs_is_writing(channel) && !channel->peer_has_shut) {
+        remnant_begin(channel); /* first, since closing ends the requests */
+        verbs_channel_close(channel);
+        spray_close(channel->connection);
+        channel->connection = NULL;
     } else {
         channel_send_close(channel, KVF_ERR_DISCONNECTED, "");
         channel_free(channel);

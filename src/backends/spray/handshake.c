@@ -20,13 +20,14 @@ struct request {
     uint64_t id, origin, serial, oldest_serial;
     uint32_t version, candidate, reply_port, wire, paths;
     char controller[16];
+    bool is_revised;
 };
 
 static uint64_t oldest_serial_to(const struct spray_port *port, uint64_t token)
 {
     LIST_FOR_EACH (node, &port->channels) {
         const struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, node);
-        if (!channel->inbound && channel->peer_token == token)
+        if (!channel->inbound && !channel->is_remnant && channel->peer_token == token)
             return channel->serial;
     }
     return 0;
@@ -54,7 +55,8 @@ static void send_connect(struct spray_channel *channel, unsigned candidate)
     const unsigned paths[] = {FROM_THE_LISTENER, channel->turn++ % channel->paths};
     for (size_t i = 0; !body.failed && i < COUNT_OF(paths); i++)
         udp_send(&port->udp, rail, paths[i],
-                 (struct prefix){channel->peer_token, PACKET_CONNECT, 0, (uint8_t)candidate},
+                 (struct prefix){channel->peer_token, PACKET_CONNECT, PACKET_REVISED,
+                                 (uint8_t)candidate},
                  body.data, body.length);
     free(body.data);
 }
@@ -112,8 +114,7 @@ static kvf_status prepare(struct spray_channel *channel, struct kvf_bytes addres
     channel->peer_token = card.token;
     channel->serial = ++channel->port->last_serial;
     channel->paths = backend->settings.paths;
-    kvf_status status = find_candidates(channel, &card);
-    return status || channel->wire == WIRE_UDP ? status : verbs_channel_open(channel);
+    return find_candidates(channel, &card);
 }
 
 kvf_status spray_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out)
@@ -121,19 +122,51 @@ kvf_status spray_connect(void *state, struct kvf_bytes address, kvf_link *link, 
     struct spray_channel *channel = channel_new(state, false);
     if (!channel)
         return KVF_ERR_NO_MEMORY;
+    channel->link = link;
+    channel->peer_instance = link_peer_instance(link);
     kvf_status status = prepare(channel, address);
+    bool lacks_pairs = !status && channel->wire != WIRE_UDP && verbs_channel_open(channel);
+    if (lacks_pairs && !trial_may_give_up(channel))
+        status = KVF_ERR_BACKEND;
     if (status) {
         channel_free(channel);
         return status;
     }
-    channel->link = link;
     *channel_out = channel;
-    handshake_attempt(channel, clock_ns());
+    if (lacks_pairs)
+        trial_give_up(channel, kvf_last_error());
+    else
+        handshake_attempt(channel, clock_ns());
     channel_wake(channel);
     return KVF_OK;
 }
 
-enum drop_reason handshake_take_accept(struct spray_channel *channel, struct reader *body)
+/* Under a new id, so that the target takes it for a new connection. */
+void handshake_restart_on_udp(struct spray_channel *channel)
+{
+    struct spray_port *port = channel->port;
+    uint64_t new_id = 0;
+    kvf_status status = id_table_add(&port->ids, channel, &new_id);
+    if (status) {
+        channel_end(channel, status, false, "%s", kvf_last_error());
+        return;
+    }
+    id_table_remove(&port->ids, channel->id);
+    verbs_channel_close(channel);
+    spray_close(channel->connection);
+    channel->connection = NULL;
+    channel->id = new_id;
+    channel->peer_id = 0;
+    channel->wire = WIRE_UDP;
+    channel->state = CHANNEL_CONNECTING;
+    channel->rail_count = channel->attempts = 0;
+    channel->unanswered = (1U << channel->candidate_count) - 1;
+    handshake_attempt(channel, clock_ns());
+    channel_wake(channel);
+}
+
+enum drop_reason handshake_take_accept(struct spray_channel *channel, unsigned flags,
+                                       struct reader *body)
 {
     uint64_t peer_id = read_u64(body);
     uint32_t candidate = read_u32(body);
@@ -148,14 +181,17 @@ enum drop_reason handshake_take_accept(struct spray_channel *channel, struct rea
         return DROP_NONE;
 
     channel->peer_id = peer_id;
+    channel->peer_is_revised = flags & PACKET_REVISED;
     channel->paths = paths;
     kvf_status status = channel_start(channel, channel->port->backend->settings.controller);
     if (!status && channel->verbs)
         status = verbs_connect(channel, body);
-    if (status)
+    if (status == KVF_ERR_BACKEND && trial_may_give_up(channel))
+        trial_give_up(channel, kvf_last_error());
+    else if (status)
         channel_end(channel, status, true, "%s", kvf_last_error());
     else
-        channel_announce(channel);
+        trial_begin(channel);
     return DROP_NONE;
 }
 
@@ -205,8 +241,9 @@ static kvf_status open_accepted(struct spray_channel *channel, const struct requ
         return KVF_FAIL(KVF_ERR_MISMATCH, "the target has no such controller or wire");
     if (request->wire == WIRE_UDP && backend->cards && backend->settings.wire != WIRE_AUTO)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the target's option wire of SPRAY asks for queue pairs, "
-                                          "and the initiator uses no RDMA card");
+                                          "and the initiator has no RDMA card that reaches it");
     channel->peer_id = request->id;
+    channel->peer_is_revised = request->is_revised;
     channel->origin = request->origin;
     channel->serial = request->serial;
     channel->wire = request->wire;
@@ -236,13 +273,15 @@ static struct spray_channel *accept_channel(struct spray_port *port, const struc
     return NULL;
 }
 
-enum drop_reason handshake_take_connect(struct spray_port *port, const struct arrival *arrival)
+enum drop_reason handshake_take_connect(struct spray_port *port, unsigned flags,
+                                        const struct arrival *arrival)
 {
     struct reader body = {.data = arrival->packet + PREFIX_BYTES,
                           .left = arrival->length - PREFIX_BYTES};
     struct request request;
     if (!read_request(&body, &request))
         return DROP_DAMAGED;
+    request.is_revised = flags & PACKET_REVISED;
     struct rail rail = *arrival->from;
     address_set_port(&rail.remote, (uint16_t)request.reply_port);
     udp_find_route(&port->udp, &rail);
@@ -263,9 +302,10 @@ enum drop_reason handshake_take_connect(struct spray_port *port, const struct ar
     if (channel->verbs)
         verbs_describe(channel, &answer);
     if (!answer.failed)
-        udp_send(&port->udp, &rail, channel->turn++ % channel->paths,
-                 (struct prefix){.id = channel->peer_id, .kind = PACKET_ACCEPT}, answer.data,
-                 answer.length);
+        udp_send(
+            &port->udp, &rail, channel->turn++ % channel->paths,
+            (struct prefix){.id = channel->peer_id, .kind = PACKET_ACCEPT, .flags = PACKET_REVISED},
+            answer.data, answer.length);
     free(answer.data);
     return DROP_NONE;
 }

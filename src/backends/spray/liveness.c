@@ -2,10 +2,13 @@
  *
  * KNOCK  u64 our id, and padding. A dead process's host refuses it; a port that has forgotten the
  *        connection answers with CLOSE.
- * CLOSE  u32 minus the status; then the reason, which may be empty */
+ * CLOSE  u32 minus the status; then the reason, which may be empty. Its sender's queue pairs take
+ *        no more writes. */
 #include "backends/spray/carrier.h"
 
 #include "backends/spray/verbs/verbs.h"
+
+#include <stdio.h>
 
 #define KNOCK_BYTES 16
 #define LONGEST_REASON 200
@@ -47,8 +50,32 @@ void channel_send_close(struct spray_channel *channel, kvf_status status, const 
     uint8_t body[4 + LONGEST_REASON];
     if (!channel->peer_id || channel->state == CHANNEL_ENDED)
         return;
+    verbs_halt(channel);
     for (int i = 0; i < CLOSE_COPIES; i++)
         channel_signal(channel, PACKET_CLOSE, body, write_close(body, status, reason));
+}
+
+static void knock(struct spray_channel *channel, bool by_a_path_too)
+{
+    uint8_t body[KNOCK_BYTES] = {0};
+    store_u64(body, channel->id);
+    udp_send(&channel->port->udp, next_rail(channel), FROM_THE_LISTENER,
+             (struct prefix){.id = channel->peer_id, .kind = PACKET_KNOCK}, body, sizeof body);
+    if (by_a_path_too)
+        channel_signal(channel, PACKET_KNOCK, body, sizeof body);
+}
+
+void channel_ask_to_shut(struct spray_channel *channel)
+{
+    send_close(channel->port, next_rail(channel), channel->peer_id, KVF_ERR_DISCONNECTED, "");
+    knock(channel, true);
+}
+
+void channel_note_shut(struct spray_channel *channel)
+{
+    channel->peer_has_shut = true;
+    if (channel->is_remnant)
+        channel_wake(channel);
 }
 
 enum drop_reason channel_take_close(struct spray_channel *channel, struct reader *body)
@@ -56,6 +83,15 @@ enum drop_reason channel_take_close(struct spray_channel *channel, struct reader
     uint32_t code = read_u32(body);
     if (body->failed)
         return DROP_DAMAGED;
+    if (code == -KVF_ERR_BACKEND && channel->state == CHANNEL_CONNECTING &&
+        trial_may_give_up(channel)) {
+        char reason[LONGEST_REASON + 32];
+        snprintf(reason, sizeof reason, "the peer says: %.*s",
+                 (int)min_u64(body->left, LONGEST_REASON), (const char *)body->data);
+        trial_give_up(channel, reason);
+        return DROP_NONE;
+    }
+    channel_note_shut(channel);
     kvf_status status = KVF_ERR_DISCONNECTED;
     if (code == -KVF_ERR_MISMATCH)
         status = KVF_ERR_MISMATCH;
@@ -99,12 +135,7 @@ void channel_check_liveness(struct spray_channel *channel, uint64_t now_ns)
         return;
     }
     channel->knocked_ns = now_ns;
-    uint8_t body[KNOCK_BYTES] = {0};
-    store_u64(body, channel->id);
-    udp_send(&channel->port->udp, next_rail(channel), FROM_THE_LISTENER,
-             (struct prefix){.id = channel->peer_id, .kind = PACKET_KNOCK}, body, sizeof body);
-    if (pause == KEEPALIVE_NS)
-        channel_signal(channel, PACKET_KNOCK, body, sizeof body);
+    knock(channel, pause == KEEPALIVE_NS);
 }
 
 /* The host quotes our packet, whose id nobody else knows. */
@@ -115,6 +146,8 @@ void port_take_refusal(void *owner, const uint8_t *packet, size_t length)
     if (!prefix_load(packet, length, &prefix) || length < PREFIX_BYTES + 8)
         return;
     struct spray_channel *channel = id_table_find(&port->ids, load_u64(packet + PREFIX_BYTES));
+    if (channel && prefix.kind == PACKET_KNOCK)
+        channel_note_shut(channel);
     if (!channel || channel->state == CHANNEL_ENDED)
         return;
     const struct rail *rail = channel->rails;

@@ -16,7 +16,7 @@ static enum drop_reason give_to_channel(struct spray_channel *channel, struct pr
     struct reader body = {.data = arrival->packet + PREFIX_BYTES,
                           .left = arrival->length - PREFIX_BYTES};
     if (prefix.kind == PACKET_ACCEPT)
-        return handshake_take_accept(channel, &body);
+        return handshake_take_accept(channel, prefix.flags, &body);
     if (prefix.kind == PACKET_CLOSE)
         return channel_take_close(channel, &body);
     if (channel->state == CHANNEL_CONNECTING)
@@ -26,6 +26,8 @@ static enum drop_reason give_to_channel(struct spray_channel *channel, struct pr
     if (prefix.kind == PACKET_KNOCK)
         return DROP_NONE;
     channel_wake(channel);
+    if (prefix.kind == PACKET_ECHO || prefix.kind == PACKET_ECHOED)
+        return trial_take_echo(channel, prefix, arrival->from != NULL);
     if (prefix.kind >= PACKET_OF_THE_WIRE)
         return channel->verbs ? verbs_take_signal(channel, prefix.kind, &body) : DROP_DAMAGED;
     if (arrival->from && prefix.kind != PACKET_ACK)
@@ -48,11 +50,14 @@ static enum drop_reason route_packet(struct spray_port *port, const struct arriv
     if (!prefix_load(arrival->packet, arrival->length, &prefix))
         return DROP_STRAY;
     if (prefix.kind == PACKET_CONNECT)
-        return prefix.id == port->token && arrival->from ? handshake_take_connect(port, arrival)
-                                                         : DROP_STRAY;
+        return prefix.id == port->token && arrival->from
+                   ? handshake_take_connect(port, prefix.flags, arrival)
+                   : DROP_STRAY;
     struct spray_channel *channel = id_table_find(&port->ids, prefix.id);
     if (channel && channel->state != CHANNEL_ENDED)
         return give_to_channel(channel, prefix, arrival);
+    if (channel && prefix.kind == PACKET_CLOSE)
+        channel_note_shut(channel);
     if (prefix.kind == PACKET_KNOCK && arrival->from)
         answer_stale_knock(port, arrival);
     return prefix.kind == PACKET_CLOSE ? DROP_NONE : DROP_STALE;
@@ -94,7 +99,11 @@ static void keep_house(struct spray_port *port, uint64_t now_ns)
             channel_check_liveness(channel, now_ns);
         if (channel->state == CHANNEL_OPEN && channel->verbs)
             verbs_keep_house(channel, now_ns);
+        if (channel->state == CHANNEL_OPEN && channel->trial.is_on)
+            trial_keep_house(channel);
     }
+    if (port->verbs)
+        cards_report_events(port->backend->cards);
     struct traffic_sink *sink = port->host->relay->agent->traffic_sink;
     if (sink)
         sink->count_drops(sink, port->drops);

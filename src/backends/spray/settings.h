@@ -18,7 +18,7 @@ enum wire {
 struct spray_settings {
     const struct spray_controller *controller;
     enum wire wire;
-    unsigned paths, mtu;
+    unsigned paths, mtu, workers;
     char devices[256]; /* a filter for name_passes() */
     uint32_t chunk_bytes;
     uint64_t direct_threshold;

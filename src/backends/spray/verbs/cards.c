@@ -1,6 +1,7 @@
 /* Finds the RDMA cards, their addresses, and whether they have UC. */
 #include "backends/spray/verbs/hardware.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -66,16 +67,20 @@ static kvf_status open_card(struct card *card, struct ibv_device *device, unsign
     struct ibv_port_attr port;
     memset(&port, 0, sizeof port);
     snprintf(card->name, sizeof card->name, "%s", device->name);
+    if (device->transport_type != IBV_TRANSPORT_IB)
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s is neither InfiniBand nor RoCE", card->name);
     card->context = ibv.open_device(device);
     card->domain = card->context ? ibv.alloc_pd(card->context) : NULL;
-    if (!card->domain)
+    if (!card->domain || fcntl(card->context->async_fd, F_SETFL, O_NONBLOCK))
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot open %s", card->name);
     if (ibv.query_port(card->context, card->port, &port) || port.state != IBV_PORT_ACTIVE)
         return KVF_FAIL(KVF_ERR_BACKEND, "port %u of %s is not active", card->port, card->name);
     if (!has_pairs_of(card, IBV_QPT_RC))
         return KVF_FAIL(KVF_ERR_BACKEND, "%s has no RC queue pairs with shared receiving",
                         card->name);
-    card->is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+    /* A virtual function of an InfiniBand card shares its LID. */
+    card->needs_global_route =
+        port.link_layer == IBV_LINK_LAYER_ETHERNET || (port.flags & IBV_QPF_GRH_REQUIRED);
     card->address.lid = port.lid;
     card->address.mtu = (uint8_t)port.active_mtu;
     return choose_gid(card, gid_index, port.gid_tbl_len);
@@ -142,10 +147,21 @@ static struct ibv_device **list_devices(void)
     return devices;
 }
 
+static kvf_status check_locked_memory(const struct spray_settings *settings, unsigned cards)
+{
+    size_t bytes = VERBS_BUFFER_BYTES * settings->workers * cards;
+    if (verbs_may_lock(bytes))
+        return KVF_OK;
+    return KVF_FAIL(KVF_ERR_BACKEND, "its queues need %zu MiB of locked memory; raise `ulimit -l`",
+                    bytes / MIB);
+}
+
 kvf_status cards_open(const struct spray_settings *settings, struct cards **cards_out,
                       enum wire *wire_out)
 {
     kvf_status status = verbs_load();
+    if (!status) /* without any, a card would seem to have no queue pairs */
+        status = check_locked_memory(settings, 1);
     if (status)
         return status;
     struct cards *cards = calloc(1, sizeof *cards);
@@ -159,7 +175,7 @@ kvf_status cards_open(const struct spray_settings *settings, struct cards **card
         add_ports(cards, devices[i]);
     if (devices)
         ibv.free_device_list(devices);
-    if (!cards->count) {
+    if (!cards->count || check_locked_memory(settings, cards->count)) {
         cards_close(cards);
         return KVF_ERR_BACKEND;
     }
@@ -201,4 +217,23 @@ void cards_list(struct writer *lines)
     }
     if (devices)
         ibv.free_device_list(devices);
+}
+
+/* No completion tells of these. Those of one queue pair end in its renewal anyway. */
+static bool is_grave(enum ibv_event_type type)
+{
+    return type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR ||
+           type == IBV_EVENT_SRQ_ERR || type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_LID_CHANGE;
+}
+
+void cards_report_events(const struct cards *cards)
+{
+    for (const struct card *card = cards->entries; card < cards->entries + cards->count; card++) {
+        for (struct ibv_async_event event; ibv.get_async_event(card->context, &event) == 0;) {
+            kvf_log(is_grave(event.event_type) ? KVF_LOG_WARN : KVF_LOG_DEBUG,
+                    "the RDMA card %s reports: %s", card->name,
+                    ibv.event_type_str(event.event_type));
+            ibv.ack_async_event(&event);
+        }
+    }
 }

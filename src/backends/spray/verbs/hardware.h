@@ -13,6 +13,10 @@
 /* ---- library.c: libibverbs is loaded on demand, so that hosts without it can use UDP ---- */
 
 #define VERBS_CALLS(X)                                                                             \
+    X(fork_init)                                                                                   \
+    X(get_async_event)                                                                             \
+    X(ack_async_event)                                                                             \
+    X(event_type_str)                                                                              \
     X(get_device_list)                                                                             \
     X(free_device_list)                                                                            \
     X(open_device)                                                                                 \
@@ -46,6 +50,7 @@ struct verbs_library {
 
 extern struct verbs_library ibv;
 kvf_status verbs_load(void);
+bool verbs_may_lock(size_t bytes);
 
 /* ---- cards.c and memory.c: one set for each backend ---- */
 
@@ -66,7 +71,7 @@ struct card {
     struct ibv_context *context;
     struct ibv_pd *domain;
     uint8_t port, gid_index;
-    bool is_roce;
+    bool needs_global_route;
     struct card_address address;
 };
 
@@ -177,7 +182,7 @@ struct verbs_channel {
     unsigned peer_card_count;
     struct card_address peer_cards[MOST_CARDS];
     unsigned sends_out, troubled; /* pairs that are not connected */
-    bool has_doomed;
+    bool has_doomed, is_halted;
     struct card_outage outages[MOST_CARDS];
 
     struct list writes;  /* and flushes, in the order of posting */

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <glob.h>
 #include <stdio.h>
+#include <sys/mman.h>
 
 struct verbs_library ibv;
 static char failure[200];
@@ -29,6 +30,11 @@ static void load(void)
     find(library, "ibv_query_port", (void *)&ibv.query_port, true);
     find(library, "_ibv_query_gid_ex", (void *)&ibv.query_gid, true);
     find(library, "ibv_reg_dmabuf_mr", (void *)&ibv.reg_dmabuf_mr, false);
+    /* Before Linux 5.12, a fork would leave the cards with the child's copy of our pages. */
+    if (!failure[0] && ibv.fork_init())
+        kvf_log(KVF_LOG_WARN,
+                "memory was registered with libibverbs before SPRAY started, so on "
+                "Linux before 5.12 a fork may spoil transfers. Set RDMAV_FORK_SAFE=1");
 }
 
 kvf_status verbs_load(void)
@@ -40,4 +46,11 @@ kvf_status verbs_load(void)
     globfree(&devices);
     pthread_once(&once, load);
     return failure[0] ? KVF_FAIL(KVF_ERR_BACKEND, "%s", failure) : KVF_OK;
+}
+
+/* The kernel applies the limit and the privilege as it does for a card, and touches no page. */
+bool verbs_may_lock(size_t bytes)
+{
+    void *range = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+    return range != MAP_FAILED && munmap(range, bytes) == 0;
 }

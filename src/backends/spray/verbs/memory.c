@@ -35,7 +35,7 @@ static kvf_status register_with(const struct card *card, const struct kvf_memory
     if (!*region_out)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "%s cannot register it (%s)", card->name,
                           on_gpu ? "it needs dma-buf, or the module nvidia-peermem"
-                                 : "check `ulimit -l`");
+                                 : "raise `ulimit -l`, or set wire=udp");
     return KVF_OK;
 }
 

@@ -60,6 +60,18 @@ static kvf_status pair_create(struct pair *pair)
     return status;
 }
 
+/* A card may give a new pair an old one's number. On RC this keeps that one's late packets out. */
+static uint32_t first_sequence_number(const struct pair *pair, uint64_t sender_id)
+{
+    return pair->channel->peer_is_revised ? mix_u64(sender_id + pair->generation) & 0xFFFFFF : 0;
+}
+
+static bool needs_global_route(const struct card *card, const struct card_address *peer)
+{
+    return card->needs_global_route || !peer->lid ||
+           peer->gid.global.subnet_prefix != card->address.gid.global.subnet_prefix;
+}
+
 kvf_status pair_connect(struct pair *pair, uint32_t peer_number)
 {
     const struct spray_channel *channel = pair->channel;
@@ -73,6 +85,7 @@ kvf_status pair_connect(struct pair *pair, uint32_t peer_number)
     struct ibv_qp_attr receiving = {.qp_state = IBV_QPS_RTR,
                                     .path_mtu = (enum ibv_mtu)min_u64(card->address.mtu, peer->mtu),
                                     .dest_qp_num = peer_number,
+                                    .rq_psn = first_sequence_number(pair, channel->peer_id),
                                     .min_rnr_timer = NOT_READY_PAUSE_10_MS,
                                     .ah_attr = {.grh = {.dgid = peer->gid,
                                                         .sgid_index = card->gid_index,
@@ -80,10 +93,11 @@ kvf_status pair_connect(struct pair *pair, uint32_t peer_number)
                                                         .traffic_class = settings->traffic_class},
                                                 .dlid = peer->lid,
                                                 .sl = settings->service_level,
-                                                .is_global = card->is_roce || !peer->lid,
+                                                .is_global = needs_global_route(card, peer),
                                                 .port_num = card->port}};
-    struct ibv_qp_attr sending = {IN_STATE(IBV_QPS_RTS), .timeout = ACK_TIMEOUT_67_MS,
-                                  .retry_cnt = RETRIES, .rnr_retry = NOT_READY_RETRIES};
+    struct ibv_qp_attr sending = {
+        IN_STATE(IBV_QPS_RTS), .sq_psn = first_sequence_number(pair, channel->id),
+        .timeout = ACK_TIMEOUT_67_MS, .retry_cnt = RETRIES, .rnr_retry = NOT_READY_RETRIES};
     kvf_status status =
         modify(pair, receiving,
                IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
@@ -96,13 +110,30 @@ kvf_status pair_connect(struct pair *pair, uint32_t peer_number)
                                             : 0));
 }
 
+static void stop(struct ibv_qp *qp)
+{
+    ibv.modify_qp(qp, &(struct ibv_qp_attr){IN_STATE(IBV_QPS_ERR)}, IBV_QP_STATE);
+}
+
+void verbs_halt(struct spray_channel *channel)
+{
+    struct verbs_channel *verbs = channel->verbs;
+    if (!verbs || verbs->is_halted)
+        return;
+    verbs->is_halted = true;
+    for (unsigned path = 0; path < verbs->pair_count; path++) {
+        if (verbs->pairs[path].qp)
+            stop(verbs->pairs[path].qp);
+    }
+}
+
 static void retire(struct pair *pair, bool with_successor)
 {
     struct card_queues *queues = pair->queues;
     struct ibv_qp *old = pair->qp;
     if (old) {
         /* Destroying discards its completions, and with them the shared buffers that they name. */
-        ibv.modify_qp(old, &(struct ibv_qp_attr){IN_STATE(IBV_QPS_ERR)}, IBV_QP_STATE);
+        stop(old);
         struct pair **link = bucket_of(queues, old->qp_num);
         while (*link != pair)
             link = &(*link)->next_in_bucket;

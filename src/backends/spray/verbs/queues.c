@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define BUFFER_BYTES (2 * VERBS_SLOTS * VERBS_PACKET)
 #define HANDLED_PER_TURN 32
 
 /* A send's work id is its slot, with the slot's count of uses above it. A receive's follows those.
@@ -125,12 +124,12 @@ static bool create_queues(struct card_queues *queues)
     if (!queues->receives)
         return false;
     void *buffers =
-        mmap(NULL, BUFFER_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mmap(NULL, VERBS_BUFFER_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (buffers == MAP_FAILED)
         return false;
     queues->buffers = buffers;
-    madvise(buffers, BUFFER_BYTES, MADV_DONTFORK);
-    queues->region = ibv.reg_mr(card->domain, buffers, BUFFER_BYTES, IBV_ACCESS_LOCAL_WRITE);
+    madvise(buffers, VERBS_BUFFER_BYTES, MADV_DONTFORK);
+    queues->region = ibv.reg_mr(card->domain, buffers, VERBS_BUFFER_BYTES, IBV_ACCESS_LOCAL_WRITE);
     for (uint64_t i = 0; queues->region && i < VERBS_SLOTS; i++) {
         errno = post_receive(queues, VERBS_SLOTS + i);
         if (errno)
@@ -145,7 +144,7 @@ static kvf_status open_queues(struct card_queues *queues)
         return FAIL_ERRNO(KVF_ERR_BACKEND,
                           "SPRAY cannot set up its queues on %s (they lock %zu MiB; raise `ulimit "
                           "-l`, or set wire=udp)",
-                          queues->card->name, BUFFER_BYTES / MIB);
+                          queues->card->name, VERBS_BUFFER_BYTES / MIB);
     list_init(&queues->free_slots);
     for (; queues->free_count < VERBS_SLOTS; queues->free_count++)
         list_append(&queues->free_slots, &queues->slots[queues->free_count].node);
@@ -188,7 +187,7 @@ void verbs_port_close(struct verbs_port *port)
         if (queues->region)
             ibv.dereg_mr(queues->region);
         if (queues->buffers)
-            munmap(queues->buffers, BUFFER_BYTES);
+            munmap(queues->buffers, VERBS_BUFFER_BYTES);
     }
     free(port);
 }

@@ -156,5 +156,5 @@ void verbs_keep_house(struct spray_channel *channel, uint64_t now_ns)
 bool verbs_awaits_peer(const struct spray_channel *channel)
 {
     const struct verbs_channel *verbs = channel->verbs;
-    return !list_is_empty(&verbs->reads) || !list_is_empty(&verbs->writes);
+    return !list_is_empty(&verbs->reads) || verbs_is_writing(channel);
 }

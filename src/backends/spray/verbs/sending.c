@@ -118,6 +118,14 @@ void verbs_send_burst(struct spray_channel *channel, const struct spray_burst *b
         (burst->packets[i].placed ? place : send_copy)(pair, &burst->packets[i]);
 }
 
+void verbs_send_on(struct spray_channel *channel, unsigned path, uint8_t kind)
+{
+    uint8_t prefix[PREFIX_BYTES];
+    prefix_store(prefix, (struct prefix){channel->peer_id, kind, 0, (uint8_t)path});
+    send_copy(&channel->verbs->pairs[path],
+              &(struct spray_packet){.header = prefix, .header_length = sizeof prefix});
+}
+
 void send_signal(struct spray_channel *channel, uint8_t kind, const void *body, size_t length)
 {
     uint8_t prefix[PREFIX_BYTES];

@@ -56,6 +56,11 @@ static void end_due_flushes(struct verbs_channel *verbs)
         transfer_end(verbs, CONTAINER_OF(verbs->writes.next, struct transfer, node), KVF_OK);
 }
 
+bool verbs_is_writing(const struct spray_channel *channel)
+{
+    return !list_is_empty(&channel->verbs->writes);
+}
+
 void transfer_settle(struct spray_channel *channel, struct transfer *transfer)
 {
     struct verbs_channel *verbs = channel->verbs;
