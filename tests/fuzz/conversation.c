@@ -95,11 +95,12 @@ static size_t take_notifications(kvf_agent *agent)
     return count;
 }
 
-static bool run(const struct talk *talk)
+static bool run(const struct talk *talk, bool may_cancel)
 {
     bool succeeded = finish(talk, start(talk, KVF_WRITE));
     succeeded &= went_well(kvf_notification_send(talk->initiator, "target", "hello", 5, NULL));
-    require(kvf_xfer_destroy(start(talk, KVF_WRITE)) == KVF_OK);
+    if (may_cancel)
+        require(kvf_xfer_destroy(start(talk, KVF_WRITE)) == KVF_OK);
     succeeded &= finish(talk, start(talk, KVF_READ));
     succeeded &= take_notifications(talk->target) >= 2;
     take_notifications(talk->initiator);
@@ -108,7 +109,7 @@ static bool run(const struct talk *talk)
     return succeeded && talk->destination[POOL_BYTES - 1] == SENT;
 }
 
-bool converse(const char *backend, const struct kvf_param *params, size_t count)
+bool converse(const char *backend, const struct kvf_param *params, size_t count, bool may_cancel)
 {
     now_ns = SECOND;
     step_ns = MICROSECOND;
@@ -124,7 +125,7 @@ bool converse(const char *backend, const struct kvf_param *params, size_t count)
     require(kvf_peer_add(talk.initiator, blob, length, NULL) == KVF_OK);
     kvf_free(blob);
 
-    bool succeeded = run(&talk);
+    bool succeeded = run(&talk, may_cancel);
 
     step_ns = SECOND; /* closing would wait for the other side, which is not running */
     kvf_agent_destroy(talk.initiator);

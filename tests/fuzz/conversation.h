@@ -6,7 +6,8 @@
 #include "fuzz.h"
 
 /* Returns whether all of it succeeded. Whatever the two hear, neither may touch memory that it has
- * not registered, nor change what it only sends. */
-bool converse(const char *backend, const struct kvf_param *params, size_t count);
+ * not registered, nor change what it only sends. Cancelling on a direct route would wait in
+ * real time. */
+bool converse(const char *backend, const struct kvf_param *params, size_t count, bool may_cancel);
 
 #endif

@@ -8,7 +8,8 @@ fuzzers = {
   'options': {},
   'relay_frames': conversation + {'wrapped': conversation['wrapped'] + ['kvf_link_receive', 'recv']},
   'spray_engine': {},
-  'spray_packets': conversation + {'wrapped': conversation['wrapped'] + ['udp_open']},
+  'spray_packets': {'sources': conversation['sources'] + ['cards.c'],
+                    'wrapped': conversation['wrapped'] + ['udp_open', 'verbs_load', 'verbs_may_lock']},
   'wire_replies': {'wrapped': ['connect', 'ppoll', 'recv', 'send']},
 }
 if etcd_module.length() > 0

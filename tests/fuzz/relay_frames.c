@@ -53,5 +53,5 @@ bool fuzz_succeeds(struct kvf_bytes input)
     setenv("KVFERRY_SAME_HOST", choice & OVER_SHARED_MEMORY ? "1" : "0", 1);
     setenv("KVFERRY_SECRET", choice & WITH_SECRET ? "a secret that both of them know" : "", 1);
     const struct kvf_param params[] = {{"streams", "2"}, {"ip_version", "4"}};
-    return converse("TCP", params, COUNT_OF(params));
+    return converse("TCP", params, COUNT_OF(params), true);
 }

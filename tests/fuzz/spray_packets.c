@@ -1,5 +1,6 @@
-/* SPRAY's packets on UDP, those of the handshake included. They are changed after their checksum
- * has been checked, as a peer that can compute one would send them. */
+/* SPRAY's packets on UDP and on queue pairs, those of the handshake included. They are changed
+ * after their checksum has been checked, as a peer that can compute one would send them. */
+#include "cards.h"
 #include "conversation.h"
 
 #include "backends/spray/udp.h"
@@ -34,12 +35,18 @@ kvf_status __wrap_udp_open(struct udp *udp, const struct interfaces *interfaces,
 }
 
 static const char *const controllers[] = {"swift", "timely", "eqds"};
+static const struct {
+    const char *name;
+    unsigned lost_writes;
+} wires[] = {{"udp", 0}, {"auto", 0}, {"uc", 2}, {"rc", 1}};
 
 void fuzz_prepare(void)
 {
     setenv("KVFERRY_SAME_HOST", "0", 1);
-    for (size_t choice = 0; choice < COUNT_OF(controllers); choice++)
+    for (size_t choice = 0; choice < COUNT_OF(controllers) * COUNT_OF(wires); choice++) {
         require(fuzz_succeeds((struct kvf_bytes){&(uint8_t){(uint8_t)choice}, 1}));
+        require((cards_count_writes() > 0) == (choice >= COUNT_OF(controllers)));
+    }
 }
 
 bool fuzz_succeeds(struct kvf_bytes input)
@@ -47,10 +54,14 @@ bool fuzz_succeeds(struct kvf_bytes input)
     struct reader reader = {.data = input.data, .left = input.length};
     unsigned choice = input.length ? *read_raw(&reader, 1) : 0;
     packets = tamperer_from((struct kvf_bytes){reader.data, reader.left});
+    size_t wire = choice / COUNT_OF(controllers) % COUNT_OF(wires);
+    cards_reset(&packets, wires[wire].lost_writes);
     const struct kvf_param params[] = {{"cc", controllers[choice % COUNT_OF(controllers)]},
-                                       {"wire", "udp"},
+                                       {"wire", wires[wire].name},
+                                       {"direct_threshold", "512"},
                                        {"paths", "2"},
                                        {"mtu", "1500"},
                                        {"ip_version", "4"}};
-    return converse("SPRAY", params, COUNT_OF(params));
+    bool is_udp = wire == 0;
+    return converse("SPRAY", params, COUNT_OF(params), is_udp);
 }
