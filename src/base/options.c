@@ -147,6 +147,14 @@ bool option_was_given(const kvf_options *options, const char *name)
     return false;
 }
 
+void option_set_number(kvf_options *options, const char *name, uint64_t number)
+{
+    for (size_t i = 0; i < options->count; i++) {
+        if (strcmp(options->values[i].name, name) == 0)
+            options->values[i].number = number;
+    }
+}
+
 static const struct option_value *find_value(const kvf_options *options, const char *name)
 {
     static const struct option_value undeclared = {.text = ""};

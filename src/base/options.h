@@ -21,4 +21,7 @@ void options_free(kvf_options *options);
 /* By a parameter or a variable. False for one that is not declared. */
 bool option_was_given(const kvf_options *options, const char *name);
 
+/* What kvf_option_number() gives from now on. The text stays as it was given. */
+void option_set_number(kvf_options *options, const char *name, uint64_t number);
+
 #endif

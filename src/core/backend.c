@@ -36,6 +36,7 @@ static size_t count_workers(const kvf_agent *agent, struct backend *backend)
 {
     const char *option =
         option_was_given(backend->options, "num_cpus") ? "num_cpus" : "num_workers";
+    backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
     backend->deals_peers =
         agent->threaded && !backend->pool_size && !option_was_given(backend->options, option);
     if (backend->deals_peers)
@@ -45,9 +46,8 @@ static size_t count_workers(const kvf_agent *agent, struct backend *backend)
 
 static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
 {
-    backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
     backend->pool_threshold = kvf_option_number(backend->options, "split_batch_size");
-    size_t count = count_workers(agent, backend);
+    size_t count = kvf_option_number(backend->options, "num_workers");
     backend->workers = aligned_alloc(_Alignof(struct worker), count * sizeof(struct worker));
     if (!backend->workers)
         return FAIL_NO_MEMORY("workers");
@@ -97,6 +97,8 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
     backend->index = index;
     kvf_status status =
         options_parse(type->ops.name, type->options, params, param_count, &backend->options);
+    if (!status && !type->ops.storage) /* the backend may need to know when it opens */
+        option_set_number(backend->options, "num_workers", count_workers(agent, backend));
     if (!status)
         status = type->ops.open(backend->options, &backend->state);
     backend->opened = !status;

@@ -203,6 +203,14 @@ static void a_low_limit_on_locked_memory_is_named(void **state)
     register_block(agent, memory, sizeof memory);
     kvf_agent_destroy(agent);
 
+    setenv("KVFERRY_CPUS", "8", 1); /* for two workers, whose queues do not fit */
+    const struct kvf_agent_opts opts = {.size = sizeof opts, .flags = KVF_AGENT_NO_BACKENDS};
+    expect_ok(kvf_agent_create("many cores", &opts, &agent));
+    expect_error(kvf_agent_add_backend(agent, "SPRAY", &(struct kvf_param){"devices", "rxe1"}, 1),
+                 KVF_ERR_BACKEND, "need 32 MiB of locked memory");
+    kvf_agent_destroy(agent);
+    unsetenv("KVFERRY_CPUS");
+
     agent = make_agent("one card", NULL, "SPRAY", PARAMS({"devices", "rxe1"}));
     const struct kvf_desc region = block_at(memory, sizeof memory);
     expect_error(kvf_memory_register(agent, KVF_MEM_DRAM, &region, 1, NULL), KVF_ERR_BACKEND,

@@ -159,9 +159,7 @@ kvf_status settings_read(const kvf_options *options, struct spray_settings *sett
     *settings =
         (struct spray_settings){.mtu = (unsigned)kvf_option_number(options, "mtu"),
                                 .direct_threshold = kvf_option_number(options, "direct_threshold")};
-    settings->workers = (unsigned)max_u64(
-        max_u64(kvf_option_number(options, "num_workers"), kvf_option_number(options, "num_cpus")),
-        kvf_option_number(options, "num_threads") + 1);
+    settings->workers = (unsigned)kvf_option_number(options, "num_workers");
     settings->paths = (unsigned)number(options, "paths", &status);
     settings->chunk_bytes = (uint32_t)(number(options, "chunk_kib", &status) * KIB);
     settings->gid_index = (uint8_t)number(options, "gid_index", &status);
