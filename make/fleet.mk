@@ -5,7 +5,7 @@ SOAK_SEED ?= $(shell date +%s)
 SOAK_PAUSE_MS ?= 10
 SOAK_ROUTES ?= .
 
-.PHONY: soak test-rdma-fleet
+.PHONY: soak soak-rdma test-rdma-fleet
 
 soak: build/release/.configured
 	$(MESON) compile -C build/release
@@ -16,6 +16,14 @@ soak: build/release/.configured
 		$(LOOPBACK) LD_LIBRARY_PATH=build/release/tests/standin \
 			build/release/tests/chaos/test_chaos $$setup --memory $$memory --seconds $$seconds \
 			--seed $(SOAK_SEED) --pause-ms $(SOAK_PAUSE_MS) </dev/null || exit 1; \
+	done
+
+# Not in CI: on a busy host, the emulator cannot keep to the chaos test's stall timeout.
+soak-rdma: rdma-test-setup
+	for setup in rdma spray_uc spray_rc; do \
+		UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 GUEST_TIMEOUT=$$(( $(SOAK_SECONDS) + 300 )) \
+			tests/rdma/guest.sh tests/spray/rails.sh build/rdma/tests/chaos/test_chaos $$setup \
+			--seconds $$(( $(SOAK_SECONDS) / 3 )) --seed $(SOAK_SEED) --pause-ms 100 || exit 1; \
 	done
 
 test-rdma: test-rdma-fleet

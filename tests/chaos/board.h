@@ -81,6 +81,8 @@ struct seat {
     atomic_uint hiccups; /* times that the machine did not run it for long */
     struct trouble trouble;
     struct trouble revocations[MEMBERS];
+    /* Its RDMA on another's annex. With a dead key, that fails their whole connection. */
+    struct trouble hazards[MEMBERS];
 
     atomic_uint card_version; /* odd while it is being written */
     atomic_uint card_incarnation, annex_serial;

@@ -30,6 +30,8 @@ static void rest(struct errand *errand)
 
 void initiator_open(struct neighbour *other)
 {
+    struct trouble *hazard = &my_seat()->hazards[other->index];
+    atomic_store(&hazard->ended, atomic_load(&hazard->begun));
     for (size_t i = 0; i < SLOTS; i++) {
         other->errands[i] = (struct errand){.buffer = {&other->pool, (SLOTS + i) * AREA_BYTES},
                                             .length = AREA_BYTES};
@@ -133,6 +135,11 @@ static void post(struct neighbour *other, struct errand *errand, unsigned stamp)
         return;
     }
     expect_ok(status);
+    if (me.setup.large_route == KVF_ROUTE_DIRECT &&
+        (errand->kind == READ_ANNEX || errand->kind == WRITE_ANNEX)) {
+        errand->hazard = &my_seat()->hazards[other->index];
+        atomic_fetch_add(&errand->hazard->begun, 1);
+    }
     errand->worker = describe_xfer(errand->xfer).worker;
     require(errand->worker < MOST_WORKERS);
     errand->stamp = stamp;
@@ -231,6 +238,9 @@ static void release(struct errand *errand)
 {
     expect_ok(kvf_xfer_destroy(errand->xfer));
     errand->xfer = NULL;
+    if (errand->hazard)
+        atomic_fetch_add(&errand->hazard->ended, 1);
+    errand->hazard = NULL;
 }
 
 static void hand_back_slot(struct neighbour *other, struct errand *errand, enum slot_state state)

@@ -26,6 +26,7 @@ struct errand {
     struct slot_status claim;
     unsigned attempt, annex_serial, worker;
     unsigned stamp;
+    struct trouble *hazard; /* that it has begun, or NULL */
     bool must_succeed, is_doomed, has_deadline, has_ended;
     bool left_frames; /* an earlier attempt was not fenced */
     uint64_t posted_ms, due_ms;
