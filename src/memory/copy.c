@@ -145,8 +145,3 @@ void copy_block(void *to, const void *from, size_t length, bool bypass_cache)
     else
         scatter(from, &(struct span){to, length}, 1, bypass_cache);
 }
-
-void fetch_early(uint64_t address, size_t length)
-{
-    fetch_lines(&(struct span){(char *)(uintptr_t)address, length}, length);
-}

@@ -19,9 +19,6 @@ void scatter(const void *frame, const struct span *spans, size_t count, bool byp
 /* The two may overlap. */
 void copy_block(void *to, const void *from, size_t length, bool bypass_cache);
 
-/* Starts bringing memory into the cache. It is only a hint, so any address will do. */
-void fetch_early(uint64_t address, size_t length);
-
 enum copy_kind {
     GATHER_CACHED,
     GATHER_STREAMING,

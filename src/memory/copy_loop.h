@@ -2,7 +2,7 @@
  *
  * Scattered blocks miss the cache and the TLB, so one core's speed is set by how many misses it
  * has under way. The hardware prefetcher keeps to one page and needs time to get going, so the
- * loop touches pages ahead, works on several at once, and fetches short blocks itself. */
+ * loop touches pages ahead, and either works on several at once or fetches the lines itself. */
 #ifndef KVF_MEMORY_COPY_LOOP_H
 #define KVF_MEMORY_COPY_LOOP_H
 
@@ -15,11 +15,11 @@
 
 #define PIECE_BYTES ((size_t)4096)
 #define SHORT_PIECE_BYTES 2048 /* over before the hardware prefetcher has caught on */
-#define SHORT_PIECES_AHEAD 8
+#define FETCH_DISTANCE 8192
 #define SHORTEST_STREAM 256 /* below it, the partial lines at the ends outweigh the whole ones */
-#define SCOUT_PAGES 24
-#define SCOUT_BURST 8 /* a tenth faster on small blocks than one at a time */
-#define WAYS 4        /* pieces that are copied at once */
+#define SCOUT_PAGES 24      /* ahead of the lines that are fetched */
+#define SCOUT_BURST 8       /* a tenth faster on small blocks than one at a time */
+#define WAYS 4              /* pieces that are copied at once */
 
 typedef void line_copier(char *to, const char *from);
 
@@ -48,19 +48,38 @@ INLINED void move_on(struct place_in_spans *place, size_t bytes)
         *place = (struct place_in_spans){place->span + 1, place->end, 0};
 }
 
+/* Into the second cache, which can wait for far more lines at once than the first. */
+INLINED void fetch_line(uintptr_t address)
+{
+    __builtin_prefetch((const void *)address, 0, 2);
+}
+
 INLINED void scout_ahead(struct place_in_spans *scout, unsigned pages)
 {
     for (; pages && scout->span != scout->end; pages--) {
-        __builtin_prefetch((const void *)((uintptr_t)scout->span->data + scout->offset));
+        fetch_line((uintptr_t)scout->span->data + scout->offset);
         move_on(scout, PIECE_BYTES);
     }
 }
 
-INLINED void fetch_lines(const struct span *span, size_t most_bytes)
+struct lines {
+    uintptr_t next, end;
+};
+
+INLINED struct lines take_lines(struct place_in_spans *ahead)
 {
-    uintptr_t end = (uintptr_t)span->data + min_u64(span->length, most_bytes);
-    for (uintptr_t line = (uintptr_t)span->data & ~(CACHE_LINE - 1); line < end; line += CACHE_LINE)
-        __builtin_prefetch((const void *)line);
+    if (ahead->span == ahead->end)
+        return (struct lines){0, 0};
+    uintptr_t start = (uintptr_t)ahead->span->data + ahead->offset;
+    size_t length = min_u64(ahead->span->length - ahead->offset, PIECE_BYTES);
+    move_on(ahead, length);
+    return (struct lines){start & ~(CACHE_LINE - 1), start + length};
+}
+
+INLINED void fetch_lines(struct lines lines)
+{
+    for (; lines.next < lines.end; lines.next += CACHE_LINE)
+        fetch_line(lines.next);
 }
 
 /* A piece ends with its block, or on a line of the destination. */
@@ -139,51 +158,63 @@ INLINED unsigned copy_next_pieces(struct manner manner, struct place_in_spans *p
     return count;
 }
 
-/* Streaming takes one piece at a time. A load waits for any unfinished store at the same place in
- * another page, and with two pieces at once that cuts the speed to a quarter. */
-INLINED void stream_next_piece(struct manner manner, struct place_in_spans *place, char **frame)
+/* One line is fetched for each that is copied, so that the two overlap. */
+INLINED void copy_and_fetch(struct manner manner, struct piece piece, struct lines later)
 {
-    struct piece piece = cut_piece(manner, place, frame);
-    if (manner.gathering && place->span != place->end) {
-        copy_to_line_start(&piece);
-        uintptr_t next = (uintptr_t)place->span->data + place->offset;
-        for (; piece.length >= CACHE_LINE; skip(&piece, CACHE_LINE), next += CACHE_LINE) {
-            __builtin_prefetch((const void *)next);
-            manner.stream_line(piece.to, piece.from);
+    if (piece.length >= SHORTEST_STREAM) {
+        if (manner.stream_line)
+            copy_to_line_start(&piece);
+        for (; piece.length >= CACHE_LINE && later.next < later.end; later.next += CACHE_LINE) {
+            fetch_line(later.next);
+            (manner.stream_line ? manner.stream_line : manner.copy_line)(piece.to, piece.from);
+            skip(&piece, CACHE_LINE);
         }
     }
+    fetch_lines(later);
     copy_piece(manner, piece);
 }
 
 INLINED void copy_spans(struct manner manner, char *frame, const struct span *spans, size_t count)
 {
+    if (!count)
+        return;
+    /* Streaming takes one piece at a time. A load waits for any unfinished store at the same place
+     * in another page, and with two pieces at once that cuts the speed to a quarter. */
+    const bool takes_turns = !manner.stream_line && spans[count / 2].length >= SHORT_PIECE_BYTES;
+    const bool fetches = !takes_turns && (manner.gathering || !manner.stream_line);
+
     struct place_in_spans place = {spans, spans + count, 0};
-    struct place_in_spans scout = place;
+    struct place_in_spans ahead = place;
     /* A frame that is one piece of a block is usually followed by the next piece. */
     struct span guess[1];
     if (count == 1 && spans->length >= SCOUT_PAGES * PIECE_BYTES) {
         *guess = (struct span){spans->data, SIZE_MAX};
-        scout = (struct place_in_spans){guess, guess + 1, 0};
+        ahead = (struct place_in_spans){guess, guess + 1, 0};
     }
+    struct place_in_spans scout = ahead;
     scout_ahead(&scout, SCOUT_PAGES);
+    for (size_t fetched = 0; fetches && fetched < FETCH_DISTANCE && ahead.span != ahead.end;) {
+        struct lines lines = take_lines(&ahead);
+        fetch_lines(lines);
+        fetched += lines.end - lines.next;
+        scout_ahead(&scout, 1);
+    }
 
-    const bool reads_blocks = manner.gathering || !manner.stream_line;
     for (unsigned unscouted = 0; place.span != place.end;) {
         if (unscouted >= SCOUT_BURST) {
             scout_ahead(&scout, SCOUT_BURST);
             unscouted -= SCOUT_BURST;
         }
-        if (place.span->length < SHORT_PIECE_BYTES) {
-            if (reads_blocks && place.end - place.span > SHORT_PIECES_AHEAD)
-                fetch_lines(place.span + SHORT_PIECES_AHEAD, SHORT_PIECE_BYTES);
-            copy_piece(manner, cut_piece(manner, &place, &frame));
-            unscouted++;
-        } else if (manner.stream_line) {
-            stream_next_piece(manner, &place, &frame);
-            unscouted++;
-        } else {
+        if (takes_turns) {
             unscouted += copy_next_pieces(manner, &place, &frame);
+            continue;
         }
+        struct piece piece = cut_piece(manner, &place, &frame);
+        if (fetches)
+            copy_and_fetch(manner, piece, take_lines(&ahead));
+        else
+            copy_piece(manner, piece);
+        unscouted++;
     }
 }
 
