@@ -61,6 +61,7 @@ library_sources = files(
   'core/import.c',
   'core/library.c',
   'core/notification.c',
+  'core/own_tcp.c',
   'core/peer.c',
   'core/placement.c',
   'core/prepared.c',

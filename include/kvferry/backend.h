@@ -157,6 +157,10 @@ struct kvf_backend_ops {
      * or
      * "" for all. Its workers start on their NUMA node. */
     const char *(*chosen_devices)(const kvf_options *options);
+
+    /* Optional. NULL, or the interfaces, with commas, of a backend that has nothing but TCP here.
+     * To peers that say the same, frames then go by the library's own TCP carrier. */
+    const char *(*tcp_interfaces)(void *backend);
 };
 
 /* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */

@@ -15,6 +15,7 @@ struct backend {
     void *state;
     bool opened;
     const char *same_host_veto;
+    struct own_tcp own_tcp;
     struct storage *storage; /* in place of workers, for a storage backend */
     bool lacks_cores;        /* so that a caller that spins would slow it */
 

@@ -20,6 +20,7 @@ void backend_close(struct backend *backend)
 {
     if (backend->opened)
         backend->type->ops.close(backend->state);
+    own_tcp_close(&backend->own_tcp);
 }
 
 void backend_free(struct backend *backend)
@@ -56,9 +57,11 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
         backend->same_host_veto = "KVFERRY_SAME_HOST is off";
     else if (backend->type->ops.same_host_veto)
         backend->same_host_veto = backend->type->ops.same_host_veto(backend->state);
+    own_tcp_open(&backend->own_tcp, backend->type, backend->state);
     struct worker_config config = {.agent = &agent->shared,
                                    .type = backend->type,
                                    .backend = backend->state,
+                                   .own_tcp = &backend->own_tcp,
                                    .backend_index = backend->index,
                                    .same_host = !backend->same_host_veto,
                                    .cpus = agent->cpus,
@@ -110,7 +113,7 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
     if (!status && backend->storage)
         atomic_fetch_or(&agent->self->backends, 1U << index);
     else if (!status)
-        status = peer_add_lanes(agent->self, backend, NULL);
+        status = peer_add_lanes(agent->self, backend, NULL, PORT_NETWORK);
     if (status) {
         backend_stop(backend);
         backend_close(backend);

@@ -5,20 +5,32 @@
 
 #include <stdlib.h>
 
+static void add_entry(struct blob *blob, const char *name, const struct backend *backend,
+                      unsigned port_count, unsigned network_port)
+{
+    struct blob_backend *entry = &blob->backends[blob->backend_count++];
+    entry->name = (struct kvf_bytes){name, strlen(name)};
+    entry->port_count = port_count;
+    for (unsigned worker = 0; worker < port_count; worker++) {
+        const kvf_port *ports = backend->workers[worker].ports;
+        entry->ports[worker].network = ports[network_port].address;
+        if (network_port == PORT_NETWORK)
+            entry->ports[worker].same_host = ports[PORT_SAME_HOST].address;
+    }
+}
+
 static void describe_backends(const kvf_agent *agent, const struct backend_choice *choice,
                               bool with_addresses, struct blob *blob)
 {
-    blob->backend_count = choice->count;
     for (unsigned i = 0; i < choice->count; i++) {
         const struct backend *backend = agent->backends[choice->order[i]];
-        struct blob_backend *entry = &blob->backends[i];
-        entry->name = (struct kvf_bytes){backend->type->ops.name, strlen(backend->type->ops.name)};
-        entry->port_count = with_addresses ? backend->worker_count : 0;
-        for (unsigned worker = 0; worker < entry->port_count; worker++) {
-            const kvf_port *ports = backend->workers[worker].ports;
-            entry->ports[worker] =
-                (struct port_addresses){ports[PORT_NETWORK].address, ports[PORT_SAME_HOST].address};
-        }
+        add_entry(blob, backend->type->ops.name, backend,
+                  with_addresses ? backend->worker_count : 0, PORT_NETWORK);
+    }
+    for (unsigned i = 0; with_addresses && i < choice->count; i++) {
+        const struct backend *backend = agent->backends[choice->order[i]];
+        if (backend->own_tcp.state && blob->backend_count < MOST_BACKENDS)
+            add_entry(blob, backend->own_tcp.name, backend, backend->worker_count, PORT_OWN_TCP);
     }
 }
 

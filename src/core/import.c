@@ -133,9 +133,12 @@ static kvf_status update_peer(struct peer *peer, struct import *import)
 {
     for (size_t i = 0; i < import->blob.backend_count; i++) {
         struct backend *backend = import->ours[i];
-        if (!backend || !import->blob.backends[i].port_count || peer->lanes[backend->index])
+        struct blob_backend *theirs = &import->blob.backends[i];
+        if (!backend || !theirs->port_count || peer->lanes[backend->index])
             continue;
-        kvf_status status = peer_add_lanes(peer, backend, &import->blob.backends[i]);
+        bool own_tcp = own_tcp_take_addresses(&backend->own_tcp, &import->blob, theirs);
+        kvf_status status =
+            peer_add_lanes(peer, backend, theirs, own_tcp ? PORT_OWN_TCP : PORT_NETWORK);
         if (status)
             return status;
     }

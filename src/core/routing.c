@@ -69,7 +69,7 @@ kvf_status lane_connect(struct lane *lane)
     if (!lane->peer->is_self) {
         kvf_port *ports = lane->worker->ports;
         itinerary.why_not_shared = lane_why_not_shared(lane);
-        itinerary.first = (struct way){&ports[PORT_NETWORK], lane->addresses.network};
+        itinerary.first = (struct way){lane->network, lane->addresses.network};
         if (!itinerary.why_not_shared) {
             itinerary.fallback = itinerary.first;
             itinerary.first = (struct way){&ports[PORT_SAME_HOST], lane->addresses.same_host};

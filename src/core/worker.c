@@ -346,6 +346,9 @@ kvf_status worker_open(struct worker *worker, const struct worker_config *config
     kvf_status status = open_descriptors(worker);
     if (!status)
         status = open_port(worker, PORT_NETWORK, &config->type->carrier, config->backend);
+    worker->ports[PORT_OWN_TCP].remark = config->own_tcp->remark;
+    if (!status && config->own_tcp->state)
+        status = open_port(worker, PORT_OWN_TCP, tcp_backend.carrier, config->own_tcp->state);
     if (status)
         return status;
     if (config->same_host && open_port(worker, PORT_SAME_HOST, &same_host_carrier, NULL))

@@ -3,7 +3,7 @@
 #ifndef KVF_CORE_WORKER_H
 #define KVF_CORE_WORKER_H
 
-#include "core/catalog.h"
+#include "core/own_tcp.h"
 #include "core/placement.h"
 #include "relay/relay.h"
 
@@ -13,6 +13,7 @@
 enum {
     PORT_NETWORK,
     PORT_SAME_HOST,
+    PORT_OWN_TCP,
     PORTS
 };
 
@@ -58,6 +59,7 @@ struct worker_config {
     struct relay_agent *agent;
     const struct backend_type *type;
     void *backend;
+    const struct own_tcp *own_tcp;
     unsigned backend_index;
     unsigned cpus;
     int devices_node;

@@ -165,8 +165,8 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
     link->state = LINK_GREETING;
     if (!link->inbound) {
         size_t used = strlen(link->out.reason);
-        snprintf(link->out.reason + used, sizeof link->out.reason - used, "%s",
-                 traits->description);
+        snprintf(link->out.reason + used, sizeof link->out.reason - used, "%s%s",
+                 traits->description, link->port->remark ? link->port->remark : "");
         link_activate(link);
     }
 }

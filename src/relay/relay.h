@@ -133,7 +133,8 @@ struct kvf_port {
     const struct descriptor_ops *descriptors; /* NULL on the network */
     struct kvf_carrier_ops carrier;
     kvf_route route;
-    void *state; /* NULL while closed */
+    const char *remark; /* NULL, or what follows a channel's description */
+    void *state;        /* NULL while closed */
     struct kvf_bytes address;
     size_t link_count, half_open_count;
     bool tick_wanted;

@@ -29,7 +29,7 @@ setups = ['self', 'shared_memory_no_threads', 'tcp4', 'tcp6', 'tcp_no_threads']
 setups += ['shared_memory_many_cpus', 'tcp_many_cpus']
 setups += ['posix', 'posix_uring', 'posix_no_threads', 'gds_staged']
 if ucx_dep.found()
-  setups += ['shared_memory', 'ucx', 'ucx_workers', 'ucx_no_threads']
+  setups += ['shared_memory', 'ucx', 'ucx_workers', 'ucx_no_threads', 'ucx_own_tcp']
 endif
 foreach setup : setups
   test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)

@@ -240,6 +240,42 @@ static void threads_are_dealt_to_workers_and_long_requests_to_the_pool(void **st
     }
 }
 
+static struct kvf_xfer_info move_over_network(const struct kvf_param *ours,
+                                              const struct kvf_param *theirs)
+{
+    setenv("KVFERRY_SAME_HOST", "0", 1);
+    setenv("KVFERRY_UCX_OWN_TCP", "", 1);
+    struct neighbours both =
+        neighbours_open(make_agent("a", NULL, "UCX", ours), make_agent("b", NULL, "UCX", theirs));
+    struct kvf_xfer_info info = neighbours_move(&both, NULL);
+    neighbours_close(&both);
+    unsetenv("KVFERRY_UCX_OWN_TCP");
+    assert_string_equal(info.backend, "UCX");
+    return info;
+}
+
+static void our_tcp_stands_in_for_ucxs_unless_either_side_objects(void **state)
+{
+    (void)state;
+    if (access("/sys/class/infiniband_verbs/uverbs0", F_OK) == 0)
+        skip();
+    struct kvf_xfer_info info = move_over_network(NULL, NULL);
+    expect_text(info.route_reason, "in place of UCX over tcp");
+
+    const struct kvf_param *objections[] = {PARAMS({"own_tcp", "no"}),
+                                            PARAMS({"engine_config", "TCP_SNDBUF=1M"}),
+                                            PARAMS({"ucx_error_handling_mode", "none"})};
+    for (size_t i = 0; i < 2 * COUNT_OF(objections); i++) {
+        const struct kvf_param *objection = objections[i / 2];
+        info = move_over_network(i % 2 ? objection : NULL, i % 2 ? NULL : objection);
+        expect_text(info.route_reason, "UCX over tcp on lo");
+    }
+    setenv("UCX_TCP_NODELAY", "y", 1);
+    info = move_over_network(NULL, NULL);
+    unsetenv("UCX_TCP_NODELAY");
+    expect_text(info.route_reason, "UCX over tcp on lo");
+}
+
 #define UCX_TEST(test) cmocka_unit_test_setup(test, clear_environment)
 
 int main(int argc, char **argv)
@@ -255,6 +291,7 @@ int main(int argc, char **argv)
         UCX_TEST(a_bad_setting_is_named),
         UCX_TEST(agents_with_different_settings_work_together),
         UCX_TEST(ucx_is_chosen_when_both_have_it_and_otherwise_tcp),
+        UCX_TEST(our_tcp_stands_in_for_ucxs_unless_either_side_objects),
         UCX_TEST(threads_are_dealt_to_workers_and_long_requests_to_the_pool),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

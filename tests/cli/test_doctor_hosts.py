@@ -44,8 +44,7 @@ def test_healthy_hosts_try_every_route_both_ways(hosts):
         report.expect(
             "ok",
             "has the same secret",
-            f"^UCX: relay, {MEASURED} .*UCX over tcp on near1",
-            f"^UCX: relay, {MEASURED} .*UCX over tcp on far1",
+            *(f"^UCX: relay, {MEASURED} .*TCP to 10.0.1.{end}:.*of UCX" for end in (1, 2)),
             *(f"^TCP: relay, {MEASURED} .*TCP to 10.0.1.{end}:" for end in (1, 2)),
             *(f"^SPRAY: relay, {MEASURED} .*UDP to 10.0.1.{end}:" for end in (1, 2)),
             "both hosts have kvferry",

@@ -25,6 +25,7 @@ NETWORK_ROUTES = [route for route in ROUTES if route != "posix"]
 ENVIRONMENT = {
     **{k: v for k, v in os.environ.items() if not k.startswith(("UCX_", "KVFERRY_", "NIXL_"))},
     "UCX_NET_DEVICES": "lo",
+    "KVFERRY_UCX_OWN_TCP": "0",
     "KVFERRY_TCP_INTERFACES": "lo",
     "KVFERRY_SPRAY_INTERFACES": "lo",
     "KVFERRY_SPRAY_WIRE": "udp",

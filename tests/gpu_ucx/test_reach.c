@@ -57,6 +57,26 @@ static void only_cards_that_can_put_and_get_count(void **state)
     assert_int_equal(equipment.domains[TRANSPORT_ROCM_IPC], ROCM_IPC);
 }
 
+static void any_other_way_to_another_host_is_more_than_tcp(void **state)
+{
+    (void)state;
+    struct equipment equipment =
+        parsed(CUDA_HOST " resource 3 : md 0 dev 3 flags -- tcp/ib0\n"
+                         " resource 4 : md 4 dev 4 flags -- sysv/memory\n");
+    assert_true(has_only_tcp(&equipment));
+    assert_string_equal(equipment.tcp_interfaces, "eth0,ib0");
+    equipment.fabric.cluster[0] = 1;
+    assert_false(has_only_tcp(&equipment));
+
+    const char *others[] = {CUDA_HOST CARDS, CUDA_HOST ROCM_HOST,
+                            CUDA_HOST " resource 3 : md 3 dev 3 flags -- ugni_rdma/aries\n",
+                            " resource 0 : md 0 dev 0 flags -- posix/memory\n"};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        equipment = parsed(others[i]);
+        assert_false(has_only_tcp(&equipment));
+    }
+}
+
 static void cuda_memory_needs_every_card(void **state)
 {
     (void)state;
@@ -193,6 +213,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_cards_that_can_put_and_get_count),
+        cmocka_unit_test(any_other_way_to_another_host_is_more_than_tcp),
         cmocka_unit_test(cuda_memory_needs_every_card),
         cmocka_unit_test(what_ucx_takes_for_host_memory_gets_no_key),
         cmocka_unit_test(without_cards_it_takes_a_fabric_and_a_fabric_handle),

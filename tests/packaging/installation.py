@@ -16,6 +16,7 @@ OVER_THE_NETWORK = {
     "KVFERRY_SAME_HOST": "0",
     "KVFERRY_TCP_INTERFACES": "lo",
     "UCX_NET_DEVICES": "lo",
+    "KVFERRY_UCX_OWN_TCP": "0",  # So that the installed UCX carries the bytes.
 }
 SHORT_BENCH = [
     *("bench", "--backend=UCX", "--check_consistency", "--num_iter=16", "--warmup_iter=0"),

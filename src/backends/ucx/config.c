@@ -19,6 +19,7 @@ const struct kvf_option_spec ucx_options[] = {
     {"ucx_ep_close_force", "false", "boolean", "On closing, do not wait for the last messages"},
     {"direct_threshold", "16384", "0 to 9223372036854775807",
      "On RDMA lanes, blocks of this size and more go by put or get; 0 for none"},
+    {"own_tcp", "true", "boolean", "Where UCX has only TCP, use kvferry's, which is faster"},
     {NULL, NULL, NULL, NULL},
 };
 
@@ -107,6 +108,22 @@ static const char *user_setting(const struct settings *settings, const char *nam
             value = settings->entries[i].value;
     }
     return value;
+}
+
+/* Ours would not heed such a setting, as of the ports that a firewall lets through. */
+static bool user_tunes_sockets_or_shared_memory(const struct settings *settings)
+{
+    static const char *const prefixes[] = {"TCP_", "MM_", "POSIX_", "SYSV_"};
+    bool found = false;
+    for (const char *const *prefix = prefixes; prefix < prefixes + COUNT_OF(prefixes); prefix++) {
+        size_t length = strlen(*prefix);
+        for (size_t i = 0; i < settings->count; i++)
+            found |= strncmp(settings->entries[i].name, *prefix, length) == 0;
+        for (char **variable = environ; variable && *variable; variable++)
+            found |= strncmp(*variable, "UCX_", strlen("UCX_")) == 0 &&
+                     strncmp(*variable + strlen("UCX_"), *prefix, length) == 0;
+    }
+    return found;
 }
 
 static bool applies(const struct default_setting *setting, unsigned absent)
@@ -276,6 +293,9 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx
     if (!status && !allows_cuda_ipc(user_setting(&settings, "TLS")))
         backend->cuda_ipc_veto = from_environment("TLS") ? "UCX_TLS excludes cuda_ipc"
                                                          : "engine_config excludes cuda_ipc";
+    /* Without reports of dead peers, UCX may take shared memory between containers. */
+    backend->allows_own_tcp = kvf_option_number(options, "own_tcp") && backend->reports_peers &&
+                              !user_tunes_sockets_or_shared_memory(&settings);
     const char *ration = user_setting(&settings, "MAX_HCA_PER_GPU");
     backend->equipment.cards_are_rationed = ration && strcmp(ration, "inf") != 0;
     free(settings.text);

@@ -124,6 +124,15 @@ static const char *chosen_devices(const kvf_options *options)
     return named && strcmp(named, "all") != 0 ? named : "";
 }
 
+/* A host with a card keeps to UCX, whose endpoints warn that they leave it unused. */
+static const char *tcp_interfaces(void *state)
+{
+    const struct ucx_backend *backend = state;
+    bool yields =
+        backend->allows_own_tcp && has_only_tcp(&backend->equipment) && !host_has_rdma_device();
+    return yields ? backend->equipment.tcp_interfaces : NULL;
+}
+
 const struct kvf_backend_ops *kvf_plugin_v1(void)
 {
     static const struct kvf_backend_ops ops = {
@@ -142,6 +151,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .memory_deregister = ucx_memory_deregister,
         .cuda_ipc_veto = cuda_ipc_veto,
         .chosen_devices = chosen_devices,
+        .tcp_interfaces = tcp_interfaces,
     };
     return &ops;
 }

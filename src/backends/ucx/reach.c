@@ -32,15 +32,33 @@ unsigned transports_named(const char *name)
     return 0;
 }
 
+/* From a name such as "tcp/eth0". */
+static void note_network(struct equipment *equipment, const char *resource)
+{
+    static const char *const within_host[] = {"self/", "posix/", "sysv/", "knem/", "xpmem/"};
+    bool is_known = transports_named(resource);
+    for (size_t i = 0; i < COUNT_OF(within_host); i++)
+        is_known |= strncmp(resource, within_host[i], strlen(within_host[i])) == 0;
+    equipment->has_other_network |= !is_known;
+
+    char *list = equipment->tcp_interfaces;
+    size_t used = strlen(list);
+    size_t room = sizeof equipment->tcp_interfaces - used;
+    if (strncmp(resource, "tcp/", strlen("tcp/")) == 0 && strlen(resource) < room)
+        snprintf(list + used, room, "%s%s", used ? "," : "", resource + strlen("tcp/"));
+}
+
 /* As in "#      resource 2  :  md 1  dev 1  flags -- rc_mlx5/mlx5_0:1". */
 void equipment_parse(const char *text, struct equipment *equipment)
 {
     memset(equipment->domains, 0, sizeof equipment->domains);
+    equipment->tcp_interfaces[0] = '\0';
     for (; (text = strstr(text, " resource ")); text++) {
         char number[8];
         char name[32];
         if (sscanf(text, " resource %*s : md %7[0-9] dev %*s flags -%*c %31s", number, name) != 2)
             continue;
+        note_network(equipment, name);
         unsigned long domain = strtoul(number, NULL, 10);
         unsigned transports = domain < MOST_DOMAINS ? transports_named(name) : 0;
         for (unsigned i = 0; i < TRANSPORTS; i++) {
@@ -54,6 +72,13 @@ static bool exists(const struct fabric *fabric)
 {
     static const struct fabric none;
     return memcmp(fabric->cluster, none.cluster, sizeof none.cluster) != 0;
+}
+
+bool has_only_tcp(const struct equipment *equipment)
+{
+    return equipment->tcp_interfaces[0] && !equipment->has_other_network &&
+           !equipment->domains[TRANSPORT_RDMA] && !equipment->domains[TRANSPORT_ROCM_IPC] &&
+           !exists(&equipment->fabric);
 }
 
 const char *why_no_gpu_is_reached(const struct equipment *equipment)

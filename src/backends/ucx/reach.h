@@ -28,6 +28,8 @@ struct fabric {
 /* What a UCX context has. */
 struct equipment {
     uint64_t domains[TRANSPORTS]; /* bit N: memory domain N has that transport */
+    char tcp_interfaces[512];     /* with commas; as many as fit */
+    bool has_other_network;       /* a transport that is none of the above, and not the host's */
     bool cards_are_rationed;      /* the user has set MAX_HCA_PER_GPU */
     struct fabric fabric;         /* only where NVLink is the one way to other hosts */
 };
@@ -48,6 +50,9 @@ void equipment_parse(const char *text, struct equipment *equipment);
 /* Each gives NULL, or a static string with the cause and its cure. The first needs no mapping. */
 const char *why_no_gpu_is_reached(const struct equipment *equipment);
 const char *why_not_reached(const struct equipment *equipment, const struct mapping *mapping);
+
+/* Whether every lane to another process would be TCP's. */
+bool has_only_tcp(const struct equipment *equipment);
 
 /* Whether an endpoint with these lanes and no RDMA can put and get between keyed GPU memory. */
 bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fabric *theirs);

@@ -20,7 +20,7 @@
 
 struct ucx_backend {
     ucp_context_h context;
-    bool reports_peers, force_close;
+    bool reports_peers, force_close, allows_own_tcp;
     uint64_t direct_threshold;
     uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
     uint64_t slow_registration_ms;

@@ -80,6 +80,7 @@ void keep_to_loopback(void)
     setenv("UCX_NET_DEVICES", "lo", 0);
     setenv("KVFERRY_TCP_INTERFACES", "lo", 1);
     setenv("KVFERRY_SPRAY_INTERFACES", "lo", 1);
+    setenv("KVFERRY_UCX_OWN_TCP", "0", 0); /* or UCX itself would carry nothing */
 }
 
 kvf_agent *make_agent(const char *name, const struct kvf_agent_opts *opts, const char *backend,
