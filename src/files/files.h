@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "storage/driver.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 
 enum file_engine {
@@ -64,6 +65,13 @@ static inline struct file *file_from(struct stored_file *stored)
 static inline bool extent_starts_a_file(const struct batch *batch, size_t index)
 {
     return !index || batch->extents[index].file != batch->extents[index - 1].file;
+}
+
+/* A device can end such a batch sooner than a sleeping thread wakes. */
+static inline bool batch_is_brief(const struct batch *batch)
+{
+    return batch->is_alone && batch->count == 1 && batch->extents->length <= 64 * KIB &&
+           (file_from(batch->extents->file)->flags & (O_DIRECT | O_DSYNC)) == O_DIRECT;
 }
 
 /* open.c. With `threads` at zero it chooses. */

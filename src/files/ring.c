@@ -1,7 +1,10 @@
 #include "files/files.h"
 
 #include <liburing.h>
+#include <sched.h>
 #include <stdlib.h>
+
+#define SPIN_NS (150 * MICROSECOND)
 
 struct ring {
     struct io_uring uring;
@@ -70,6 +73,16 @@ static void drain(struct ring *ring, struct batch *batch, unsigned in_kernel)
         nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
 }
 
+/* Returns whether an operation has ended. Any error is left for the call that waits. */
+static bool submit_and_spin(struct ring *ring)
+{
+    if (io_uring_submit(&ring->uring) <= 0)
+        return false;
+    for (uint64_t end = clock_ns() + SPIN_NS; !io_uring_cq_ready(&ring->uring) && clock_ns() < end;)
+        sched_yield();
+    return io_uring_cq_ready(&ring->uring);
+}
+
 bool ring_run(struct ring *ring, struct batch *batch, const size_t *extents, size_t count)
 {
     unsigned out = 0;
@@ -78,6 +91,8 @@ bool ring_run(struct ring *ring, struct batch *batch, const size_t *extents, siz
             prepare(ring, batch->op, &batch->extents[extents[next]]);
         if (!out)
             return true;
+        if (batch_is_brief(batch) && submit_and_spin(ring))
+            continue;
         int result = io_uring_submit_and_wait(&ring->uring, next < count ? (out + 3) / 4 : out);
         if (result < 0 && result != -EINTR) {
             drain(ring, batch, out - io_uring_sq_ready(&ring->uring));

@@ -120,8 +120,8 @@ static bool wants_ring(const struct files *files, struct batch *batch, struct ex
 /* Returns whether the ring took any. */
 static bool run_on_ring(struct file_channel *channel, struct batch *batch)
 {
-    /* With one operation there is nothing to overlap. */
-    if ((batch->count == 1 && channel->files->engine != ENGINE_URING) ||
+    /* With one operation there is nothing to overlap, but only on a ring can it be polled. */
+    if ((batch->count == 1 && channel->files->engine != ENGINE_URING && !batch_is_brief(batch)) ||
         !has_ring(channel, batch->count))
         return false;
     size_t count = 0;

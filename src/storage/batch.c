@@ -168,6 +168,7 @@ kvf_status hand_prepare(struct hand *hand)
     struct batch *batch = &hand->batch;
     *batch = (struct batch){.op = claim->errand->op,
                             .extents = hand->extents,
+                            .is_alone = claim->is_alone,
                             .object = claim->object ? &claim->object->work : NULL,
                             .stall_ns = config->stall_ns,
                             .stop = &claim->errand->stop,

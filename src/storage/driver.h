@@ -14,7 +14,7 @@
 #include <stdio.h>
 #include <sys/uio.h>
 
-#define STORAGE_DRIVER_VERSION 2
+#define STORAGE_DRIVER_VERSION 3
 
 struct storage_traits {
     unsigned threads;
@@ -74,6 +74,7 @@ struct batch {
     struct extent *extents;
     size_t count;
     bool in_vram;               /* its CUDA context is then current */
+    bool is_alone;              /* no other thread was at work, so this one may spin */
     struct object_work *object; /* NULL for files */
     uint64_t stall_ns;          /* 0: never */
     const atomic_bool *stop;    /* once set, the backend lets go of the memory and returns */

@@ -152,6 +152,7 @@ static void work_on(struct hand *hand, struct errand *errand)
 {
     struct storage *storage = hand->storage;
     hand->claim = take_claim(errand);
+    hand->claim.is_alone = !storage->busy;
     struct object *object = hand->claim.object;
     bool is_doomed = object && object->status;
     errand->batches_out++;

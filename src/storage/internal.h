@@ -19,6 +19,7 @@ struct claim {
     struct cursor from;
     size_t shares;
     uint64_t bytes;
+    bool is_alone;
 };
 
 /* One of the engine's threads, or without threads whichever caller helps. */

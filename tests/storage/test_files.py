@@ -93,6 +93,17 @@ def test_direct_writes_take_aligned_and_unaligned_memory(direct_path, backend, s
     assert (report.route, way in report.route_reason) == ("storage", True), report
 
 
+@pytest.mark.parametrize(("length", "is_polled"), [(64 * KIB, True), (128 * KIB, False)])
+def test_a_lone_short_direct_block_is_polled_on_the_ring(direct_path, length, is_polled):
+    source, back = noise(length), pages(length)
+    way = "io_uring" if is_polled and has_io_uring() else "thread pool"
+    with storage_agent("POSIX") as agent:
+        remote = agent.register_file(direct_path, "write", direct=True).blocks(length)
+        for op, array in [("write", source), ("read", back)]:
+            assert move(agent, op, array, remote).route_reason.startswith(way)
+    assert np.array_equal(back, source)
+
+
 def test_neighbours_in_the_file_become_one_operation_in_any_order(tmp_path):
     source, order = noise(200 * KIB), np.random.default_rng(3).permutation(200)
     with storage_agent("POSIX") as agent:
