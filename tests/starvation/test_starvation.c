@@ -28,7 +28,8 @@ static const struct plan plans[] = {
     {"posix", "POSIX", KVF_ROUTE_STORAGE, KVF_AGENT_TELEMETRY, .exporter = "prometheus_mp"},
     {"posix_no_threads", "POSIX", KVF_ROUTE_STORAGE, UNTHREADED | KVF_AGENT_TELEMETRY,
      .exporter = "BUFFER", .params = {{"engine", "threads"}}},
-    {"ucx", "UCX", KVF_ROUTE_RELAY, .params = {{"engine_config", "TLS=tcp"}}},
+    {"ucx", "UCX", KVF_ROUTE_RELAY,
+     .params = {{"engine_config", "TLS=tcp,KEEPALIVE_INTERVAL=300ms"}}},
 };
 
 static unsigned char contents[MEMORY_BYTES];

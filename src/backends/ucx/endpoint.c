@@ -141,14 +141,23 @@ static kvf_status create(struct ucx_port *port, const struct ucx_card *card,
     return KVF_OK;
 }
 
+/* One that is of no use stays open, since the peer would notice its closing only by keepalive. */
+static kvf_status hand_out(struct ucx_endpoint *endpoint, const struct ucx_card *card,
+                           struct ucx_endpoint **endpoint_out)
+{
+    kvf_status status = endpoint->is_studied ? KVF_OK : study_lanes(endpoint, card);
+    endpoint->is_studied = !status;
+    if (!status)
+        *endpoint_out = endpoint;
+    return status;
+}
+
 kvf_status endpoint_get(struct ucx_port *port, const struct ucx_card *card,
                         struct ucx_endpoint **endpoint_out)
 {
     struct ucx_endpoint *endpoint = endpoint_find(port, card->id);
-    if (endpoint && !endpoint->failure) {
-        *endpoint_out = endpoint;
-        return KVF_OK;
-    }
+    if (endpoint && !endpoint->failure)
+        return hand_out(endpoint, card, endpoint_out);
     if (endpoint)
         endpoint_close(endpoint);
 
@@ -159,12 +168,7 @@ kvf_status endpoint_get(struct ucx_port *port, const struct ucx_card *card,
         return status;
     }
     list_append(&port->endpoints, &endpoint->node);
-    status = study_lanes(endpoint, card);
-    if (status)
-        endpoint_close(endpoint);
-    else
-        *endpoint_out = endpoint;
-    return status;
+    return hand_out(endpoint, card, endpoint_out);
 }
 
 void operation_end(struct operation *operation)

@@ -75,6 +75,7 @@ struct ucx_endpoint {
     uint64_t peer_id;
     uint64_t nonce, peer_nonce; /* tell one endpoint between two ports from the next */
     ucs_status_t failure;
+    bool is_studied; /* its lanes are known */
     bool reports_peer, rdma;
     bool joins_gpus; /* without RDMA */
     uint32_t payload_bytes;
