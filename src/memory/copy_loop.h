@@ -14,7 +14,8 @@
 #define INLINED static inline __attribute__((always_inline))
 
 #define PIECE_BYTES ((size_t)4096)
-#define SHORT_PIECE_BYTES 2048 /* over before the hardware prefetcher has caught on */
+#define SHORT_PIECE_BYTES 2048      /* over before the hardware prefetcher has caught on */
+#define LONG_BLOCK_BYTES (96 * KIB) /* best left to it */
 #define FETCH_DISTANCE 8192
 #define SHORTEST_STREAM 256 /* below it, the partial lines at the ends outweigh the whole ones */
 #define SCOUT_PAGES 24      /* ahead of the lines that are fetched */
@@ -180,14 +181,16 @@ INLINED void copy_spans(struct manner manner, char *frame, const struct span *sp
         return;
     /* Streaming takes one piece at a time. A load waits for any unfinished store at the same place
      * in another page, and with two pieces at once that cuts the speed to a quarter. */
-    const bool takes_turns = !manner.stream_line && spans[count / 2].length >= SHORT_PIECE_BYTES;
-    const bool fetches = !takes_turns && (manner.gathering || !manner.stream_line);
+    const size_t typical = spans[count / 2].length;
+    const bool takes_turns =
+        !manner.stream_line && typical >= SHORT_PIECE_BYTES && typical < LONG_BLOCK_BYTES;
+    const bool fetches = manner.stream_line ? manner.gathering : typical < SHORT_PIECE_BYTES;
 
     struct place_in_spans place = {spans, spans + count, 0};
     struct place_in_spans ahead = place;
     /* A frame that is one piece of a block is usually followed by the next piece. */
     struct span guess[1];
-    if (count == 1 && spans->length >= SCOUT_PAGES * PIECE_BYTES) {
+    if (count == 1 && typical >= LONG_BLOCK_BYTES) {
         *guess = (struct span){spans->data, SIZE_MAX};
         ahead = (struct place_in_spans){guess, guess + 1, 0};
     }

@@ -18,9 +18,11 @@
 #include <unistd.h>
 
 #define NAME_FORMAT "kvferry-%016" PRIx64
-/* A line comes from a shared cache in less, and from another die or socket in more. */
+/* A line from another die or socket hardly ever comes in less. One from a shared cache usually
+ * does, but one time in four it queues behind the frames. */
 #define NEAR_NS 80
-#define NEAR_SIGHTINGS 4
+#define NEAR_SIGHTINGS 2
+#define DISTANT_SIGHTINGS 5
 
 struct ring_port {
     struct listener listener;
@@ -44,7 +46,8 @@ struct ring_channel {
     int passed_fd;
     bool full, hung_up;
     bool distance_matters; /* a large frame was sent since it was last measured */
-    unsigned near_sightings;
+    bool is_near;
+    unsigned contrary_sightings; /* in a row */
 };
 
 static socklen_t make_address(uint64_t name, struct sockaddr_un *address)
@@ -87,11 +90,13 @@ static void measure_distance(struct ring_channel *channel)
     if (!took_ns)
         return;
     channel->distance_matters = false;
-    if (took_ns > NEAR_NS)
-        channel->near_sightings = 0;
-    else if (channel->near_sightings < NEAR_SIGHTINGS)
-        channel->near_sightings++;
-    link_set_reader_distant(channel->link, channel->near_sightings < NEAR_SIGHTINGS);
+    bool is_contrary = (took_ns <= NEAR_NS) != channel->is_near;
+    channel->contrary_sightings = is_contrary ? channel->contrary_sightings + 1 : 0;
+    if (channel->contrary_sightings < (channel->is_near ? DISTANT_SIGHTINGS : NEAR_SIGHTINGS))
+        return;
+    channel->contrary_sightings = 0;
+    channel->is_near = !channel->is_near;
+    link_set_reader_distant(channel->link, !channel->is_near);
 }
 
 static bool receive_frame(struct ring_channel *channel)
