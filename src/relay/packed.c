@@ -162,6 +162,17 @@ static bool stage_write(kvf_link *link, struct job *job)
     return batch || !any;
 }
 
+/* While a short READ's answer is on its way. */
+static void fetch_destination(const struct plan *plan)
+{
+    if (plan->bytes > LARGE_FRAME_BYTES || plan->type[LOCAL] != KVF_MEM_DRAM)
+        return;
+    for (const struct segment *block = plan->segments; block < plan->segments + plan->count;
+         block++)
+        for (uint64_t at = 0; at < block->length; at += CACHE_LINE)
+            __builtin_prefetch((const void *)(uintptr_t)(block->address[LOCAL] + at), 1);
+}
+
 static bool send_frame(kvf_link *link, struct job *job)
 {
     if (job->plan.type[LOCAL] == KVF_MEM_VRAM) {
@@ -196,6 +207,8 @@ static bool send_frame(kvf_link *link, struct job *job)
         job_settle(job);
     if (length)
         link_frame_send(link, length);
+    if (length && !status && job->op == KVF_READ)
+        fetch_destination(&job->plan);
     return true;
 }
 
