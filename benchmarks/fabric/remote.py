@@ -24,6 +24,7 @@ def host_environment() -> dict[str, str]:
         "KVFERRY_TCP_INTERFACES": "eth0",
         "KVFERRY_SPRAY_INTERFACES": "eth0",
         "UCX_TLS": "tcp",
+        "KVFERRY_UCX_OWN_TCP": "0",  # Our TCP is a contender of its own.
         "UCX_NET_DEVICES": "eth0",
         "NIXL_LOG_LEVEL": "WARN",
         "OPENBLAS_NUM_THREADS": "1",

@@ -29,6 +29,7 @@ NETWORK_ROUTES = ["tcp", "ucx", "spray"]
 LOOPBACK = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
+    "KVFERRY_UCX_OWN_TCP": "0",  # Or it would be the TCP route again.
     "KVFERRY_TCP_INTERFACES": "lo",
     "KVFERRY_SPRAY_INTERFACES": "lo",
     "KVFERRY_SPRAY_WIRE": "udp",
