@@ -80,8 +80,10 @@ enum drop_reason spray_receive(struct spray_connection *connection, const uint8_
     struct prefix prefix;
     if (!prefix_load(packet, length, &prefix) || prefix.path >= connection->config.paths)
         return DROP_DAMAGED;
-    if (prefix.kind == PACKET_ACK)
+    if (prefix.kind == PACKET_ACK) {
+        path_answered(connection, prefix.path);
         return recovery_take_ack(connection, packet, length, arrived_ns, now_ns);
+    }
     if (prefix.kind != PACKET_DATA && prefix.kind != PACKET_PING)
         return DROP_DAMAGED;
     sharer_note_arrival(connection, arrived_ns, now_ns);

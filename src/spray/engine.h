@@ -95,11 +95,15 @@ struct steering {
     uint64_t recycled_in, recycled_out;
     uint64_t draws, next_ping_ns;
     unsigned last, unfenced_count;
+    uint8_t answered[2]; /* the last two that brought acknowledgements, and so work both ways */
 };
 
 unsigned path_choose(struct spray_connection *connection);
 /* Any open path, and a different one each time. */
 unsigned path_rotate(struct spray_connection *connection);
+/* For the ping that follows `unanswered` others. */
+unsigned path_for_probe(struct spray_connection *connection, unsigned unanswered);
+void path_answered(struct spray_connection *connection, unsigned index);
 /* Returns false when no doubted path is due for its ping. */
 bool path_take_due(struct spray_connection *connection, uint64_t now_ns, unsigned *path_out);
 void path_sampled(struct spray_connection *connection, unsigned index, uint64_t round_trip,

@@ -63,6 +63,25 @@ unsigned path_choose(struct spray_connection *connection)
     return explore(connection);
 }
 
+/* A path that is dead only on the way back loses no data, so it stays among the good ones. */
+unsigned path_for_probe(struct spray_connection *connection, unsigned unanswered)
+{
+    const struct steering *steering = &connection->steering;
+    if (unanswered < COUNT_OF(steering->answered) &&
+        steering->paths[steering->answered[unanswered]].state == PATH_GOOD)
+        return steering->answered[unanswered];
+    return path_rotate(connection);
+}
+
+void path_answered(struct spray_connection *connection, unsigned index)
+{
+    uint8_t *answered = connection->steering.answered;
+    if (index == answered[0])
+        return;
+    answered[1] = answered[0];
+    answered[0] = (uint8_t)index;
+}
+
 void path_sampled(struct spray_connection *connection, unsigned index, uint64_t round_trip,
                   uint64_t queue_ns, bool carried_data)
 {

@@ -278,7 +278,7 @@ static bool send_probe(struct spray_connection *connection, uint64_t now_ns,
     struct sender *sender = &connection->sender;
     if (now_ns < sender->probe_due_ns)
         return false;
-    burst->path = sender->probes++ ? path_rotate(connection) : path_choose(connection);
+    burst->path = path_for_probe(connection, sender->probes++);
     sender->last_probe = sender->next_number;
     if (!free_numbers(sender)) {
         struct flight *oldest = flight_numbered(sender, sender->next_number);
