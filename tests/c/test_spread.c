@@ -150,6 +150,20 @@ static void one_failed_part_fails_the_request_and_withholds_its_notification(voi
     expect_ok(kvf_xfer_destroy(xfer));
 }
 
+static void a_copy_within_the_agent_keeps_its_order(void **state)
+{
+    struct pair *pair = *state;
+    const size_t length = POOL_BYTES - MIB;
+    pair_fill_random(pair, HERE, POOL_BYTES, 1);
+    pair_fill_random(pair, THERE, POOL_BYTES, 1);
+    kvf_xfer *xfer = make_xfer(pair->agent, KVF_READ, pair_block(pair, HERE, 0, length),
+                               "initiator", pair_block(pair, HERE, MIB, length));
+    expect_ok(run_xfer(xfer));
+    assert_string_equal(describe_xfer(xfer).route_reason, "the peer is this agent");
+    assert_true(memcmp(pair->pool.view, pair->target.pool.view + MIB, length) == 0);
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
 int main(int argc, char **argv)
 {
     target_serve_if_asked(argc, argv);
@@ -161,6 +175,7 @@ int main(int argc, char **argv)
         PAIR_TEST(its_notification_follows_all_parts_and_precedes_later_ones),
         PAIR_TEST(a_frozen_peer_ends_all_parts_by_deadline_cancelling_or_death),
         PAIR_TEST(one_failed_part_fails_the_request_and_withholds_its_notification),
+        PAIR_TEST(a_copy_within_the_agent_keeps_its_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

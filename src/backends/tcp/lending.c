@@ -63,11 +63,15 @@ static ssize_t splice_quietly(int pipe, int socket, size_t length)
     sigemptyset(&broken_pipe);
     sigaddset(&broken_pipe, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
+    bool was_blocked = sigismember(&before, SIGPIPE);
+    sigset_t pending;
+    bool is_the_applications =
+        was_blocked && !sigpending(&pending) && sigismember(&pending, SIGPIPE);
     ssize_t sent = splice(pipe, NULL, socket, NULL, length, SPLICE_F_NONBLOCK);
     int error = errno;
-    if (sent != (ssize_t)length && (sent >= 0 || error != EAGAIN))
+    if (!is_the_applications && sent != (ssize_t)length && (sent >= 0 || error != EAGAIN))
         sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
-    if (!sigismember(&before, SIGPIPE))
+    if (!was_blocked)
         pthread_sigmask(SIG_SETMASK, &before, NULL);
     errno = error;
     return sent;
