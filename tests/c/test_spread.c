@@ -167,7 +167,8 @@ static void a_copy_within_the_agent_keeps_its_order(void **state)
 int main(int argc, char **argv)
 {
     target_serve_if_asked(argc, argv);
-    pair_setup = setup_named("tcp_many_cpus");
+    /* One worker there, or ThreadSanitizer would miss the order that our process gives them. */
+    pair_setup = setup_named("tcp_many_cpus_here");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(workers_grow_with_the_cpus_unless_their_number_is_given),
         PAIR_TEST(numbered_peers_get_a_worker_each),

@@ -11,13 +11,14 @@ static const struct setup setups[] = {
     {"self", "TCP", SELF, .agent_flags = 0},
     {"shared_memory", "UCX", SHARED, .agent_flags = 0},
     {"shared_memory_no_threads", "TCP", SHARED, .agent_flags = KVF_AGENT_NO_THREADS},
-    {"shared_memory_many_cpus", "TCP", SHARED, .many_cpus = true},
+    {"shared_memory_many_cpus", "TCP", SHARED, .many_cpus = {true, true}},
     {"cuda_ipc", "UCX", SHARED, .cuda_ipc = true},
     {"cuda_ipc_no_threads", "TCP", SHARED, KVF_AGENT_NO_THREADS, .cuda_ipc = true},
     {"tcp4", "TCP", RELAY("to 127.0.0.1:"), .params = {{"ip_version", "4"}}},
     {"tcp6", "TCP", RELAY("to [::1]:"), .params = {{"ip_version", "6"}, {"num_threads", "2"}}},
     {"tcp_no_threads", "TCP", RELAY("TCP to"), KVF_AGENT_NO_THREADS, .params = {{"streams", "1"}}},
-    {"tcp_many_cpus", "TCP", RELAY("TCP to"), .many_cpus = true},
+    {"tcp_many_cpus", "TCP", RELAY("TCP to"), .many_cpus = {true, true}},
+    {"tcp_many_cpus_here", "TCP", RELAY("TCP to"), .many_cpus[HERE] = true},
     {"ucx", "UCX", RELAY("UCX over tcp on lo"), .agent_flags = 0},
     {"ucx_workers", "UCX", RELAY("over tcp on lo"), .params = {{"num_threads", "2"}}},
     {"ucx_no_threads", "UCX", RELAY("UCX over tcp on lo"), .agent_flags = KVF_AGENT_NO_THREADS},
@@ -55,10 +56,11 @@ const struct setup *setup_named(const char *name)
 kvf_agent *setup_agent(const struct setup *setup, const char *name, int64_t stall_timeout_ms)
 {
     setenv("KVFERRY_SAME_HOST", setup->small_route == KVF_ROUTE_RELAY ? "0" : "1", 1);
-    setenv("KVFERRY_CPUS", setup->many_cpus ? "16" : "2", 1);
+    enum end end = strcmp(name, "initiator") == 0 ? HERE : THERE;
+    setenv("KVFERRY_CPUS", setup->many_cpus[end] ? "16" : "2", 1);
     /* The cards of tests/spray/rails.sh. Those at one end would not cross its router. */
     if (setup->large_route == KVF_ROUTE_DIRECT)
-        setenv("KVFERRY_SPRAY_DEVICES", strcmp(name, "initiator") ? "rxe3,rxe4" : "rxe1,rxe2", 1);
+        setenv("KVFERRY_SPRAY_DEVICES", end == THERE ? "rxe3,rxe4" : "rxe1,rxe2", 1);
     if (setup_has_vram(setup))
         setenv("KVFERRY_CUDA_IPC", setup->cuda_ipc ? "1" : "0", 1);
     struct kvf_agent_opts opts = {.flags = setup->agent_flags,

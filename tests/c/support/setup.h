@@ -15,7 +15,8 @@ struct setup {
     kvf_route small_route, large_route; /* for host memory */
     const char *reason;                 /* part of the route's reason */
     uint32_t agent_flags;
-    bool cuda_ipc, many_cpus;
+    bool cuda_ipc;
+    bool many_cpus[2];
     struct kvf_param params[4];
     enum pool_kind memory[2];
 };
