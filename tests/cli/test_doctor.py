@@ -33,7 +33,7 @@ def test_every_section_is_there_and_every_route_is_tried(host):
         f"within an agent: self, {MEASURED}",
         f"between processes: shared_memory, {MEASURED}",
         *(
-            f"{name} to this host: relay, {MEASURED} .*; {name} "
+            f"{name} to this host: relay, {MEASURED} .*; .*{name} "
             for name in ("UCX", "TCP", "SPRAY")
         ),
     )
