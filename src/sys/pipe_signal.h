@@ -1,5 +1,5 @@
-/* libcurl may raise SIGPIPE, as its TLS does when the server has hung up. Our own threads block all
- * signals, and these keep that one from the application's. */
+/* splice() and libcurl's TLS raise SIGPIPE when the other side has hung up. Our own threads block
+ * all signals, and these keep that one from the application's. */
 #ifndef KVF_SYS_PIPE_SIGNAL_H
 #define KVF_SYS_PIPE_SIGNAL_H
 

@@ -1,8 +1,9 @@
 #include "backends/tcp/lending.h"
 
+#include "sys/pipe_signal.h"
+
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -58,12 +59,8 @@ unsigned lender_free_slot(const struct lender *lender)
 /* splice() has no MSG_NOSIGNAL, and this may be one of the application's threads. */
 static ssize_t splice_quietly(int pipe, int socket, size_t length)
 {
-    sigset_t broken_pipe;
-    sigset_t before;
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
-    bool was_blocked = sigismember(&before, SIGPIPE);
+    const sigset_t broken_pipe = pipe_signal_alone();
+    bool was_blocked = pipe_signal_hold();
     sigset_t pending;
     bool is_the_applications =
         was_blocked && !sigpending(&pending) && sigismember(&pending, SIGPIPE);
@@ -72,7 +69,7 @@ static ssize_t splice_quietly(int pipe, int socket, size_t length)
     if (!is_the_applications && sent != (ssize_t)length && (sent >= 0 || error != EAGAIN))
         sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
     if (!was_blocked)
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        pthread_sigmask(SIG_UNBLOCK, &broken_pipe, NULL);
     errno = error;
     return sent;
 }
