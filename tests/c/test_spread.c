@@ -1,19 +1,6 @@
 /* Workers that grow with the CPUs, and requests that are spread over them. */
 #include "support/pair.h"
 
-#include <dirent.h>
-
-static unsigned count_threads(void)
-{
-    struct dirent **entries = NULL;
-    int count = scandir("/proc/self/task", &entries, NULL, NULL);
-    require(count > 0);
-    for (int i = 0; i < count; i++)
-        free(entries[i]);
-    free(entries);
-    return (unsigned)count;
-}
-
 static void workers_grow_with_the_cpus_unless_their_number_is_given(void **state)
 {
     (void)state;
@@ -26,10 +13,10 @@ static void workers_grow_with_the_cpus_unless_their_number_is_given(void **state
     kvf_agent *first = make_agent("a", NULL, "TCP", NULL); /* a sanitizer starts a thread with it */
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         setenv("KVFERRY_CPUS", cases[i].cpus, 1);
-        unsigned before = count_threads();
+        size_t before = count_files("/proc/self/task");
         agents[i] = make_agent("a", NULL, "TCP",
                                cases[i].given ? PARAMS({"num_workers", cases[i].given}) : NULL);
-        assert_int_equal(count_threads() - before, cases[i].workers);
+        assert_int_equal(count_files("/proc/self/task") - before, cases[i].workers);
     }
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         kvf_agent_destroy(agents[i]);

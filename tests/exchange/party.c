@@ -1,6 +1,5 @@
 #include "party.h"
 
-#include <dirent.h>
 #include <netinet/in.h>
 
 struct party *party_join(const char *name, struct kvf_exchange_opts opts)
@@ -81,15 +80,4 @@ int bind_loopback(int *port_out)
     require(!getsockname(fd, (struct sockaddr *)&address, &length));
     *port_out = ntohs(address.sin_port);
     return fd;
-}
-
-size_t count_files(const char *folder)
-{
-    DIR *listing = opendir(folder);
-    require(listing);
-    size_t count = 0;
-    while (readdir(listing))
-        count++;
-    closedir(listing);
-    return count;
 }

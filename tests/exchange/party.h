@@ -38,6 +38,4 @@ void expect_transfer(struct party *reader, struct party *owner);
 /* A socket on a free loopback port. Until it listens, connections are refused. */
 int bind_loopback(int *port_out);
 
-size_t count_files(const char *folder);
-
 #endif

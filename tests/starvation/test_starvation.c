@@ -3,7 +3,6 @@
 #include "saboteur.h"
 #include "steps.h"
 
-#include <dirent.h>
 #include <ftw.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
@@ -35,17 +34,6 @@ static const struct plan plans[] = {
 static unsigned char contents[MEMORY_BYTES];
 static int file;
 static char folder[] = "/tmp/kvferry-starvation-XXXXXX";
-
-static size_t count_descriptors(void)
-{
-    DIR *listing = opendir("/proc/self/fd");
-    require(listing);
-    size_t count = 0;
-    while (readdir(listing))
-        count++;
-    closedir(listing);
-    return count;
-}
 
 static bool has_shared_memory(void)
 {
@@ -177,12 +165,12 @@ static void each_call_fails_in_turn(void **state)
     /* Starting UCX is slow, and the other plans cover the calls of the core. */
     saboteur_enter(strcmp(plan->backend, "UCX") == 0 ? "libkvferry_ucx" : "libkvferry");
 
-    size_t descriptors = count_descriptors();
+    size_t descriptors = count_files("/proc/self/fd");
     size_t number = 0;
     do {
         if (set_up_and_transfer(plan, ++number) != plan->route)
             expect_warning_of_detour(plan, number);
-        if (count_descriptors() != descriptors || has_shared_memory())
+        if (count_files("/proc/self/fd") != descriptors || has_shared_memory())
             fail_msg("with call %zu failing, a descriptor or a mapping leaks", number);
         require(empty_folder() == 0);
     } while (saboteur_result());

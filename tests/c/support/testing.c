@@ -2,6 +2,7 @@
 
 #include "sys/clock.h"
 
+#include <dirent.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -73,6 +74,17 @@ uint64_t read_number(const char *path)
     fclose(file);
     require(got);
     return strtoull(text, NULL, 10);
+}
+
+size_t count_files(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    require(listing);
+    size_t count = 0;
+    while (readdir(listing))
+        count++;
+    closedir(listing);
+    return count;
 }
 
 void keep_to_loopback(void)

@@ -41,6 +41,7 @@ uint64_t random_below(uint64_t *state, uint64_t bound);
 void fill_random(void *memory, size_t length, uint64_t seed);
 size_t count_bytes(const void *memory, size_t length, int value);
 void sleep_ms(long milliseconds);
+size_t count_files(const char *folder); /* with . and .. */
 uint64_t read_number(const char *path); /* a number that the kernel shows as a file */
 
 static inline struct kvf_desc block_at(const void *address, size_t length)
