@@ -331,6 +331,9 @@ int main(int argc, char **argv)
     }
     setenv("KVFERRY_SAME_HOST", route->route == KVF_ROUTE_SHARED_MEMORY ? "1" : "0", 1);
     setenv("KVFERRY_SPRAY_INTERFACES", "lo", 1);
+    /* The sanitizer does not see shmdt(), so it would take one agent's pool of UCX buffers for
+     * that of another, which lay at the same address before. */
+    setenv("UCX_ALLOC_PRIO", "heap", 1);
     file = memfd_create("file", 0);
     require(file >= 0 && !ftruncate(file, sizeof theirs));
     const struct CMUnitTest tests[] = {
