@@ -6,20 +6,24 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-void write_raw(struct writer *writer, const void *data, size_t length)
+bool writer_reserve(struct writer *writer, size_t length)
 {
-    if (writer->failed || !length)
-        return;
-    if (length > writer->capacity - writer->length) {
-        size_t capacity = max_u64(2 * (writer->length + length), 256);
-        uint8_t *grown = realloc(writer->data, capacity);
-        if (!grown) {
-            writer->failed = true;
-            return;
-        }
+    if (writer->failed || length <= writer->capacity - writer->length)
+        return !writer->failed;
+    size_t capacity = max_u64(2 * (writer->length + length), 256);
+    uint8_t *grown = realloc(writer->data, capacity);
+    writer->failed = !grown;
+    if (grown) {
         writer->data = grown;
         writer->capacity = capacity;
     }
+    return grown;
+}
+
+void write_raw(struct writer *writer, const void *data, size_t length)
+{
+    if (!length || !writer_reserve(writer, length))
+        return;
     memcpy(writer->data + writer->length, data, length);
     writer->length += length;
 }

@@ -50,6 +50,7 @@ struct writer {
     bool failed;
 };
 
+bool writer_reserve(struct writer *writer, size_t length); /* so that writing it cannot fail */
 void write_raw(struct writer *writer, const void *data, size_t length);
 void write_u32(struct writer *writer, uint32_t value);
 void write_u64(struct writer *writer, uint64_t value);

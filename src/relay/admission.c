@@ -143,6 +143,7 @@ kvf_status link_admit(kvf_link *link)
     pthread_mutex_lock(&agent->revoked_lock);
     bool revoked = find_revocation(agent, link->in.name) != NULL;
     pthread_mutex_unlock(&agent->revoked_lock);
+    link->in.tally.is_final = revoked;
     if (revoked)
         return fail_revoked(link->in.name);
     if (atomic_fetch_add(&agent->connections, 1) >= agent->most_connections) {
@@ -159,11 +160,12 @@ kvf_status link_admit(kvf_link *link)
 bool relay_dismiss(struct relay *relay, const char *name)
 {
     bool may_still_write = false;
+    tallies_finalise(relay, name);
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
         if (!link->inbound || !link->in.name[0] || strcmp(link->in.name, name) != 0)
             continue;
-        link->in.is_owed_reason = true;
+        link->in.is_owed_reason = link->in.tally.is_final = true;
         kvf_status status = fail_revoked(name);
         bool was_gone = link->other_side_is_gone;
         kvf_link_break(link, status, "%s", kvf_last_error());

@@ -22,6 +22,7 @@ static bool ask(kvf_link *link, uint64_t bytes)
     struct header request = {.kind = MESSAGE_ASK, .value = max_u64(bytes, NOTE_ALLOWANCE)};
     allowance->is_asking = link_send_message(link, &request, NULL, 0);
     allowance->spent_since_asking = 0;
+    allowance->notes_before_asking = link->out.outbox.sent;
     return allowance->is_asking;
 }
 
@@ -54,8 +55,11 @@ void allowance_take_answer(kvf_link *link, const struct header *answer)
     struct allowance *allowance = &out->allowance;
     allowance->is_asking = false;
     link->advanced |= !initiator_awaits_data(link);
-    if (answer->value) {
-        allowance->bytes = answer->value - min_u64(allowance->spent_since_asking, answer->value);
+    /* Whatever the target says, the outbox then holds no more than an allowance or two. */
+    outbox_confirm(link, allowance->notes_before_asking);
+    uint64_t allowed = min_u64(answer->value, note_cost(KVF_MAX_NOTIFICATION_BYTES));
+    if (allowed) {
+        allowance->bytes = allowed - min_u64(allowance->spent_since_asking, allowed);
         notes_resume(link);
         return;
     }

@@ -11,7 +11,7 @@
 
 #define RELAY_VERSION 2
 #define OLDEST_RELAY_VERSION 1
-#define GUARDED_RELAY_VERSION 2 /* the first with CHALLENGE, PROOF, ASK and ALLOW */
+#define GUARDED_RELAY_VERSION 2 /* the first with the kinds from PROOF and CHALLENGE on */
 #define HEADER_BYTES ((size_t)32)
 #define ENTRY_BYTES ((size_t)16)
 #define PAYLOAD_PER_ENTRY 256
@@ -30,6 +30,7 @@ enum message_kind {
     MESSAGE_RETURNED = 7, /* tag: the key of a region that is no longer mapped */
     MESSAGE_PROOF = 8,    /* token: its proof; body: its nonce */
     MESSAGE_ASK = 9,      /* value: the allowance for notifications that it wants */
+    MESSAGE_RESUME = 10,  /* tag: the ticket of a broken link, whose last TALLY it wants */
 
     /* From the target. */
     MESSAGE_WELCOME = 64, /* code: version, count: payload size, token: its proof, or zeros */
@@ -37,11 +38,13 @@ enum message_kind {
     MESSAGE_DATA = 66,    /* tag, value: bytes; body: payload */
     MESSAGE_REJECT = 67,  /* tag, code: enum rejection, value: the key at fault, or our epoch */
     MESSAGE_FENCED = 68,  /* epoch */
-    MESSAGE_GOODBYE = 69, /* code: minus the status; body: the reason */
+    MESSAGE_GOODBYE = 69, /* code: minus the status, value: as TALLY's; body: the reason */
     MESSAGE_GRANT = 70,   /* code: enum share_kind or 0; body: start, length, handle, or why not */
     MESSAGE_RECALL = 71,  /* tag: the key of a region to unmap */
     MESSAGE_CHALLENGE = 72, /* token: its nonce */
     MESSAGE_ALLOW = 73, /* value: the allowance, counted from the ASK on; 0: the inbox is full */
+    MESSAGE_TALLY = 74, /* tag: a link's ticket, value: the notifications that it has delivered. The
+                           first shares WELCOME's frame */
 };
 
 enum {
@@ -51,6 +54,7 @@ enum {
     FLAG_FIRST_LANE = 1U << 3,   /* HELLO: the link that standalone notifications take */
     FLAG_HARDWARE = 1U << 4,     /* HELLO: it may put and get. GOODBYE: so drain, and then close */
     FLAG_ALLOWANCE = 1U << 5,    /* WELCOME: with an allowance of NOTE_ALLOWANCE */
+    FLAG_FINAL = 1U << 6, /* TALLY, GOODBYE: that link's other notifications must not come again */
 };
 
 enum rejection {

@@ -28,6 +28,8 @@ static void receive_goodbye(kvf_link *link, const struct header *goodbye, struct
     int length = (int)min_u64(body->left, 200);
     snprintf(reason, sizeof reason, "the peer says: %.*s", length,
              (const char *)read_raw(body, body->left));
+    outbox_confirm(link, goodbye->value);
+    link->out.is_final |= (goodbye->flags & FLAG_FINAL) != 0;
     if (!(goodbye->flags & FLAG_HARDWARE) || !link->out.direct) {
         kvf_link_break(link, status, "%s", reason);
         return;
@@ -37,6 +39,7 @@ static void receive_goodbye(kvf_link *link, const struct header *goodbye, struct
     atomic_store(&link->out.peer->broken, true);
     link_retire(link, status, reason);
     notes_drop(link, reason);
+    outbox_close(link, reason);
 }
 
 void initiator_receive(kvf_link *link, const struct header *header, struct reader *body)
@@ -49,6 +52,8 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
         greeting_take_answer(link, header);
     } else if (header->kind == MESSAGE_ALLOW && out->allowance.is_asking) {
         allowance_take_answer(link, header);
+    } else if (header->kind == MESSAGE_TALLY) {
+        outbox_take_tally(link, header);
     } else if (header->kind == MESSAGE_FENCED && out->fence_out) {
         link->advanced = true;
         out->fence_out = false;
@@ -87,7 +92,8 @@ static bool send_fence(kvf_link *link)
 static bool has_work(const kvf_link *link)
 {
     const struct initiator *out = &link->out;
-    if (!list_is_empty(&out->jobs) || !list_is_empty(&out->notes) || loans_are_recalled(link))
+    if (!list_is_empty(&out->jobs) || !list_is_empty(&out->notes) || outbox_is_resuming(link) ||
+        loans_are_recalled(link))
         return true;
     return out->welcomed && !out->dismissed && (out->fence_out || wants_fence(link));
 }

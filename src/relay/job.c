@@ -27,6 +27,8 @@ static void reset(struct job *job, kvf_link *link)
 void job_start(kvf_link *link, struct job *job)
 {
     reset(job, link);
+    /* A link that opened by itself has used up none of this request's patience. */
+    link->advanced |= outbox_is_resuming(link) && list_is_empty(&link->out.jobs);
     list_append(&link->out.jobs, &job->node);
     link_activate(link);
     if (link_is_ready(link))

@@ -108,6 +108,7 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
     relay_peer_hold(peer);
     out->peer = peer;
     out->slot = slot;
+    out->itinerary = *itinerary;
     out->fallback = itinerary->fallback;
     link->is_first_lane = itinerary->is_first_lane;
     link->follows_another = itinerary->is_first_lane;
@@ -252,11 +253,37 @@ static bool fall_back(kvf_link *link)
     return true;
 }
 
-/* Returns whether the link is gone. It stays while hardware has not let go of a job. */
+/* False while hardware has not let go of a job. */
+static bool drain_and_disconnect(kvf_link *link)
+{
+    struct initiator *out = &link->out;
+    staging_progress(link);
+    if (link_has_batches(link))
+        return false;
+    loans_close(link); /* first, since the target takes the connection's end as proof of it */
+    disconnect(link, link->failure == KVF_ERR_STALLED || out->batches_out);
+    direct_reap(link);
+    return !out->batches_out;
+}
+
+/* A successor takes over the notifications, or they are dropped. */
+static void bequeath_notes(kvf_link *link, kvf_link **slot)
+{
+    struct initiator *out = &link->out;
+    if (slot && outbox_wants_successor(link) &&
+        link_open(link->relay, out->peer, &out->itinerary, slot) == KVF_OK)
+        outbox_hand_on(link, *slot);
+    notes_drop(link, link->error);
+    outbox_close(link, link->error);
+}
+
+/* Returns whether the link is gone. */
 static bool close_outbound(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    if (!link->closing) {
+    kvf_link **slot = out->slot;
+    bool has_just_broken = !link->closing;
+    if (has_just_broken) {
         link->closing = true;
         stop_taking_work(link);
         if (link->failure != KVF_ERR_CLOSED) {
@@ -264,15 +291,11 @@ static bool close_outbound(kvf_link *link)
             kvf_log(KVF_LOG_INFO, "lost peer '%s': %s", out->peer->name, link->error);
         }
         link_fail_jobs(link, link->failure, link->error);
-        notes_drop(link, link->error);
     }
-    staging_progress(link);
-    if (link_has_batches(link))
-        return false;
-    loans_close(link); /* first, since the target takes the connection's end as proof of it */
-    disconnect(link, link->failure == KVF_ERR_STALLED || out->batches_out);
-    direct_reap(link);
-    if (out->batches_out)
+    bool is_drained = drain_and_disconnect(link);
+    if (has_just_broken)
+        bequeath_notes(link, slot);
+    if (!is_drained)
         return false;
     free(out->direct);
     relay_peer_drop(out->peer);
@@ -367,6 +390,8 @@ void relay_tick(struct relay *relay)
 
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
+        if (link->inbound && link_is_ready(link))
+            tally_report(link);
         uint64_t limit = patience_for(link);
         link->stalled_ns = limit && !link->advanced ? link->stalled_ns + elapsed : 0;
         link->advanced = !limit;
@@ -396,8 +421,10 @@ void relay_break_all(struct relay *relay)
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
         /* One that has just broken would otherwise connect through a port that is closing. */
-        if (!link->inbound)
+        if (!link->inbound) {
             link->out.fallback.port = NULL;
+            link->out.is_final = true;
+        }
         kvf_link_break(link, KVF_ERR_CLOSED, "the agent was closed");
     }
 }

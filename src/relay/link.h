@@ -32,17 +32,37 @@ struct flight {
 struct allowance {
     uint64_t bytes, spent_since_asking;
     uint64_t ask_after_ns;
+    uint64_t notes_before_asking; /* which the answer confirms */
     bool is_asking;
+};
+
+/* A link's notifications, counted as the target counts them. */
+struct outbox {
+    uint64_t ticket; /* 0 where the target keeps no tally */
+    uint64_t sent, confirmed;
+    struct writer copies; /* of those in between */
+    unsigned resumptions; /* since the last was confirmed */
+};
+
+/* What a broken link left, until the target has told its tally. */
+struct inheritance {
+    struct outbox outbox;
+    size_t unsent; /* notifications, at the head of the queue */
+    bool has_asked;
 };
 
 struct initiator {
     struct relay_peer *peer;
     kvf_link **slot;
-    struct way fallback;
+    struct itinerary itinerary;
+    struct way fallback; /* while it may still be taken */
     bool has_proved, welcomed, fell_back, retired;
     bool dismissed; /* by the target, which waits for our hardware to drain */
     bool notes_unconfirmed, notes_refused;
+    bool is_final; /* no other link may take over its notifications */
     struct allowance allowance;
+    struct outbox outbox;
+    struct inheritance inheritance;
     char reason[ROUTE_REASON_BYTES];
 
     struct list jobs, notes;
@@ -80,7 +100,7 @@ struct target {
     bool is_half_open, is_admitted;
     bool is_owed_reason; /* it gets time to read our GOODBYE */
 
-    struct header replies[KVF_MAX_WINDOW + 3]; /* a window of frames, WELCOME, FENCED and ALLOW */
+    struct header replies[KVF_MAX_WINDOW + 5]; /* a window, WELCOME, FENCED, ALLOW, two TALLYs */
     unsigned reply_count;
     uint64_t replies_due_ns;
 
@@ -96,6 +116,10 @@ struct target {
     struct sender *sender;
     uint64_t allowed_bytes, reserved_bytes;
     uint64_t asked_bytes, asked_ns; /* of an ASK that has yet to be answered */
+    struct tally tally;
+    uint64_t reported_count;
+    bool has_resumed;
+    bool is_superseded; /* its notifications now come by a later link */
 };
 
 struct kvf_link {
@@ -223,6 +247,30 @@ bool allowance_begin(kvf_link *link); /* whether WELCOME brings one */
 void allowance_take_request(kvf_link *link, const struct header *request);
 bool allowance_answer(kvf_link *link); /* false while it must wait */
 kvf_status allowance_charge(kvf_link *link, uint64_t length);
+
+/* outbox.c, for the initiator */
+bool outbox_make_room(kvf_link *link, const struct note *note);
+void outbox_enter(kvf_link *link, const struct note *note);
+void outbox_confirm(kvf_link *link, uint64_t count);
+void outbox_take_tally(kvf_link *link, const struct header *tally);
+bool outbox_wants_successor(kvf_link *link); /* once it is broken, and no job is left */
+void outbox_hand_on(kvf_link *link, kvf_link *successor);
+bool outbox_ask(kvf_link *link);
+void outbox_close(kvf_link *link, const char *why);
+
+static inline bool outbox_is_resuming(const kvf_link *link)
+{
+    return link->out.inheritance.outbox.ticket;
+}
+
+/* tally.c, for the target */
+kvf_status tally_begin(kvf_link *link);
+struct header tally_header(const struct tally *tally);
+void tally_count(kvf_link *link);
+void tally_report(kvf_link *link); /* if it has changed */
+void tally_take_request(kvf_link *link, const struct header *resume);
+void tally_keep(kvf_link *link);                              /* as the link closes */
+void tallies_finalise(struct relay *relay, const char *name); /* the kept ones of that initiator */
 
 /* job.c */
 void job_divide(struct job *job);       /* between frames and hardware, once the link is ready */

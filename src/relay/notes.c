@@ -44,16 +44,23 @@ static bool awaits_predecessor(kvf_link *link)
 bool notes_progress(kvf_link *link)
 {
     struct initiator *out = &link->out;
+    if (outbox_is_resuming(link))
+        return outbox_ask(link);
     if (list_is_empty(&out->notes) || awaits_predecessor(link))
         return false;
     struct note *note = CONTAINER_OF(out->notes.next, struct note, node);
     if (!allowance_covers(link, note))
         return allowance_ask_for(link, note);
+    if (!outbox_make_room(link, note)) {
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for the copy of a notification");
+        return true;
+    }
     size_t part = min_u64(note->length - note->sent, link->payload_bytes);
     struct header header = {.kind = MESSAGE_NOTE, .tag = note->sent, .value = note->length};
     if (!link_send_message(link, &header, note->message + note->sent, part))
         return false;
-    if (link->state == LINK_BROKEN)
+    /* A request can still fail. Any other note may have arrived, so the outbox must have it. */
+    if (link->state == LINK_BROKEN && note->job)
         return true;
 
     /* Room in the carrier says nothing about a peer that owes us answers. */
@@ -63,8 +70,10 @@ bool notes_progress(kvf_link *link)
         allowance_spend(link, note);
     note->sent += part;
     if (note->sent == note->length) {
+        outbox_enter(link, note);
         note_done(link, note);
-        allowance_top_up(link);
+        if (link->state != LINK_BROKEN)
+            allowance_top_up(link);
     }
     return true;
 }
@@ -109,6 +118,10 @@ kvf_status notes_receive(kvf_link *link, const struct header *header, struct rea
 {
     struct target *in = &link->in;
     struct inbox *inbox = &link->relay->agent->inbox;
+    if (in->is_superseded) {
+        read_raw(body, body->left);
+        return KVF_OK;
+    }
     if (header->tag == 0) {
         free(in->letter); /* its request was cancelled part-way */
         in->letter = NULL;
@@ -135,6 +148,7 @@ kvf_status notes_receive(kvf_link *link, const struct header *header, struct rea
         return status;
     bool was_reserved = note_cost(in->letter_filled) > NOTE_ALLOWANCE;
     inbox_put(inbox, in->sender, in->letter);
+    tally_count(link);
     if (was_reserved)
         inbox_unreserve(inbox, &in->reserved_bytes);
     in->letter = NULL;

@@ -108,6 +108,15 @@ struct job {
     struct direct_operation flush;
 };
 
+/* How many notifications an inbound link has delivered. */
+struct tally {
+    uint64_t ticket; /* random, to name the link; 0 where the initiator's version knows of none */
+    uint64_t name_hash, count;
+    bool is_final;
+};
+
+#define KEPT_TALLIES 1024
+
 struct relay {
     struct relay_agent *agent;
     const char *backend_name;
@@ -119,6 +128,8 @@ struct relay {
     bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
     uint64_t now_ns, last_tick_ns;
     struct span spans[MOST_ENTRIES]; /* scratch, which starts with the latest frame's first block */
+    uint64_t past_tally_count;
+    struct tally past_tallies[KEPT_TALLIES]; /* of the links that closed last */
 };
 
 /* What a carrier within one host can do besides. */
@@ -223,7 +234,7 @@ void job_refuse(struct job *job, kvf_status status);
 
 bool relay_progress(struct relay *relay);
 
-/* Breaks the links that have stalled, and sets tick_wanted while others might. */
+/* Reports tallies, breaks the links that have stalled, and sets tick_wanted while others might. */
 void relay_tick(struct relay *relay);
 
 /* Whether the initiator at the other end may have GPU memory of ours mapped. */

@@ -85,12 +85,15 @@ static bool send_replies(kvf_link *link)
 static void reply(kvf_link *link, struct header header, bool may_wait)
 {
     struct target *in = &link->in;
-    if (in->reply_count == COUNT_OF(in->replies)) {
+    if (in->reply_count + (header.kind == MESSAGE_WELCOME) >= COUNT_OF(in->replies)) {
         link_malformed(link, "more frames are in flight than the window allows");
         return;
     }
     may_wait = may_wait && (!in->reply_count || in->replies_due_ns);
     in->replies[in->reply_count++] = header;
+    /* In one frame, so that no notification can leave before its link has a ticket. */
+    if (header.kind == MESSAGE_WELCOME && in->tally.ticket)
+        in->replies[in->reply_count++] = tally_header(&in->tally);
     may_wait = may_wait && in->reply_count < MESSAGES_PER_FRAME;
     in->replies_due_ns = may_wait ? link->relay->now_ns + LONGEST_REPLY_DELAY : 0;
     if (may_wait || !send_replies(link))
@@ -144,6 +147,9 @@ kvf_status target_begin(kvf_link *link, struct header welcome)
     in->sender = inbox_hold_sender(&link->relay->agent->inbox, in->name);
     if (!in->origin || !in->sender)
         return FAIL_NO_MEMORY("a connection");
+    kvf_status status = tally_begin(link);
+    if (status)
+        return status;
     raise_epoch(link, in->hello.epoch);
     link->state = LINK_READY;
     welcome.flags = allowance_begin(link) ? FLAG_ALLOWANCE : 0;
@@ -339,10 +345,13 @@ void target_receive(kvf_link *link, const struct header *header, struct reader *
         receive_blocks(link, header, body);
     } else if (header->kind == MESSAGE_NOTE) {
         kvf_status status = notes_receive(link, header, body);
+        link->in.tally.is_final |= status != KVF_OK; /* it would break the next link too */
         if (status)
             kvf_link_break(link, status, "%s", kvf_last_error());
     } else if (header->kind == MESSAGE_ASK) {
         allowance_take_request(link, header);
+    } else if (header->kind == MESSAGE_RESUME) {
+        tally_take_request(link, header);
     } else if (header->kind == MESSAGE_FENCE) {
         raise_epoch(link, header->epoch);
         reply_when_landed(link, (struct header){.kind = MESSAGE_FENCED, .epoch = header->epoch});
@@ -388,9 +397,10 @@ bool target_is_idle(const kvf_link *link)
 
 bool target_say_goodbye(kvf_link *link)
 {
-    struct header goodbye = {.kind = MESSAGE_GOODBYE,
-                             .flags = link_has_hardware(link) ? FLAG_HARDWARE : 0,
-                             .code = (uint16_t)-link->failure};
+    struct header goodbye = tally_header(&link->in.tally);
+    goodbye.kind = MESSAGE_GOODBYE;
+    goodbye.flags |= link_has_hardware(link) ? FLAG_HARDWARE : 0;
+    goodbye.code = (uint16_t)-link->failure;
     return !link->payload_bytes ||
            link_send_message(link, &goodbye, link->error, strlen(link->error));
 }
@@ -399,6 +409,7 @@ void target_close(kvf_link *link)
 {
     struct target *in = &link->in;
     leases_close(link);
+    tally_keep(link);
     if (in->held_fence.kind)
         atomic_fetch_sub(&in->origin->held_fences, 1);
     for (struct list *node; (node = list_pop(&in->waiting));)

@@ -122,6 +122,7 @@ scripted = executable(
   'scripted/ordering.c',
   'scripted/damage.c',
   'scripted/greeting.c',
+  'scripted/resuming.c',
   'scripted/hardware.c',
   export_dynamic: true,
   kwargs: test_program,

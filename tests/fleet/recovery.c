@@ -82,6 +82,22 @@ static void notifications_keep_their_order_when_a_peer_is_removed_and_added(void
     neighbours_close(&both);
 }
 
+static void notifications_on_a_broken_connection_arrive_once_and_in_order(void **state)
+{
+    (void)state;
+    struct neighbours both = neighbours_open(plain_agent("a"), plain_agent("b"));
+    const size_t count = 100;
+    const size_t shortest = 16 * KIB;
+    neighbours_move(&both, NULL);
+    for (size_t i = 0; i < count; i++)
+        expect_ok(kvf_notification_send(both.initiator, "b", both.ours, shortest + i, NULL));
+    cut_all_connections();
+    for (size_t i = 0; i < count; i++)
+        expect_notification(both.target, "a", both.ours, shortest + i);
+    expect_no_notification(both.target);
+    neighbours_close(&both);
+}
+
 static void agents_may_close_at_once_with_data_unsent_both_ways(void **state)
 {
     (void)state;
@@ -223,6 +239,7 @@ int test_recovery(void)
         cmocka_unit_test(the_next_request_reconnects_by_itself),
         cmocka_unit_test(trying_a_dead_peer_again_and_again_leaks_nothing),
         cmocka_unit_test(notifications_keep_their_order_when_a_peer_is_removed_and_added),
+        cmocka_unit_test(notifications_on_a_broken_connection_arrive_once_and_in_order),
         cmocka_unit_test(agents_may_close_at_once_with_data_unsent_both_ways),
         cmocka_unit_test(a_deadline_ends_its_own_request_and_no_other),
         cmocka_unit_test(a_revoked_peers_writes_never_land_and_others_go_on),

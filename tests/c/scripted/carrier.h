@@ -50,5 +50,7 @@ void script_add_stranger(void);
 
 /* Breaks every connection. */
 void script_cut(void);
+/* Only the side that sent this frame learns of it. */
+void script_cut_for_sender(const struct script_frame *frame);
 
 #endif

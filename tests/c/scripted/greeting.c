@@ -1,5 +1,4 @@
 /* What a greeting shows on the wire, and what may be done with a recording of it. */
-#include "relay/frame.h"
 #include "scripted/stage.h"
 
 #include <sys/resource.h>
@@ -19,14 +18,6 @@ static void reopen_with_secrets(const char *initiators, const char *targets)
         unsetenv("KVFERRY_SECRET");
     }
     stage = neighbours_open(agents[0], agents[1]);
-}
-
-/* Delivers frames until one of that kind is next. */
-static struct script_frame *advance_to(enum message_kind kind)
-{
-    for (stage_step(); header_load(script.frames[0].data).kind != kind; stage_step())
-        script_deliver(script_take(0));
-    return &script.frames[0];
 }
 
 static kvf_xfer *reconnect_and_write(void)
@@ -70,13 +61,13 @@ static void a_recorded_proof_or_welcome_is_of_no_use(void **state)
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         char recording[2 * HEADER_BYTES];
         kvf_xfer *xfer = reconnect_and_write();
-        struct script_frame *frame = advance_to(kinds[i]);
+        struct script_frame *frame = stage_advance_to(kinds[i]);
         require(frame->length <= sizeof recording);
         memcpy(recording, frame->data, frame->length);
         expect_ok(kvf_xfer_destroy(xfer));
 
         xfer = reconnect_and_write();
-        frame = advance_to(kinds[i]);
+        frame = stage_advance_to(kinds[i]);
         memcpy(frame->data, recording, frame->length);
         stage_deliver_all();
         expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "KVFERRY_SECRET");
@@ -89,7 +80,7 @@ static void nothing_is_served_in_place_of_a_proof(void **state)
     (void)state;
     reopen_with_secrets(SECRET, SECRET);
     kvf_xfer *xfer = reconnect_and_write();
-    struct script_frame *frame = advance_to(MESSAGE_PROOF);
+    struct script_frame *frame = stage_advance_to(MESSAGE_PROOF);
     header_store(frame->data,
                  &(struct header){.kind = MESSAGE_NOTE, .value = frame->length - HEADER_BYTES});
     stage_deliver_all();
@@ -112,7 +103,7 @@ static void the_first_version_hears_only_what_it_knows(void **state)
 {
     (void)state;
     kvf_xfer *xfer = write_in_first_version();
-    assert_int_equal(header_load(advance_to(MESSAGE_WELCOME)->data).code, FIRST_VERSION);
+    assert_int_equal(header_load(stage_advance_to(MESSAGE_WELCOME)->data).code, FIRST_VERSION);
     expect_ok(
         kvf_notification_send(stage.initiator, "target", stage.ours, 2 * NOTE_ALLOWANCE, NULL));
     for (; script.frame_count; stage_step()) {
@@ -143,7 +134,7 @@ static void notifications_beyond_the_allowance_end_the_connection(void **state)
 {
     (void)state;
     kvf_xfer *xfer = stage_post(KVF_WRITE, 0, SMALL, SMALL, "done");
-    struct script_frame *frame = advance_to(MESSAGE_NOTE);
+    struct script_frame *frame = stage_advance_to(MESSAGE_NOTE);
     header_store(frame->data, &(struct header){.kind = MESSAGE_NOTE, .value = NOTE_ALLOWANCE});
     expect_ok(stage_finish(xfer));
     xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
@@ -156,7 +147,7 @@ static void a_new_connection_does_not_overtake_a_broken_ones_notifications(void 
 {
     (void)state;
     kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
-    struct script_frame answer = *advance_to(MESSAGE_DATA);
+    struct script_frame answer = *stage_advance_to(MESSAGE_DATA);
     script_take(0);
     expect_ok(kvf_notification_send(stage.initiator, "target", "1", 1, NULL));
     stage_step();
@@ -167,16 +158,12 @@ static void a_new_connection_does_not_overtake_a_broken_ones_notifications(void 
     expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "cut short");
 
     expect_ok(kvf_notification_send(stage.initiator, "target", "2", 1, NULL));
-    advance_to(MESSAGE_ASK);
+    stage_advance_to(MESSAGE_ASK);
     script_deliver(script_take(0));
     assert_int_equal(script.frame_count, 0);
     script_deliver(late);
     for (const char *expected = "12"; *expected; expected++) {
-        struct kvf_notification *got = NULL;
-        for (int waited_ms = 0; kvf_notification_receive(stage.target, 10, &got); waited_ms += 10) {
-            assert_true(waited_ms < PATIENCE_MS);
-            stage_deliver_all();
-        }
+        struct kvf_notification *got = stage_await_notification();
         assert_int_equal(*(const char *)got->message, *expected);
         kvf_free(got);
     }

@@ -50,6 +50,7 @@ int main(int argc, char **argv)
     failed += test_ordering();
     failed += test_damage();
     failed += test_greeting();
+    failed += test_resuming();
     failed += test_hardware();
 
     for (size_t i = 0; i < COUNT_OF(names); i++)

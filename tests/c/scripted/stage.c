@@ -60,6 +60,17 @@ void stage_deliver_all(void)
     }
 }
 
+struct script_frame *stage_advance_to(enum message_kind kind)
+{
+    for (stage_step(); script.frame_count; stage_step()) {
+        if (header_load(script.frames[0].data).kind == kind)
+            break;
+        script_deliver(script_take(0));
+    }
+    require(script.frame_count);
+    return &script.frames[0];
+}
+
 void stage_settle(void)
 {
     stage_deliver_all();
@@ -85,6 +96,16 @@ kvf_status stage_finish(kvf_xfer *xfer)
     kvf_status status = kvf_xfer_test(xfer);
     assert_int_equal(kvf_xfer_destroy(xfer), KVF_OK);
     return status;
+}
+
+struct kvf_notification *stage_await_notification(void)
+{
+    struct kvf_notification *got = NULL;
+    for (int waited_ms = 0; kvf_notification_receive(stage.target, 10, &got); waited_ms += 10) {
+        assert_true(waited_ms < PATIENCE_MS);
+        stage_deliver_all();
+    }
+    return got;
 }
 
 size_t stage_count_notifications(void)

@@ -2,6 +2,7 @@
 #ifndef KVF_TESTS_STAGE_H
 #define KVF_TESTS_STAGE_H
 
+#include "relay/frame.h"
 #include "scripted/carrier.h"
 #include "support/neighbours.h"
 
@@ -23,11 +24,15 @@ void stage_step(void);
 void stage_deliver_all(void);
 /* As that, and the hardware works too. */
 void stage_settle(void);
+/* Delivers frames until one of that kind is next. */
+struct script_frame *stage_advance_to(enum message_kind kind);
 
 /* Posts unmerged blocks at the same offset on both sides, with a notification unless it is NULL. */
 kvf_xfer *stage_post(kvf_op op, size_t offset, size_t length, size_t block, const char *message);
 /* Destroys it, and returns what it had come to. */
 kvf_status stage_finish(kvf_xfer *xfer);
+/* Delivers frames until there is one. The caller frees it. */
+struct kvf_notification *stage_await_notification(void);
 size_t stage_count_notifications(void);
 
 /* Each runs a group of tests, and returns how many failed. */
@@ -35,6 +40,7 @@ int test_loading(void);
 int test_ordering(void);
 int test_damage(void);
 int test_greeting(void);
+int test_resuming(void);
 int test_hardware(void);
 
 #endif

@@ -1,0 +1,193 @@
+/* Notifications across a connection that breaks. */
+#include "relay/relay.h"
+#include "scripted/stage.h"
+
+#define MESSAGES 12
+#define LONG_MESSAGE (300 * KIB)
+
+static void notify(const char *message)
+{
+    expect_ok(kvf_notification_send(stage.initiator, "target", message, strlen(message), NULL));
+    stage_step();
+}
+
+static void connect_now(void)
+{
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, SMALL, SMALL, NULL);
+    stage_settle();
+    expect_ok(stage_finish(xfer));
+}
+
+static void cut_now(void)
+{
+    script_cut();
+    stage_step();
+}
+
+/* The request is DONE, and its notification is the one frame on its way. */
+static void finish_with_notification_in_flight(kvf_op op, const char *message)
+{
+    kvf_xfer *xfer = stage_post(op, 0, SMALL, SMALL, message);
+    stage_advance_to(MESSAGE_NOTE);
+    expect_ok(stage_finish(xfer));
+}
+
+/* By their first letters, and no more than these. */
+static void expect_letters(const char *expected)
+{
+    for (stage_deliver_all(); *expected; expected++) {
+        struct kvf_notification *got = stage_await_notification();
+        assert_int_equal(*(const char *)got->message, *expected);
+        kvf_free(got);
+    }
+    stage_deliver_all();
+    assert_int_equal(stage_count_notifications(), 0);
+}
+
+static void a_done_requests_notification_survives_its_connection(void **state)
+{
+    (void)state;
+    for (int reading = 0; reading < 2; reading++) {
+        finish_with_notification_in_flight(reading ? KVF_READ : KVF_WRITE, "a");
+        cut_now();
+        expect_letters("a");
+    }
+}
+
+static void one_that_arrived_unconfirmed_is_not_repeated(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight(KVF_WRITE, "a");
+    script_deliver(script_take(0));
+    notify("b");
+    cut_now();
+    expect_letters("ab");
+}
+
+static void a_cut_after_any_frame_loses_and_repeats_none(void **state)
+{
+    (void)state;
+    static char message[LONG_MESSAGE];
+    for (size_t first_cut = 0; first_cut < 150; first_cut += 1 + first_cut / 20) {
+        connect_now();
+        for (int i = 0; i < MESSAGES; i++) {
+            message[0] = (char)('a' + i);
+            expect_ok(kvf_notification_send(stage.initiator, "target", message,
+                                            i == MESSAGES / 2 ? sizeof message : 1, NULL));
+        }
+        /* The second cut falls in the greeting, the asking or the resending. */
+        const size_t cuts[] = {first_cut, first_cut % 7};
+        for (size_t i = 0; i < COUNT_OF(cuts); i++) {
+            stage_step();
+            for (size_t left = cuts[i]; left && script.frame_count; left--, stage_step())
+                script_deliver(script_take(0));
+            cut_now();
+        }
+        expect_letters("abcdefghijkl");
+    }
+}
+
+static void a_frame_that_comes_late_on_the_old_connection_is_not_heard_twice(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight(KVF_WRITE, "a");
+    struct script_frame late = script_take(0);
+    script_cut_for_sender(&late);
+    stage_advance_to(MESSAGE_ASK);
+    script_deliver(late);
+    notify("b");
+    expect_letters("ab");
+}
+
+static void revoking_drops_them_even_if_the_peer_is_admitted_again(void **state)
+{
+    (void)state;
+    for (int is_closed = 0; is_closed < 2; is_closed++) {
+        finish_with_notification_in_flight(KVF_WRITE, "a");
+        script_cut();
+        if (is_closed)
+            kvf_agent_progress(stage.target);
+        kvf_status status = kvf_peer_revoke(stage.target, "initiator", 0);
+        assert_true(status == KVF_OK || status == KVF_ERR_BUSY);
+        expect_ok(kvf_peer_admit(stage.target, "initiator"));
+        stage_step();
+        notify("b");
+        expect_letters("b");
+    }
+}
+
+static void a_target_that_has_forgotten_the_connection_gets_no_repeat(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight(KVF_WRITE, "a");
+    script_deliver(script_take(0));
+    kvf_agent *other = stage_agent("other", "SCRIPT");
+    introduce(stage.target, other);
+    for (int i = 0; i <= KEPT_TALLIES; i++) {
+        script_cut();
+        kvf_agent_progress(stage.target);
+        kvf_agent_progress(other);
+        expect_ok(kvf_peer_connect(other, "target", NULL));
+        kvf_agent_progress(other);
+        script_deliver(script_take(script.frame_count - 1));
+    }
+    script_cut();
+    kvf_agent_destroy(other);
+    stage_step();
+    notify("b");
+    expect_letters("ab");
+}
+
+static void connecting_anew_stops_when_it_never_helps(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight(KVF_WRITE, "a");
+    int cuts = 0;
+    for (; script.channels && cuts < 10; cuts++)
+        cut_now();
+    assert_int_equal(cuts, 4);
+    notify("b");
+    expect_letters("b");
+}
+
+static void one_that_the_target_cannot_take_breaks_no_second_connection(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight(KVF_WRITE, "a");
+    header_store(script.frames[0].data, &(struct header){.kind = MESSAGE_NOTE, .tag = 1});
+    script_deliver(script_take(0));
+    cut_now();
+    notify("b");
+    expect_letters("b");
+}
+
+static void confirmed_ones_bring_no_new_connection(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight(KVF_WRITE, "a");
+    script_deliver(script_take(0));
+    for (int waited_ms = 0; !script.frame_count; waited_ms += 5, sleep_ms(5)) {
+        assert_true(waited_ms < PATIENCE_MS);
+        stage_step();
+    }
+    stage_deliver_all();
+    cut_now();
+    assert_int_equal(script.channels, 0);
+    expect_letters("a");
+}
+
+int test_resuming(void)
+{
+    const struct CMUnitTest tests[] = {
+        STAGE_TEST(a_done_requests_notification_survives_its_connection),
+        STAGE_TEST(one_that_arrived_unconfirmed_is_not_repeated),
+        STAGE_TEST(a_cut_after_any_frame_loses_and_repeats_none),
+        STAGE_TEST(a_frame_that_comes_late_on_the_old_connection_is_not_heard_twice),
+        STAGE_TEST(revoking_drops_them_even_if_the_peer_is_admitted_again),
+        STAGE_TEST(a_target_that_has_forgotten_the_connection_gets_no_repeat),
+        STAGE_TEST(connecting_anew_stops_when_it_never_helps),
+        STAGE_TEST(one_that_the_target_cannot_take_breaks_no_second_connection),
+        STAGE_TEST(confirmed_ones_bring_no_new_connection),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
