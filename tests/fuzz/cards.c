@@ -1,7 +1,9 @@
 #include "cards.h"
 
 #include "backends/spray/verbs/hardware.h"
+#include "fuzz.h"
 
+#include <stdio.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -25,6 +27,7 @@ struct receives {
 struct queue_pair {
     struct ibv_qp public;
     struct list node;
+    unsigned peer_card;
     uint32_t peer;
 };
 
@@ -35,9 +38,25 @@ struct memory_region {
 
 static struct list pairs, regions;
 static uint32_t serial;
-static struct tamperer *tamperer;
-static unsigned losses;
-static size_t writes;
+static struct card_plan plan;
+static struct ibv_device devices[MOST_SIMULATED_CARDS];
+static size_t writes, failed_connections;
+
+/* A card's LID is one more than this. */
+static unsigned card_of(const struct ibv_context *context)
+{
+    return (unsigned)(context->device - devices);
+}
+
+static struct ibv_qp *find_pair(unsigned card, uint32_t number)
+{
+    LIST_FOR_EACH (node, &pairs) {
+        struct ibv_qp *pair = &CONTAINER_OF(node, struct queue_pair, node)->public;
+        if (card_of(pair->context) == card && pair->qp_num == number)
+            return pair;
+    }
+    return NULL;
+}
 
 static void *make(size_t bytes)
 {
@@ -101,7 +120,8 @@ static enum ibv_wc_status deliver(const struct ibv_send_wr *request, struct ibv_
     struct ibv_wc completion = {.wr_id = receives->posted[receives->count - 1].id,
                                 .qp_num = to->qp_num};
     if (request->opcode == IBV_WR_SEND) {
-        struct writer heard = tamper(tamperer, data);
+        struct tamperer no_edits = tamperer_from((struct kvf_bytes){"", 0});
+        struct writer heard = tamper(plan.sends ? plan.sends : &no_edits, data);
         completion.opcode = IBV_WC_RECV;
         completion.byte_len = (uint32_t)min_u64(heard.length, room.length);
         keep_bytes(&(char *){(char *)room.addr},
@@ -129,15 +149,13 @@ static int post_send(struct ibv_qp *from, struct ibv_send_wr *request, struct ib
     (void)bad;
     const struct ibv_sge *part = request->sg_list;
     require(region_of(part->lkey, part->addr, part->length));
-    bool is_lost = request->opcode != IBV_WR_SEND && losses;
-    losses -= is_lost;
+    bool is_lost = request->opcode != IBV_WR_SEND && plan.writes_to_lose;
+    plan.writes_to_lose -= is_lost;
+    const struct queue_pair *sender = CONTAINER_OF(from, struct queue_pair, public);
+    struct ibv_qp *to = find_pair(sender->peer_card, sender->peer);
     enum ibv_wc_status status = IBV_WC_RETRY_EXC_ERR;
-    LIST_FOR_EACH (node, &pairs) {
-        struct ibv_qp *to = &CONTAINER_OF(node, struct queue_pair, node)->public;
-        if (!is_lost && to->qp_num == CONTAINER_OF(from, struct queue_pair, public)->peer &&
-            to->state == IBV_QPS_RTS && from->state == IBV_QPS_RTS)
-            status = deliver(request, to);
-    }
+    if (!is_lost && to && to->state == IBV_QPS_RTS && from->state == IBV_QPS_RTS)
+        status = deliver(request, to);
     complete(from->send_cq,
              (struct ibv_wc){.wr_id = request->wr_id,
                              .status = from->qp_type == IBV_QPT_UC ? IBV_WC_SUCCESS : status});
@@ -146,16 +164,21 @@ static int post_send(struct ibv_qp *from, struct ibv_send_wr *request, struct ib
 
 static struct ibv_device **list_devices(int *count_out)
 {
-    static struct ibv_device device = {
-        .name = "memory0", .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB};
-    static struct ibv_device *devices[] = {&device, NULL};
-    *count_out = 1;
-    return devices;
+    static struct ibv_device *list[MOST_SIMULATED_CARDS + 1];
+    for (unsigned i = 0; i < plan.count; i++) {
+        devices[i] =
+            (struct ibv_device){.node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB};
+        snprintf(devices[i].name, sizeof devices[i].name, "memory%u", i);
+        list[i] = &devices[i];
+    }
+    list[plan.count] = NULL;
+    *count_out = (int)plan.count;
+    return list;
 }
 
-static void free_devices(struct ibv_device **devices)
+static void free_devices(struct ibv_device **list)
 {
-    (void)devices;
+    (void)list;
 }
 
 static struct ibv_context *open_device(struct ibv_device *device)
@@ -186,12 +209,12 @@ static int query_device(struct ibv_context *context, struct ibv_device_attr *abo
 
 static int query_card_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *about)
 {
-    (void)context, (void)port;
+    (void)port;
     *about = (struct ibv_port_attr){.state = IBV_PORT_ACTIVE,
                                     .max_mtu = IBV_MTU_2048,
                                     .active_mtu = IBV_MTU_2048,
                                     .gid_tbl_len = 1,
-                                    .lid = 1};
+                                    .lid = (uint16_t)(card_of(context) + 1)};
     return 0;
 }
 
@@ -252,12 +275,15 @@ static struct ibv_srq *make_receives(struct ibv_pd *domain, struct ibv_srq_init_
 
 static struct ibv_qp *make_pair(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
 {
+    uint32_t number = 1;
+    while (find_pair(card_of(domain->context), number))
+        number++;
     struct queue_pair *pair = make(sizeof *pair);
     pair->public = (struct ibv_qp){.context = domain->context,
                                    .send_cq = wanted->send_cq,
                                    .recv_cq = wanted->recv_cq,
                                    .srq = wanted->srq,
-                                   .qp_num = ++serial,
+                                   .qp_num = number,
                                    .qp_type = wanted->qp_type};
     list_append(&pairs, &pair->node);
     return &pair->public;
@@ -267,8 +293,16 @@ static int modify_pair(struct ibv_qp *pair, struct ibv_qp_attr *wanted, int mask
 {
     if (wanted->path_mtu < IBV_MTU_256 || wanted->path_mtu > IBV_MTU_4096)
         return EINVAL;
-    if (mask & IBV_QP_DEST_QPN)
+    if (mask & IBV_QP_DEST_QPN) {
+        unsigned peer_card = wanted->ah_attr.dlid - 1U;
+        if (peer_card >= plan.count ||
+            plan.unreachable & (1U << peer_card | 1U << card_of(pair->context))) {
+            failed_connections++;
+            return ETIMEDOUT;
+        }
+        CONTAINER_OF(pair, struct queue_pair, public)->peer_card = peer_card;
         CONTAINER_OF(pair, struct queue_pair, public)->peer = wanted->dest_qp_num;
+    }
     pair->state = wanted->qp_state;
     return 0;
 }
@@ -324,17 +358,31 @@ bool __wrap_verbs_may_lock(size_t bytes)
     return true;
 }
 
-void cards_reset(struct tamperer *sends, unsigned writes_to_lose)
+void cards_reset(struct card_plan wanted)
 {
     list_init(&pairs);
     list_init(&regions);
     serial = 0;
-    writes = 0;
-    tamperer = sends;
-    losses = writes_to_lose;
+    writes = failed_connections = 0;
+    plan = wanted;
 }
 
 size_t cards_count_writes(void)
 {
     return writes;
+}
+
+size_t cards_count_failed_connections(void)
+{
+    return failed_connections;
+}
+
+size_t cards_count_connected_pairs(unsigned card)
+{
+    size_t count = 0;
+    LIST_FOR_EACH (node, &pairs) {
+        const struct ibv_qp *pair = &CONTAINER_OF(node, struct queue_pair, node)->public;
+        count += card_of(pair->context) == card && pair->state == IBV_QPS_RTS;
+    }
+    return count;
 }

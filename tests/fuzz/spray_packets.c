@@ -55,7 +55,8 @@ bool fuzz_succeeds(struct kvf_bytes input)
     unsigned choice = input.length ? *read_raw(&reader, 1) : 0;
     packets = tamperer_from((struct kvf_bytes){reader.data, reader.left});
     size_t wire = choice / COUNT_OF(controllers) % COUNT_OF(wires);
-    cards_reset(&packets, wires[wire].lost_writes);
+    cards_reset((struct card_plan){
+        .count = 1, .writes_to_lose = wires[wire].lost_writes, .sends = &packets});
     const struct kvf_param params[] = {{"cc", controllers[choice % COUNT_OF(controllers)]},
                                        {"wire", wires[wire].name},
                                        {"direct_threshold", "512"},

@@ -13,6 +13,17 @@ foreach name : ['engine', 'control']
   test('spray_' + name, program, suite: 'spray', timeout: 600)
 endforeach
 
+# With the library's own objects, so that the linker can replace its cards and its clock.
+cards = executable(
+  'test_spray_cards', 'test_spray_cards.c', '../fuzz/cards.c', '../fuzz/tamper.c',
+  objects: kvferry.extract_all_objects(recursive: true),
+  include_directories: test_includes,
+  dependencies: [system_deps, spray_headers, dependency('cmocka')],
+  link_with: support,
+  link_args: '-Wl,--wrap=clock_gettime,--wrap=verbs_load,--wrap=verbs_may_lock',
+)
+test('spray_cards', cards, suite: 'spray', timeout: 600)
+
 # `make test-rdma` runs this one in its guest.
 executable('test_spray_verbs', 'test_spray_verbs.c', kwargs: test_program)
 

@@ -203,9 +203,14 @@ static bool read_blocks(struct reader *body, struct transfer *transfer)
 static bool take_pull(struct spray_channel *channel, uint64_t id, struct reader *body)
 {
     struct verbs_channel *verbs = channel->verbs;
-    if (!channel->inbound || !link_is_ready(channel->link) ||
-        verbs->peer_read_count == MOST_PEER_READS)
+    if (!channel->inbound || verbs->peer_read_count == MOST_PEER_READS)
         return false;
+    /* It has crossed our GOODBYE. Left unanswered, it would keep the initiator from closing. */
+    if (!link_is_ready(channel->link)) {
+        channel_end(channel, KVF_ERR_DISCONNECTED, true,
+                    "it refuses a READ, since it has revoked our access or dropped the link");
+        return true;
+    }
     struct transfer *transfer = transfer_new(verbs, &verbs->serving);
     if (!transfer) {
         channel_end(channel, KVF_ERR_NO_MEMORY, true, "out of memory for a READ");
