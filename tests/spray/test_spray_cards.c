@@ -105,6 +105,18 @@ static void a_read_that_crosses_a_revocation_ends_at_once(void **state)
     expect_move(KVF_READ);
 }
 
+/* The target has yet to look at the writes of the broken connection when it takes the new one. */
+static void old_completions_are_not_credited_to_pairs_with_the_same_numbers(void **state)
+{
+    open_agents(*state, 0);
+    expect_move(KVF_WRITE);
+    size_t writes = cards_count_writes();
+    expect_error(finish(start(KVF_WRITE), false), KVF_ERR_STALLED, "no progress");
+    assert_true(cards_count_writes() > writes);
+    expect_move(KVF_WRITE);
+    expect_move(KVF_WRITE);
+}
+
 #define ON_WIRE(test, wire) {#test " on " wire, test, NULL, close_agents, wire}
 #define ON_EACH_WIRE(test) ON_WIRE(test, "uc"), ON_WIRE(test, "rc")
 
@@ -113,6 +125,7 @@ int main(void)
     setenv("KVFERRY_SAME_HOST", "0", 1);
     const struct CMUnitTest tests[] = {
         ON_EACH_WIRE(a_read_that_crosses_a_revocation_ends_at_once),
+        ON_EACH_WIRE(old_completions_are_not_credited_to_pairs_with_the_same_numbers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -132,7 +132,8 @@ struct verbs_port {
     struct card_queues queues[];
 };
 
-void queues_collect(struct card_queues *queues);
+/* Keeps a pair's waiting completions from being credited to the next pair that gets its number. */
+void queues_disown(struct card_queues *queues, uint32_t pair_number);
 void slot_release(struct card_queues *queues, struct send_slot *slot);
 void slot_complete(struct card_queues *queues, const struct ibv_wc *completion);
 /* One of the wire's own packets, on some pair that works. */

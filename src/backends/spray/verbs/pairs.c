@@ -145,7 +145,7 @@ static void retire(struct pair *pair, bool with_successor)
         kvf_log(KVF_LOG_DEBUG, "%s", kvf_last_error());
     if (!old)
         return;
-    queues_collect(queues);
+    queues_disown(queues, old->qp_num);
     ibv.destroy_qp(old);
     while (!list_is_empty(&pair->sends))
         slot_release(queues, CONTAINER_OF(pair->sends.next, struct send_slot, node));

@@ -24,7 +24,7 @@ static int post_receive(struct card_queues *queues, uint64_t buffer)
     return ibv_post_srq_recv(queues->receives, &request, &refused);
 }
 
-void queues_collect(struct card_queues *queues)
+static void queues_collect(struct card_queues *queues)
 {
     const size_t size = COUNT_OF(queues->polled);
     for (;;) {
@@ -34,6 +34,17 @@ void queues_collect(struct card_queues *queues)
         queues->polled_in += count > 0 ? (unsigned)count : 0;
         if (count <= 0 || (size_t)count < room)
             return;
+    }
+}
+
+/* They stay in the ring, since they name buffers that must be posted again. */
+void queues_disown(struct card_queues *queues, uint32_t pair_number)
+{
+    queues_collect(queues);
+    for (uint64_t at = queues->polled_out; at < queues->polled_in; at++) {
+        struct ibv_wc *completion = &queues->polled[at % COUNT_OF(queues->polled)];
+        if (completion->qp_num == pair_number)
+            completion->qp_num = 0; /* no UC or RC pair has it */
     }
 }
 
