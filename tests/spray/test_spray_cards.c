@@ -117,6 +117,18 @@ static void old_completions_are_not_credited_to_pairs_with_the_same_numbers(void
     expect_move(KVF_WRITE);
 }
 
+static void a_dead_card_of_the_peers_closes_only_its_own_paths(void **state)
+{
+    for (unsigned dead = 1; dead <= 2; dead++) {
+        open_agents(*state, 1U << dead);
+        expect_move(KVF_WRITE);
+        expect_move(KVF_READ);
+        assert_int_equal(cards_count_connected_pairs(0), PATHS / 2);
+        assert_int_equal(cards_count_failed_connections(), 2); /* each may block, so one a side */
+        close_agents(state);
+    }
+}
+
 #define ON_WIRE(test, wire) {#test " on " wire, test, NULL, close_agents, wire}
 #define ON_EACH_WIRE(test) ON_WIRE(test, "uc"), ON_WIRE(test, "rc")
 
@@ -126,6 +138,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         ON_EACH_WIRE(a_read_that_crosses_a_revocation_ends_at_once),
         ON_EACH_WIRE(old_completions_are_not_credited_to_pairs_with_the_same_numbers),
+        ON_EACH_WIRE(a_dead_card_of_the_peers_closes_only_its_own_paths),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

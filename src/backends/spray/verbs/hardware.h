@@ -184,7 +184,7 @@ struct verbs_channel {
     struct card_address peer_cards[MOST_CARDS];
     unsigned sends_out, troubled; /* pairs that are not connected */
     bool has_doomed, is_halted;
-    struct card_outage outages[MOST_CARDS];
+    struct card_outage outages[MOST_CARDS][MOST_CARDS]; /* by our card and the peer's */
 
     struct list writes;  /* and flushes, in the order of posting */
     struct list unasked; /* READs that the peer has yet to be told of */

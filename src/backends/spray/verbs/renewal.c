@@ -20,11 +20,13 @@ static void set_state(struct pair *pair, enum pair_state state)
 
 static struct card_outage *outage_of(const struct pair *pair)
 {
-    return &pair->channel->verbs->outages[pair->path % pair->channel->port->verbs->count];
+    struct verbs_channel *verbs = pair->channel->verbs;
+    unsigned ours = pair->path % pair->channel->port->verbs->count;
+    return &verbs->outages[ours][pair->path % verbs->peer_card_count];
 }
 
-/* Connecting to a neighbour that is gone can block for a second, so a card that has failed at it is
- * tried ever more rarely. */
+/* Connecting to a neighbour that is gone can block for a second, so two cards that have failed at
+ * it are tried ever more rarely. */
 bool pair_try_to_connect(struct pair *pair, uint32_t peer_number)
 {
     struct card_outage *outage = outage_of(pair);
