@@ -7,6 +7,7 @@
 #define PAUSE_LIMITS 2        /* so long without a packet, and the network has drained */
 #define SHORTEST_PROBE_NS 100000
 #define LONGEST_PROBE_NS (200 * MS)
+#define LONG_GAP_NS (50 * MS)
 #define MOST_WANTED (64 * MIB)
 
 uint32_t sender_burst_bytes(const struct spray_connection *connection)
@@ -53,10 +54,16 @@ static bool window_takes(const struct sender *sender, double bytes)
            (double)sender->bytes_out + bytes <= lesser(sender->limits.window, sender->room);
 }
 
+/* A host's pause can pass for a queue, and only the next packet corrects the pace that follows from
+ * it. So a long gap ends once every sender has had a round trip to itself. */
 static uint64_t next_turn(const struct sender *sender)
 {
-    double pace = sender->limits.pace;
-    return pace > 0 ? sender->paced_ns + (uint64_t)((double)sender->paced_bytes / pace) : 0;
+    const struct spray_signals *signals = &sender->signals;
+    if (sender->limits.pace <= 0)
+        return 0;
+    double longest = greater(LONG_GAP_NS, signals->senders * (signals->base + signals->target));
+    return sender->paced_ns +
+           (uint64_t)lesser((double)sender->paced_bytes / sender->limits.pace, longest);
 }
 
 /* Whether a packet of data could go, pacing aside. */

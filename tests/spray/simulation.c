@@ -178,6 +178,8 @@ static bool run(struct simulation *simulation, uint64_t longest_ns, bool stops_w
             return all_done;
         struct datagram *datagram =
             network_run_until(&simulation->network, min_u64(next_ns, end_ns));
+        if (datagram && simulation->stamps_when_read)
+            datagram->arrived_ns = simulation->network.now_ns;
         if (datagram)
             receive(simulation, datagram);
         free(datagram);

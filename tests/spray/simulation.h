@@ -53,6 +53,7 @@ struct simulation {
     struct flow flows[MOST_FLOWS];
     size_t flow_count;
     uint64_t duplicates_dropped;
+    bool stamps_when_read; /* as on queue pairs, which do not tell when a packet came */
 };
 
 struct simulation *simulation_open(struct topology topology, struct workload workload,

@@ -161,6 +161,26 @@ static void a_receiver_that_is_only_slow_causes_no_resend(void **state)
     simulation_close(simulation);
 }
 
+static void an_incast_goes_on_after_a_pause_that_passed_for_a_queue(void **state)
+{
+    (void)state;
+    struct topology wide = topology;
+    wide.hosts_per_leaf = MOST_FLOWS;
+    wide.queue_bytes = 4 * MIB;
+    for (size_t i = 0; i < COUNT_OF(controllers); i++) {
+        struct simulation *simulation =
+            simulation_open(wide, (struct workload){controllers[i], 0, true}, i);
+        struct network *network = &simulation->network;
+        simulation->stamps_when_read = true;
+        for (unsigned from = 0; from < MOST_FLOWS; from++)
+            flow_start(simulation_connect(simulation, from, 0), MIB);
+        assert_false(simulation_run(simulation, 10 * MS));
+        network->host_free[simulation->flows->receiver.host] = network->now_ns + 500 * MS;
+        assert_true(simulation_run(simulation, SECONDS));
+        simulation_close(simulation);
+    }
+}
+
 static uint64_t packets_for_a_receiver_that_lags(uint64_t lag_ns)
 {
     struct simulation *simulation = one_flow(false);
@@ -203,6 +223,7 @@ int main(void)
         cmocka_unit_test(it_finds_the_largest_packet_and_follows_it_down_and_up),
         cmocka_unit_test(it_carries_on_after_the_whole_network_was_down),
         cmocka_unit_test(a_receiver_that_is_only_slow_causes_no_resend),
+        cmocka_unit_test(an_incast_goes_on_after_a_pause_that_passed_for_a_queue),
         cmocka_unit_test(a_receiver_that_lags_is_not_pestered),
         cmocka_unit_test(short_messages_set_off_no_search_for_the_largest_packet),
     };
