@@ -20,7 +20,7 @@ cards = executable(
   include_directories: test_includes,
   dependencies: [system_deps, spray_headers, dependency('cmocka')],
   link_with: support,
-  link_args: '-Wl,--wrap=clock_gettime,--wrap=verbs_load,--wrap=verbs_may_lock',
+  link_args: '-Wl,--wrap=clock_gettime,--wrap=udp_send,--wrap=verbs_load,--wrap=verbs_may_lock',
 )
 test('spray_cards', cards, suite: 'spray', timeout: 600)
 

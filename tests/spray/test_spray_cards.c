@@ -129,6 +129,26 @@ static void a_dead_card_of_the_peers_closes_only_its_own_paths(void **state)
     }
 }
 
+__typeof__(udp_send) __real_udp_send, __wrap_udp_send;
+static bool listeners_route_is_dead;
+
+void __wrap_udp_send(struct udp *udp, const struct rail *rail, unsigned path, struct prefix prefix,
+                     const void *body, size_t length)
+{
+    if (path != FROM_THE_LISTENER || !listeners_route_is_dead)
+        __real_udp_send(udp, rail, path, prefix, body, length);
+}
+
+static void a_broken_connection_is_known_to_be_shut_despite_a_dead_route(void **state)
+{
+    open_agents(*state, 0);
+    expect_move(KVF_WRITE);
+    listeners_route_is_dead = true;
+    expect_error(finish(start(KVF_WRITE), false), KVF_ERR_STALLED, "no progress");
+    expect_move(KVF_WRITE);
+    listeners_route_is_dead = false;
+}
+
 #define ON_WIRE(test, wire) {#test " on " wire, test, NULL, close_agents, wire}
 #define ON_EACH_WIRE(test) ON_WIRE(test, "uc"), ON_WIRE(test, "rc")
 
@@ -139,6 +159,7 @@ int main(void)
         ON_EACH_WIRE(a_read_that_crosses_a_revocation_ends_at_once),
         ON_EACH_WIRE(old_completions_are_not_credited_to_pairs_with_the_same_numbers),
         ON_EACH_WIRE(a_dead_card_of_the_peers_closes_only_its_own_paths),
+        ON_EACH_WIRE(a_broken_connection_is_known_to_be_shut_despite_a_dead_route),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,7 @@
 /* Finding out that a peer has gone, which datagrams do not tell by themselves.
  *
- * KNOCK  u64 our id, and padding. A dead process's host refuses it; a port that has forgotten the
- *        connection answers with CLOSE.
+ * KNOCK  u64 our id, u32 the UDP port to answer to, and padding. A dead process's host refuses it;
+ *        a port that has forgotten the connection answers with CLOSE.
  * CLOSE  u32 minus the status; then the reason, which may be empty. Its sender's queue pairs take
  *        no more writes. */
 #include "backends/spray/carrier.h"
@@ -21,10 +21,15 @@ static const struct rail *next_rail(struct spray_channel *channel)
     return &channel->rails[channel->turn++ % channel->rail_count];
 }
 
+static unsigned path_of_turn(const struct spray_channel *channel)
+{
+    return (unsigned)(mix_u64(channel->turn) % channel->paths);
+}
+
 void channel_signal(struct spray_channel *channel, uint8_t kind, const void *body, size_t length)
 {
     const struct rail *rail = next_rail(channel);
-    udp_send(&channel->port->udp, rail, (unsigned)(mix_u64(channel->turn) % channel->paths),
+    udp_send(&channel->port->udp, rail, path_of_turn(channel),
              (struct prefix){.id = channel->peer_id, .kind = kind}, body, length);
 }
 
@@ -55,14 +60,22 @@ void channel_send_close(struct spray_channel *channel, kvf_status status, const 
         channel_signal(channel, PACKET_CLOSE, body, write_close(body, status, reason));
 }
 
-static void knock(struct spray_channel *channel, bool by_a_path_too)
+/* A path's socket drops whatever comes, so the answer must go to the listener. */
+static void send_knock(struct spray_channel *channel, unsigned path)
 {
+    const struct rail *rail = next_rail(channel);
     uint8_t body[KNOCK_BYTES] = {0};
     store_u64(body, channel->id);
-    udp_send(&channel->port->udp, next_rail(channel), FROM_THE_LISTENER,
+    store_u32(body + 8, address_port(&rail->local->address));
+    udp_send(&channel->port->udp, rail, path,
              (struct prefix){.id = channel->peer_id, .kind = PACKET_KNOCK}, body, sizeof body);
+}
+
+static void knock(struct spray_channel *channel, bool by_a_path_too)
+{
+    send_knock(channel, FROM_THE_LISTENER);
     if (by_a_path_too)
-        channel_signal(channel, PACKET_KNOCK, body, sizeof body);
+        send_knock(channel, path_of_turn(channel));
 }
 
 void channel_ask_to_shut(struct spray_channel *channel)
@@ -106,9 +119,12 @@ enum drop_reason channel_take_close(struct spray_channel *channel, struct reader
 /* The answer is shorter than the question, so it is of no use for flooding a third party. */
 void answer_stale_knock(struct spray_port *port, const struct arrival *arrival)
 {
-    if (arrival->length == PREFIX_BYTES + KNOCK_BYTES)
-        send_close(port, arrival->from, load_u64(arrival->packet + PREFIX_BYTES),
-                   KVF_ERR_DISCONNECTED, "");
+    if (arrival->length != PREFIX_BYTES + KNOCK_BYTES)
+        return;
+    const uint8_t *body = arrival->packet + PREFIX_BYTES;
+    struct rail rail = *arrival->from;
+    address_set_port(&rail.remote, (uint16_t)load_u32(body + 8));
+    send_close(port, &rail, load_u64(body), KVF_ERR_DISCONNECTED, "");
 }
 
 bool channel_awaits_peer(const struct spray_channel *channel)
