@@ -91,8 +91,3 @@ void spray_set_largest_packet(struct spray_connection *connection, uint32_t byte
     sizing_restart(connection,
                    (uint32_t)min_u64(connection->sizing.size, connection->config.largest_packet));
 }
-
-uint32_t spray_packet_size(const struct spray_connection *connection)
-{
-    return connection->sizing.size;
-}

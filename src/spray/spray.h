@@ -117,6 +117,5 @@ void spray_path_fenced(struct spray_connection *connection, unsigned index);
 /* What has happened on a path since the last call. Returns false where nothing has. */
 bool spray_take_traffic(struct spray_connection *connection, unsigned index,
                         struct path_traffic *traffic_out);
-uint32_t spray_packet_size(const struct spray_connection *connection);
 
 #endif

@@ -122,8 +122,7 @@ static void it_finds_the_largest_packet_and_follows_it_down_and_up(void **state)
     for (size_t i = 0; i < COUNT_OF(mtus); i++) {
         simulation->network.topology.mtu = mtus[i];
         share_of_spine(simulation, 0, 16 * MIB);
-        assert_in_range(spray_packet_size(simulation->flows->sender.connection), mtus[i] - 16,
-                        mtus[i]);
+        assert_in_range(simulation->flows->sender.connection->sizing.size, mtus[i] - 16, mtus[i]);
         simulation_pause(simulation, i ? 61 * SECONDS : 0);
     }
     simulation_close(simulation);
@@ -205,11 +204,11 @@ static void short_messages_set_off_no_search_for_the_largest_packet(void **state
     struct simulation *simulation =
         simulation_open(topology, (struct workload){"swift", 100, false}, 7);
     struct flow *flow = simulation_connect(simulation, 0, 0);
-    uint32_t first_size = spray_packet_size(flow->sender.connection);
+    uint32_t first_size = flow->sender.connection->sizing.size;
     flow_start(flow, 10000);
     assert_true(simulation_run(simulation, SECONDS));
     simulation_pause(simulation, SECONDS);
-    assert_int_equal(spray_packet_size(flow->sender.connection), first_size);
+    assert_int_equal(flow->sender.connection->sizing.size, first_size);
     simulation_close(simulation);
 }
 

@@ -15,8 +15,8 @@ enum {
 /* Index 0 belongs to the side that connected, and index 1 to the side that accepted. */
 struct shared_segment {
     struct {
-        _Alignas(2 * CACHE_LINE) atomic_uint wishes;
-        atomic_bool has_left; /* in good order */ /* of a side that sleeps */
+        _Alignas(2 * CACHE_LINE) atomic_uint wishes; /* of a side that sleeps */
+        atomic_bool has_left;                        /* in good order */
     } sleepers[2];
     struct ring_memory rings[2]; /* written by that side */
 };
