@@ -26,20 +26,13 @@ struct file_identity {
     uint64_t device, inode, born_ns;
 };
 
-struct syncs {
-    pthread_mutex_t lock;
-    uint64_t latest_ns; /* when the latest began */
-    uint64_t failed_ns; /* when the latest that failed ended */
-    int error;
-};
-
 struct file {
     struct stored_file stored;
     int fd, flags;
     bool is_ours;
     struct file_identity identity;
     uint32_t memory_alignment; /* 1 without O_DIRECT, like stored.write_alignment */
-    struct syncs syncs;
+    struct syncs *syncs;       /* NULL without the option `sync` */
 };
 
 struct file_channel {
@@ -93,7 +86,10 @@ void files_check_batch(struct batch *batch);
 /* Fails an extent whose system call gave `result`, which is zero or a negative errno. */
 void extent_fail_with(struct batch *batch, struct extent *extent, ssize_t result);
 
-/* sync.c. What follows a batch whose writes began at `began_ns`. */
+/* sync.c. All registrations of one file share a record of its syncs. */
+kvf_status syncs_join(struct file *file);
+void syncs_leave(struct file *file);
+/* What follows a batch whose writes began at `began_ns`. */
 void files_sync_batch(const struct files *files, struct batch *batch, uint64_t began_ns);
 
 /* bounce.c */

@@ -174,11 +174,12 @@ static kvf_status open_path(const struct files *files, const struct file_name *n
 
 kvf_status file_open(const struct files *files, const struct file_name *name, struct file *file)
 {
-    *file = (struct file){.fd = name->id <= INT_MAX ? (int)name->id : -1,
-                          .syncs.lock = PTHREAD_MUTEX_INITIALIZER};
+    *file = (struct file){.fd = name->id <= INT_MAX ? (int)name->id : -1};
     kvf_status status = name->text ? open_path(files, name, file) : KVF_OK;
     if (!status)
         status = study(files, file);
+    if (!status && files->syncs)
+        status = syncs_join(file);
     if (status)
         file_close(file);
     return status;
@@ -186,6 +187,8 @@ kvf_status file_open(const struct files *files, const struct file_name *name, st
 
 void file_close(struct file *file)
 {
+    if (file->syncs)
+        syncs_leave(file);
     if (file->is_ours)
         close(file->fd);
 }

@@ -1,16 +1,91 @@
 /* The option `sync`. Linux reports a failed writeback once for each open file, to whichever thread
- * asks first and whosever pages they were. So a failure counts for every batch that was under way.
- */
+ * asks first and whosever pages they were. So a failure counts for every batch that was under way,
+ * through any registration: nothing tells whether two descriptors are one open file. */
 #include "files/files.h"
 
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+
+struct syncs {
+    struct file_identity identity; /* first, since it is the tree's key */
+    size_t users;                  /* under tree_lock */
+
+    pthread_mutex_t lock;
+    uint64_t latest_ns; /* when the latest began */
+    int latest_fd;
+    uint64_t failed_ns; /* when the latest that failed ended */
+    int error;
+};
+
+/* For all agents, since they may be given the same descriptor. */
+static pthread_mutex_t tree_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *tree;
+
+static void lock_tree(void)
+{
+    pthread_mutex_lock(&tree_lock);
+}
+
+static void unlock_tree(void)
+{
+    pthread_mutex_unlock(&tree_lock);
+}
+
+/* The parent's threads may have held the records' locks. */
+static void start_anew_in_child(void)
+{
+    tree = NULL;
+    unlock_tree();
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(lock_tree, unlock_tree, start_anew_in_child);
+}
+
+static int compare_identities(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(struct file_identity));
+}
+
+kvf_status syncs_join(struct file *file)
+{
+    struct syncs *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return FAIL_NO_MEMORY("a file");
+    *fresh = (struct syncs){.identity = file->identity, .lock = PTHREAD_MUTEX_INITIALIZER};
+    lock_tree();
+    struct syncs **found = (struct syncs **)tsearch(fresh, &tree, compare_identities);
+    if (found) {
+        file->syncs = *found;
+        file->syncs->users++;
+    }
+    unlock_tree();
+    if (file->syncs != fresh)
+        free(fresh);
+    return found ? KVF_OK : FAIL_NO_MEMORY("a file");
+}
+
+void syncs_leave(struct file *file)
+{
+    lock_tree();
+    if (!--file->syncs->users) {
+        tdelete(file->syncs, &tree, compare_identities);
+        free(file->syncs);
+    }
+    unlock_tree();
+}
 
 /* Returns zero or an errno value, for what was written between the two moments. */
 static int sync_file(struct file *file, uint64_t began_ns, uint64_t ended_ns)
 {
-    struct syncs *syncs = &file->syncs;
+    struct syncs *syncs = file->syncs;
     pthread_mutex_lock(&syncs->lock);
-    if (syncs->latest_ns <= ended_ns) { /* otherwise another thread's has covered it */
+    /* Another thread's sync may have covered it, but not one that another open file answered. */
+    if (syncs->latest_ns <= ended_ns || syncs->latest_fd != file->fd) {
+        syncs->latest_fd = file->fd;
         syncs->latest_ns = clock_ns();
         if (fdatasync(file->fd)) {
             syncs->error = errno;
@@ -27,12 +102,16 @@ void files_sync_batch(const struct files *files, struct batch *batch, uint64_t b
     if (!files->syncs || batch->op != KVF_WRITE)
         return;
     uint64_t ended_ns = clock_ns();
+    const struct stored_file *synced = NULL;
     int error = 0;
     for (size_t i = 0; i < batch->count; i++) {
         struct extent *extent = &batch->extents[i];
-        if (extent_starts_a_file(batch, i))
+        if (!extent->done) /* its descriptor may be closed, which must fail no other's WRITE */
+            continue;
+        if (extent->file != synced)
             error = sync_file(file_from(extent->file), began_ns, ended_ns);
-        if (error && extent->done) {
+        synced = extent->file;
+        if (error) {
             extent->done = 0;
             extent_fail(batch, extent,
                         KVF_FAIL(KVF_ERR_BACKEND, "cannot sync it: %s", errno_text(error)));
