@@ -1,4 +1,4 @@
-/* One suite for every store. Usage: test_store PYTHON store_servers.py KIND */
+/* One suite for every store. Usage: test_store PYTHON store_servers.py KIND [TESTS] */
 #include "party.h"
 
 #include <fcntl.h>
@@ -217,6 +217,32 @@ static void a_successor_takes_the_name_over(void **state)
     party_leave(reader);
 }
 
+static void a_replaced_agent_cannot_invalidate_its_successor(void **state)
+{
+    (void)state;
+    struct party *reader = party_join("reader", plain);
+    struct party *old = join_and_publish("owner");
+    struct party *successor = join_and_publish("owner");
+    expect_ok(fetch(reader, "owner", NULL, 0, NULL));
+    for (int round = 0; round < 2; round++) { /* in its session, and after it */
+        invalidate(old);
+        catch_up(reader);
+        assert_true(knows(reader, "owner"));
+    }
+    expect_ok(kvf_peer_remove(reader->agent, "owner"));
+    expect_ok(fetch(reader, "owner", NULL, 0, NULL));
+    expect_transfer(reader, successor);
+
+    /* One that has yet to publish may still clear the name of what an earlier run left. */
+    party_leave(successor);
+    struct party *restarted = party_join("owner", plain);
+    invalidate(restarted);
+    eventually(!knows(reader, "owner"));
+    party_leave(restarted);
+    party_leave(old);
+    party_leave(reader);
+}
+
 static void survive_restart(bool with_data)
 {
     struct party *reader = party_join("reader", plain);
@@ -375,10 +401,12 @@ static void etcd_refuses_bad_settings(void **state)
 
 int main(int argc, char **argv)
 {
-    if (argc != 4) {
-        fprintf(stderr, "usage: %s PYTHON store_servers.py KIND\n", argv[0]);
+    if (argc != 4 && argc != 5) {
+        fprintf(stderr, "usage: %s PYTHON store_servers.py KIND [TESTS]\n", argv[0]);
         return 2;
     }
+    cmocka_set_test_filter(argv[4]);
+    argv[4] = NULL;
     server.command = argv + 1;
     server.is_etcd = strcmp(argv[3], "etcd") == 0;
     unsetenv("NIXL_ETCD_ENDPOINTS");
@@ -391,6 +419,7 @@ int main(int argc, char **argv)
         WITH_SERVER(invalidation_reaches_peers_each_time),
         WITH_SERVER(names_stay_apart),
         WITH_SERVER(a_successor_takes_the_name_over),
+        WITH_SERVER(a_replaced_agent_cannot_invalidate_its_successor),
         WITH_SERVER(survives_a_restart_without_data),
         WITH_SERVER(a_missing_store_fails_each_call),
         WITH_SERVER(another_service_is_not_taken_for_the_store),

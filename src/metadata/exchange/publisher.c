@@ -25,8 +25,9 @@ struct publisher {
     pthread_mutex_t lock; /* for all below; held while the store answers, to keep writes in order */
     void *connection;
     struct list entries;
-    uint64_t token;  /* zero outside a session */
-    bool incomplete; /* the store may lack some entries */
+    uint64_t token;        /* zero outside a session */
+    uint64_t marked_token; /* the latest that the marker is known to have had; zero before any */
+    bool incomplete;       /* the store may lack some entries */
     bool has_thread;
 };
 
@@ -76,6 +77,8 @@ static kvf_status restore(struct publisher *publisher, uint64_t found)
             status = driver->write_marker(publisher->connection, publisher->agent.text,
                                           publisher->token);
     }
+    if (!status)
+        publisher->marked_token = publisher->token;
     LIST_FOR_EACH (node, &publisher->entries) {
         const struct entry *entry = CONTAINER_OF(node, struct entry, node);
         if (!status && publisher->incomplete && entry->blob.length)
@@ -243,20 +246,35 @@ kvf_status publisher_send(struct publisher *publisher, const char *label, struct
     }
 }
 
+/* An agent that has never held the name has no successor, and clears what an earlier run left. */
+static kvf_status look_for_successor(struct publisher *publisher, bool *exists_out)
+{
+    uint64_t found = 0;
+    kvf_status status = KVF_OK;
+    if (publisher->marked_token)
+        status = publisher->store->driver->read_marker(publisher->connection, publisher->agent.text,
+                                                       &found);
+    *exists_out = found && found != publisher->marked_token && found != publisher->token;
+    return status;
+}
+
 /* The session ends even if the store cannot be told, so that a lease runs out. */
 kvf_status publisher_invalidate(struct publisher *publisher)
 {
     pthread_mutex_lock(&publisher->lock);
+    bool is_replaced;
+    kvf_status status = look_for_successor(publisher, &is_replaced);
     publisher->token = 0;
     LIST_FOR_EACH (node, &publisher->entries) {
         empty_entry(CONTAINER_OF(node, struct entry, node));
     }
-    kvf_status status = erase_entries(publisher, publisher->connection);
-    if (!status) {
+    if (!status && !is_replaced)
+        status = erase_entries(publisher, publisher->connection);
+    if (!status)
         forget_entries(publisher);
+    if (!status && !is_replaced)
         status =
             publisher->store->driver->erase_marker(publisher->connection, publisher->agent.text);
-    }
     pthread_mutex_unlock(&publisher->lock);
     return status;
 }
