@@ -3,7 +3,14 @@
 #include "core/descriptor.h"
 #include "sys/thread.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
+
+/* Follows a file's region. All regions with one id have the same. */
+struct naming {
+    int flags;
+    char label[];
+};
 
 kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend)
 {
@@ -18,9 +25,9 @@ kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend)
     return storage_open(&config, &backend->storage);
 }
 
-static char *label_of(const struct region *region)
+static struct naming *naming_of(const struct region *region)
 {
-    return (char *)(region->hardware + region->hardware_count);
+    return (struct naming *)(region->hardware + region->hardware_count);
 }
 
 void agent_close_file(kvf_agent *agent, struct region *region)
@@ -43,8 +50,8 @@ static kvf_status open_on_backends(kvf_agent *agent, struct region *region,
         struct stored_file *file;
         kvf_status status = backend->type->ops.storage->file_open(backend->state, name, &file);
         if (status)
-            return KVF_FAIL(status, "%.200s: %s", label_of(region), kvf_last_error());
-        file->label = label_of(region);
+            return KVF_FAIL(status, "%.200s: %s", naming_of(region)->label, kvf_last_error());
+        file->label = naming_of(region)->label;
         region->hardware[i].handle = file;
         region->backends |= 1U << i;
     }
@@ -59,13 +66,20 @@ static kvf_status new_file_region(kvf_agent *agent, const struct file_name *name
         return FAIL_NO_MEMORY("a region");
     const struct region *holder =
         region_map_on_device(&agent->shared.regions, name->type, name->id);
+    int flags = name->open_flags & ~O_CREAT; /* which makes no difference once the file is open */
     kvf_status status = KVF_OK;
-    if (holder && strcmp(label_of(holder), label) != 0)
+    if (holder && strcmp(naming_of(holder)->label, label) != 0)
         status = KVF_FAIL(KVF_ERR_BACKEND, "%.200s cannot have id %" PRIu64 ", which is %.200s",
-                          label, name->id, label_of(holder));
-    struct region *region = status ? NULL : region_new(agent->backend_count, strlen(label) + 1);
+                          label, name->id, naming_of(holder)->label);
+    else if (holder && naming_of(holder)->flags != flags)
+        status = KVF_FAIL(KVF_ERR_BACKEND,
+                          "%.200s already has id %" PRIu64 " with other flags; give it a second id",
+                          label, name->id);
+    struct region *region =
+        status ? NULL : region_new(agent->backend_count, sizeof(struct naming) + strlen(label) + 1);
     if (region) {
-        memcpy(label_of(region), label, strlen(label) + 1);
+        naming_of(region)->flags = flags;
+        memcpy(naming_of(region)->label, label, strlen(label) + 1);
         *region_out = region;
     }
     free(label);

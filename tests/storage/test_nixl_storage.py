@@ -94,6 +94,18 @@ def test_a_failed_registration_is_undone_and_creates_no_file_under_a_taken_id(tm
         agent.register_memory([(0, 9, 6, f"rw,fast:{tmp_path}/a")], "FILE")
 
 
+@pytest.mark.parametrize("flags", ["rw", "ro,sync", "rw,sync,direct"])
+def test_an_id_keeps_the_flags_that_it_was_registered_with(tmp_path, flags):
+    memory = noise(KIB)
+    agent = nixl_agent("POSIX", memory)
+    registered = agent.register_memory([(0, KIB, 5, f"rw,create,sync:{tmp_path}/a")], "FILE")
+    with pytest.raises(nixl.nixlBackendError, match=r"/a' already has id 5 with other flags"):
+        agent.register_memory([(0, KIB, 5, f"{flags}:{tmp_path}/a")], "FILE")
+    agent.register_memory([(0, KIB, 5, f"rw,sync:{tmp_path}/a")], "FILE")
+    finish(agent, start(agent, "WRITE", memory, registered))
+    assert (tmp_path / "a").read_bytes() == memory.tobytes()
+
+
 def test_one_miss_does_not_waste_the_batch(server, amazon_client, key):
     memory = pages(12 * KIB)
     agent = nixl_agent("OBJ", memory, **server.options)
