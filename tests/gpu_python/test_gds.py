@@ -53,12 +53,21 @@ def test_whatever_cufile_lacks_is_worked_around_and_said():
         ("memory", "staged", "more than it may pin"),
         ("batches", "cuFile, without its batches", "cannot make a batch"),
         ("room", "cuFile, without its batches", "cannot start a batch"),
+        ("room,answers", "cuFile, without its batches", "cannot start a batch"),
         ("answers", "cuFile, in batches", "holds a request's memory until cuFile answers"),
     ]:
         os.environ["STANDIN_CUFILE"] = lacking
         report, log = round_trip("GDS")
         assert way in report.route_reason, report
         assert cause in log, log
+
+
+@on_standin
+def test_a_refused_batch_is_not_awaited_for_ever():
+    os.environ["STANDIN_CUFILE"] = "room,speech"
+    report, log = round_trip("GDS", batch_limit=1, batch_pool_size=1)
+    assert "without its batches" in report.route_reason
+    assert "may still use" in log
 
 
 @on_standin

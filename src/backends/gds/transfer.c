@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #define ASK_AGAIN_NS (10 * MILLISECOND)
+#define DRAIN_PATIENCE_NS (5 * SECOND)
 
 struct submitted {
     struct extent *extent;
@@ -98,7 +99,7 @@ static void give_up_batches(struct gds_channel *channel)
 }
 
 /* Waits for a second at most, and takes the operations that have ended from *left. */
-static kvf_status collect(struct gds_channel *channel, unsigned *left)
+static kvf_status collect(struct gds_channel *channel, unsigned *left, bool *is_silent_out)
 {
     unsigned got = *left;
     kvf_status status =
@@ -113,6 +114,7 @@ static kvf_status collect(struct gds_channel *channel, unsigned *left)
         submitted->result = event->status == GDS_COMPLETE ? (ssize_t)event->result : 0;
         --*left;
     }
+    *is_silent_out = !status && !got;
     return status;
 }
 
@@ -121,7 +123,8 @@ static kvf_status collect(struct gds_channel *channel, unsigned *left)
 static void await_operations(struct gds_channel *channel, unsigned left)
 {
     for (bool warned = false; left;) {
-        if (collect(channel, &left) == KVF_OK)
+        bool is_silent;
+        if (collect(channel, &left, &is_silent) == KVF_OK)
             continue;
         if (!warned)
             kvf_log(KVF_LOG_WARN, "backend %s holds a request's memory until cuFile answers: %s",
@@ -131,14 +134,26 @@ static void await_operations(struct gds_channel *channel, unsigned left)
     }
 }
 
-/* cuFile may have started some of a batch that it refuses, and does not say how many. */
+/* cuFile may have started some of a batch that it refuses, and does not say how many. It may have
+ * started none, so unlike await_operations() this cannot wait for ever. */
 static void await_silence(struct gds_channel *channel, unsigned left)
 {
     channel->gds->cufile.batch_cancel(channel->batch);
-    for (unsigned before = 0; left && left != before;) {
-        before = left;
-        (void)collect(channel, &left);
+    for (uint64_t progress_ns = clock_ns(); clock_ns() - progress_ns < DRAIN_PATIENCE_NS;) {
+        unsigned before = left;
+        bool is_silent;
+        (void)collect(channel, &left, &is_silent);
+        if (is_silent || !left)
+            return;
+        if (left < before)
+            progress_ns = clock_ns();
+        else
+            nanosleep(&(struct timespec){.tv_nsec = ASK_AGAIN_NS}, NULL);
     }
+    kvf_log(KVF_LOG_WARN,
+            "backend %s stops waiting for a batch that cuFile refused, which may still use a "
+            "request's memory",
+            channel->gds->name);
 }
 
 static void submit(struct gds_channel *channel, struct batch *batch, unsigned count)

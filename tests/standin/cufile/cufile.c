@@ -1,8 +1,9 @@
 /* A stand-in for libcufile.so.0, over the stand-in driver. It aborts where a caller breaks cuFile's
  * rules, and ends a batch's operations late, backwards and a few at a time.
  *
- * STANDIN_CUFILE names what it lacks: driver, nvidia_fs, files, memory, batches, room (for half
- * of a batch), answers (to every other question about one) or rights (to move anything). */
+ * STANDIN_CUFILE lists what it lacks: driver, nvidia_fs, files, memory, batches, room (for half
+ * of a batch), answers (to every other question about one), speech (to answer any) or rights (to
+ * move anything). */
 #include "application.h"
 #include "base/list.h"
 #include "exports.h"
@@ -48,7 +49,7 @@ static _Noreturn void broken(const char *rule)
 static bool lacks(const char *what)
 {
     const char *lacking = getenv("STANDIN_CUFILE");
-    return lacking && strcmp(lacking, what) == 0;
+    return lacking && strstr(lacking, what);
 }
 
 static struct gds_result result_of(unsigned code)
@@ -209,7 +210,7 @@ struct gds_result cuFileBatchIOGetStatus(void *handle, unsigned least, unsigned 
 {
     struct cufile_batch *batch = handle;
     RULE(least <= *count && (least <= batch->waiting || lacks("room")) && timeout);
-    if (lacks("answers") && ++batch->questions % 2)
+    if (lacks("speech") || (lacks("answers") && ++batch->questions % 2))
         return result_of(GDS_INVALID);
     *count = (unsigned)min_u64(min_u64(*count, batch->waiting), ENDED_AT_ONCE);
     for (unsigned i = 0; i < *count; i++) {
