@@ -1,6 +1,10 @@
 test_listener = executable('test_listener', 'test_listener.c', 'party.c', kwargs: test_program)
 test('listener', test_listener, suite: 'exchange', timeout: 600)
 
+test_addresses = executable('test_addresses', 'test_addresses.c', 'party.c', export_dynamic: true,
+                            kwargs: test_program)
+test('addresses', test_addresses, suite: 'exchange', timeout: 600)
+
 # The servers need torch in this Python, and etcd from `make build/etcd/.installed`.
 test_store = executable('test_store', 'test_store.c', 'party.c', kwargs: test_program)
 servers = [find_program('python3').full_path(), files('store_servers.py')]

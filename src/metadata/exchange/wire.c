@@ -96,6 +96,12 @@ static kvf_status status_of(int error)
     return error == ECANCELED ? KVF_ERR_CANCELED : KVF_ERR_DISCONNECTED;
 }
 
+/* Such as an IPv6 address on a machine that has none. It says nothing about the other side. */
+static bool is_unusable_here(int error)
+{
+    return error == EAFNOSUPPORT || error == EADDRNOTAVAIL || error == ENETUNREACH;
+}
+
 kvf_status wire_connect(struct wire *wire)
 {
     wire->refused = false;
@@ -108,10 +114,13 @@ kvf_status wire_connect(struct wire *wire)
         count++;
 
     int error = EADDRNOTAVAIL;
+    int doubt = 0; /* the error of an address where somebody may be listening */
     bool refused = false;
     for (const struct addrinfo *address = list; address && error; address = address->ai_next) {
         error = connect_to(wire, address, clock_ns() + wire->patience_ns / count);
         refused |= error == ECONNREFUSED;
+        if (error && error != ECONNREFUSED && !is_unusable_here(error))
+            doubt = error;
         if (error)
             wire_close(wire);
     }
@@ -119,9 +128,10 @@ kvf_status wire_connect(struct wire *wire)
     wire_restart_clock(wire);
     if (!error)
         return KVF_OK;
-    wire->refused = refused;
-    return KVF_FAIL(status_of(error), "cannot connect to %s: %s", wire->title,
-                    errno_text(refused ? ECONNREFUSED : error));
+    wire->refused = refused && !doubt;
+    if (refused || doubt)
+        error = doubt ? doubt : ECONNREFUSED;
+    return KVF_FAIL(status_of(error), "cannot connect to %s: %s", wire->title, errno_text(error));
 }
 
 /* Takes the result of send() or recv(), and waits if the socket was not ready. */
