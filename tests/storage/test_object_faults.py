@@ -247,6 +247,31 @@ def test_parts_on_a_dead_server_go_when_it_is_back(agent, front, amazon_client, 
     assert objects_of(amazon_client, key) == []
 
 
+@pytest.mark.parametrize(
+    ("refusal", "uploads_left"),
+    [(refuse(503, "SlowDown"), 0), (refuse(403, "AccessDenied"), 1)],
+    ids=["busy", "forbidden"],
+)
+def test_an_abort_is_given_up_only_if_its_refusal_is_final(
+    connect, front, amazon_client, key, refusal, uploads_left
+):
+    swept = threading.Event()
+
+    def refuse_sweep(exchange):
+        refusal(exchange)
+        swept.set()
+
+    front.misbehave(die, "partNumber=2")
+    front.misbehave(refusal, "DELETE", times=1)
+    front.misbehave(refuse_sweep, "DELETE", times=1)
+    with connect(max_attempts=1) as agent:
+        with pytest.raises(BackendError):
+            move(agent, "write", noise(LARGE), agent.register_object(key).blocks(LARGE))
+        move(agent, "write", noise(KIB), agent.register_object(f"other{key}").blocks(KIB))
+        assert swept.wait(PATIENCE_S)
+    assert len(uploads_of(amazon_client, key)) == uploads_left
+
+
 def test_no_request_waits_for_the_abort_of_an_earlier_one(agent, front, key):
     front.misbehave(die, "partNumber=2")
     front.misbehave(die, "DELETE")

@@ -128,16 +128,16 @@ static void judge_ended_tries(struct channel *channel)
         char *owner = NULL;
         curl_easy_getinfo(news->easy_handle, CURLINFO_PRIVATE, &owner);
         struct call *call = (void *)owner;
-        bool may_pass = call_judge(account, call, news->data.result);
+        call->may_pass = call_judge(account, call, news->data.result);
         /* The answer to a HEAD names no cause, and a refused upload may only break off. */
         bool is_renewed = call->status && call->status != KVF_ERR_NOT_FOUND &&
                           credentials_renew(account, call->credentials);
         end_try(channel, call);
         size_t used = strlen(call->error);
-        if ((may_pass || is_renewed) && call->attempts < account->attempts + is_renewed) {
+        if ((call->may_pass || is_renewed) && call->attempts < account->attempts + is_renewed) {
             kvf_log(KVF_LOG_DEBUG, "OBJ tries a %s again: %s", call->method, call->error);
             call->status = KVF_IN_PROGRESS;
-            call->not_before_ns = may_pass ? clock_ns() + backoff_ns(call) : 0;
+            call->not_before_ns = call->may_pass ? clock_ns() + backoff_ns(call) : 0;
         } else if (call->status && call->attempts > 1) {
             snprintf(call->error + used, sizeof call->error - used, ", after %u attempts",
                      call->attempts);

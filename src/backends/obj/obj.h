@@ -116,6 +116,7 @@ struct call {
     bool is_worth_awaiting; /* for a moment after a stop: only its answer lets us clean up */
 
     kvf_status status;
+    bool may_pass; /* the latest try failed in a way that a later one might not */
     char code[64]; /* S3's name for the error */
     char error[400];
     struct answer answer;

@@ -133,6 +133,7 @@ static kvf_status complete(struct channel *channel, const struct batch *batch,
                     call.status ? call.error : "the server did not confirm it");
 }
 
+/* KVF_ERR_BACKEND means that trying again will not help. */
 static kvf_status abort_upload(struct channel *channel, const struct upload *upload,
                                uint64_t deadline_ns)
 {
@@ -140,7 +141,9 @@ static kvf_status abort_upload(struct channel *channel, const struct upload *upl
         return FAIL_NO_MEMORY("a connection");
     struct call call = {.method = "DELETE", .key = upload->key, .query = upload->id_query};
     kvf_status status = call_run(channel, (struct patience){.deadline_ns = deadline_ns}, &call);
-    return call.answer.http_status == 404 ? KVF_OK : status;
+    if (call.answer.http_status == 404)
+        return KVF_OK;
+    return status == KVF_ERR_BACKEND && call.may_pass ? KVF_ERR_BUSY : status;
 }
 
 static void abandon(struct upload *upload)
