@@ -69,7 +69,7 @@ void extent_bounce(struct file_channel *channel, struct batch *batch, struct ext
         return;
     }
     batch->how = "copied, since O_DIRECT needs alignment";
-    while (!extent->status && extent->done < extent->length && !batch_is_stopped(batch)) {
+    while (extent_is_open(extent) && !batch_is_stopped(batch)) {
         ssize_t result = bounce_some(channel->bounce, batch->op, extent);
         batch->operations++;
         if (result > 0)

@@ -55,9 +55,18 @@ static inline struct file *file_from(struct stored_file *stored)
     return CONTAINER_OF(stored, struct file, stored);
 }
 
-static inline bool extent_starts_a_file(const struct batch *batch, size_t index)
+static inline bool extent_is_open(const struct extent *extent)
 {
-    return !index || batch->extents[index].file != batch->extents[index - 1].file;
+    return !extent->status && extent->done < extent->length;
+}
+
+/* The index of the vector that holds byte *position of the extent, which becomes one within it. */
+static inline size_t extent_seek(const struct extent *extent, uint64_t *position)
+{
+    size_t index = 0;
+    while (*position >= extent->vectors[index].iov_len)
+        *position -= extent->vectors[index++].iov_len;
+    return index;
 }
 
 /* A device can end such a batch sooner than a sleeping thread wakes. */

@@ -37,19 +37,12 @@ void extent_fail_with(struct batch *batch, struct extent *extent, ssize_t result
     extent_fail(batch, extent, status);
 }
 
-static bool is_open(const struct extent *extent)
-{
-    return !extent->status && extent->done < extent->length;
-}
-
 /* One system call for what is left. Returns bytes, or a negative errno. */
 static ssize_t move_some(struct batch *batch, struct extent *extent, int flags)
 {
     int fd = file_from(extent->file)->fd;
-    const struct iovec *vectors = extent->vectors;
     uint64_t skipped = extent->done;
-    while (skipped >= vectors->iov_len)
-        skipped -= vectors++->iov_len;
+    const struct iovec *vectors = extent->vectors + extent_seek(extent, &skipped);
     struct iovec first = {(char *)vectors->iov_base + skipped, vectors->iov_len - skipped};
     int count = skipped ? 1 : (int)(extent->vectors + extent->vector_count - vectors);
     vectors = skipped ? &first : vectors;
@@ -72,7 +65,7 @@ static ssize_t move_some(struct batch *batch, struct extent *extent, int flags)
 
 static void finish(struct file_channel *channel, struct batch *batch, struct extent *extent)
 {
-    while (is_open(extent) && !batch_is_stopped(batch)) {
+    while (extent_is_open(extent) && !batch_is_stopped(batch)) {
         if (!extent_is_aligned(extent)) {
             extent_bounce(channel, batch, extent);
             return;
@@ -128,7 +121,7 @@ static bool run_on_ring(struct file_channel *channel, struct batch *batch)
     bool is_cached = true;
     for (size_t i = 0; i < batch->count && !batch_is_stopped(batch); i++) {
         struct extent *extent = &batch->extents[i];
-        if (is_open(extent) && wants_ring(channel->files, batch, extent, &is_cached))
+        if (extent_is_open(extent) && wants_ring(channel->files, batch, extent, &is_cached))
             channel->queued[count++] = i;
     }
     if (count && !ring_run(channel->ring, batch, channel->queued, count)) {
@@ -142,7 +135,7 @@ void files_check_batch(struct batch *batch)
 {
     kvf_status status = KVF_OK;
     for (size_t i = 0; i < batch->count; i++) {
-        if (extent_starts_a_file(batch, i))
+        if (!i || batch->extents[i].file != batch->extents[i - 1].file)
             status = file_check(file_from(batch->extents[i].file));
         if (status)
             extent_fail(batch, &batch->extents[i], status);

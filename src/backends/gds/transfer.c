@@ -48,10 +48,8 @@ void gds_channel_close(void *state)
 static struct gds_operation operation_at(const struct gds *gds, kvf_op op,
                                          const struct extent *extent, uint64_t start)
 {
-    size_t index = 0;
     uint64_t skipped = start;
-    while (skipped >= extent->vectors[index].iov_len)
-        skipped -= extent->vectors[index++].iov_len;
+    size_t index = extent_seek(extent, &skipped);
     const struct iovec *vector = &extent->vectors[index];
     void *base = extent->memories[index];
     return (struct gds_operation){
@@ -66,7 +64,7 @@ static struct gds_operation operation_at(const struct gds *gds, kvf_op op,
 
 static void finish(const struct gds *gds, struct batch *batch, struct extent *extent)
 {
-    while (!extent->status && extent->done < extent->length && !batch_is_stopped(batch)) {
+    while (extent_is_open(extent) && !batch_is_stopped(batch)) {
         struct gds_operation next = operation_at(gds, batch->op, extent, extent->done);
         ssize_t result = batch->op == KVF_READ
                              ? gds->cufile.read(next.file, next.base, next.length, next.file_offset,
