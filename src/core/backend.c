@@ -33,16 +33,17 @@ void backend_free(struct backend *backend)
     free(backend);
 }
 
-static size_t count_workers(const kvf_agent *agent, struct backend *backend)
+static void plan_workers(const kvf_agent *agent, struct backend *backend)
 {
     const char *option =
         option_was_given(backend->options, "num_cpus") ? "num_cpus" : "num_workers";
     backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
     backend->deals_peers =
         agent->threaded && !backend->pool_size && !option_was_given(backend->options, option);
-    if (backend->deals_peers)
-        return max_u64(1, min_u64(agent->cpus / CPUS_PER_WORKER, MOST_UNASKED_WORKERS));
-    return max_u64(kvf_option_number(backend->options, option), backend->pool_size + 1);
+    uint64_t wanted = backend->deals_peers
+                          ? min_u64(agent->cpus / CPUS_PER_WORKER, MOST_UNASKED_WORKERS)
+                          : kvf_option_number(backend->options, option);
+    option_set_number(backend->options, "num_workers", max_u64(wanted, backend->pool_size + 1));
 }
 
 static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
@@ -101,7 +102,7 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
     kvf_status status =
         options_parse(type->ops.name, type->options, params, param_count, &backend->options);
     if (!status && !type->ops.storage) /* the backend may need to know when it opens */
-        option_set_number(backend->options, "num_workers", count_workers(agent, backend));
+        plan_workers(agent, backend);
     if (!status)
         status = type->ops.open(backend->options, &backend->state);
     backend->opened = !status;
