@@ -237,6 +237,37 @@ TEST(a_gate_that_names_nothing_is_refused)
     scene_close(&scene);
 }
 
+static void dawdle(void *unused)
+{
+    (void)unused;
+    sleep_ms(GLANCE_MS);
+}
+
+static void expect_no_gate_is_needed_after_a_blocking_copy(enum memory memory)
+{
+    struct scene scene;
+    scene_open(&scene, "self", memory, PLAIN, CHUNK);
+    struct buffer source = offer(&scene.us, PLAIN, CHUNK, LATE);
+    expect_cuda(app.context_set(primary_context(0)));
+    expect_cuda(app.launch_host_function(NULL, dawdle, NULL));
+    expect_cuda(app.copy_now(scene.ours.desc.address, source.desc.address, CHUNK));
+    expect_ok(transfer(KVF_WRITE, scene.ours, scene.theirs, NULL));
+    assert_true(shows(scene.theirs, LATE));
+    scene_close(&scene);
+}
+
+static void a_blocking_copy_into_registered_memory_needs_no_gate(void **state)
+{
+    (void)state;
+    expect_no_gate_is_needed_after_a_blocking_copy(PLAIN);
+}
+
+static void nor_does_one_into_virtual_memory(void **state)
+{
+    (void)state;
+    expect_no_gate_is_needed_after_a_blocking_copy(VIRTUAL);
+}
+
 const struct CMUnitTest gate_tests[] = {
     EVERY_WAY(a_request_waits_for_a_stream),
     cmocka_unit_test(a_request_waits_for_the_default_stream_of_its_gpu),
@@ -251,5 +282,7 @@ const struct CMUnitTest gate_tests[] = {
     cmocka_unit_test(the_awaited_work_fails),
     cmocka_unit_test(a_capturing_stream_is_refused_and_unharmed),
     cmocka_unit_test(a_gate_that_names_nothing_is_refused),
+    cmocka_unit_test(a_blocking_copy_into_registered_memory_needs_no_gate),
+    cmocka_unit_test(nor_does_one_into_virtual_memory),
     {0},
 };

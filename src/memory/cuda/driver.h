@@ -46,6 +46,7 @@ struct cuda_copy_attributes {
     X(POINTER_CONTEXT, CU_POINTER_ATTRIBUTE_CONTEXT, 1)                                            \
     X(POINTER_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                    \
     X(POINTER_DEVICE_ADDRESS, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 3)                              \
+    X(POINTER_SYNC_MEMOPS, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 6)                                    \
     X(POINTER_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                                      \
     X(POINTER_IS_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, 10)                 \
     X(POINTER_RANGE_START, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)                              \
@@ -60,6 +61,8 @@ struct cuda_copy_attributes {
     X(RDMA_ORDERED_FOR_OWNER, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER, 100)                       \
     X(RDMA_FLUSH_CURRENT_CONTEXT, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX, 0)           \
     X(RDMA_FLUSH_TO_OWNER, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER, 100)                          \
+    X(CONTEXT_MAP_HOST, CU_CTX_MAP_HOST, 8)                                                        \
+    X(CONTEXT_SYNC_MEMOPS, CU_CTX_SYNC_MEMOPS, 128)                                                \
     X(STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                                              \
     X(CAPTURE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                          \
     X(EVENT_NO_TIMING, CU_EVENT_DISABLE_TIMING, 2)                                                 \
@@ -85,6 +88,7 @@ enum {
     X(error_name, cuGetErrorName, (cuda_result, const char **))                                    \
     X(error_text, cuGetErrorString, (cuda_result, const char **))                                  \
     X(pointer_attributes, cuPointerGetAttributes, (unsigned, unsigned *, void **, cuda_address))   \
+    X(pointer_set, cuPointerSetAttribute, (const void *, unsigned, cuda_address))                  \
     X(address_range, cuMemGetAddressRange_v2, (cuda_address *, size_t *, cuda_address))            \
     X(device_get, cuDeviceGet, (int *, int))                                                       \
     X(device_attribute, cuDeviceGetAttribute, (int *, unsigned, int))                              \
@@ -94,6 +98,7 @@ enum {
     X(context_pop, cuCtxPopCurrent_v2, (cuda_context *))                                           \
     X(context_current, cuCtxGetCurrent, (cuda_context *))                                          \
     X(context_device, cuCtxGetDevice, (int *))                                                     \
+    X(context_flags, cuCtxGetFlags, (unsigned *))                                                  \
     X(priority_range, cuCtxGetStreamPriorityRange, (int *, int *))                                 \
     X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (unsigned *))                      \
     X(stream_create, cuStreamCreateWithPriority, (cuda_stream *, unsigned, int))                   \
@@ -131,10 +136,11 @@ enum {
     X(set_access, cuMemSetAccess, (cuda_address, size_t, const struct cuda_access *, size_t))      \
     X(flush_rdma_writes, cuFlushGPUDirectRDMAWrites, (unsigned, unsigned))
 
-/* NULL where the driver is older than 11.7, 12.8 and 13.0. */
+/* NULL where the driver is older than 11.7, 12.1, 12.8 and 13.0. */
 #define CUDA_OPTIONAL_CALLS(X)                                                                     \
     X(range_handle, cuMemGetHandleForAddressRange,                                                 \
       (void *, cuda_address, size_t, unsigned, unsigned long long))                                \
+    X(context_set_flags, cuCtxSetFlags, (unsigned))                                                \
     X(copy_batch_12, cuMemcpyBatchAsync,                                                           \
       (cuda_address *, cuda_address *, size_t *, size_t, struct cuda_copy_attributes *, size_t *,  \
        size_t, size_t *, cuda_stream))                                                             \

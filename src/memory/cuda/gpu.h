@@ -36,6 +36,7 @@ struct gpus {
     pthread_mutex_t lock; /* held to add one */
     _Atomic(struct gpu *) first;
     uint64_t wanted_sms; /* 0: half of each GPU's */
+    atomic_bool warned_of_early_copies;
 };
 
 void gpus_init(struct gpus *gpus);

@@ -43,6 +43,19 @@ static kvf_status check_extent(const struct pointer_facts *first, uint64_t addre
     }
 }
 
+/* cudaMemcpy() may otherwise return before its bytes have landed, and neither our streams nor a
+ * card would wait for them. UCX asks for the same, so programs for NIXL rely on it. */
+static bool make_blocking_copies_wait(uint64_t address)
+{
+    const unsigned yes = 1;
+    if (cuda.pointer_set(&yes, POINTER_SYNC_MEMOPS, address) == CUDA_OK)
+        return true;
+    /* Virtual memory has only the context's flag. Host mapping is always on, so is left out. */
+    unsigned flags;
+    return cuda.context_set_flags && cuda.context_flags(&flags) == CUDA_OK &&
+           cuda.context_set_flags((flags & ~CONTEXT_MAP_HOST) | CONTEXT_SYNC_MEMOPS) == CUDA_OK;
+}
+
 kvf_status gpus_find_owner(struct gpus *gpus, uint64_t address, uint64_t length,
                            struct gpu **gpu_out)
 {
@@ -59,6 +72,12 @@ kvf_status gpus_find_owner(struct gpus *gpus, uint64_t address, uint64_t length,
     if (status)
         return status;
     status = check_extent(&facts, address, address + length);
+    if (!status && !make_blocking_copies_wait(address) &&
+        !atomic_exchange(&gpus->warned_of_early_copies, true))
+        kvf_log(KVF_LOG_WARN,
+                "this CUDA driver lets cudaMemcpy() return before its bytes are in the memory at "
+                "0x%" PRIx64 "; synchronise before a request, or let it wait for the stream",
+                address);
     cuda_leave(&visit);
     return status;
 }
