@@ -15,9 +15,13 @@ static kvf_agent *initiator, *target;
 /* The cards refuse a write to a region's first byte. */
 static uint8_t regions[2][1 + POOL];
 static uint8_t *const ours = regions[0] + 1, *const theirs = regions[1] + 1;
+static bool listeners_route_is_dead;
 
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-use-internal-linkage):
+ * the linker chooses these names. */
 int __real_clock_gettime(clockid_t clock, struct timespec *time);
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time);
+__typeof__(udp_send) __real_udp_send, __wrap_udp_send;
 
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
 {
@@ -27,6 +31,14 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
     *time = to_timespec(now_ns);
     return 0;
 }
+
+void __wrap_udp_send(struct udp *udp, const struct rail *rail, unsigned path, struct prefix prefix,
+                     const void *body, size_t length)
+{
+    if (path != FROM_THE_LISTENER || !listeners_route_is_dead)
+        __real_udp_send(udp, rail, path, prefix, body, length);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-use-internal-linkage) */
 
 static kvf_agent *open_agent(const char *name, const char *wire, const char *cards, uint8_t *pool)
 {
@@ -127,16 +139,6 @@ static void a_dead_card_of_the_peers_closes_only_its_own_paths(void **state)
         assert_int_equal(cards_count_failed_connections(), 2); /* each may block, so one a side */
         close_agents(state);
     }
-}
-
-__typeof__(udp_send) __real_udp_send, __wrap_udp_send;
-static bool listeners_route_is_dead;
-
-void __wrap_udp_send(struct udp *udp, const struct rail *rail, unsigned path, struct prefix prefix,
-                     const void *body, size_t length)
-{
-    if (path != FROM_THE_LISTENER || !listeners_route_is_dead)
-        __real_udp_send(udp, rail, path, prefix, body, length);
 }
 
 static void a_broken_connection_is_known_to_be_shut_despite_a_dead_route(void **state)

@@ -96,12 +96,12 @@ def test_a_failed_registration_is_undone_and_creates_no_file_under_a_taken_id(tm
 
 @pytest.mark.parametrize("flags", ["rw", "ro,sync", "rw,sync,direct"])
 def test_an_id_keeps_the_flags_that_it_was_registered_with(tmp_path, flags):
-    memory = noise(KIB)
+    memory = noise(4 * KIB)
     agent = nixl_agent("POSIX", memory)
-    registered = agent.register_memory([(0, KIB, 5, f"rw,create,sync:{tmp_path}/a")], "FILE")
+    registered = agent.register_memory([(0, 4 * KIB, 5, f"rw,create,sync:{tmp_path}/a")], "FILE")
     with pytest.raises(nixl.nixlBackendError, match=r"/a' already has id 5 with other flags"):
-        agent.register_memory([(0, KIB, 5, f"{flags}:{tmp_path}/a")], "FILE")
-    agent.register_memory([(0, KIB, 5, f"rw,sync:{tmp_path}/a")], "FILE")
+        agent.register_memory([(0, 4 * KIB, 5, f"{flags}:{tmp_path}/a")], "FILE")
+    agent.register_memory([(0, 4 * KIB, 5, f"rw,sync:{tmp_path}/a")], "FILE")
     finish(agent, start(agent, "WRITE", memory, registered))
     assert (tmp_path / "a").read_bytes() == memory.tobytes()
 
