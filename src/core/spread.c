@@ -123,13 +123,8 @@ static void deadline_passed(struct alarm *alarm)
 
 static void run(struct part *part)
 {
-    const kvf_xfer *xfer = part->spread->xfer;
     part->is_running = true;
-    if (xfer->allowed_ns) {
-        part->deadline.due_ns = xfer->start_ns + xfer->allowed_ns;
-        part->deadline.ring = deadline_passed;
-        worker_set_alarm(part->lane->worker, &part->deadline);
-    }
+    xfer_set_deadline(part->spread->xfer, part->lane->worker, &part->deadline, deadline_passed);
     lane_start(part->lane, &part->job);
 }
 

@@ -60,6 +60,9 @@ void xfer_learn_pace(const kvf_xfer *xfer);
 
 /* Sets the reason. */
 kvf_status xfer_missed_deadline(const kvf_xfer *xfer);
+/* Sets the alarm, if the request has a deadline and the alarm is not set yet. */
+void xfer_set_deadline(const kvf_xfer *xfer, struct worker *worker, struct alarm *alarm,
+                       void (*ring)(struct alarm *));
 
 /* xfer_storage.c */
 kvf_status check_storage_sides(const struct peer *peer, kvf_mem_type local, kvf_mem_type remote);

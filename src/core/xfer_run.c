@@ -101,14 +101,20 @@ static void deadline_passed(struct alarm *alarm)
     stop(xfer, xfer_missed_deadline(xfer));
 }
 
+void xfer_set_deadline(const kvf_xfer *xfer, struct worker *worker, struct alarm *alarm,
+                       void (*ring)(struct alarm *))
+{
+    if (!xfer->allowed_ns || list_is_linked(&alarm->node))
+        return;
+    alarm->due_ns = xfer->start_ns + xfer->allowed_ns;
+    alarm->ring = ring;
+    worker_set_alarm(worker, alarm);
+}
+
 static void start(struct submission *submission)
 {
     kvf_xfer *xfer = CONTAINER_OF(submission, kvf_xfer, submission);
-    if (xfer->allowed_ns && !list_is_linked(&xfer->deadline.node)) {
-        xfer->deadline.due_ns = xfer->start_ns + xfer->allowed_ns;
-        xfer->deadline.ring = deadline_passed;
-        worker_set_alarm(xfer->lane->worker, &xfer->deadline);
-    }
+    xfer_set_deadline(xfer, xfer->lane->worker, &xfer->deadline, deadline_passed);
     bool gated = xfer->gate.event;
     kvf_status status = gated ? pass_gate(xfer) : KVF_OK;
     if (status == KVF_IN_PROGRESS)
