@@ -81,12 +81,10 @@ void agent_drop(kvf_agent *agent)
 
 static kvf_status configure_cpus(kvf_agent *agent)
 {
-    uint64_t cpus = 0;
     bool numa = true;
-    kvf_status status = env_number("KVFERRY_CPUS", UINT16_MAX, &cpus);
+    kvf_status status = planned_cpu_count(&agent->cpus);
     if (!status)
         status = env_boolean("KVFERRY_NUMA", &numa);
-    agent->cpus = cpus ? (unsigned)cpus : process_cpu_count();
     agent->numa = numa && has_numa_nodes();
     return status;
 }

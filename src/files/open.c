@@ -27,16 +27,18 @@ kvf_status files_open(struct files *files, const kvf_options *options, unsigned 
     const char *engine = kvf_option_text(options, "engine");
     *files = (struct files){.syncs = kvf_option_number(options, "sync"),
                             .threads = threads ? threads : DEFAULT_THREADS,
-                            .cpus = process_cpu_count(),
                             .queue_depth = queue_depth,
                             .threads_how = "thread pool"};
+    kvf_status status = planned_cpu_count(&files->cpus);
+    if (status)
+        return status;
     if (strcmp(engine, "threads") == 0) {
         files->engine = ENGINE_THREADS;
         return KVF_OK;
     }
     files->engine = strcmp(engine, "uring") == 0 ? ENGINE_URING : ENGINE_AUTO;
     struct ring *ring;
-    kvf_status status = ring_open(queue_depth, &ring);
+    status = ring_open(queue_depth, &ring);
     if (!status)
         ring_close(ring);
     if (!status)

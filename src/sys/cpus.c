@@ -90,6 +90,14 @@ unsigned process_cpu_count(void)
     return (unsigned)min_u64(count, quota_in_cpus());
 }
 
+kvf_status planned_cpu_count(unsigned *count)
+{
+    uint64_t given = 0;
+    kvf_status status = env_number("KVFERRY_CPUS", UINT16_MAX, &given);
+    *count = given ? (unsigned)given : process_cpu_count();
+    return status;
+}
+
 bool has_numa_nodes(void)
 {
     char text[TEXT_BYTES];

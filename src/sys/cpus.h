@@ -2,6 +2,8 @@
 #ifndef KVF_SYS_CPUS_H
 #define KVF_SYS_CPUS_H
 
+#include <kvferry/kvferry.h>
+
 #include <sched.h>
 #include <stdbool.h>
 
@@ -12,6 +14,9 @@ void process_cpus(cpu_set_t *cpus);
 
 /* How many of them it can keep busy, within its cgroup's quota. */
 unsigned process_cpu_count(void);
+
+/* How many to plan threads for: KVFERRY_CPUS, else those. */
+kvf_status planned_cpu_count(unsigned *count);
 
 bool has_numa_nodes(void);
 

@@ -8,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,3 +243,16 @@ def test_paths_are_queried_and_closed_with_their_registration(tmp_path):
         found, missing, below = agent.query("FILE", path, tmp_path / "missing", path / "below")
     assert found == kvferry.StoredInfo(100, int(path.stat().st_mtime))
     assert missing is below is None
+
+
+def count_threads_after_a_read(path):
+    with storage_agent("POSIX") as agent:
+        move(agent, "read", pages(32 * MIB), agent.register_file(path).blocks(MIB, 32), MIB)
+        names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    print(names.count("kvferry-io\n"))
+
+
+def test_one_planned_cpu_copies_on_one_thread_and_keeps_one_spare(tmp_path, monkeypatch):
+    noise(32 * MIB).tofile(tmp_path / "file")
+    monkeypatch.setenv("KVFERRY_CPUS", "1")
+    assert int(in_new_process(count_threads_after_a_read, tmp_path / "file")) in (1, 2)
