@@ -4,13 +4,15 @@
 
 #include "memory/cuda/kernel_lane.h"
 
+#include <malloc.h>
+
 #define UNTOUCHED 0xff
 #define ROUND_BYTES (LOADS_IN_FLIGHT * ROW_BYTES)
 
 static unsigned char *allocate_hull(size_t size)
 {
-    void *memory = NULL;
-    assert_int_equal(posix_memalign(&memory, VECTOR_BYTES, size ? size : 1), 0);
+    void *memory = memalign(VECTOR_BYTES, size ? size : 1);
+    assert_non_null(memory);
     return memset(memory, UNTOUCHED, size);
 }
 
