@@ -45,7 +45,7 @@ static void receive_goodbye(kvf_link *link, const struct header *goodbye, struct
 void initiator_receive(kvf_link *link, const struct header *header, struct reader *body)
 {
     struct initiator *out = &link->out;
-    out->fallback.port = NULL; /* it has been reached, and would answer the same on another route */
+    out->may_fall_back = false; /* it has been reached, and another route would answer the same */
     if (header->kind == MESSAGE_GOODBYE) {
         receive_goodbye(link, header, body);
     } else if (link->state == LINK_GREETED) {

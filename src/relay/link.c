@@ -109,7 +109,7 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
     out->peer = peer;
     out->slot = slot;
     out->itinerary = *itinerary;
-    out->fallback = itinerary->fallback;
+    out->may_fall_back = itinerary->fallback.port;
     link->is_first_lane = itinerary->is_first_lane;
     link->follows_another = itinerary->is_first_lane;
     *slot = link;
@@ -239,17 +239,16 @@ void link_retire(kvf_link *link, kvf_status status, const char *reason)
 static bool fall_back(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    if (out->welcomed || !out->fallback.port || link->failure == KVF_ERR_STALLED ||
+    if (out->welcomed || !out->may_fall_back || link->failure == KVF_ERR_STALLED ||
         link->failure == KVF_ERR_CLOSED)
         return false;
 
     snprintf(out->reason, sizeof out->reason, "shared memory failed (%.70s); ", link->error);
-    struct way way = out->fallback;
-    out->fallback.port = NULL;
+    out->may_fall_back = false;
     out->fell_back = true;
     disconnect(link, false);
     link->port->link_count--;
-    connect_by(link, way);
+    connect_by(link, out->itinerary.fallback);
     return true;
 }
 
@@ -422,7 +421,7 @@ void relay_break_all(struct relay *relay)
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
         /* One that has just broken would otherwise connect through a port that is closing. */
         if (!link->inbound) {
-            link->out.fallback.port = NULL;
+            link->out.may_fall_back = false;
             link->out.is_final = true;
         }
         kvf_link_break(link, KVF_ERR_CLOSED, "the agent was closed");

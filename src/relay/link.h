@@ -55,8 +55,7 @@ struct initiator {
     struct relay_peer *peer;
     kvf_link **slot;
     struct itinerary itinerary;
-    struct way fallback; /* while it may still be taken */
-    bool has_proved, welcomed, fell_back, retired;
+    bool has_proved, welcomed, may_fall_back, fell_back, retired;
     bool dismissed; /* by the target, which waits for our hardware to drain */
     bool notes_unconfirmed, notes_refused;
     bool is_final; /* no other link may take over its notifications */

@@ -75,15 +75,15 @@ void outbox_close(kvf_link *link, const char *why)
 
 /* ---- From a broken link to the next ---- */
 
-static struct outbox *unsettled_outbox(struct initiator *out)
+static struct outbox *unsettled_outbox(kvf_link *link)
 {
-    return out->inheritance.outbox.ticket ? &out->inheritance.outbox : &out->outbox;
+    return outbox_is_resuming(link) ? &link->out.inheritance.outbox : &link->out.outbox;
 }
 
 bool outbox_wants_successor(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    const struct outbox *outbox = unsettled_outbox(out);
+    const struct outbox *outbox = unsettled_outbox(link);
     bool is_hopeless = link->failure == KVF_ERR_CLOSED || link->failure == KVF_ERR_MISMATCH ||
                        link->failure == KVF_ERR_NO_MEMORY ||
                        (link->failure == KVF_ERR_STALLED && !out->welcomed);
@@ -95,7 +95,7 @@ bool outbox_wants_successor(kvf_link *link)
 void outbox_hand_on(kvf_link *link, kvf_link *successor)
 {
     struct inheritance *inheritance = &successor->out.inheritance;
-    struct outbox *outbox = unsettled_outbox(&link->out);
+    struct outbox *outbox = unsettled_outbox(link);
     inheritance->outbox = *outbox;
     inheritance->outbox.resumptions++;
     *outbox = (struct outbox){0};

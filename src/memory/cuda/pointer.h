@@ -16,7 +16,8 @@ struct pointer_facts {
 /* The driver must be loaded. All is zero until it has been initialised. */
 struct pointer_facts pointer_study(uint64_t address);
 
-/* KVF_IN_PROGRESS, with the reason as the error's text, where the memory is not CUDA's. */
+/* For registering: it also makes blocking copies into the memory wait for their bytes.
+ * KVF_IN_PROGRESS, with the reason as the error's text, where the memory is not CUDA's. */
 kvf_status gpus_find_owner(struct gpus *gpus, uint64_t address, uint64_t length,
                            struct gpu **gpu_out);
 
