@@ -19,6 +19,7 @@ static void copy_plain(enum copy_kind kind, char *frame, const struct span *span
 }
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2")))
@@ -80,6 +81,26 @@ AVX512 static void copy_avx512(enum copy_kind kind, char *frame, const struct sp
     end_streaming(kind);
 }
 
+static bool is_zen5_or_later(void)
+{
+    const unsigned zen5_extended_family = 0x1a - 0xf;
+    unsigned signature = 0;
+    unsigned unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return has_avx512() && __builtin_cpu_is("amd") &&
+           (signature >> 20 & 0xff) >= zen5_extended_family;
+}
+
+/* Fetching the lines gathers long blocks up to a quarter faster there, but single pages slower. */
+AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span *spans,
+                             size_t count)
+{
+    if (kind == GATHER_CACHED && count && typical_length(spans, count) >= WAYS * PIECE_BYTES)
+        copy_spans((struct manner){copy_line_avx512, NULL, true, true}, frame, spans, count);
+    else
+        copy_avx512(kind, frame, spans, count);
+}
+
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 
@@ -105,6 +126,7 @@ static void copy_neon(enum copy_kind kind, char *frame, const struct span *spans
 
 const struct copier copiers[] = {
 #if defined(__x86_64__)
+    {"AVX-512 for Zen 5", is_zen5_or_later, copy_zen5},
     {"AVX-512", has_avx512, copy_avx512},
     {"AVX2", has_avx2, copy_avx2},
 #elif defined(__aarch64__)

@@ -29,6 +29,7 @@ struct manner {
     line_copier *copy_line;
     line_copier *stream_line; /* for an aligned destination; NULL to go through the cache */
     bool gathering;
+    bool always_fetches; /* rather than only short pieces */
 };
 
 struct piece {
@@ -175,16 +176,21 @@ INLINED void copy_and_fetch(struct manner manner, struct piece piece, struct lin
     copy_piece(manner, piece);
 }
 
+INLINED size_t typical_length(const struct span *spans, size_t count)
+{
+    return spans[count / 2].length;
+}
+
 INLINED void copy_spans(struct manner manner, char *frame, const struct span *spans, size_t count)
 {
     if (!count)
         return;
     /* Streaming takes one piece at a time. A load waits for any unfinished store at the same place
      * in another page, and with two pieces at once that cuts the speed to a quarter. */
-    const size_t typical = spans[count / 2].length;
-    const bool takes_turns =
-        !manner.stream_line && typical >= SHORT_PIECE_BYTES && typical < LONG_BLOCK_BYTES;
-    const bool fetches = manner.stream_line ? manner.gathering : typical < SHORT_PIECE_BYTES;
+    const size_t typical = typical_length(spans, count);
+    const bool fetches =
+        manner.always_fetches || (!manner.stream_line && typical < SHORT_PIECE_BYTES);
+    const bool takes_turns = !fetches && !manner.stream_line && typical < LONG_BLOCK_BYTES;
 
     struct place_in_spans place = {spans, spans + count, 0};
     struct place_in_spans ahead = place;
@@ -225,13 +231,13 @@ INLINED void copy_with(line_copier *copy_line, line_copier *stream_line, enum co
                        char *frame, const struct span *spans, size_t count)
 {
     if (kind == GATHER_CACHED)
-        copy_spans((struct manner){copy_line, NULL, true}, frame, spans, count);
+        copy_spans((struct manner){copy_line, NULL, true, false}, frame, spans, count);
     else if (kind == GATHER_STREAMING)
-        copy_spans((struct manner){copy_line, stream_line, true}, frame, spans, count);
+        copy_spans((struct manner){copy_line, stream_line, true, true}, frame, spans, count);
     else if (kind == SCATTER_CACHED)
-        copy_spans((struct manner){copy_line, NULL, false}, frame, spans, count);
+        copy_spans((struct manner){copy_line, NULL, false, false}, frame, spans, count);
     else
-        copy_spans((struct manner){copy_line, stream_line, false}, frame, spans, count);
+        copy_spans((struct manner){copy_line, stream_line, false, false}, frame, spans, count);
 }
 
 #endif

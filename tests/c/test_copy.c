@@ -10,7 +10,7 @@ static _Alignas(4096) char pool[POOL], frame[POOL], expected[POOL];
 /* Mostly beside a size at which the copy changes its method. */
 static size_t random_length(uint64_t *seed)
 {
-    static const size_t edges[] = {3, 64, 128, 256, 320, 2048, 4096, 4160, 8192};
+    static const size_t edges[] = {3, 64, 128, 256, 320, 2048, 4096, 4160, 8192, 16384};
     if (random_below(seed, 4) == 0)
         return 1 + random_below(seed, 16 * KIB);
     return edges[random_below(seed, COUNT_OF(edges))] - 2 + random_below(seed, 5);
