@@ -87,7 +87,8 @@ bool outbox_wants_successor(kvf_link *link)
     bool is_hopeless = link->failure == KVF_ERR_CLOSED || link->failure == KVF_ERR_MISMATCH ||
                        link->failure == KVF_ERR_NO_MEMORY ||
                        (link->failure == KVF_ERR_STALLED && !out->welcomed);
-    return outbox->ticket && !out->is_final && !is_hopeless &&
+    bool can_avoid_repeats = outbox->ticket || !out->welcomed; /* none leaves before WELCOME */
+    return can_avoid_repeats && !out->is_final && !is_hopeless &&
            outbox->resumptions < MOST_RESUMPTIONS &&
            (unconfirmed(outbox) || !list_is_empty(&out->notes));
 }
@@ -96,8 +97,10 @@ void outbox_hand_on(kvf_link *link, kvf_link *successor)
 {
     struct inheritance *inheritance = &successor->out.inheritance;
     struct outbox *outbox = unsettled_outbox(link);
-    inheritance->outbox = *outbox;
-    inheritance->outbox.resumptions++;
+    /* Without a ticket there is no tally to ask for, and only the count of tries carries over. */
+    struct outbox *heir = outbox->ticket ? &inheritance->outbox : &successor->out.outbox;
+    *heir = *outbox;
+    heir->resumptions++;
     *outbox = (struct outbox){0};
     for (struct list *node; (node = list_pop(&link->out.notes)); inheritance->unsent++)
         link_send_note(successor, CONTAINER_OF(node, struct note, node));

@@ -326,6 +326,22 @@ static void notifications_to_a_silent_peer_do_not_pile_up_without_limit(void **s
     expect_text(captured_log(), "notifications to peer 'd' were not delivered");
 }
 
+static void notifications_to_a_peer_that_is_gone_are_given_up_and_logged(void **state)
+{
+    (void)state;
+    struct kvf_agent_opts threadless = {.flags = KVF_AGENT_NO_THREADS};
+    kvf_agent *sender = make_agent("c", &threadless, "TCP", NULL);
+    kvf_agent *gone = make_agent("d", &threadless, "TCP", NULL);
+    introduce(gone, sender);
+    kvf_agent_destroy(gone);
+    capture_log();
+    expect_ok(kvf_notification_send(sender, "d", "anyone?", 7, NULL));
+    for (int i = 0; i < 100; i++, sleep_ms(1))
+        kvf_agent_progress(sender);
+    expect_text(captured_log(), "1 notifications to peer 'd' were not delivered");
+    kvf_agent_destroy(sender);
+}
+
 static void structs_may_be_older_or_newer_than_the_library(void **state)
 {
     struct neighbours *both = *state;
@@ -446,6 +462,7 @@ int main(void)
         INPUT_TEST(read_only_memory_is_a_source_and_never_a_destination),
         INPUT_TEST(input_past_a_limit_is_refused_unread),
         cmocka_unit_test(notifications_to_a_silent_peer_do_not_pile_up_without_limit),
+        cmocka_unit_test(notifications_to_a_peer_that_is_gone_are_given_up_and_logged),
         INPUT_TEST(structs_may_be_older_or_newer_than_the_library),
         INPUT_TEST(null_is_an_error_and_no_crash),
         INPUT_TEST(a_closed_agent_says_so),

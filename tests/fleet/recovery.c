@@ -1,21 +1,30 @@
 #include "fleet.h"
 #include "support/target.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #define MOST_DESCRIPTORS 512
 
-/* Returns how many there were. */
+/* Returns how many there were. All are found first, so that their replacements are spared. */
 static size_t cut_all_connections(void)
 {
-    size_t count = 0;
+    int found[MOST_DESCRIPTORS];
+    size_t found_count = 0;
     for (int fd = STDERR_FILENO + 1; fd < MOST_DESCRIPTORS; fd++) {
         struct sockaddr_storage peer;
-        count += getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
-                 shutdown(fd, SHUT_RDWR) == 0;
+        if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0)
+            found[found_count++] = fcntl(fd, F_DUPFD_CLOEXEC, MOST_DESCRIPTORS);
     }
-    return count;
+    size_t cut_count = 0;
+    for (size_t i = 0; i < found_count; i++) {
+        if (found[i] < 0)
+            continue;
+        cut_count += shutdown(found[i], SHUT_RDWR) == 0;
+        close(found[i]);
+    }
+    return cut_count;
 }
 
 static kvf_status check_target(const struct neighbours *both)
@@ -94,6 +103,26 @@ static void notifications_on_a_broken_connection_arrive_once_and_in_order(void *
     cut_all_connections();
     for (size_t i = 0; i < count; i++)
         expect_notification(both.target, "a", both.ours, shortest + i);
+    expect_no_notification(both.target);
+    neighbours_close(&both);
+}
+
+static void notifications_outlive_a_connection_that_breaks_before_its_greeting(void **state)
+{
+    (void)state;
+    struct neighbours both = neighbours_open(threadless_agent("a"), threadless_agent("b"));
+    const size_t count = 3;
+    for (size_t i = 0; i < count; i++)
+        expect_ok(kvf_notification_send(both.initiator, "b", both.ours, i, NULL));
+    kvf_agent_progress(both.initiator);
+    cut_all_connections();
+    for (size_t i = 0; i < count; i++) {
+        struct kvf_notification *notification = NULL;
+        eventually((kvf_agent_progress(both.initiator),
+                    kvf_notification_receive(both.target, 0, &notification), notification));
+        assert_int_equal(notification->length, i);
+        kvf_free(notification);
+    }
     expect_no_notification(both.target);
     neighbours_close(&both);
 }
@@ -240,6 +269,7 @@ int test_recovery(void)
         cmocka_unit_test(trying_a_dead_peer_again_and_again_leaks_nothing),
         cmocka_unit_test(notifications_keep_their_order_when_a_peer_is_removed_and_added),
         cmocka_unit_test(notifications_on_a_broken_connection_arrive_once_and_in_order),
+        cmocka_unit_test(notifications_outlive_a_connection_that_breaks_before_its_greeting),
         cmocka_unit_test(agents_may_close_at_once_with_data_unsent_both_ways),
         cmocka_unit_test(a_deadline_ends_its_own_request_and_no_other),
         cmocka_unit_test(a_revoked_peers_writes_never_land_and_others_go_on),
