@@ -310,9 +310,8 @@ static void input_past_a_limit_is_refused_unread(void **state)
 static void notifications_to_a_silent_peer_do_not_pile_up_without_limit(void **state)
 {
     (void)state;
-    struct kvf_agent_opts threadless = {.flags = KVF_AGENT_NO_THREADS};
-    kvf_agent *sender = make_agent("c", &threadless, "TCP", NULL);
-    kvf_agent *silent = make_agent("d", &threadless, "TCP", NULL);
+    kvf_agent *sender = make_threadless_tcp_agent("c");
+    kvf_agent *silent = make_threadless_tcp_agent("d");
     introduce(silent, sender);
     char *message = calloc(KVF_MAX_NOTIFICATION_BYTES, 1);
     kvf_status status = KVF_OK;
@@ -329,9 +328,8 @@ static void notifications_to_a_silent_peer_do_not_pile_up_without_limit(void **s
 static void notifications_to_a_peer_that_is_gone_are_given_up_and_logged(void **state)
 {
     (void)state;
-    struct kvf_agent_opts threadless = {.flags = KVF_AGENT_NO_THREADS};
-    kvf_agent *sender = make_agent("c", &threadless, "TCP", NULL);
-    kvf_agent *gone = make_agent("d", &threadless, "TCP", NULL);
+    kvf_agent *sender = make_threadless_tcp_agent("c");
+    kvf_agent *gone = make_threadless_tcp_agent("d");
     introduce(gone, sender);
     kvf_agent_destroy(gone);
     capture_log();

@@ -18,9 +18,8 @@ static char parts[3][2 * PART];
 static int open_agents(void **state)
 {
     (void)state;
-    struct kvf_agent_opts threadless = {.flags = KVF_AGENT_NO_THREADS};
     owner = make_agent("owner", NULL, "TCP", NULL);
-    reader = make_agent("reader", &threadless, "TCP", NULL);
+    reader = make_threadless_tcp_agent("reader");
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         register_block(owner, parts[i], PART);
     return 0;

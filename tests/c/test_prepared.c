@@ -19,8 +19,7 @@ struct model {
 /* Adjacent and overlapping regions. With gaps, also a few bytes that none covers. */
 static void open_agent(uint64_t *seed, bool gaps)
 {
-    struct kvf_agent_opts opts = {.flags = KVF_AGENT_NO_THREADS};
-    agent = make_agent("self", &opts, "TCP", NULL);
+    agent = make_threadless_tcp_agent("self");
     register_block(agent, landing, sizeof landing);
     memset(registered, 0, sizeof registered);
     for (size_t at = 0; at < POOL;) {

@@ -56,9 +56,8 @@ EXPORTED ssize_t splice(int pipe, loff_t *from, int socket, loff_t *to, size_t l
 static struct neighbours open_agents(void)
 {
     setenv("KVFERRY_SAME_HOST", "0", 1);
-    struct kvf_agent_opts unthreaded = {.flags = KVF_AGENT_NO_THREADS};
-    struct neighbours both = neighbours_open(make_agent("a", &unthreaded, "TCP", NULL),
-                                             make_agent("b", NULL, "TCP", NULL));
+    struct neighbours both =
+        neighbours_open(make_threadless_tcp_agent("a"), make_agent("b", NULL, "TCP", NULL));
     mishap = NONE;
     for (int round = 0; round < ROUNDS; round++)
         neighbours_move(&both, NULL);

@@ -112,6 +112,11 @@ kvf_agent *make_agent(const char *name, const struct kvf_agent_opts *opts, const
     return agent;
 }
 
+kvf_agent *make_threadless_tcp_agent(const char *name)
+{
+    return make_agent(name, &(struct kvf_agent_opts){.flags = KVF_AGENT_NO_THREADS}, "TCP", NULL);
+}
+
 void introduce(kvf_agent *newcomer, kvf_agent *to)
 {
     void *blob = NULL;

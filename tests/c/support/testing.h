@@ -52,6 +52,7 @@ static inline struct kvf_desc block_at(const void *address, size_t length)
 /* With one backend, and that on loopback. `params` ends with a NULL name, or is NULL. */
 kvf_agent *make_agent(const char *name, const struct kvf_agent_opts *opts, const char *backend,
                       const struct kvf_param *params);
+kvf_agent *make_threadless_tcp_agent(const char *name);
 void keep_to_loopback(void);
 void introduce(kvf_agent *newcomer, kvf_agent *to);
 void register_block(kvf_agent *agent, const void *address, size_t length);
