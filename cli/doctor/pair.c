@@ -106,13 +106,18 @@ static void conclude(struct meeting *meeting)
     }
 }
 
+static bool is_set(const char *setting)
+{
+    char *value = NULL;
+    bool has_value = kvf_setting(setting, &value) == KVF_OK && value && *value;
+    kvf_free(value);
+    return has_value;
+}
+
 static void report_secret(void)
 {
-    char *secret = NULL;
-    bool is_set = kvf_setting("KVFERRY_SECRET", &secret) == KVF_OK && secret && *secret;
-    kvf_free(secret);
     report(FINE, "the other doctor is there, and %s",
-           is_set ? "has the same secret" : "neither host has a secret");
+           is_set("KVFERRY_SECRET") ? "has the same secret" : "neither host has a secret");
 }
 
 static void report_desertion(const char *why)
@@ -141,7 +146,9 @@ static void report_no_contact(const struct plan *plan, kvf_status status)
 {
     const char *error = kvf_last_error();
     report(FAILURE, "%s", error);
-    if (status == KVF_ERR_MISMATCH && strstr(error, "KVFERRY_SECRET"))
+    if (status == KVF_ERR_MISMATCH && strstr(error, "KVFERRY_LISTEN_ADDRESS"))
+        advise("Give both hosts the same KVFERRY_SECRET, or add --bind %s there", plan->host);
+    else if (status == KVF_ERR_MISMATCH && strstr(error, "KVFERRY_SECRET"))
         advise("Give both hosts the same KVFERRY_SECRET");
     else if (status == KVF_ERR_DISCONNECTED)
         advise("Run `kvferry doctor --listen --port %d` there. If it runs, check the address, its "
@@ -213,7 +220,11 @@ static void receive_call(struct meeting *meeting)
     const struct station *station = &meeting->station;
     int port = kvf_exchange_port(meeting->exchange);
     report(NOTE, "listening on port %d, for %d s", port, plan->wait_s);
-    advise("On the other host, run `kvferry doctor --connect THIS_HOST --port %d`", port);
+    if (plan->host || is_set("KVFERRY_LISTEN_ADDRESS") || is_set("KVFERRY_SECRET"))
+        advise("On the other host, run `kvferry doctor --connect THIS_HOST --port %d`", port);
+    else
+        advise("Other hosts will be refused. To let one in, start again with --bind and an address "
+               "of this host, or with the same KVFERRY_SECRET on both");
     if (!await(station, caller_is_here, plan->wait_s)) {
         report(FAILURE, "no doctor got through within %d s", plan->wait_s);
         advise("If one tried, its report says why");

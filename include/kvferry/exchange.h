@@ -20,7 +20,9 @@ extern "C" {
 typedef struct kvf_exchange kvf_exchange;
 
 enum {
-    /* Whoever reaches the port can then read and write the agent's registered memory. */
+    /* Whoever the listener serves can read and write the agent's registered memory. With
+     * KVFERRY_SECRET that is whoever knows it; else, if an address is named, whoever reaches that;
+     * else this host alone. */
     KVF_EXCHANGE_LISTEN = 1U << 0,
 };
 

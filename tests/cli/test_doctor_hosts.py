@@ -28,6 +28,8 @@ def hosts(network):
 
 
 def listen(host, flags="", **variables):
+    if "KVFERRY_SECRET" not in variables:
+        variables.setdefault("KVFERRY_LISTEN_ADDRESS", "10.0.1.2")
     doctor = Doctor(host, f"{ROUTES} --listen {flags}", **APART, **variables)
     doctor.port = doctor.read_until(r"listening on port (\d+),")[1]
     return doctor
@@ -103,6 +105,13 @@ def test_a_backend_that_the_other_host_lacks(hosts):
     caller = examine(hosts[0], f"{CALL} --backend SPRAY,TCP", **APART)
     caller.expect_only("WARN", "SPRAY: .*-> The peer lacks this backend")
     assert (caller.status, listener.report().status) == (0, 0)
+
+
+def test_by_default_the_listener_refuses_other_hosts_and_both_say_why(hosts):
+    listener = Doctor(hosts[1], f"{ROUTES} --backend TCP --listen", **APART)
+    listener.read_until("Other hosts will be refused.*--bind.*KVFERRY_SECRET")
+    report = examine(hosts[0], f"{CALL} --backend TCP", **APART)
+    report.expect_only("FAIL", "only its own host.*-> .*KVFERRY_SECRET, or add --bind 10.0.1.2")
 
 
 def test_only_the_right_secret_gets_through(hosts):

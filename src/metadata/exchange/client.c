@@ -54,11 +54,7 @@ static kvf_status receive_token(struct wire *wire, const char *command, struct t
 static kvf_status ask_for_challenge(struct wire *wire, struct token *challenge)
 {
     kvf_status status = send_frame(wire, "HELO", (struct kvf_bytes){"", 0});
-    if (!status)
-        status = receive_token(wire, "DARE", challenge);
-    if (status == KVF_ERR_DISCONNECTED)
-        kvf_set_error("%s; is its kvferry too old for KVFERRY_SECRET?", kvf_last_error());
-    return status;
+    return status ? status : receive_token(wire, "DARE", challenge);
 }
 
 static kvf_status authenticate(struct wire *wire, const char *secret)

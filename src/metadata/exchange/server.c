@@ -42,7 +42,7 @@ struct server {
     struct list clients; /* the most recently active comes last */
     size_t client_count, held;
     uint64_t paused_until;
-    bool warned;
+    bool warned, warned_of_other_hosts;
 };
 
 static void drop_client(struct server *server, struct client *client)
@@ -161,6 +161,21 @@ static void pause_accepting(struct server *server)
     server->paused_until = clock_ns() + ACCEPT_PAUSE_NS;
 }
 
+/* Metadata opens all registered memory, so other hosts get it only if the user has said so. Their
+ * connections are accepted all the same, so that they learn why. */
+static bool trusts_at_once(struct server *server, int fd)
+{
+    if (server->secret)
+        return false;
+    if (server->sockets.is_named || socket_is_from_this_host(fd))
+        return true;
+    if (!server->warned_of_other_hosts)
+        kvf_log(KVF_LOG_WARN, "the listener on port %d refused another host: " OWN_HOST_ONLY,
+                server->sockets.port);
+    server->warned_of_other_hosts = true;
+    return false;
+}
+
 static bool accept_client(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
@@ -182,7 +197,7 @@ static bool accept_client(struct kvf_watch *watch, uint32_t events)
     client->watch = (struct kvf_watch){.handle = serve_client, .fd = fd};
     client->server = server;
     client->session = (struct session){
-        .agent = server->agent, .secret = server->secret, .is_trusted = !server->secret};
+        .agent = server->agent, .secret = server->secret, .is_trusted = trusts_at_once(server, fd)};
     client->deadline = clock_ns() + PATIENCE_NS;
     list_append(&server->clients, &client->node);
     server->client_count++;

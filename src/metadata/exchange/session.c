@@ -31,10 +31,11 @@ static void answer_outcome(struct session *session)
 
 static kvf_status check_trusted(const struct session *session)
 {
-    if (!session->is_trusted)
-        return KVF_FAIL(KVF_ERR_MISMATCH, "it has a KVFERRY_SECRET, and the client has none, or "
-                                          "its kvferry is too old for one");
-    return KVF_OK;
+    if (session->is_trusted)
+        return KVF_OK;
+    if (session->secret)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "it has a KVFERRY_SECRET, and the client has none");
+    return KVF_FAIL(KVF_ERR_MISMATCH, OWN_HOST_ONLY);
 }
 
 /* NIXL's agents listen before they have backends, and a client may be quicker than those. */
@@ -53,8 +54,10 @@ static void answer_failure(struct session *session, kvf_status status)
 
 static void answer_challenge(struct session *session)
 {
-    kvf_status status = session->secret ? nonce_draw(&session->challenge)
-                                        : KVF_FAIL(KVF_ERR_MISMATCH, "it has no KVFERRY_SECRET");
+    kvf_status status = session->secret
+                            ? nonce_draw(&session->challenge)
+                            : KVF_FAIL(KVF_ERR_MISMATCH, "it has no KVFERRY_SECRET%s",
+                                       session->is_trusted ? "" : ", so " OWN_HOST_ONLY);
     session->is_dared = !status;
     if (status)
         answer_failure(session, status);

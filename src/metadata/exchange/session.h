@@ -5,6 +5,10 @@
 #include "base/error.h"
 #include "metadata/exchange/frame.h"
 
+#define OWN_HOST_ONLY                                                                              \
+    "it serves only its own host. Set the same KVFERRY_SECRET on both hosts or, on a trusted "     \
+    "network, give the listener an address, in KVFERRY_LISTEN_ADDRESS or in the call"
+
 struct session {
     kvf_agent *agent;
     const char *secret; /* or NULL */

@@ -7,6 +7,7 @@
 #include "sys/listener.h"
 #include "sys/poller.h"
 
+#include <ifaddrs.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
@@ -122,7 +123,8 @@ kvf_status sockets_open(struct sockets *sockets, const char *addresses, int port
     kvf_status status = KVF_OK;
     for (struct word host; !status && next_word(&addresses, ',', &host);)
         status = listen_on(sockets, host);
-    if (!status && !sockets->count)
+    sockets->is_named = sockets->count > 0;
+    if (!status && !sockets->is_named)
         status = listen_everywhere(sockets);
     if (status) {
         sockets_close(sockets);
@@ -141,4 +143,40 @@ void sockets_close(struct sockets *sockets)
     unlock_open_sockets();
     while (sockets->count)
         listening_close(&sockets->fds[--sockets->count]);
+}
+
+/* A socket for both families shows an IPv4 client as ::ffff:a.b.c.d. */
+static union ip_address unmapped(union ip_address address)
+{
+    if (address.any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr))
+        return address;
+    union ip_address v4 = {.v4.sin_family = AF_INET};
+    memcpy(&v4.v4.sin_addr, &address.v6.sin6_addr.s6_addr[12], sizeof v4.v4.sin_addr);
+    return v4;
+}
+
+/* Another host may have our link-local address, on another link. */
+static bool is_same_address(const union ip_address *a, const union ip_address *b)
+{
+    return address_same_host(a, b) &&
+           (a->any.sa_family != AF_INET6 || a->v6.sin6_scope_id == b->v6.sin6_scope_id);
+}
+
+/* Another host cannot finish a TCP handshake under one of our addresses: the answer stays here. */
+bool socket_is_from_this_host(int fd)
+{
+    union ip_address client = {.v6.sin6_family = AF_UNSPEC};
+    if (getpeername(fd, &client.any, &(socklen_t){sizeof client}))
+        return false;
+    client = unmapped(client);
+    if (address_is_loopback(&client))
+        return true;
+    struct ifaddrs *all;
+    if (getifaddrs(&all))
+        return false;
+    bool is_ours = false;
+    for (const struct ifaddrs *one = all; one && !is_ours; one = one->ifa_next)
+        is_ours = one->ifa_addr && is_same_address(&client, (const void *)one->ifa_addr);
+    freeifaddrs(all);
+    return is_ours;
 }
