@@ -66,6 +66,10 @@ struct kvf_channel_traits {
     uint64_t direct_threshold; /* blocks of this size and more go to direct_post; 0: none do */
     const char *description;   /* ends up in a request's route_reason */
     bool direct_gpu_only; /* direct_post takes nothing but VRAM on both sides, as NVLink does */
+    /* Bit N: puts and gets reach the peer's memory of kvf_mem_type N through a mapping, which
+     * memory_deregister cannot revoke. The library then posts only while the peer leases the region
+     * to it. Such a put must have landed by kvf_direct_done(), and must end without disconnect. */
+    uint64_t direct_mapped_types;
 };
 
 /* Puts or gets between one local and one remote region. It stays valid until kvf_direct_done(),
@@ -140,9 +144,9 @@ struct kvf_backend_ops {
     const char *(*same_host_veto)(void *backend);
 
     /* Optional, as a pair; called one at a time, but not under a worker's lock. The key travels in
-     * the metadata and must stay valid until memory_deregister, which also revokes it. VRAM comes
-     * here only if mem_types has it, and with its CUDA context current, if it has one. An empty key
-     * says that the hardware cannot reach the memory. */
+     * the metadata and must stay valid until memory_deregister, which also revokes it (but see
+     * direct_mapped_types). VRAM comes here only if mem_types has it, and with its CUDA context
+     * current, if it has one. An empty key says that the hardware cannot reach the memory. */
     kvf_status (*memory_register)(void *backend, const struct kvf_memory *memory, void **handle_out,
                                   struct kvf_bytes *key_out);
     void (*memory_deregister)(void *backend, void *handle);

@@ -136,6 +136,16 @@ static void a_cuda_ipc_lane_joins_gpus_only_within_one_fabric(void **state)
     assert_true(lanes_join_gpus(transports_named("rocm_ipc"), &no_fabric, &no_fabric));
 }
 
+static void only_lanes_that_map_memory_need_leases(void **state)
+{
+    (void)state;
+    unsigned nic = transports_named("rc_mlx5") | transports_named("cuda_copy");
+    assert_int_equal(lanes_mapped_types(nic), 0);
+    assert_int_equal(lanes_mapped_types(nic | transports_named("cuda_ipc")), 1U << KVF_MEM_VRAM);
+    assert_int_equal(lanes_mapped_types(transports_named("rocm_ipc")), 1U << KVF_MEM_VRAM);
+    assert_int_equal(lanes_mapped_types(nic | transports_named("xpmem")), 1U << KVF_MEM_DRAM);
+}
+
 /* The two formats that the decisions rest on. Shared memory stands in for a card, since its domain
  * too is in the keys of the memory that it has, and only of that. */
 static void the_real_ucx_prints_and_packs_as_we_expect(void **state)
@@ -219,6 +229,7 @@ int main(void)
         cmocka_unit_test(without_cards_it_takes_a_fabric_and_a_fabric_handle),
         cmocka_unit_test(rocm_memory_takes_any_lane),
         cmocka_unit_test(a_cuda_ipc_lane_joins_gpus_only_within_one_fabric),
+        cmocka_unit_test(only_lanes_that_map_memory_need_leases),
         cmocka_unit_test(the_real_ucx_prints_and_packs_as_we_expect),
         cmocka_unit_test(memory_that_the_real_ucx_mistakes_is_left_untouched_with_one_warning),
     };

@@ -169,6 +169,7 @@ static void announce(struct ucx_channel *channel)
                                                : 0,
                        .description = endpoint->description,
                        .direct_gpu_only = endpoint->joins_gpus,
+                       .direct_mapped_types = endpoint->mapped_types,
                    });
 }
 

@@ -95,6 +95,7 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
         endpoint->port->nvidia = &backend->nvidia;
     endpoint->joins_gpus =
         !endpoint->rdma && lanes_join_gpus(transports, &backend->equipment.fabric, &card->fabric);
+    endpoint->mapped_types = lanes_mapped_types(transports);
     snprintf(endpoint->description, sizeof endpoint->description, "UCX over %s on %s%s%s",
              named->transport_name, named->device_name, endpoint->rdma ? "" : ", without RDMA",
              endpoint->joins_gpus ? " but with a lane between GPUs" : "");

@@ -24,6 +24,7 @@ unsigned transports_named(const char *name)
         {"gdr_copy", 1U << TRANSPORT_GDR_COPY},
         {"rocm_copy", 1U << TRANSPORT_ROCM_COPY},
         {"rocm_ipc", 1U << TRANSPORT_ROCM_IPC},
+        {"xpmem", 1U << TRANSPORT_XPMEM},
     };
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)
@@ -35,7 +36,7 @@ unsigned transports_named(const char *name)
 /* From a name such as "tcp/eth0". */
 static void note_network(struct equipment *equipment, const char *resource)
 {
-    static const char *const within_host[] = {"self/", "posix/", "sysv/", "knem/", "xpmem/"};
+    static const char *const within_host[] = {"self/", "posix/", "sysv/", "knem/"};
     bool is_known = transports_named(resource);
     for (size_t i = 0; i < COUNT_OF(within_host); i++)
         is_known |= strncmp(resource, within_host[i], strlen(within_host[i])) == 0;
@@ -138,4 +139,11 @@ bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fab
     return (lanes & (1U << TRANSPORT_ROCM_IPC)) ||
            ((lanes & (1U << TRANSPORT_CUDA_IPC)) && exists(ours) &&
             memcmp(ours, theirs, sizeof *ours) == 0);
+}
+
+uint64_t lanes_mapped_types(unsigned lanes)
+{
+    bool maps_gpus = lanes & (1U << TRANSPORT_CUDA_IPC | 1U << TRANSPORT_ROCM_IPC);
+    bool maps_hosts = lanes & (1U << TRANSPORT_XPMEM);
+    return (maps_gpus ? 1U << KVF_MEM_VRAM : 0) | (maps_hosts ? 1U << KVF_MEM_DRAM : 0);
 }

@@ -16,6 +16,7 @@ enum transport {
     TRANSPORT_GDR_COPY,
     TRANSPORT_ROCM_COPY,
     TRANSPORT_ROCM_IPC,
+    TRANSPORT_XPMEM,
     TRANSPORTS
 };
 
@@ -56,5 +57,8 @@ bool has_only_tcp(const struct equipment *equipment);
 
 /* Whether an endpoint with these lanes and no RDMA can put and get between keyed GPU memory. */
 bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fabric *theirs);
+
+/* Bit N: one of these lanes maps the peer's memory of kvf_mem_type N, and checks no key. */
+uint64_t lanes_mapped_types(unsigned lanes);
 
 #endif

@@ -78,6 +78,7 @@ struct ucx_endpoint {
     bool is_studied; /* its lanes are known */
     bool reports_peer, rdma;
     bool joins_gpus; /* without RDMA */
+    uint64_t mapped_types;
     uint32_t payload_bytes;
     char description[96];
     struct list channels;
