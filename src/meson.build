@@ -19,6 +19,7 @@ library_sources = files(
   'sys/secret.c',
   'sys/thread.c',
   'memory/copy.c',
+  'memory/plan.c',
   'memory/region.c',
   'memory/cuda/batch.c',
   'memory/cuda/driver.c',

@@ -20,11 +20,13 @@ static kvf_status refuse(const struct coverage *coverage, struct kvf_desc desc, 
         return KVF_FAIL(KVF_ERR_INVALID, "%s overflows the address space", kvf_last_error());
 
     struct place start = desc_start(coverage->type, desc);
-    struct region_filter any = {ALL_BACKENDS, UINT64_MAX};
+    struct region_filter any = {ALL_BACKENDS, coverage->last_stamp};
     const struct region *hint = NULL;
     if (region_map_covers(coverage->map, start, desc.length, any, &hint))
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "%s is not registered with a backend that can be used",
                         kvf_last_error());
+    if (coverage->last_stamp != UINT64_MAX)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "%s " DEREGISTERED_SINCE, kvf_last_error());
     return KVF_FAIL(KVF_ERR_NOT_FOUND, "%s %s%s", kvf_last_error(),
                     region_map_at(coverage->map, start, any)
                         ? "runs past the end of registered memory"
@@ -37,7 +39,7 @@ kvf_status coverage_check_slowly(struct coverage *coverage, struct kvf_desc desc
     uint32_t covering = 0;
     const struct region *last = NULL;
     for (uint32_t untried = desc_wraps(desc) ? 0 : coverage->backends; untried;) {
-        struct region_filter filter = {untried & -untried, UINT64_MAX};
+        struct region_filter filter = {untried & -untried, coverage->last_stamp};
         const struct region *region = NULL;
         untried &= ~filter.backends;
         if (!region_map_covers(coverage->map, desc_start(coverage->type, desc), desc.length, filter,

@@ -27,7 +27,8 @@ struct coverage {
     const struct region_map *map;
     const char *peer; /* NULL for the local side */
     kvf_mem_type type;
-    uint32_t backends; /* those that cover everything so far */
+    uint32_t backends;   /* those that cover everything so far */
+    uint64_t last_stamp; /* UINT64_MAX, unless the descriptors have passed before */
     const struct region *hint;
 };
 

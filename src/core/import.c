@@ -87,23 +87,67 @@ static void drop_region(struct region_map *map, struct region *region)
     free(region);
 }
 
-/* Returns whether the map took it. What is already known stays, so running requests go on. */
-static bool merge_region(struct region_map *map, struct region *region, uint64_t load)
+/* The same registration, for the backends of both. NULL when out of memory. */
+static struct region *combine(const struct region *known, const struct region *region)
 {
-    if (!region->backends)
-        return false;
-    struct region *known = region_map_by_key(map, region->key);
-    if (!known)
-        known = region_map_exact(map, region->start, region->end, region->backends);
-    if (known && known->serial >= region->serial && !(region->backends & ~known->backends)) {
-        known->listed_in = load;
-        return false;
+    struct kvf_bytes keys[MOST_BACKENDS] = {0};
+    size_t key_bytes = 0;
+    for (unsigned i = 0; i < MOST_BACKENDS; i++) {
+        const struct region *source = region->backends & (1U << i) ? region : known;
+        if (source->backends & (1U << i))
+            keys[i] = source->hardware[i].packed;
+        key_bytes += keys[i].length;
     }
+    unsigned count = (unsigned)max_u64(known->hardware_count, region->hardware_count);
+    struct region *both = region_new(count, key_bytes);
+    if (!both)
+        return NULL;
+    *both = *region;
+    both->hardware_count = count;
+    both->backends |= known->backends;
+    both->stamp = known->stamp;
+    char *storage = (char *)(both->hardware + count);
+    for (unsigned i = 0; i < count; i++)
+        both->hardware[i].packed = keep_bytes(&storage, keys[i]);
+    return both;
+}
+
+/* Frees `region`. The registration keeps its stamp, so its lists and requests go on. */
+static kvf_status renew_region(struct region_map *map, struct region *known, struct region *region)
+{
+    kvf_status status = KVF_OK;
+    known->listed_in = region->listed_in;
+    known->is_hidden = false;
+    if (region->backends & ~known->backends) {
+        struct region *both = combine(known, region);
+        if (both) {
+            drop_region(map, known);
+            region_map_insert(map, both);
+        } else {
+            status = FAIL_NO_MEMORY("a peer's regions");
+        }
+    }
+    free(region);
+    return status;
+}
+
+/* Takes `region`. */
+static kvf_status merge_region(struct region_map *map, struct region *region, bool is_full_blob)
+{
+    struct region *known = region_map_by_key(map, region->key);
     if (known)
-        drop_region(map, known);
-    region->listed_in = load;
+        return renew_region(map, known, region);
+    /* A partial blob does not tell what is gone, so the newer of two with one range wins. */
+    struct region *rival =
+        is_full_blob ? NULL : region_map_exact(map, region->start, region->end, region->backends);
+    if (!region->backends || (rival && rival->serial >= region->serial)) {
+        free(region);
+        return KVF_OK;
+    }
+    if (rival)
+        drop_region(map, rival);
     region_map_insert(map, region);
-    return true;
+    return KVF_OK;
 }
 
 static kvf_status merge_regions(struct peer *peer, struct import *import)
@@ -116,8 +160,8 @@ static kvf_status merge_regions(struct peer *peer, struct import *import)
         struct region *region = take_region(import);
         if (region->read_only)
             atomic_store(&peer->had_read_only_region, true);
-        if (!merge_region(map, region, load))
-            free(region);
+        region->listed_in = load;
+        status = merge_region(map, region, import->blob.complete_to);
     }
     struct region *next = !status && import->blob.complete_to ? region_map_next(map, NULL) : NULL;
     for (struct region *region; (region = next);) {

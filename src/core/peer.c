@@ -205,7 +205,7 @@ kvf_status kvf_peer_check(kvf_agent *agent, const char *name, kvf_mem_type type,
 
     if (atomic_load(&peer->shared.broken))
         status = KVF_FAIL(KVF_ERR_DISCONNECTED, "the connection to peer '%s' broke", name);
-    struct coverage coverage = {peer->shared.regions, name, type, peer->backends, NULL};
+    struct coverage coverage = {peer->shared.regions, name, type, peer->backends, UINT64_MAX, NULL};
     pthread_rwlock_rdlock(&peer->shared.regions->lock);
     for (size_t i = 0; !status && i < count; i++)
         status = coverage_check(&coverage, descs[i], i);

@@ -82,11 +82,13 @@ static kvf_status check_run(struct coverage *coverage, const struct run *run)
 static kvf_status check_runs(kvf_list *list)
 {
     struct region_map *map = list->peer ? list->peer->shared.regions : &list->agent->shared.regions;
-    struct coverage coverage = {map, list->peer ? list->peer->shared.name : NULL, list->type,
-                                (list->peer ? list->peer : list->agent->self)->backends, NULL};
+    struct coverage coverage = {map,        list->peer ? list->peer->shared.name : NULL,
+                                list->type, (list->peer ? list->peer : list->agent->self)->backends,
+                                UINT64_MAX, NULL};
     kvf_status status = KVF_OK;
     pthread_rwlock_rdlock(&map->lock);
     list->removals = atomic_load(&map->removals);
+    list->last_stamp = atomic_load(&map->insertions);
     for (size_t i = 0; !status && i < list->run_count; i++)
         status = check_run(&coverage, &list->runs[i]);
     pthread_rwlock_unlock(&map->lock);

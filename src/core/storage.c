@@ -86,6 +86,21 @@ static kvf_status new_file_region(kvf_agent *agent, const struct file_name *name
     return status || region ? status : FAIL_NO_MEMORY("a region");
 }
 
+static uint64_t fingerprint_of(const struct region *region)
+{
+    const struct stored_file *file = region->hardware[__builtin_ctz(region->backends)].handle;
+    return file->fingerprint;
+}
+
+/* Requests live on through a repeated registration, unless the name now means another file. */
+static void inherit_stamp(kvf_agent *agent, struct region *region)
+{
+    const struct region *earlier =
+        region_map_exact(&agent->shared.regions, region->start, region->end, region->backends);
+    if (earlier && fingerprint_of(earlier) == fingerprint_of(region))
+        region->stamp = earlier->stamp;
+}
+
 kvf_status agent_open_file(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
                            const char *name, uint32_t backends, struct region **region_out)
 {
@@ -102,11 +117,13 @@ kvf_status agent_open_file(kvf_agent *agent, kvf_mem_type type, struct kvf_desc 
     region->serial = ++agent->last_serial;
     region->key = mix_u64(region->serial); /* no peer ever learns it */
     status = open_on_backends(agent, region, &parsed, backends);
-    if (status)
+    if (status) {
         agent_close_file(agent, region);
-    else
-        *region_out = region;
-    return status;
+        return status;
+    }
+    inherit_stamp(agent, region);
+    *region_out = region;
+    return KVF_OK;
 }
 
 static kvf_status find_answerer(kvf_agent *agent, const char *backends, kvf_mem_type type,

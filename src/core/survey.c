@@ -33,6 +33,8 @@ static kvf_status note_region(const struct survey *survey, const struct region *
 static kvf_status survey_side(const struct survey *survey, const struct region_map *map)
 {
     const struct plan *plan = &survey->xfer->job.plan;
+    const struct region_filter filter = {1U << survey->backend,
+                                         survey->xfer->job.last_stamp[survey->side]};
     const struct region *region = NULL;
     for (const struct segment *segment = plan->segments; segment < plan->segments + plan->count;
          segment++) {
@@ -42,8 +44,7 @@ static kvf_status survey_side(const struct survey *survey, const struct region_m
              at.address = region->end) {
             if (region_holds(region, at.device, at.address))
                 continue;
-            region =
-                region_map_at(map, at, (struct region_filter){1U << survey->backend, UINT64_MAX});
+            region = region_map_at(map, at, filter);
             /* One that has just been deregistered fails the request when it gets there. */
             kvf_status status = region ? note_region(survey, region, at.address) : KVF_OK;
             if (status || !region)

@@ -113,6 +113,8 @@ static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t bac
             peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &xfer->backend);
     if (!status)
         status = xfer_survey(xfer, xfer->backend);
+    if (!status && xfer->peer->is_self && !is_storage)
+        status = plan_check_overlap(&xfer->job.plan, xfer->job.op == KVF_READ ? LOCAL : REMOTE);
     if (!status)
         status = is_storage ? xfer_make_errand(xfer, draft->merge) : pick_lanes(xfer);
     if (status) {
@@ -156,13 +158,15 @@ static inline kvf_status add_pair(struct plan *plan, enum joining joining, size_
     return KVF_OK;
 }
 
-/* Checks the caller's descriptors, or with NULL the plan's. */
+/* Checks the caller's descriptors, and ties the request to the regions that there are now. With
+ * NULL, checks the plan's against those regions. */
 static kvf_status check_side(kvf_xfer *xfer, enum side side, const struct kvf_desc *descs,
                              size_t count, uint32_t *backends)
 {
     struct region_map *map = xfer_regions(xfer, side);
-    struct coverage coverage = {map, side == LOCAL ? NULL : xfer->peer->shared.name,
-                                xfer->job.plan.type[side], *backends, NULL};
+    struct coverage coverage = {
+        map,       side == LOCAL ? NULL : xfer->peer->shared.name,  xfer->job.plan.type[side],
+        *backends, descs ? UINT64_MAX : xfer->job.last_stamp[side], NULL};
     kvf_status status = KVF_OK;
     pthread_rwlock_rdlock(&map->lock);
     for (size_t i = 0; !status && i < count; i++) {
@@ -173,6 +177,8 @@ static kvf_status check_side(kvf_xfer *xfer, enum side side, const struct kvf_de
                                                           segment->device[side]},
                                 i);
     }
+    if (descs)
+        xfer->job.last_stamp[side] = atomic_load(&map->insertions);
     if (!status)
         xfer->removals[side] = atomic_load(&map->removals);
     pthread_rwlock_unlock(&map->lock);
@@ -251,6 +257,8 @@ kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_
     kvf_xfer *xfer = draft.xfer;
     xfer->removals[LOCAL] = local->removals;
     xfer->removals[REMOTE] = remote->removals;
+    xfer->job.last_stamp[LOCAL] = local->last_stamp;
+    xfer->job.last_stamp[REMOTE] = remote->last_stamp;
     uint32_t backends = local->backends & remote->backends;
     status = pick_pairs(&draft, local, local_indices, remote, remote_indices, count);
     if (!status)

@@ -202,8 +202,6 @@ static kvf_status post_locked(kvf_xfer *xfer)
     xfer->start_ns = clock_ns();
     xfer->is_spread = xfer->spread && !xfer->gate.event;
     job->finish = finish;
-    for (enum side side = LOCAL; side < SIDES; side++)
-        job->last_stamp[side] = atomic_load(&xfer_regions(xfer, side)->insertions);
     atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));
 
     uint32_t backends = 1U << xfer->backend->index;
@@ -214,7 +212,6 @@ static kvf_status post_locked(kvf_xfer *xfer)
         gate_remove(&xfer->gate);
         job_refuse(job, status);
     } else if (xfer->errand) {
-        xfer->errand->last_stamp = job->last_stamp[LOCAL];
         errand_start(xfer->errand);
     } else if (xfer->is_spread) {
         spread_start(xfer->spread);

@@ -52,6 +52,7 @@ kvf_status xfer_make_errand(kvf_xfer *xfer, bool merge)
         errand_create(xfer->backend->storage, xfer->job.op, &xfer->job.plan, &xfer->errand);
     if (status)
         return status;
+    memcpy(xfer->errand->last_stamp, xfer->job.last_stamp, sizeof xfer->job.last_stamp);
     xfer->errand->owner = xfer;
     xfer->errand->gate = &xfer->gate;
     xfer->errand->finish = errand_ended;

@@ -137,6 +137,8 @@ static kvf_status study(const struct files *files, struct file *file)
     if ((file->flags & O_APPEND) && !file->stored.read_only)
         return KVF_FAIL(KVF_ERR_BACKEND, "it has O_APPEND, with which writes ignore their offsets");
     file->identity = identity_of(&facts);
+    file->stored.fingerprint = mix_u64(
+        mix_u64(file->identity.device ^ mix_u64(file->identity.inode)) ^ file->identity.born_ns);
     file->memory_alignment = file->stored.write_alignment = 1;
     if (file->flags & O_DIRECT)
         find_alignment(file, S_ISBLK(facts.stx_mode));

@@ -37,4 +37,13 @@ static inline bool cursor_is_before(struct cursor a, struct cursor b)
     return a.index != b.index ? a.index < b.index : a.offset < b.offset;
 }
 
+/* Sorts `count` indices of segments by their address on one side, and first by their device if
+ * `by_device`. It may free *order, which comes from malloc(), and put another there. */
+kvf_status plan_sort(const struct plan *plan, enum side side, bool by_device, size_t **order,
+                     size_t count);
+
+/* For a plan with both sides in this process. Refuses one that writes bytes that it also reads,
+ * since blocks are copied in pieces and, by a GPU, all at once. */
+kvf_status plan_check_overlap(const struct plan *plan, enum side destination);
+
 #endif

@@ -76,7 +76,7 @@ static int compare_range(const struct region *region, struct place start, uint64
 static bool sorts_before(const struct region *a, const struct region *b)
 {
     int order = compare_range(a, b->start, b->end);
-    return order ? order < 0 : a->stamp < b->stamp;
+    return order ? order < 0 : a->order < b->order;
 }
 
 static struct region *refresh(struct region *node)
@@ -96,7 +96,7 @@ static struct region *join(struct region *low, struct region *high)
 {
     if (!low || !high)
         return low ? low : high;
-    if (mix_u64(low->stamp) > mix_u64(high->stamp)) {
+    if (mix_u64(low->order) > mix_u64(high->order)) {
         low->right = join(low->right, high);
         return refresh(low);
     }
@@ -159,7 +159,10 @@ kvf_status region_map_reserve(struct region_map *map, size_t more)
 
 void region_map_insert(struct region_map *map, struct region *region)
 {
-    region->stamp = atomic_fetch_add(&map->insertions, 1) + 1;
+    if (!region->order)
+        region->order = atomic_fetch_add(&map->insertions, 1) + 1;
+    if (!region->stamp)
+        region->stamp = region->order;
     region->left = NULL;
     region->right = NULL;
     struct region *low;
@@ -185,6 +188,16 @@ void region_map_remove(struct region_map *map, struct region *region)
     atomic_fetch_add(&map->removals, 1);
 }
 
+bool region_map_hide(struct region_map *map, uint64_t key)
+{
+    struct region *region = region_map_by_key(map, key);
+    if (!region || region->is_hidden)
+        return false;
+    region->is_hidden = true;
+    atomic_fetch_add(&map->removals, 1);
+    return true;
+}
+
 static struct region *newer(struct region *a, struct region *b)
 {
     return !a || (b && b->serial > a->serial) ? b : a;
@@ -197,7 +210,7 @@ static struct region *find_at(struct region *tree, struct place place, struct re
         if (compare_places(tree->start, place) > 0)
             continue;
         if (compare_places(end_of(tree), place) > 0 && (tree->backends & filter.backends) &&
-            tree->stamp <= filter.last_stamp)
+            tree->stamp <= filter.last_stamp && !tree->is_hidden)
             best = newer(best, tree);
         best = newer(best, find_at(tree->right, place, filter));
     }

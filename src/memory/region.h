@@ -40,8 +40,13 @@ struct region {
     bool is_recalled;                    /* so that no more leases are granted */
     _Atomic(const struct gpu *) seen_by; /* another GPU that was found to reach pinned memory */
 
-    /* The map's. */
+    /* The count of the map's insertions when it first had this registration. A region that stands
+     * for the same registration as another is given that one's stamp before it is inserted. */
     uint64_t stamp;
+
+    /* The map's. */
+    uint64_t order; /* of its first insertion */
+    bool is_hidden;
     struct region *left, *right, *next_in_bucket;
     const struct region *furthest; /* the one in this subtree that ends last */
 
@@ -59,12 +64,15 @@ struct region_map {
     size_t bucket_count, count;
 };
 
-/* The regions that a request may use: its backend's, and none that entered the map after it was
- * posted, since those may be other memory at the same address. */
+/* The regions that a request may use: its backend's, and none that entered the map after it or its
+ * list was made, since those may be other memory at the same address. */
 struct region_filter {
     uint32_t backends;
     uint64_t last_stamp;
 };
+
+/* Ends the error for memory that a request's filter no longer finds. */
+#define DEREGISTERED_SINCE "has been deregistered; once it is registered, prepare again"
 
 /* `extra_bytes` follow the hardware keys. Free it with free(). NULL when out of memory. */
 struct region *region_new(unsigned hardware_count, size_t extra_bytes);
@@ -82,6 +90,9 @@ void region_map_destroy(struct region_map *map); /* frees its regions */
 kvf_status region_map_reserve(struct region_map *map, size_t more);
 void region_map_insert(struct region_map *map, struct region *region);
 void region_map_remove(struct region_map *map, struct region *region);
+/* Keeps a region whose key the peer has rejected from region_map_at(). It stays in the map, since a
+ * deregistration may yet be refused. Returns whether there was one to hide. */
+bool region_map_hide(struct region_map *map, uint64_t key);
 
 /* Each of these returns NULL when there is none, and the newest when there are several. */
 struct region *region_map_at(const struct region_map *map, struct place place,

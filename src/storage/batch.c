@@ -71,14 +71,15 @@ static kvf_status follow(struct hand *hand, enum side side, struct place at, uin
                          struct trail *trail)
 {
     const struct storage_config *config = &hand->storage->config;
-    struct region_filter filter = {1U << config->backend_index, hand->claim.errand->last_stamp};
+    struct region_filter filter = {1U << config->backend_index,
+                                   hand->claim.errand->last_stamp[side]};
     trail->first = NULL;
     for (uint64_t end = at.address + length; at.address < end; at.address = trail->last->end) {
         if (!region_holds(trail->last, at.device, at.address)) {
             trail->last = region_map_at(config->regions, at, filter);
             if (!trail->last)
                 return KVF_FAIL(KVF_ERR_NOT_FOUND,
-                                "%s at 0x%" PRIx64 " (device %" PRIu64 ") has been deregistered",
+                                "%s at 0x%" PRIx64 " (device %" PRIu64 ") " DEREGISTERED_SINCE,
                                 side == LOCAL ? "local memory" : "the storage", at.address,
                                 at.device);
             kvf_status status = hold(hand, trail->last);

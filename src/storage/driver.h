@@ -43,6 +43,7 @@ struct stored_file {
     bool serialises_writes;   /* so that a second thread on it would only wait */
     uint64_t batch_bytes;
     const char *why_staged; /* NULL, or why a backend that can take VRAM does not here */
+    uint64_t fingerprint;   /* differs between two that have had the same name */
 };
 
 /* One object in one post of a request. Several threads work on it at once. */

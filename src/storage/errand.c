@@ -66,7 +66,7 @@ kvf_status errand_create(struct storage *storage, kvf_op op, const struct plan *
             errand->order[errand->order_count++] = i;
     }
     if (!status)
-        status = errand_sort(errand);
+        status = plan_sort(plan, REMOTE, true, &errand->order, errand->order_count);
     if (!status && storage->traits.most_parts)
         status = find_objects(errand);
     if (status)
@@ -131,7 +131,8 @@ kvf_status errand_survey(struct errand *errand)
 {
     const struct storage *storage = errand->storage;
     struct region_map *map = storage->config.regions;
-    const struct region_filter filter = {1U << storage->config.backend_index, UINT64_MAX};
+    const struct region_filter filter = {1U << storage->config.backend_index,
+                                         errand->last_stamp[REMOTE]};
     const struct region *region = NULL;
     kvf_status status = KVF_OK;
     uint64_t most_writers = 0;
@@ -146,7 +147,7 @@ kvf_status errand_survey(struct errand *errand)
         if (!region_holds(region, at.device, at.address))
             region = region_map_at(map, at, filter);
         if (!region) {
-            status = KVF_FAIL(KVF_ERR_NOT_FOUND, "the file of descriptor %zu has been deregistered",
+            status = KVF_FAIL(KVF_ERR_NOT_FOUND, "the file of descriptor %zu " DEREGISTERED_SINCE,
                               errand->order[i]);
             break;
         }

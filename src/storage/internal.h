@@ -90,9 +90,6 @@ void deadline_start(struct errand *errand);
 void deadlines_enforce(struct storage *storage);
 void deadlines_stop(struct storage *storage);
 
-/* order.c */
-kvf_status errand_sort(struct errand *errand);
-
 /* claim.c. All under the engine's lock. */
 void errand_reset(struct errand *errand);
 struct claim errand_claim(struct errand *errand);

@@ -1,1 +1,1 @@
-storage_sources = files('batch.c', 'claim.c', 'deadline.c', 'engine.c', 'errand.c', 'name.c', 'order.c', 'staging.c')
+storage_sources = files('batch.c', 'claim.c', 'deadline.c', 'engine.c', 'errand.c', 'name.c', 'staging.c')

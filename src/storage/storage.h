@@ -41,8 +41,8 @@ struct errand {
     uint64_t batch_bytes;
     uint64_t allowed_ns; /* for each post; 0: no deadline */
 
-    /* Set by the owner for each post. */
-    uint64_t last_stamp;
+    /* Set by the owner. */
+    uint64_t last_stamp[SIDES];
     struct gate *gate;
     void *owner;
     void (*finish)(struct errand *errand); /* the engine's last use of it */

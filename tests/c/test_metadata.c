@@ -158,6 +158,39 @@ static void partial_blobs_add_up(void **state)
     deregister_part(2);
     register_block(owner, parts[2], PART);
     expect_ok(load(export(bare, 2)));
+    assert_int_equal(known_parts(), 06);
+    expect_error(run_xfer(xfer), KVF_ERR_NOT_FOUND, "prepare again");
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
+static void load_for_backend(const char *backend)
+{
+    struct kvf_metadata_opts opts = {.size = sizeof opts, .backends = backend};
+    struct blob blob = {NULL, 0};
+    expect_ok(kvf_metadata_export(owner, &opts, (void **)&blob.data, &blob.length));
+    expect_ok(load(blob));
+}
+
+static void metadata_for_more_backends_leaves_requests_valid(void **state)
+{
+    (void)state;
+    static char local[PART];
+    expect_ok(kvf_agent_add_backend(owner, "SPRAY", NULL, 0));
+    expect_ok(kvf_agent_add_backend(reader, "SPRAY", NULL, 0));
+    deregister_part(0);
+    register_block(owner, parts[0], PART);
+    register_block(reader, local, PART);
+    load_for_backend("TCP");
+    kvf_xfer *xfer =
+        make_xfer(reader, KVF_READ, block_at(local, PART), "owner", block_at(parts[0], PART));
+    load_for_backend("SPRAY");
+    expect_ok(run_xfer(xfer));
+
+    /* A second registration of the range, beside the first. */
+    struct kvf_register_opts opts = {.size = sizeof opts, .backends = "TCP"};
+    struct kvf_desc part = block_at(parts[0], PART);
+    expect_ok(kvf_memory_register(owner, KVF_MEM_DRAM, &part, 1, &opts));
+    load_for_backend(NULL);
     expect_ok(run_xfer(xfer));
     expect_ok(kvf_xfer_destroy(xfer));
 }
@@ -246,6 +279,7 @@ int main(void)
         BLOB_TEST(a_newer_format_says_who_is_too_old),
         BLOB_TEST(nonsense_under_a_good_checksum_is_refused_or_harmless),
         BLOB_TEST(partial_blobs_add_up),
+        BLOB_TEST(metadata_for_more_backends_leaves_requests_valid),
         BLOB_TEST(a_partial_blob_takes_regions_exactly_as_registered),
         BLOB_TEST(a_full_blob_drops_what_was_deregistered_but_nothing_newer),
         BLOB_TEST(a_restarted_peer_replaces_its_predecessor),

@@ -85,10 +85,53 @@ static void deregistered_memory_is_out_of_reach_until_registered_again(void **st
 
         pair_register(pair, THERE, 0, POOL_BYTES);
         target_introduce(&pair->target, pair->agent);
+        expect_error(run_xfer(xfer), KVF_ERR_NOT_FOUND, "prepare again");
+        assert_int_equal(pair_count(pair, HERE, 0, MIB, OURS), MIB);
+        assert_int_equal(pair_count(pair, THERE, 0, MIB, THEIRS), MIB);
+        expect_ok(kvf_xfer_destroy(xfer));
+
+        xfer = pair_xfer(pair, round % 2 ? KVF_WRITE : KVF_READ, 0, MIB, block);
         expect_ok(run_xfer(xfer));
         expect_route(pair, xfer, block);
         expect_same_start(pair, MIB);
         expect_ok(kvf_xfer_destroy(xfer));
+    }
+}
+
+static kvf_list *prepare_start(const struct pair *pair, enum end end)
+{
+    kvf_list *list = NULL;
+    struct kvf_desc block = pair_block(pair, end, 0, LARGE);
+    expect_ok(kvf_list_prepare(pair->agent, end == HERE ? NULL : pair->target.name,
+                               setup_type(pair->setup, end), &block, 1, &list));
+    return list;
+}
+
+static void a_list_and_its_request_last_as_long_as_their_registration(void **state)
+{
+    struct pair *pair = *state;
+    const int64_t first = 0;
+    for (enum end end = HERE; end <= THERE; end++) {
+        kvf_list *local = prepare_start(pair, HERE);
+        kvf_list *remote = prepare_start(pair, THERE);
+        pair_register(pair, end, 0, POOL_BYTES);
+        expect_ok(pair_deregister(pair, end, 0, POOL_BYTES));
+        target_introduce(&pair->target, pair->agent);
+        kvf_xfer *xfer = NULL;
+        expect_ok(kvf_xfer_pick(KVF_READ, local, &first, remote, &first, 1, NULL, &xfer));
+        expect_ok(run_xfer(xfer));
+
+        expect_ok(pair_deregister(pair, end, 0, POOL_BYTES));
+        pair_register(pair, end, 0, POOL_BYTES);
+        target_introduce(&pair->target, pair->agent);
+        pair_fill(pair, HERE, 0, LARGE, 7);
+        expect_error(run_xfer(xfer), KVF_ERR_NOT_FOUND, "prepare again");
+        assert_int_equal(pair_count(pair, HERE, 0, LARGE, 7), LARGE);
+        expect_ok(kvf_xfer_destroy(xfer));
+        expect_error(kvf_xfer_pick(KVF_READ, local, &first, remote, &first, 1, NULL, &xfer),
+                     KVF_ERR_NOT_FOUND, "prepare again");
+        kvf_list_destroy(local);
+        kvf_list_destroy(remote);
     }
 }
 
@@ -138,6 +181,7 @@ int test_registration(void)
         PAIR_TEST(a_nested_region_and_its_host_each_outlive_the_other),
         PAIR_TEST(each_repeat_needs_its_own_deregistration),
         PAIR_TEST(deregistered_memory_is_out_of_reach_until_registered_again),
+        PAIR_TEST(a_list_and_its_request_last_as_long_as_their_registration),
         PAIR_TEST(deregistering_stops_a_running_write),
         PAIR_TEST(deregistering_protects_local_memory_from_a_running_read),
     };

@@ -5,6 +5,7 @@
 #include "control.h"
 #include "support/pair.h"
 
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -185,6 +186,24 @@ static void an_id_means_one_name_until_its_last_deregistration(void **state)
     expect_ok(register_item(pair, FIRST_ID, shelf.names[1]));
 }
 
+static void a_request_does_not_follow_its_name_to_another_file(void **state)
+{
+    struct pair *pair = *state;
+    if (shelf.type != KVF_MEM_FILE)
+        skip();
+    kvf_xfer *xfer = make_shuffled(pair, KVF_WRITE, 1, 0);
+    require(unlink(path_of(0)) == 0);
+    expect_ok(register_item(pair, FIRST_ID, shelf.names[0]));
+    expect_ok(run_xfer(xfer));
+    expect_ok(
+        kvf_memory_deregister(pair->agent, shelf.type, &(struct kvf_desc){0, 0, FIRST_ID}, 1));
+    expect_error(run_xfer(xfer), KVF_ERR_NOT_FOUND, "prepare again");
+    expect_ok(kvf_xfer_destroy(xfer));
+    struct stat facts;
+    require(stat(path_of(0), &facts) == 0);
+    assert_int_equal(facts.st_size, 0);
+}
+
 static void storage_has_no_peers_and_no_notifications(void **state)
 {
     struct pair *pair = *state;
@@ -313,6 +332,7 @@ int test_storage(void)
         SHELF_TEST(a_miss_fails_the_request_but_not_the_other_descriptors),
         SHELF_TEST(a_query_tells_what_exists),
         SHELF_TEST(an_id_means_one_name_until_its_last_deregistration),
+        SHELF_TEST(a_request_does_not_follow_its_name_to_another_file),
         SHELF_TEST(storage_has_no_peers_and_no_notifications),
         SHELF_TEST(closing_ends_requests_and_each_descriptor_is_whole_or_failed),
         SHELF_TEST(a_deadline_stops_a_request_and_a_later_post_has_its_own),

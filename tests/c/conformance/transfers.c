@@ -266,6 +266,52 @@ static void both_agents_can_initiate_and_removal_is_one_sided(void **state)
     assert_int_equal(pair_count(pair, THERE, 0, 2 * LARGE, 7), LARGE);
 }
 
+/* Within our own pool, from block from[i] to block to[i]; their positions count in halves. */
+static kvf_status copy_within(struct pair *pair, kvf_op op, const size_t *from, const size_t *to,
+                              size_t count)
+{
+    const size_t block = 8 * LARGE;
+    struct kvf_desc blocks[2][3];
+    for (size_t i = 0; i < count; i++) {
+        blocks[source_of(op)][i] = pair_block(pair, HERE, from[i] * block / 2, block);
+        blocks[destination_of(op)][i] = pair_block(pair, HERE, to[i] * block / 2, block);
+    }
+    kvf_mem_type type = setup_type(pair->setup, HERE);
+    kvf_xfer *xfer = NULL;
+    kvf_status status = kvf_xfer_create(pair->agent, op, type, blocks[HERE], "initiator", type,
+                                        blocks[THERE], count, NULL, &xfer);
+    if (!status)
+        expect_ok(run_xfer(xfer));
+    expect_ok(kvf_xfer_destroy(xfer));
+    return status;
+}
+
+#define AT(...) ((const size_t[]){__VA_ARGS__})
+
+static void a_copy_within_the_agent_may_not_write_what_it_reads(void **state)
+{
+    struct pair *pair = *state;
+    if (!pair->target.agent || setup_is_storage(pair->setup))
+        skip();
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        expect_error(copy_within(pair, op, AT(0), AT(1), 1), KVF_ERR_INVALID, "overlap");
+        expect_error(copy_within(pair, op, AT(1), AT(0), 1), KVF_ERR_INVALID, "overlap");
+        expect_error(copy_within(pair, op, AT(0, 4), AT(4, 0), 2), KVF_ERR_INVALID, "overlap");
+        expect_error(copy_within(pair, op, AT(8, 0, 4), AT(2, 10, 7), 3), KVF_ERR_INVALID,
+                     "overlap");
+        expect_error(copy_within(pair, op, AT(0, 4), AT(0, 1), 2), KVF_ERR_INVALID, "overlap");
+
+        /* Neighbours, a source that is read twice, and a block that stays where it is. */
+        pair_fill(pair, HERE, 0, MIB / 2, 7);
+        pair_fill(pair, HERE, MIB / 2, 2 * MIB, 8);
+        pair_fill(pair, HERE, MIB, MIB / 2, 9);
+        expect_ok(copy_within(pair, op, AT(4, 0, 0), AT(2, 6, 0), 3));
+        static const int expected[] = {7, 9, 9, 7, 8};
+        for (size_t i = 0; i < COUNT_OF(expected); i++)
+            assert_int_equal(pair_count(pair, HERE, i * MIB / 2, MIB / 2, expected[i]), MIB / 2);
+    }
+}
+
 int test_transfers(void)
 {
     const struct CMUnitTest tests[] = {
@@ -274,6 +320,7 @@ int test_transfers(void)
         PAIR_TEST(neighbours_merge_unless_told_not_to),
         PAIR_TEST(a_request_can_be_posted_again_and_tells_its_timing),
         PAIR_TEST(the_descriptor_announces_the_end_of_many_requests),
+        PAIR_TEST(a_copy_within_the_agent_may_not_write_what_it_reads),
         PAIR_TEST(threads_share_an_agent),
         PAIR_TEST(both_agents_can_initiate_and_removal_is_one_sided),
     };
