@@ -1,6 +1,6 @@
 /* Large blocks by hardware put and get. Only a bounded amount is posted at a time, since what has
  * been posted cannot be cancelled, only drained. */
-#include "relay/link.h"
+#include "relay/gpu.h"
 #include "relay/walk.h"
 
 #include <stdlib.h>
@@ -42,9 +42,14 @@ static void begin_operation(struct direct_operation *operation, struct job *job,
     job->link->out.batches_out++;
 }
 
-/* Takes blocks for as long as both sides stay in one region. */
-static void fill_batch(struct pooled_batch *pooled, struct job *job, struct walk *walk,
-                       struct region *regions[SIDES])
+static bool needs_lease(const struct job *job)
+{
+    return job->link->direct_mapped_types & (1U << job->plan.type[REMOTE]);
+}
+
+/* Takes blocks for as long as both sides stay in one region. Returns their bytes. */
+static uint64_t fill_batch(struct pooled_batch *pooled, const struct job *job, struct walk *walk,
+                           struct region *regions[SIDES])
 {
     struct kvf_direct_batch *batch = &pooled->operation.batch;
     *batch = (struct kvf_direct_batch){.op = job->op,
@@ -67,10 +72,10 @@ static void fill_batch(struct pooled_batch *pooled, struct job *job, struct walk
         room -= length;
         walk_advance(walk, length);
     }
-    job->direct = walk->at;
-    job->direct_bytes += walk->status ? 0 : BATCH_BYTES - room;
+    return BATCH_BYTES - room;
 }
 
+/* KVF_IN_PROGRESS where the job must wait for a lease. */
 static kvf_status post_batch(kvf_link *link, struct job *job)
 {
     struct pooled_batch *pooled =
@@ -79,7 +84,11 @@ static kvf_status post_batch(kvf_link *link, struct job *job)
     struct walk walk = {
         .job = job, .at = job->direct, .shortest = job->direct_threshold, .longest = UINT64_MAX};
     struct region *regions[SIDES] = {NULL, NULL};
-    fill_batch(pooled, job, &walk, regions);
+    uint64_t bytes = fill_batch(pooled, job, &walk, regions);
+    if (!walk.status && regions[LOCAL] && needs_lease(job) &&
+        !loan_permits(link, regions[REMOTE]->key))
+        return KVF_IN_PROGRESS;
+    job->direct = walk.at;
     if (walk.status || !regions[LOCAL])
         return walk.status;
 
@@ -91,21 +100,17 @@ static kvf_status post_batch(kvf_link *link, struct job *job)
     /* Pairs with kvf_memory_deregister(), which waits for this to fall again. */
     atomic_fetch_add(&regions[LOCAL]->hardware_users, 1);
     begin_operation(&pooled->operation, job, regions[LOCAL]);
+    link->out.leased_batches += needs_lease(job);
+    job->direct_bytes += bytes;
     job->operations += batch->count;
     job->needs_flush = job->op == KVF_WRITE;
     link->port->carrier.direct_post(link->channel, batch);
     return KVF_OK;
 }
 
-bool direct_post_next(kvf_link *link)
+static bool post_next_of(kvf_link *link, struct job *job)
 {
     struct initiator *out = &link->out;
-    if (list_is_empty(&out->direct_jobs) || list_is_empty(&out->direct->unused))
-        return false;
-    struct job *job = CONTAINER_OF(out->direct_jobs.next, struct job, direct_node);
-    if (job_awaits_fence(job))
-        return false;
-
     struct region_map *local = &link->relay->agent->regions;
     pthread_rwlock_rdlock(&local->lock);
     pthread_rwlock_rdlock(&out->peer->regions->lock);
@@ -113,6 +118,8 @@ bool direct_post_next(kvf_link *link)
     pthread_rwlock_unlock(&out->peer->regions->lock);
     pthread_rwlock_unlock(&local->lock);
 
+    if (status == KVF_IN_PROGRESS)
+        return false;
     if (job->direct.index == job->plan.count)
         list_remove(&job->direct_node);
     if (status)
@@ -120,6 +127,22 @@ bool direct_post_next(kvf_link *link)
     else
         job_settle(job);
     return true;
+}
+
+bool direct_post_next(kvf_link *link)
+{
+    struct initiator *out = &link->out;
+    if (list_is_empty(&out->direct_jobs) || list_is_empty(&out->direct->unused))
+        return false;
+    /* A job that waits for a lease holds up no other. */
+    LIST_FOR_EACH (node, &out->direct_jobs) {
+        struct job *job = CONTAINER_OF(node, struct job, direct_node);
+        if (job_awaits_fence(job))
+            return false;
+        if (post_next_of(link, job))
+            return true;
+    }
+    return false;
 }
 
 void direct_flush(struct job *job)
@@ -139,8 +162,10 @@ void kvf_direct_done(struct kvf_direct_batch *batch, kvf_status status)
 {
     struct direct_operation *operation = CONTAINER_OF(batch, struct direct_operation, batch);
     kvf_link *link = operation->link;
-    if (operation->region)
+    if (operation->region) {
         atomic_fetch_sub(&operation->region->hardware_users, 1);
+        link->out.leased_batches -= needs_lease(operation->job);
+    }
     if (status) {
         job_note_failure(operation->job, status);
         /* Without a flush, nothing can tell which puts have landed. */

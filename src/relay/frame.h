@@ -27,20 +27,21 @@ enum message_kind {
     MESSAGE_NOTE = 4,     /* tag: offset, value: whole length; body: that part of a notification */
     MESSAGE_FENCE = 5,    /* epoch */
     MESSAGE_LEASE = 6,    /* tag: a region's key, value: an address in it */
-    MESSAGE_RETURNED = 7, /* tag: the key of a region that is no longer mapped */
+    MESSAGE_RETURNED = 7, /* tag: the key of a region that is no longer mapped. FLAG_FINAL: all */
     MESSAGE_PROOF = 8,    /* token: its proof; body: its nonce */
     MESSAGE_ASK = 9,      /* value: the allowance for notifications that it wants */
     MESSAGE_RESUME = 10,  /* tag: the ticket of a broken link, whose last TALLY it wants */
 
     /* From the target. */
-    MESSAGE_WELCOME = 64, /* code: version, count: payload size, token: its proof, or zeros */
-    MESSAGE_ACK = 65,     /* tag */
-    MESSAGE_DATA = 66,    /* tag, value: bytes; body: payload */
-    MESSAGE_REJECT = 67,  /* tag, code: enum rejection, value: the key at fault, or our epoch */
-    MESSAGE_FENCED = 68,  /* epoch */
-    MESSAGE_GOODBYE = 69, /* code: minus the status, value: as TALLY's; body: the reason */
-    MESSAGE_GRANT = 70,   /* code: enum share_kind or 0; body: start, length, handle, or why not */
-    MESSAGE_RECALL = 71,  /* tag: the key of a region to unmap */
+    MESSAGE_WELCOME = 64,   /* code: version, count: payload size, token: its proof, or zeros */
+    MESSAGE_ACK = 65,       /* tag */
+    MESSAGE_DATA = 66,      /* tag, value: bytes; body: payload */
+    MESSAGE_REJECT = 67,    /* tag, code: enum rejection, value: the key at fault, or our epoch */
+    MESSAGE_FENCED = 68,    /* epoch */
+    MESSAGE_GOODBYE = 69,   /* code: minus the status, value: as TALLY's; body: the reason */
+    MESSAGE_GRANT = 70,     /* code: enum share_kind or 0; body: start, length, handle, or why not.
+                               On the network, code: 1 or 0, value: the term in ns; no body */
+    MESSAGE_RECALL = 71,    /* tag: the key of a region to unmap */
     MESSAGE_CHALLENGE = 72, /* token: its nonce */
     MESSAGE_ALLOW = 73, /* value: the allowance, counted from the ASK on; 0: the inbox is full */
     MESSAGE_TALLY = 74, /* tag: a link's ticket, value: the notifications that it has delivered. The

@@ -30,7 +30,7 @@ bool staging_progress(kvf_link *link);
 bool copies_progress(kvf_link *link);
 void copy_ended(const struct gpu_batch *batch);
 
-/* loans.c: the initiator's mappings of the target's GPU memory. */
+/* loans.c: the initiator's leases. On one host, each has mappings of the target's GPU memory. */
 struct loan {
     struct gpu_mapping mapping;
     uint64_t shift; /* from the owner's addresses to ours */
@@ -49,15 +49,20 @@ static inline const struct loan *loan_of(const struct region *entry)
 kvf_status loan_find(kvf_link *link, struct gpu *gpu, const struct region *remote, uint64_t address,
                      const struct region **entry_out);
 const char *loan_refusal(const kvf_link *link);
+/* Whether the carrier may put to and get from that region now. If not, the lease is asked for. */
+bool loan_permits(kvf_link *link, uint64_t key);
 bool loans_are_recalled(const kvf_link *link);
 void loans_receive(kvf_link *link, const struct header *header, struct reader *body);
 bool loans_progress(kvf_link *link);
-void loans_close(kvf_link *link);
+bool loans_close(kvf_link *link); /* false while the carrier still uses one */
 
 /* leases.c: the target's record of who has mapped what. */
 void leases_receive(kvf_link *link, const struct header *header);
+void leases_receive_while_broken(kvf_link *link, const void *frame, size_t length);
 bool leases_progress(kvf_link *link);
 bool leases_are_idle(const kvf_link *link);
+/* Of a broken link: whether its initiator may be alive, and still count on its leases. */
+bool leases_outlast_connection(kvf_link *link);
 void leases_close(kvf_link *link);
 
 #endif

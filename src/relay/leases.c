@@ -1,10 +1,16 @@
-/* Deregistering a region waits until each initiator has returned its lease or has died. */
+/* Deregistering a region waits until each initiator has returned its lease or has died.
+ *
+ * On one host a lease comes with a handle to map. On the network it permits puts and gets where the
+ * carrier does the mapping. There a dead initiator looks like one that is cut off, so leases have a
+ * term: the initiator posts nothing after it, and we wait as long again for what it has posted. */
 #include "relay/gpu.h"
+#include "sys/clock.h"
 #include "sys/poller.h"
 
 #include <stdlib.h>
 
 #define LONGEST_GRANT 200
+#define MAX_TERM_NS (5 * SECOND)
 
 struct lease {
     struct list node;
@@ -43,6 +49,11 @@ static kvf_status record_lease(struct target *in, struct region *region)
     return KVF_OK;
 }
 
+static bool is_withheld(const kvf_link *link, const struct region *region)
+{
+    return region->is_recalled || link->relay->withholds_leases;
+}
+
 /* Under the read lock of the regions. */
 static kvf_status share_region(kvf_link *link, struct gpu_share *share)
 {
@@ -51,7 +62,7 @@ static kvf_status share_region(kvf_link *link, struct gpu_share *share)
     struct region *region = region_map_by_key(&link->relay->agent->regions, wish->tag);
     if (link->relay->cuda_ipc_veto)
         return KVF_FAIL(KVF_ERR_UNSUPPORTED, "at the peer, %s", link->relay->cuda_ipc_veto);
-    if (!region || region->is_recalled || !region->gpu ||
+    if (!region || is_withheld(link, region) || !region->gpu ||
         !region_holds(region, region->start.device, wish->value))
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "the peer has deregistered the region, or is about to");
     if (region->read_only)
@@ -64,7 +75,7 @@ static kvf_status share_region(kvf_link *link, struct gpu_share *share)
     return status ? status : record_lease(&link->in, region);
 }
 
-static bool send_grant(kvf_link *link)
+static bool grant_handle(kvf_link *link)
 {
     char *frame = link_frame_begin(link, HEADER_BYTES + LONGEST_GRANT, true);
     if (!frame)
@@ -92,15 +103,63 @@ static bool send_grant(kvf_link *link)
     return true;
 }
 
+/* Each answer, even a refusal, renews all of the link's leases. */
+static bool grant_access(kvf_link *link)
+{
+    struct target *in = &link->in;
+    struct relay_agent *agent = link->relay->agent;
+    char *frame = link_frame_begin(link, HEADER_BYTES, true);
+    if (!frame)
+        return false;
+    struct header grant = {.kind = MESSAGE_GRANT,
+                           .value = min_u64(agent->greeting_ns / 2, MAX_TERM_NS)};
+    pthread_rwlock_rdlock(&agent->regions.lock);
+    struct region *region = region_map_by_key(&agent->regions, in->wished_lease.tag);
+    grant.code = region && !is_withheld(link, region) && record_lease(in, region) == KVF_OK;
+    grant.flags = region && !grant.code ? FLAG_NOT_NOW : 0;
+    pthread_rwlock_unlock(&agent->regions.lock);
+
+    in->leases_expire_ns = clock_ns() + 2 * grant.value;
+    header_store(frame, &grant);
+    link_frame_send(link, HEADER_BYTES);
+    in->wished_lease.kind = 0;
+    return true;
+}
+
+static void end_leases(struct target *in)
+{
+    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++) {
+        for (struct list *node; (node = list_pop(&in->leases[state]));)
+            end_lease(CONTAINER_OF(node, struct lease, node));
+    }
+}
+
+static bool returns_all(const struct header *header)
+{
+    return header->kind == MESSAGE_RETURNED && (header->flags & FLAG_FINAL);
+}
+
+void leases_receive_while_broken(kvf_link *link, const void *frame, size_t length)
+{
+    if (length != HEADER_BYTES || !link_has_lent(link))
+        return;
+    struct header header = header_load(frame);
+    if (returns_all(&header))
+        end_leases(&link->in);
+}
+
 void leases_receive(kvf_link *link, const struct header *header)
 {
     struct target *in = &link->in;
+    bool may_ask = (link->port->descriptors || link_has_hardware(link)) && !in->wished_lease.kind;
     struct lease *returned = header->kind == MESSAGE_RETURNED
                                  ? find_lease(&in->leases[LEASE_RECALLED], header->tag)
                                  : NULL;
-    if (returned) {
+    if (returns_all(header)) {
+        end_leases(in);
+    } else if (returned) {
         end_lease(returned);
-    } else if (header->kind == MESSAGE_LEASE && link->port->descriptors && !in->wished_lease.kind) {
+    } else if (header->kind == MESSAGE_LEASE && may_ask) {
         in->wished_lease = *header;
         link_activate(link);
     } else {
@@ -112,7 +171,7 @@ bool leases_progress(kvf_link *link)
 {
     struct target *in = &link->in;
     if (in->wished_lease.kind)
-        return send_grant(link);
+        return link->port->descriptors ? grant_handle(link) : grant_access(link);
     if (list_is_empty(&in->leases[LEASE_WANTED]))
         return false;
     struct lease *lease = CONTAINER_OF(in->leases[LEASE_WANTED].next, struct lease, node);
@@ -137,20 +196,30 @@ bool link_has_lent(const kvf_link *link)
     return any;
 }
 
+static bool leases_are_in_term(const kvf_link *link)
+{
+    return link_has_lent(link) && clock_ns() < link->in.leases_expire_ns;
+}
+
+bool leases_outlast_connection(kvf_link *link)
+{
+    bool outlast = !link->relay->is_closing && leases_are_in_term(link);
+    link->relay->tick_wanted |= outlast;
+    return outlast;
+}
+
 void leases_close(kvf_link *link)
 {
-    if (link->failure == KVF_ERR_CLOSED && link_has_lent(link))
+    if ((link->failure == KVF_ERR_CLOSED && link_has_lent(link)) || leases_are_in_term(link))
         kvf_log(KVF_LOG_WARN,
                 "closing while peer '%s' does not answer, and may still have our GPU memory mapped",
                 link->in.name);
-    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++) {
-        for (struct list *node; (node = list_pop(&link->in.leases[state]));)
-            end_lease(CONTAINER_OF(node, struct lease, node));
-    }
+    end_leases(&link->in);
 }
 
 void relay_recall_leases(struct relay *relay, bool all)
 {
+    relay->withholds_leases |= all;
     LIST_FOR_EACH (link_node, &relay->links) {
         kvf_link *link = CONTAINER_OF(link_node, kvf_link, node);
         if (!link->inbound)

@@ -163,6 +163,8 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits)
     bool direct = traits->direct_threshold && carrier->direct_post && carrier->direct_flush;
     link->direct_threshold = direct ? traits->direct_threshold : UINT64_MAX;
     link->direct_gpu_only = traits->direct_gpu_only;
+    if (traits->size > offsetof(struct kvf_channel_traits, direct_mapped_types))
+        link->direct_mapped_types = traits->direct_mapped_types;
     link->state = LINK_GREETING;
     if (!link->inbound) {
         size_t used = strlen(link->out.reason);
@@ -193,6 +195,8 @@ void link_malformed(kvf_link *link, const char *what)
 
 void kvf_link_receive(kvf_link *link, const void *frame, size_t length)
 {
+    if (link->state == LINK_BROKEN)
+        leases_receive_while_broken(link, frame, length);
     struct reader reader = {.data = frame, .left = length};
     while (reader.left && link->state != LINK_BROKEN) {
         const uint8_t *encoded = read_raw(&reader, HEADER_BYTES);
@@ -257,9 +261,9 @@ static bool drain_and_disconnect(kvf_link *link)
 {
     struct initiator *out = &link->out;
     staging_progress(link);
-    if (link_has_batches(link))
+    /* Leases first, since the target takes the connection's end as proof of their end. */
+    if (link_has_batches(link) || !loans_close(link))
         return false;
-    loans_close(link); /* first, since the target takes the connection's end as proof of it */
     disconnect(link, link->failure == KVF_ERR_STALLED || out->batches_out);
     direct_reap(link);
     return !out->batches_out;
@@ -327,7 +331,7 @@ static bool close_inbound(kvf_link *link)
     }
     link->said_goodbye = link->said_goodbye || target_say_goodbye(link);
     staging_progress(link);
-    if (is_explaining(link) || link_has_batches(link) ||
+    if (is_explaining(link) || link_has_batches(link) || leases_outlast_connection(link) ||
         (link_is_within_reach(link) && !link->other_side_is_gone))
         return false;
     target_close(link);
@@ -417,6 +421,7 @@ bool relay_is_lingering(const struct relay *relay)
 
 void relay_break_all(struct relay *relay)
 {
+    relay->is_closing = true;
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
         /* One that has just broken would otherwise connect through a port that is closing. */

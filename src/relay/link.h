@@ -80,6 +80,7 @@ struct initiator {
     struct direct_pool *direct; /* NULL without such hardware */
     struct list direct_jobs, direct_done;
     unsigned batches_out;
+    unsigned leased_batches; /* those of them that use a lease */
 
     struct list copy_jobs; /* for a GPU to copy */
     struct loans *loans;   /* NULL until it first asks for GPU memory */
@@ -109,6 +110,7 @@ struct target {
 
     struct header wished_lease; /* of kind 0 once it has been answered */
     struct list leases[LEASE_STATES];
+    uint64_t leases_expire_ns; /* on the network, should the connection be lost */
 
     struct letter *letter; /* partly received */
     size_t letter_filled;
@@ -132,6 +134,7 @@ struct kvf_link {
     bool reader_is_distant;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
 
+    uint64_t direct_mapped_types; /* as in the traits */
     bool direct_gpu_only, direct_is_stoppable;
 
     struct list batches[QUEUES]; /* on GPUs */
@@ -286,6 +289,7 @@ kvf_status job_scatter(struct job *job, enum side side, struct cursor start, con
 void link_fail_jobs(kvf_link *link, kvf_status status, const char *reason);
 
 /* packed.c */
+bool forget_region(struct region_map *map, uint64_t key);
 bool packed_progress(kvf_link *link);
 void packed_receive(kvf_link *link, const struct header *header, struct reader *body);
 

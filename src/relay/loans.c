@@ -1,12 +1,16 @@
 /* The initiator asks for the target's GPU allocations as requests come to them, one at a time, and
- * keeps each mapped until the target recalls its region or the link ends. */
+ * keeps each mapped until the target recalls its region or the link ends. Where the carrier does
+ * the mapping, it asks in the same way for leases on whole regions, and renews them while in use.
+ */
 #include "relay/gpu.h"
+#include "sys/clock.h"
 #include "sys/poller.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #define REMEMBERED_REFUSALS 256
+#define REFUSAL_BACKOFF_NS (10 * MILLISECOND)
 #define MOST_RECALLS ((size_t)1 << 22)
 
 struct recall {
@@ -17,9 +21,11 @@ struct recall {
 struct loans {
     struct region_map entries; /* by the owner's addresses; `device` stands for region and GPU */
     struct {
-        struct gpu *gpu; /* NULL when nothing is being asked for */
-        uint64_t key, address, region_start, region_end;
+        bool is_pending;
+        struct gpu *gpu;
+        uint64_t key, address, region_start, region_end, at_ns;
     } asked;
+    uint64_t renew_ns, expire_ns, forget_refusals_ns; /* where the carrier does the mapping */
     struct list recalls;
     size_t recall_count;
     uint64_t refused[REMEMBERED_REFUSALS];
@@ -45,6 +51,19 @@ static struct loans *loans_of(kvf_link *link)
     return loans;
 }
 
+/* Returns false when it must be tried again. */
+static bool ask(kvf_link *link, uint64_t key, uint64_t address)
+{
+    struct loans *loans = link->out.loans;
+    struct header lease = {.kind = MESSAGE_LEASE, .tag = key, .value = address};
+    if (loans->asked.is_pending || !link_send_message(link, &lease, NULL, 0))
+        return false;
+    loans->asked.is_pending = true;
+    loans->asked.key = key;
+    loans->asked.address = address;
+    return true;
+}
+
 kvf_status loan_find(kvf_link *link, struct gpu *gpu, const struct region *remote, uint64_t address,
                      const struct region **entry_out)
 {
@@ -63,15 +82,32 @@ kvf_status loan_find(kvf_link *link, struct gpu *gpu, const struct region *remot
     if (loans->refused[label % REMEMBERED_REFUSALS] == label)
         return LOAN_REFUSED;
 
-    struct header lease = {.kind = MESSAGE_LEASE, .tag = remote->key, .value = address};
-    if (!loans->asked.gpu && link_send_message(link, &lease, NULL, 0)) {
+    if (ask(link, remote->key, address)) {
         loans->asked.gpu = gpu;
-        loans->asked.key = remote->key;
-        loans->asked.address = address;
         loans->asked.region_start = remote->start.address;
         loans->asked.region_end = remote->end;
     }
     return KVF_IN_PROGRESS;
+}
+
+bool loan_permits(kvf_link *link, uint64_t key)
+{
+    struct loans *loans = loans_of(link);
+    if (!loans) {
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a lease");
+        return false;
+    }
+    uint64_t now_ns = clock_ns();
+    if (loans->forget_refusals_ns && now_ns >= loans->forget_refusals_ns) {
+        memset(loans->refused, 0, sizeof loans->refused);
+        loans->forget_refusals_ns = 0;
+    }
+    if (loans->recall_count || loans->refused[key % REMEMBERED_REFUSALS] == key)
+        return false;
+    bool is_held = region_map_by_key(&loans->entries, key) != NULL;
+    if ((!is_held || now_ns >= loans->renew_ns) && ask(link, key, 0))
+        loans->asked.at_ns = now_ns;
+    return is_held && now_ns < loans->expire_ns;
 }
 
 const char *loan_refusal(const kvf_link *link)
@@ -130,7 +166,7 @@ static kvf_status enter(struct loans *loans, const struct gpu_share *share)
     return KVF_OK;
 }
 
-static void receive_grant(kvf_link *link, const struct header *grant, struct reader *body)
+static void receive_handle(kvf_link *link, const struct header *grant, struct reader *body)
 {
     struct loans *loans = link->out.loans;
     struct gpu_share share = {.fd = -1};
@@ -145,20 +181,54 @@ static void receive_grant(kvf_link *link, const struct header *grant, struct rea
     }
     close_fd(&share.fd);
     read_raw(body, body->left);
-    loans->asked.gpu = NULL;
     link->advanced = true;
+}
+
+static void enter_key(kvf_link *link, uint64_t key)
+{
+    struct region_map *entries = &link->out.loans->entries;
+    struct region *entry = region_new(0, 0);
+    if (!entry || region_map_reserve(entries, 1) != KVF_OK) {
+        free(entry);
+        kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for a lease");
+        return;
+    }
+    entry->key = entry->start.device = key;
+    region_map_insert(entries, entry);
+    link->advanced = true;
+}
+
+/* The term counts from our asking, since the answer may have been long on its way. */
+static void receive_access(kvf_link *link, const struct header *grant)
+{
+    struct loans *loans = link->out.loans;
+    uint64_t key = loans->asked.key;
+    loans->renew_ns = loans->asked.at_ns + grant->value / 2;
+    loans->expire_ns = loans->asked.at_ns + grant->value;
+    if (grant->flags & FLAG_NOT_NOW) {
+        loans->refused[key % REMEMBERED_REFUSALS] = key;
+        loans->forget_refusals_ns = clock_ns() + REFUSAL_BACKOFF_NS;
+    } else if (!grant->code) {
+        link->advanced |= forget_region(link->out.peer->regions, key);
+    } else if (!region_map_by_key(&loans->entries, key)) {
+        enter_key(link, key);
+    }
 }
 
 void loans_receive(kvf_link *link, const struct header *header, struct reader *body)
 {
     struct loans *loans = link->out.loans;
     if (!loans || loans->recall_count == MOST_RECALLS ||
-        (header->kind == MESSAGE_GRANT && !loans->asked.gpu)) {
+        (header->kind == MESSAGE_GRANT && !loans->asked.is_pending)) {
         link_malformed(link, "a message about GPU memory answers nothing that was sent");
         return;
     }
     if (header->kind == MESSAGE_GRANT) {
-        receive_grant(link, header, body);
+        if (link->port->descriptors)
+            receive_handle(link, header, body);
+        else
+            receive_access(link, header);
+        loans->asked.is_pending = false;
         return;
     }
     struct recall *recall = malloc(sizeof *recall);
@@ -171,22 +241,28 @@ void loans_receive(kvf_link *link, const struct header *header, struct reader *b
     loans->recall_count++;
 }
 
-static void unmap(struct loans *loans, struct region *entry)
+static void unmap(kvf_link *link, struct region *entry)
 {
-    gpu_unmap(&loan_of(entry)->mapping);
-    region_map_remove(&loans->entries, entry);
+    if (link->port->descriptors)
+        gpu_unmap(&loan_of(entry)->mapping);
+    region_map_remove(&link->out.loans->entries, entry);
     free(entry);
+}
+
+static bool loans_are_in_use(const kvf_link *link)
+{
+    return link->batch_counts[QUEUE_COPY] || link->out.leased_batches;
 }
 
 bool loans_progress(kvf_link *link)
 {
     struct loans *loans = link->out.loans;
     /* A grant that is still on its way may be for the very region. */
-    if (!loans_are_recalled(link) || loans->asked.gpu || link->batch_counts[QUEUE_COPY])
+    if (!loans_are_recalled(link) || loans->asked.is_pending || loans_are_in_use(link))
         return false;
     struct recall *recall = CONTAINER_OF(loans->recalls.next, struct recall, node);
     for (struct region *entry; (entry = region_map_by_key(&loans->entries, recall->key));)
-        unmap(loans, entry);
+        unmap(link, entry);
     if (!link_send_message(link, &(struct header){.kind = MESSAGE_RETURNED, .tag = recall->key},
                            NULL, 0))
         return false;
@@ -196,19 +272,28 @@ bool loans_progress(kvf_link *link)
     return true;
 }
 
-void loans_close(kvf_link *link)
+bool loans_close(kvf_link *link)
 {
     struct loans *loans = link->out.loans;
     if (!loans)
-        return;
+        return true;
+    bool is_in_use = loans_are_in_use(link);
+    /* Once the worker has stopped, only closing the port ends the carrier's operations. */
+    if (is_in_use && !link->relay->is_closing)
+        return false;
+    /* If this is lost, the target waits for the leases to expire. */
+    if (!is_in_use && !link->port->descriptors)
+        link_send_message(link, &(struct header){.kind = MESSAGE_RETURNED, .flags = FLAG_FINAL},
+                          NULL, 0);
     for (struct region *entry = region_map_next(&loans->entries, NULL), *next; entry;
          entry = next) {
         next = region_map_next(&loans->entries, entry);
-        unmap(loans, entry);
+        unmap(link, entry);
     }
     for (struct list *node; (node = list_pop(&loans->recalls));)
         free(CONTAINER_OF(node, struct recall, node));
     region_map_destroy(&loans->entries);
     free(loans);
     link->out.loans = NULL;
+    return true;
 }

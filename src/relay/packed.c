@@ -229,7 +229,7 @@ bool packed_progress(kvf_link *link)
 }
 
 /* Returns whether we knew it. Another region may still cover the same memory. */
-static bool forget_region(struct region_map *map, uint64_t key)
+bool forget_region(struct region_map *map, uint64_t key)
 {
     pthread_rwlock_wrlock(&map->lock);
     struct region *region = region_map_by_key(map, key);

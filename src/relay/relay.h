@@ -123,7 +123,8 @@ struct relay {
     unsigned backend_index;
     struct poller poller;
     struct list links, active_links;
-    const char *cuda_ipc_veto; /* NULL, or the setting that forbids it */
+    const char *cuda_ipc_veto;         /* NULL, or the setting that forbids it */
+    bool withholds_leases, is_closing; /* the first and the last step of closing the agent */
     bool tick_wanted;
     bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
     uint64_t now_ns, last_tick_ns;
