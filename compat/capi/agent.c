@@ -36,6 +36,8 @@ static capi_status create(const char *call, const char *name, const struct capi_
         free(agent);
         return status;
     }
+    agent->has_telemetry =
+        config->telemetry || (kvf_agent_flags(agent->core) & KVF_AGENT_TELEMETRY);
     pthread_mutex_init(&agent->backends_lock, NULL);
     pthread_mutex_init(&agent->inbox_lock, NULL);
     *agent_out = agent;

@@ -36,6 +36,7 @@ struct notifications {
 struct capi_agent {
     kvf_agent *core;
     kvf_exchange *exchange;
+    bool has_telemetry; /* of requests, which NIXL_TELEMETRY_ENABLE=n does not take away */
     pthread_mutex_t backends_lock;
     struct capi_backend *backends;
     pthread_mutex_t inbox_lock;

@@ -19,6 +19,7 @@ struct capi_request {
     uint64_t message_serial; /* of the message that xfer holds; 0 for none */
     bool notifies_empty;     /* kvferry cannot attach an empty message, so it is sent afterwards */
     bool end_unseen;         /* no call has seen the latest post end */
+    bool unpolled;           /* no call has asked how the latest post stands */
     char peer[KVF_MAX_NAME_BYTES + 1];
 };
 
@@ -185,6 +186,7 @@ static capi_status observe(const char *call, struct capi_agent *agent, struct ca
 
 static capi_status test(const char *call, struct capi_agent *agent, struct capi_request *request)
 {
+    request->unpolled = false;
     return observe(call, agent, request, kvf_xfer_test(request->xfer));
 }
 
@@ -201,6 +203,7 @@ capi_status nixl_capi_post_xfer_req(struct capi_agent *agent, struct capi_reques
         status = REPORT(set_notification(request, options));
     if (!status) {
         request->end_unseen = true;
+        request->unpolled = true;
         status = observe(__func__, agent, request, kvf_xfer_post(request->xfer));
     }
     return unlock(request, status);
@@ -222,7 +225,7 @@ capi_status nixl_capi_get_xfer_telemetry(struct capi_agent *agent, struct capi_r
                                          struct capi_telemetry *telemetry)
 {
     REQUIRE(agent, telemetry);
-    if (!(kvf_agent_flags(agent->core) & KVF_AGENT_TELEMETRY))
+    if (!agent->has_telemetry)
         return FAIL(CAPI_NO_TELEMETRY, "set capture_telemetry or NIXL_TELEMETRY_ENABLE");
     capi_status status = lock_live(__func__, agent, request);
     if (status)
@@ -284,8 +287,13 @@ capi_status nixl_capi_release_xfer_req(struct capi_agent *agent, struct capi_req
     capi_status status = lock_live(__func__, agent, request);
     if (status)
         return status;
-    if (request->end_unseen)
-        test(__func__, agent, request);
+    bool unpolled = request->unpolled;
+    /* NIXL lets such a request finish, so a program that was written for it may expect the data. */
+    if (request->end_unseen && test(__func__, agent, request) == CAPI_IN_PROGRESS && unpolled)
+        log_warning(__func__,
+                    "the running request to peer '%s' was never polled, and releasing cancels it "
+                    "and its notification; call get_xfer_status until it has ended",
+                    request->peer);
     status = REPORT(kvf_xfer_destroy(request->xfer));
     if (!status)
         request->xfer = NULL;

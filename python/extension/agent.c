@@ -246,11 +246,6 @@ static PyObject *agent_progress(struct agent *agent, PyObject *Py_UNUSED(unused)
     Py_RETURN_NONE;
 }
 
-static PyObject *agent_pinned(struct agent *agent, void *Py_UNUSED(closure))
-{
-    return Py_NewRef(agent->pinned);
-}
-
 static PyObject *agent_closed(struct agent *agent, void *Py_UNUSED(closure))
 {
     return PyBool_FromLong(agent->closed);
@@ -291,7 +286,6 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef attributes[] = {
-    {"pinned", (getter)agent_pinned, NULL, NULL, NULL},
     {"telemetry", (getter)agent_telemetry, NULL, NULL, NULL},
     {"closed", (getter)agent_closed, NULL, NULL, NULL},
     {0},

@@ -199,12 +199,18 @@ static PyObject *release(struct table *table, PyObject *number, PyTypeObject *ty
     if (!entry) {
         return NULL;
     }
+    /* NIXL lets such a request finish, so a program that was written for it may expect the data. */
+    bool unpolled = type == xfer_type && xfer_runs_unpolled((struct xfer *)entry);
     PyObject *result = type == xfer_type ? xfer_release((struct xfer *)entry, NULL)
                                          : list_release((struct list *)entry, NULL);
     if (result && PyDict_DelItem(table->entries, number) < 0) {
         PyErr_Clear(); /* another thread was releasing it too */
     }
     Py_DECREF(entry);
+    if (result && unpolled) {
+        Py_DECREF(result);
+        result = PyObject_CallMethod(&table->base, "_warn_unpolled", NULL);
+    }
     if (!result) {
         return NULL;
     }

@@ -2,31 +2,133 @@
 
 #include "arguments.h"
 
-/* A key of `pinned` is (memory type, address, length, device). */
+/* `pinned` maps (memory type, address, length, device) to a list of pins, one for each
+ * registration. A pin is (token, owner), and its owner is None for a bare address. */
+enum {
+    PIN_TOKEN,
+    PIN_OWNER,
+};
+
+PyObject *pins_keys(kvf_mem_type type, const struct rows *rows)
+{
+    typedef unsigned long long word;
+    const struct kvf_desc *descs = rows->view.buf;
+    Py_ssize_t count = type == KVF_MEM_DRAM || type == KVF_MEM_VRAM ? (Py_ssize_t)rows->count : 0;
+    PyObject *keys = PyList_New(count);
+    for (Py_ssize_t i = 0; keys && i < count; i++) {
+        PyObject *key = Py_BuildValue("iKKK", (int)type, (word)descs[i].address,
+                                      (word)descs[i].length, (word)descs[i].device);
+        if (!key || PyList_SetItem(keys, i, key) != 0) {
+            Py_CLEAR(keys);
+        }
+    }
+    return keys;
+}
+
+static bool add_pin(PyObject *pinned, PyObject *key, PyObject *owner, PyObject *token)
+{
+    /* Both are made before the lookup, since making them can run the collector's finalizers. */
+    PyObject *pin = PyTuple_Pack(2, token, owner);
+    PyObject *first = pin ? Py_BuildValue("[O]", pin) : NULL;
+    PyObject *pins = PyDict_GetItem(pinned, key);
+    bool added =
+        first && (pins ? PyList_Append(pins, pin) : PyDict_SetItem(pinned, key, first)) == 0;
+    Py_XDECREF(first);
+    Py_XDECREF(pin);
+    return added;
+}
+
+bool pins_add(struct agent *agent, PyObject *keys, PyObject *owners, PyObject *token)
+{
+    for (Py_ssize_t i = 0; i < PyList_Size(keys); i++) {
+        PyObject *owner = owners == Py_None ? Py_None : PyTuple_GetItem(owners, i);
+        if (!owner || !add_pin(agent->pinned, PyList_GetItem(keys, i), owner, token)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static PyObject *pin_item(PyObject *pins, Py_ssize_t position, Py_ssize_t item)
+{
+    return PyTuple_GetItem(PyList_GetItem(pins, position), item);
+}
+
+/* Returns the position of the pin that should go first, or -1. */
+static Py_ssize_t find_pin(PyObject *pins, PyObject *token)
+{
+    Py_ssize_t found = -1;
+    for (Py_ssize_t i = 0; pins && i < PyList_Size(pins); i++) {
+        if (pin_item(pins, i, PIN_TOKEN) != token) {
+            continue;
+        }
+        found = i;
+        if (pin_item(pins, i, PIN_OWNER) == Py_None) {
+            break;
+        }
+    }
+    return found;
+}
+
+bool pins_exist(const struct agent *agent, PyObject *keys, PyObject *token)
+{
+    return PyList_Size(keys) > 0 &&
+           find_pin(PyDict_GetItem(agent->pinned, PyList_GetItem(keys, 0)), token) >= 0;
+}
+
+void pins_remove(struct agent *agent, PyObject *keys, PyObject *token)
+{
+    for (Py_ssize_t i = 0; i < PyList_Size(keys); i++) {
+        PyObject *key = PyList_GetItem(keys, i);
+        PyObject *pins = PyDict_GetItem(agent->pinned, key);
+        Py_ssize_t position = find_pin(pins, token);
+        if (position < 0) {
+            continue;
+        }
+        /* Dropped last, because the owner's finalizer may register or deregister. */
+        PyObject *pin = Py_NewRef(PyList_GetItem(pins, position));
+        if ((PyList_Size(pins) == 1 ? PyDict_DelItem(agent->pinned, key)
+                                    : PySequence_DelItem(pins, position)) != 0) {
+            PyErr_Clear(); /* the owner then lives until the agent closes */
+        }
+        Py_DECREF(pin);
+    }
+}
+
 static uint64_t field(PyObject *key, Py_ssize_t index)
 {
     return PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(key, index));
 }
 
-/* Steps through the GPU buffers, as PyDict_Next() does through all. */
-static bool next_on_gpu(PyObject *pinned, Py_ssize_t *position, PyObject **key, PyObject **owners)
+static bool has_owner(PyObject *pins)
 {
-    while (PyDict_Next(pinned, position, key, owners)) {
-        if (field(*key, 0) == KVF_MEM_VRAM) {
+    for (Py_ssize_t i = 0; i < PyList_Size(pins); i++) {
+        if (pin_item(pins, i, PIN_OWNER) != Py_None) {
             return true;
         }
     }
     return false;
 }
 
-/* Counts their registrations, one for each owner, and lists them unless `regions` is NULL. */
+/* Steps through the GPU buffers that have an owner, as PyDict_Next() does through all regions. */
+static bool next_on_gpu(PyObject *pinned, Py_ssize_t *position, PyObject **key, PyObject **pins)
+{
+    while (PyDict_Next(pinned, position, key, pins)) {
+        if (field(*key, 0) == KVF_MEM_VRAM && has_owner(*pins)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Counts their registrations, and lists them unless `regions` is NULL. */
 static size_t list_regions(PyObject *pinned, struct kvf_desc *regions)
 {
     size_t count = 0;
     PyObject *key = NULL;
-    PyObject *owners = NULL;
-    for (Py_ssize_t position = 0; next_on_gpu(pinned, &position, &key, &owners);) {
-        for (Py_ssize_t left = PyList_Size(owners); left > 0; left--, count++) {
+    PyObject *pins = NULL;
+    for (Py_ssize_t position = 0; next_on_gpu(pinned, &position, &key, &pins);) {
+        for (Py_ssize_t left = PyList_Size(pins); left > 0; left--, count++) {
             if (regions) {
                 regions[count] = (struct kvf_desc){field(key, 1), field(key, 2), field(key, 3)};
             }
@@ -38,9 +140,9 @@ static size_t list_regions(PyObject *pinned, struct kvf_desc *regions)
 static void leak_owners(PyObject *pinned)
 {
     PyObject *key = NULL;
-    PyObject *owners = NULL;
-    for (Py_ssize_t position = 0; next_on_gpu(pinned, &position, &key, &owners);) {
-        Py_INCREF(owners);
+    PyObject *pins = NULL;
+    for (Py_ssize_t position = 0; next_on_gpu(pinned, &position, &key, &pins);) {
+        Py_INCREF(pins);
     }
 }
 

@@ -10,6 +10,7 @@ struct xfer {
     kvf_xfer *handle;
     size_t pairs;
     struct guard guard;
+    bool unpolled; /* nobody has asked how the latest post stands */
 };
 
 PyTypeObject *xfer_type;
@@ -25,6 +26,7 @@ PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle, size_t pairs)
     xfer->agent = agent;
     xfer->handle = handle;
     xfer->pairs = pairs;
+    xfer->unpolled = false;
     guard_init(&xfer->guard);
     return &xfer->base;
 }
@@ -73,6 +75,7 @@ PyObject *xfer_post(struct xfer *xfer, PyObject *message_object)
             status = kvf_xfer_post(xfer->handle);
         }
         end_call(xfer, thread);
+        xfer->unpolled |= status == KVF_IN_PROGRESS;
         result = is_done(xfer, status);
     }
     PyBuffer_Release(&message);
@@ -116,6 +119,7 @@ PyObject *xfer_test(struct xfer *xfer, PyObject *Py_UNUSED(unused))
     }
     kvf_status status = kvf_xfer_test(xfer->handle);
     end_call(xfer, thread);
+    xfer->unpolled = false;
     return is_done(xfer, status);
 }
 
@@ -263,7 +267,13 @@ bool xfer_is_running(struct xfer *xfer)
     PyThreadState *thread = PyEval_SaveThread();
     kvf_status status = kvf_xfer_test(xfer->handle);
     end_call(xfer, thread);
+    xfer->unpolled = false;
     return status == KVF_IN_PROGRESS;
+}
+
+bool xfer_runs_unpolled(struct xfer *xfer)
+{
+    return xfer->unpolled && xfer_is_running(xfer);
 }
 
 static void abandon(struct xfer *xfer)

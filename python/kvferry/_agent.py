@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 
 from kvferry import _core
 from kvferry._backends import until_none
-from kvferry._blocks import Blocks, is_strided, plain_rows
+from kvferry._blocks import Blocks, is_strided, one_block, plain_rows
 from kvferry._errors import InvalidError, make_error
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration, select
@@ -96,7 +96,8 @@ class Agent:
         """Opens arrays, tensors or buffers to requests, ours and our peers', and keeps them alive.
 
         They may be on the host or on a GPU. Peers learn of them from the next `metadata()`.
-        With `read_only` no request may write them, ours or a peer's.
+        With `read_only` no request may write them, ours or a peer's, and they may be read-only.
+        Until they are deregistered, calls that would move or free their bytes raise.
         """
         return Registration(self._core, buffers, read_only)
 
@@ -228,7 +229,7 @@ class Agent:
         deadline: float | None,
     ) -> Request:
         _require_blocks("remote", remote)
-        near = local if isinstance(local, Blocks) else Blocks.of(local)
+        near = local if isinstance(local, Blocks) else one_block(local, is_written=op == _core.READ)
         ours, theirs = plain_rows(near), plain_rows(remote)
         xfer = self._core.create_xfer(
             op, near._type, ours, peer, remote._type, theirs, notify, backend, False

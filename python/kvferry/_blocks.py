@@ -88,6 +88,13 @@ class Blocks:
         return f"<kvferry.Blocks: {len(self)} in {len(self._rows)} rows of {self.mem_type}>"
 
 
+def one_block(buffer: object, *, is_written: bool) -> Blocks:
+    memory = memory_of(buffer)
+    if memory.read_only and is_written:
+        raise InvalidError("the local buffer is read-only, and a READ would write to it")
+    return Blocks([memory.row], _NAMES[memory.mem_type] if memory.length else "DRAM")
+
+
 def is_strided(blocks: Blocks) -> bool:
     return bool(blocks.rows.shape[1] == STRIDED_COLUMNS)
 

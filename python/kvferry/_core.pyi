@@ -114,13 +114,6 @@ class Agent:
         /,
     ) -> Agent: ...
     @property
-    def pinned(self) -> dict[tuple[int, int, int, int], list[object]]:
-        """By memory type, address, length and device: one owner for each registration.
-
-        They live until the agent has closed, and for good if a peer still has them mapped then.
-        """
-
-    @property
     def closed(self) -> bool: ...
     @property
     def telemetry(self) -> bool: ...
@@ -136,14 +129,23 @@ class Agent:
         backends: str | None,
         names: tuple[bytes, ...] = ...,
         read_only: bool = ...,
+        owners: tuple[object, ...] | None = ...,
+        token: object = ...,
         /,
-    ) -> None: ...
+    ) -> None:
+        """Each row's owner lives until the row is deregistered with `token`, or the agent closes.
+
+        It lives for good if a peer still has the memory mapped then.
+        """
+
     def query(
         self, mem_type: int, names: tuple[bytes, ...], backends: str | None, /
     ) -> list[tuple[int, int, int] | None]:
         """Size, time of the last change, and mode."""
 
-    def deregister(self, mem_type: int, rows: _Rows, /) -> None: ...
+    def deregister(self, mem_type: int, rows: _Rows, token: object = ..., /) -> None:
+        """With a token, does nothing unless the rows are still registered with it."""
+
     def export_metadata(
         self, mem_type: int, only: _Rows | None, with_addresses: bool, backends: str | None, /
     ) -> bytes: ...
@@ -193,7 +195,7 @@ class Agent:
     def drain(self) -> Sequence[tuple[str, bytes, str]]: ...
 
 class HandleTable:
-    """The base of nixlAgent, whose `_joined()` it calls for the names of backends."""
+    """The base of nixlAgent, whose `_joined()` and `_warn_unpolled()` it calls."""
 
     def __init__(self, core: Agent, done: nixl_status_t, running: nixl_status_t, /) -> None: ...
     def _adopt(self, entry: List | Xfer, /) -> int: ...

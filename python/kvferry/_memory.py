@@ -16,10 +16,9 @@ Row: TypeAlias = tuple[int, int, int]
 class Memory(NamedTuple):
     address: int
     length: int
-    owner: object
-    """Keeps the bytes where they are for as long as it lives."""
     mem_type: int = _core.DRAM
     device: int = 0
+    read_only: bool = False
 
     @property
     def row(self) -> Row:
@@ -37,15 +36,14 @@ def is_dense(tensor: Any) -> bool:
 
 
 def tensor_memory(tensor: Any) -> Memory:
-    # The storage, because `tensor.data = ...` or set_() would leave the tensor without it.
-    owner, device = tensor.untyped_storage(), tensor.device
+    device = tensor.device
     if device.type == "cpu":
-        return Memory(tensor.data_ptr(), tensor.nbytes, owner)
-    return Memory(tensor.data_ptr(), tensor.nbytes, owner, _core.VRAM, device.index or 0)
+        return Memory(tensor.data_ptr(), tensor.nbytes)
+    return Memory(tensor.data_ptr(), tensor.nbytes, _core.VRAM, device.index or 0)
 
 
 def memory_of(buffer: object) -> Memory:
-    """Refuses whatever a peer's bytes could not safely be written to."""
+    """Refuses whatever is not one run of plain bytes."""
     if is_tensor(buffer):
         return _of_tensor(buffer)
     if isinstance(buffer, np.ndarray):
@@ -68,11 +66,9 @@ def _of_tensor(tensor: Any) -> Memory:
 def _of_array(array: np.ndarray[Any, Any]) -> Memory:
     if not array.flags.c_contiguous:
         raise InvalidError(f"the array of shape {array.shape} is not contiguous in C order")
-    if not array.flags.writeable:
-        raise InvalidError("the array is read-only, and peers may write to registered memory")
     if array.dtype.hasobject:
         raise InvalidError("the array holds Python objects, whose bytes mean nothing elsewhere")
-    return Memory(array.ctypes.data, array.nbytes, array)
+    return Memory(array.ctypes.data, array.nbytes, read_only=not array.flags.writeable)
 
 
 def _of_gpu_array(array: object, interface: Any) -> Memory:
@@ -90,11 +86,9 @@ def _of_gpu_array(array: object, interface: Any) -> Memory:
         raise InvalidError(f"no GPU array has the address {address:#x} and the shape {shape}")
     if length and not contiguous:
         raise InvalidError(f"the GPU array of shape {shape} is not contiguous in C order")
-    if read_only:
-        raise InvalidError("the GPU array is read-only, and peers may write to registered memory")
     if interface.get("mask") is not None:
         raise InvalidError("the GPU array has a mask, which would be left behind")
-    return Memory(address, length, array, _core.VRAM)
+    return Memory(address, length, _core.VRAM, read_only=bool(read_only))
 
 
 def _in_c_order(shape: tuple[int, ...], strides: Any, item_bytes: int) -> bool:
@@ -110,12 +104,9 @@ def _of_buffer(buffer: Any) -> Memory:
     try:
         view = memoryview(buffer)
     except TypeError:
-        raise TypeError(f"expected an array, a tensor or a writable buffer, not {kind}") from None
+        raise TypeError(f"expected an array, a tensor or a buffer, not {kind}") from None
     if not view.c_contiguous:
         raise InvalidError(f"the {kind} is not contiguous in C order")
-    if view.readonly:
-        raise InvalidError(f"the {kind} is read-only, and peers may write to registered memory")
     if view.format.lstrip("@=<>") == "O":
         raise InvalidError(f"the {kind} holds Python objects, whose bytes mean nothing elsewhere")
-    # The view stops a bytearray from being resized and an mmap from being closed.
-    return Memory(np.frombuffer(view, np.uint8).ctypes.data, view.nbytes, view)
+    return Memory(np.frombuffer(view, np.uint8).ctypes.data, view.nbytes, read_only=view.readonly)

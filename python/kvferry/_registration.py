@@ -7,7 +7,7 @@ from typing import Self
 from kvferry import _core
 from kvferry._errors import InvalidError
 from kvferry._memory import Row, memory_of
-from kvferry._pins import pin, unpin
+from kvferry._pins import pin
 
 
 class Registration:
@@ -16,19 +16,27 @@ class Registration:
     def __init__(
         self, core: _core.Agent, buffers: Sequence[object], read_only: bool = False
     ) -> None:
-        memories = [memory for memory in map(memory_of, buffers) if memory.length]
         self._core = core
         self._rows_by_type: dict[int, list[Row]] = {}
-        self._registered_types: list[int] = []
-        self._lock = threading.Lock()
+        # The extension knows by this whether the rows are still registered. Our own record could
+        # be left wrong by Ctrl-C.
+        self._token = object()
+        self._lock = threading.RLock()
+        owners_by_type: dict[int, list[object]] = {}
+        for position, buffer in enumerate(buffers):
+            memory = memory_of(buffer)
+            if memory.read_only and not read_only:
+                raise InvalidError(
+                    f"buffer {position} is read-only, and peers may write to registered memory; "
+                    "register it with read_only=True"
+                )
+            if memory.length:
+                self._rows_by_type.setdefault(memory.mem_type, []).append(memory.row)
+                owners_by_type.setdefault(memory.mem_type, []).append(pin(buffer, memory.row))
         try:
-            # Closing goes backwards, so GPU memory that is busy leaves everything registered.
-            for mem_type in (_core.DRAM, _core.VRAM):
-                if group := [memory for memory in memories if memory.mem_type == mem_type]:
-                    rows = self._rows_by_type[mem_type] = [memory.row for memory in group]
-                    core.register(mem_type, _packed(rows), None, (), read_only)
-                    pin(core, group)
-                    self._registered_types.append(mem_type)
+            for mem_type, rows in sorted(self._rows_by_type.items()):
+                owners = tuple(owners_by_type[mem_type])
+                core.register(mem_type, _packed(rows), None, (), read_only, owners, self._token)
         except BaseException:
             self.close()
             raise
@@ -39,12 +47,10 @@ class Registration:
         After BusyError the buffers stay registered and alive, and it can be called again.
         """
         with self._lock:
-            while self._registered_types and not self._core.closed:
-                mem_type = self._registered_types[-1]
-                rows = self._rows_by_type[mem_type]
-                self._core.deregister(mem_type, _packed(rows))
-                self._registered_types.pop()
-                unpin(self._core, mem_type, rows)
+            # GPU memory goes first, so that if it is busy everything stays registered.
+            for mem_type in (_core.VRAM, _core.DRAM):
+                if (rows := self._rows_by_type.get(mem_type)) and not self._core.closed:
+                    self._core.deregister(mem_type, _packed(rows), self._token)
 
     def __enter__(self) -> Self:
         return self

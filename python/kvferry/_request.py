@@ -65,6 +65,17 @@ class Request:
     def __await__(self) -> Generator[Any, None, None]:
         return self._watcher.until_done(self._xfer).__await__()
 
+    # With these two, asyncio takes the request for a coroutine. It wraps any other awaitable in
+    # a coroutine of its own, which swallows a cancellation that comes before its first step.
+
+    def send(self, value: None, /) -> object:
+        """For asyncio's tasks."""
+        return self._watcher.step(self._xfer, None)
+
+    def throw(self, error: BaseException | type[BaseException], /, *_: object) -> object:
+        """For asyncio's tasks."""
+        return self._watcher.step(self._xfer, error() if isinstance(error, type) else error)
+
     def repost(self, *, after: object = None) -> None:
         """Runs an ended request again, with its notification and deadline but not its `after`."""
         if after is None:

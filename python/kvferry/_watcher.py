@@ -3,7 +3,9 @@
 import asyncio
 import os
 import threading
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvferry import _core
 
@@ -32,6 +34,7 @@ class Watcher:
     def __init__(self, core: _core.Agent) -> None:
         self._core = core
         self._watches: dict[asyncio.AbstractEventLoop, _Watch] = {}
+        self._suspended: dict[asyncio.Task[Any] | None, Coroutine[Any, None, None]] = {}
         # Reentrant, because the collector may finalize an abandoned awaiter at any point.
         self._lock = threading.RLock()
 
@@ -53,6 +56,19 @@ class Watcher:
             del watch.awaiters[future]
             if not watch.awaiters:
                 self._leave(loop, watch)
+
+    def step(self, xfer: _core.Xfer, error: BaseException | None) -> object:
+        """Advances `until_done()` for a task whose coroutine is the request itself."""
+        task = asyncio.current_task()
+        awaiter = self._suspended.pop(task, None)
+        if awaiter is None:
+            if error is not None:
+                xfer.cancel()
+                raise error
+            awaiter = self.until_done(xfer)
+        future = awaiter.send(None) if error is None else awaiter.throw(error)
+        self._suspended[task] = awaiter
+        return future
 
     def wake_all(self) -> None:
         with self._lock:

@@ -3,6 +3,11 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define THREADS 4
 
@@ -177,6 +182,71 @@ static void a_request_describes_itself(void **state)
     MUST(destroy_xfer_dlist, block);
 }
 
+static void a_request_keeps_its_telemetry_when_exporters_are_off(void **state)
+{
+    setenv("NIXL_TELEMETRY_ENABLE", "n", 1);
+    sides_set_up(state);
+    unsetenv("NIXL_TELEMETRY_ENABLE");
+    struct sides *sides = *state;
+    struct capi_request *request = create_request(sides, CAPI_WRITE, 3, NULL);
+    assert_int_equal(descriptors_moved(sides->initiator.agent, request), 3);
+    sides_tear_down(state);
+}
+
+/* Requests to this target stay running, because its process has stopped. */
+static pid_t open_with_stopped_target(struct sides *sides)
+{
+    struct {
+        char *memory;
+        size_t length;
+        char blob[16384];
+    } *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(shared != MAP_FAILED);
+    pid_t target = fork();
+    require(target >= 0);
+    if (!target) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        void *blob;
+        side_open(&sides->target, "target", (struct capi_config){0});
+        MUST(get_local_md, sides->target.agent, &blob, &shared->length);
+        require(shared->length <= sizeof shared->blob);
+        memcpy(shared->blob, blob, shared->length);
+        shared->memory = sides->target.memory;
+        raise(SIGSTOP);
+        _exit(0);
+    }
+    int status;
+    require(waitpid(target, &status, WUNTRACED) == target && WIFSTOPPED(status));
+    char *name;
+    side_open(&sides->initiator, "initiator", (struct capi_config){0});
+    MUST(load_remote_md, sides->initiator.agent, shared->blob, shared->length, &name);
+    free(name);
+    sides->target = (struct side){.name = "target", .memory = shared->memory};
+    munmap(shared, sizeof *shared);
+    return target;
+}
+
+static void releasing_warns_if_it_cancels_an_unpolled_request(void **state)
+{
+    (void)state;
+    struct sides sides;
+    pid_t target = open_with_stopped_target(&sides);
+    struct capi_agent *agent = sides.initiator.agent;
+    for (int polled = 0; polled < 2; polled++) {
+        struct capi_request *request = create_request(&sides, CAPI_WRITE, 1, NULL);
+        assert_int_equal(CALL(post_xfer_req, agent, request, NULL), CAPI_IN_PROGRESS);
+        if (polled)
+            assert_int_equal(CALL(get_xfer_status, agent, request), CAPI_IN_PROGRESS);
+        capture_log();
+        drop_request(agent, request);
+        assert_int_equal(strstr(captured_log(), "never polled") != NULL, !polled);
+    }
+    kill(target, SIGKILL);
+    waitpid(target, NULL, 0);
+    side_close(&sides.initiator);
+}
+
 static void a_failure_is_logged_once_and_stays(void **state)
 {
     struct sides *sides = *state;
@@ -298,6 +368,8 @@ int run_transfers(void)
         WITH_SIDES(bad_requests_are_refused),
         WITH_SIDES(a_request_is_released_and_then_destroyed),
         WITH_SIDES(a_request_describes_itself),
+        cmocka_unit_test(a_request_keeps_its_telemetry_when_exporters_are_off),
+        cmocka_unit_test(releasing_warns_if_it_cancels_an_unpolled_request),
         WITH_SIDES(a_failure_is_logged_once_and_stays),
         WITH_SIDES(a_prepared_list_is_released_after_its_agent),
         WITH_SIDES(threads_share_an_agent_its_lists_and_options),

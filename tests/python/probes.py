@@ -39,3 +39,27 @@ def peak_allocation(poll):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def interrupt_at(step, call, *arguments):
+    """Presses Ctrl-C before the call's bytecode number `step`. False if the call ended first."""
+    steps = itertools.count()
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(steps) == step:
+            raise KeyboardInterrupt
+        return trace
+
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None  # It may hit a finalizer.
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 wants this before settrace().
+    sys.settrace(trace)
+    try:
+        call(*arguments)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(previous)
+        sys.unraisablehook = hook
+    return next(steps) > step

@@ -75,6 +75,31 @@ def test_cancelling_the_task_cancels_the_request_and_leaks_nothing(agent, peer, 
         assert run(give_up()) == run(give_up())
 
 
+async def no_time_left(request):
+    await asyncio.wait_for(request, 0)
+
+
+async def cancelled_gather(request):
+    gathered = asyncio.gather(request)
+    gathered.cancel()
+    await gathered
+
+
+async def cancelled_task(request):
+    task = asyncio.ensure_future(request)
+    task.cancel()
+    await task
+
+
+@pytest.mark.parametrize("give_up", [no_time_left, cancelled_gather, cancelled_task])
+def test_cancelling_before_the_first_step_cancels_the_request(agent, peer, remote, pool, give_up):
+    with remote.paused(), agent.read(pool, peer, remote.span()) as request:
+        with pytest.raises((TimeoutError, asyncio.CancelledError)):
+            run(give_up(request))
+        with pytest.raises(kvferry.CanceledError):
+            request.done()
+
+
 @pytest.mark.parametrize("ending", ["peer dies", "request closes", "agent closes"])
 def test_awaiter_gets_the_failure(agent, peer, remote, pool, ending):
     remote.pause()

@@ -46,6 +46,34 @@ def test_writable_buffers_receive_data(agent, pool, make):
     assert received == bytes(range(64))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda file: file.read(),
+        lambda file: mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ),
+        lambda file: np.memmap(file, mode="r"),
+    ],
+)
+def test_read_only_buffers_can_be_registered_for_reading(agent, pool, tmp_path, make):
+    (tmp_path / "weights").write_bytes(bytes(range(64)))
+    with (tmp_path / "weights").open("rb") as file:
+        buffer = make(file)
+    with agent.register(buffer, read_only=True):
+        agent.read(pool[:64], agent.name, Blocks.of(buffer)).wait(PATIENCE)
+        agent.write(buffer, agent.name, Blocks.of(pool[64:128])).wait(PATIENCE)
+        for local in (buffer, Blocks.of(buffer)):
+            with pytest.raises(InvalidError, match="read-only"):
+                agent.read(local, agent.name, Blocks.of(pool[128:192]))
+        with pytest.raises(InvalidError, match="read-only"):
+            agent.write(pool[128:192], agent.name, Blocks.of(buffer))
+    assert bytes(pool[:128]) == 2 * bytes(buffer) == 2 * bytes(range(64))
+
+
+def test_read_only_view_of_writable_memory_is_not_read_into(agent, pool):
+    with pytest.raises(InvalidError, match="read-only"):
+        agent.read(memoryview(pool[:8]).toreadonly(), agent.name, Blocks.of(pool[8:16]))
+
+
 class GpuArray:
     def __init__(self, **changes):
         usual = {"shape": (2, 3), "typestr": "<f4", "data": (4096, False), "version": 3}

@@ -1,6 +1,8 @@
 """Handles and buffers against other threads, signals, the collector, fork and exit."""
 
 import gc
+import itertools
+import mmap
 import signal
 import threading
 import weakref
@@ -11,7 +13,7 @@ import pytest
 
 import kvferry
 from kvferry import Blocks
-from probes import peak_allocation, run_script
+from probes import interrupt_at, peak_allocation, run_script
 from remote import PATIENCE
 
 ENDED = (kvferry.CanceledError, kvferry.ClosedError)
@@ -38,6 +40,64 @@ def test_forgotten_registration_holds_the_buffer_until_the_agent_closes(agent):
     agent.close()
     buffer.extend(b"grown")
     assert len(buffer) == 69
+
+
+def is_registered(agent, blocks):
+    try:
+        agent.prepare(blocks).close()
+    except kvferry.NotFoundError:
+        return False
+    return True
+
+
+def test_ctrl_c_never_leaves_freed_memory_registered(agent):
+    for step in itertools.count():
+        buffer = np.zeros(64)
+        alive, blocks = weakref.ref(buffer), Blocks.of(buffer)
+        interrupted = interrupt_at(step, agent.register, buffer)
+        del buffer
+        assert alive() is not None or not is_registered(agent, blocks), step
+        if not interrupted:
+            break
+    assert step > 100
+
+
+def test_interrupted_close_can_be_repeated_and_spares_other_registrations(agent):
+    buffer = np.zeros(64)
+    for step in itertools.count():
+        with agent.register(buffer):
+            registration = agent.register(buffer)
+            interrupted = interrupt_at(step, registration.close)
+            registration.close()
+            assert is_registered(agent, Blocks.of(buffer)), step
+        assert not is_registered(agent, Blocks.of(buffer)), step
+        if not interrupted:
+            break
+    assert step > 10
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda owner: owner,
+        lambda owner: memoryview(owner)[8:],
+        lambda owner: np.ndarray(8, np.uint8, owner)[2:],
+        lambda owner: np.lib.stride_tricks.as_strided(np.ndarray(8, np.uint8, owner)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("make", "free"),
+    [
+        (lambda: bytearray(64), bytearray.clear),
+        (lambda: mmap.mmap(-1, 64), mmap.mmap.close),
+        (lambda: np.zeros(64, np.uint8), lambda array: array.resize(1 << 20, refcheck=False)),
+    ],
+)
+def test_the_owner_of_registered_bytes_cannot_free_them(agent, view, make, free):
+    owner = make()
+    with agent.register(view(owner)), pytest.raises((BufferError, ValueError)):
+        free(owner)
+    free(owner)
 
 
 def test_closed_things_say_so_and_close_again(agent, pool):

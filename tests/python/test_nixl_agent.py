@@ -219,13 +219,39 @@ def test_what_is_not_offered_says_so(agent):
             call()
 
 
-@pytest.mark.parametrize(("configured", "setting"), [(False, ""), (True, "No")])
-def test_telemetry_that_is_off(agent, pool, monkeypatch, configured, setting):
+@pytest.mark.parametrize("setting", ["", "No"])
+def test_telemetry_that_nobody_asked_for(agent, pool, monkeypatch, setting):
     monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", setting)
-    quiet = new_agent("quiet", capture_telemetry=configured)
+    quiet = new_agent("quiet")
     descs = quiet.register_memory([(pool.ctypes.data, 8, 0, "")], "DRAM").trim()
     with pytest.raises(nixl.nixlNoTelemetryError):
         quiet.get_xfer_telemetry(quiet.initialize_xfer("READ", descs, descs, "quiet"))
+
+
+def test_a_request_keeps_its_telemetry_when_exporters_are_off(remote, pool, monkeypatch, tmp_path):
+    monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", "n")
+    monkeypatch.setenv("NIXL_TELEMETRY_DIR", str(tmp_path))
+    agent = new_agent("quiet", capture_telemetry=True)
+    registered = agent.register_memory([(pool.ctypes.data, POOL_BYTES, 0, "")], "DRAM")
+    handle = whole(agent, pool, remote)
+    agent.transfer(handle)
+    finish(agent, handle)
+    agent.deregister_memory(registered)
+    assert agent.get_xfer_telemetry(handle).totalBytes == POOL_BYTES
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("polled", [False, True])
+def test_releasing_warns_if_it_cancels_an_unpolled_request(agent, remote, pool, caplog, polled):
+    handle = whole(agent, pool, remote, "WRITE")
+    agent.transfer(handle)
+    finish(agent, handle)
+    with remote.paused():
+        assert agent.transfer(handle) == "PROC"
+        if polled:
+            assert agent.check_xfer_state(handle) == "PROC"
+        agent.release_xfer_handle(handle)
+    assert caplog.text.count("without being polled") == (not polled)
 
 
 def test_unknown_backends_and_parameters_are_passed_over_aloud(caplog):

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from kvferry._core import nixl_prepped_dlist_handle, nixl_xfer_handle
-from kvferry._memory import tensor_memory
 from kvferry._prepared import Indices
 from kvferry.nixl import _bindings
 from kvferry.nixl._config import DEFAULT_BACKENDS, low_level_config, nixl_agent_config
 from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import DEFAULT_COMM_PORT, MEM_TYPES, OPERATIONS, nixl_mem_t, nixl_status_t
 from kvferry.nixl._errors import require
-from kvferry.nixl._inputs import list_or_none, mem_type_named, tensors_in, to_list
+from kvferry.nixl._inputs import list_or_none, mem_type_named, to_list
 from kvferry.nixl._lowlevel import Notifications, Text, as_bytes
 from kvferry.nixl._plugins import BACKEND_ALIASES, why_unavailable
 from kvferry.nixl._serialization import deserialize, serialize
@@ -150,12 +149,9 @@ class nixl_agent:
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
-        """Tensors that are passed here are kept alive until they are deregistered."""
+        """Tensors, also those given to `get_reg_descs()`, stay until they are deregistered."""
         descs = to_list(nixlRegDList, reg_list, mem_type)
-        memories = [tensor_memory(tensor) for tensor in tensors_in(reg_list)]
         self.agent.registerMem(descs, self._handles_of(backends))
-        if memories and hasattr(self.agent, "_pin"):
-            self.agent._pin(memories)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:

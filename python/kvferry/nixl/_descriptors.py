@@ -2,7 +2,9 @@
 
 import operator
 import struct
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -162,6 +164,8 @@ class nixlRegDList(_DescList[RegDesc]):
 
     __module__ = _PUBLIC_MODULE
     _WIDTH = 4
+    # For rows that were made from tensors: the storage, which registering pins.
+    _storages: Mapping[XferDesc, weakref.ref[Any]] = MappingProxyType({})
 
     def trim(self) -> nixlXferDList:
         trimmed = nixlXferDList(self._type)

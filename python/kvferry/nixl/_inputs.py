@@ -1,5 +1,6 @@
 """Turns the many things that NIXL takes as descriptors into lists."""
 
+import weakref
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ class UnusableDescriptors(TypeError):
     """Input for which NIXL's converters return None, and the call that gets the None fails."""
 
 
-def tensors_in(descs: object) -> list[Any]:
+def _tensors_in(descs: object) -> list[Any]:
     if is_tensor(descs):
         return [descs]
     return list(descs) if isinstance(descs, list | tuple) and descs and is_tensor(descs[0]) else []
@@ -33,9 +34,9 @@ def mem_type_named(name: str | None) -> nixl_mem_t:
 def to_list(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList:
     if isinstance(descs, kind):
         return descs
-    if kind is nixlRemoteDList and (isinstance(descs, np.ndarray) or tensors_in(descs)):
+    if kind is nixlRemoteDList and (isinstance(descs, np.ndarray) or _tensors_in(descs)):
         raise UnusableDescriptors("a nixlRemoteDList is made from tuples that name an agent")
-    if tensors := tensors_in(descs):
+    if tensors := _tensors_in(descs):
         return _from_tensors(kind, tensors)
     if isinstance(descs, np.ndarray):
         if descs.ndim != 2 or descs.shape[1] != 3:
@@ -73,4 +74,10 @@ def _from_tensors(kind: type[DescList], tensors: list[Any]) -> DescList:
         if not is_dense(tensor):
             raise UnusableDescriptors(f"tensor {position} is not contiguous")
         descs.append(_descriptor_of(tensor)[: kind._WIDTH])
-    return kind(nixl_mem_t.DRAM_SEG if on_host else nixl_mem_t.VRAM_SEG, descs)
+    made = kind(nixl_mem_t.DRAM_SEG if on_host else nixl_mem_t.VRAM_SEG, descs)
+    if isinstance(made, nixlRegDList):
+        made._storages = {
+            desc[:3]: weakref.ref(tensor.untyped_storage())
+            for desc, tensor in zip(descs, tensors, strict=True)
+        }
+    return made

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from kvferry import _core
 from kvferry._backends import options_of
-from kvferry._memory import Memory
-from kvferry._pins import pin, unpin
+from kvferry._errors import InvalidError
+from kvferry._memory import Row
+from kvferry._tensors import pin_storage
 from kvferry.nixl._descriptors import checked_array, nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import (
     DEFAULT_COMM_PORT,
@@ -73,6 +74,8 @@ class nixlAgent(_core.HandleTable):
         self._core, self._listen_port = _start(name, config)
         super().__init__(self._core, _SUCCESS, nixl_status_t.NIXL_IN_PROG)
         self._name = as_bytes(name)
+        # NIXL_TELEMETRY_ENABLE=n stops the exporters, but not a client that asked for its figures.
+        self._has_telemetry = config.captureTelemetry or self._core.telemetry
         self._inbox = Inbox(self._core)
         self._backends: dict[int, tuple[str, dict[str, str]]] = {}
         self._reaches_peers = False
@@ -122,8 +125,9 @@ class nixlAgent(_core.HandleTable):
 
     def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
         require("descs", descs, nixlRegDList)
-        names = (tuple(descs._metas),) if descs._type in _STORAGE else ()
-        self._core.register(descs._type, descs._rows, self._joined(backends), *names)
+        names = tuple(descs._metas) if descs._type in _STORAGE else ()
+        owners = tuple(_owner(descs, desc[:3]) for desc in descs) if descs._storages else None
+        self._core.register(descs._type, descs._rows, self._joined(backends), names, False, owners)
         return _SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
@@ -134,12 +138,7 @@ class nixlAgent(_core.HandleTable):
         require("descs", descs, nixlRegDList)
         self._names(backends)
         self._core.deregister(descs._type, descs._rows)
-        if self._core.pinned:
-            unpin(self._core, int(descs._type), [desc[:3] for desc in descs])
         return _SUCCESS
-
-    def _pin(self, memories: Sequence[Memory]) -> None:
-        pin(self._core, memories)
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
         require("descs", descs, nixlRegDList)
@@ -302,9 +301,15 @@ class nixlAgent(_core.HandleTable):
         )
         return self._adopt(xfer)
 
+    def _warn_unpolled(self) -> None:
+        logger.warning(
+            "a running request was released without being polled, which cancelled it and its "
+            "notification; call check_xfer_state() until it is DONE before releasing it"
+        )
+
     def getXferTelemetry(self, reqh: int) -> nixlXferTelemetry:
         xfer = self._request(reqh)
-        if not self._core.telemetry:
+        if not self._has_telemetry:
             raise error(nixlNoTelemetryError, "set capture_telemetry or NIXL_TELEMETRY_ENABLE")
         return telemetry_of(xfer)
 
@@ -346,6 +351,16 @@ class nixlAgent(_core.HandleTable):
         merged = {sender: list(old) for sender, old in notif_map.items()} if notif_map else {}
         self._inbox.take(self._names(backends) if backends else (), merged)
         return merged
+
+
+def _owner(descs: nixlRegDList, row: Row) -> object:
+    reference = descs._storages.get(row)
+    if reference is None or (storage := reference()) is None:
+        return None
+    try:
+        return pin_storage(storage, row)
+    except InvalidError as cause:
+        raise error(nixlInvalidParamError, str(cause)) from None
 
 
 def _start(name: Text, config: nixlAgentConfig) -> tuple[_core.Agent, int]:
