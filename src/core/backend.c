@@ -1,4 +1,5 @@
 /* An agent's backends, and which of them and of their workers gets a piece of work. */
+#include "backends/builtin.h"
 #include "base/text.h"
 #include "core/agent.h"
 #include "core/peer.h"
@@ -46,6 +47,43 @@ static void plan_workers(const kvf_agent *agent, struct backend *backend)
     option_set_number(backend->options, "num_workers", max_u64(wanted, backend->pool_size + 1));
 }
 
+/* The part of a backend that has sockets. */
+struct sockets {
+    const struct interface_ops *ops;
+    struct interfaces *interfaces; /* NULL if it has none */
+    unsigned port;
+};
+
+static struct sockets sockets_of(const struct backend *backend)
+{
+    const struct interface_ops *ops = &tcp_interface_ops;
+    if (backend->own_tcp.state)
+        return (struct sockets){ops, ops->of_backend(backend->own_tcp.state), PORT_OWN_TCP};
+    if (backend->type->ops.open == spray_backend.open)
+        ops = &spray_interface_ops;
+    else if (backend->type->ops.open != tcp_backend.open)
+        return (struct sockets){0};
+    return (struct sockets){ops, ops->of_backend(backend->state), PORT_NETWORK};
+}
+
+/* A backend that was given no interfaces keeps to those of the agent's other backends. */
+static void inherit_interfaces(struct backend *heir, const struct backend *other)
+{
+    struct sockets ours = sockets_of(heir);
+    struct sockets theirs = sockets_of(other);
+    if (!ours.interfaces || !theirs.interfaces)
+        return;
+    for (unsigned i = 0; i < heir->worker_count; i++)
+        worker_lock(&heir->workers[i]);
+    bool narrowed = interfaces_inherit(ours.interfaces, theirs.interfaces);
+    for (unsigned i = 0; i < heir->worker_count; i++) {
+        kvf_port *port = &heir->workers[i].ports[ours.port];
+        if (narrowed)
+            port->address = ours.ops->confine_port(port->state);
+        worker_unlock(&heir->workers[i]);
+    }
+}
+
 static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
 {
     backend->pool_threshold = kvf_option_number(backend->options, "split_batch_size");
@@ -59,6 +97,8 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
     else if (backend->type->ops.same_host_veto)
         backend->same_host_veto = backend->type->ops.same_host_veto(backend->state);
     own_tcp_open(&backend->own_tcp, backend->type, backend->state);
+    for (unsigned i = 0; i < backend->index; i++)
+        inherit_interfaces(backend, agent->backends[i]);
     struct worker_config config = {.agent = &agent->shared,
                                    .type = backend->type,
                                    .backend = backend->state,
@@ -121,6 +161,8 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
         backend_free(backend);
         return status;
     }
+    for (unsigned i = 0; i < index; i++)
+        inherit_interfaces(agent->backends[i], backend);
     agent->backends[index] = backend;
     atomic_store(&agent->backend_count, index + 1);
     return KVF_OK;

@@ -10,13 +10,10 @@ void own_tcp_open(struct own_tcp *own, const struct backend_type *type, void *ba
     const char *interfaces = type->ops.tcp_interfaces ? type->ops.tcp_interfaces(backend) : NULL;
     if (!interfaces)
         return;
-    kvf_options *options = NULL;
-    if (options_parse(tcp_backend.name, (struct option_tables){tcp_backend.options, NULL},
-                      &(struct kvf_param){"interfaces", interfaces}, 1, &options) ||
-        tcp_backend.open(options, &own->state))
+    struct interface_filter devices = {"its list of devices", interfaces, FILTER_UCX};
+    if (tcp_open_for(name, &devices, NULL, &own->state))
         kvf_log(KVF_LOG_WARN, "%s keeps to its own, slower TCP transport: %s", name,
                 kvf_last_error());
-    options_free(options);
     snprintf(own->name, sizeof own->name, "%s/TCP", name);
     snprintf(own->remark, sizeof own->remark, ", in place of %s over tcp, without RDMA", name);
 }

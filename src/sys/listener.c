@@ -52,10 +52,12 @@ void listening_close(int *fd)
 
 kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length)
 {
-    listener->watch =
-        (struct kvf_watch){.handle = accept_one, .fd = listening_open(address, length, 0)};
-    if (listener->watch.fd < 0)
-        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot listen");
+    listener->watch = (struct kvf_watch){.handle = accept_one,
+                                         .fd = listening_open(address, length, listener->flags)};
+    if (listener->watch.fd < 0) {
+        kvf_status failure = errno == EADDRINUSE ? KVF_ERR_BUSY : KVF_ERR_BACKEND;
+        return FAIL_ERRNO(failure, "cannot listen");
+    }
     kvf_status status = kvf_port_watch(listener->port, &listener->watch, EPOLLIN);
     if (status)
         listener_close(listener);
@@ -70,7 +72,8 @@ void listener_close(struct listener *listener)
 
 void listener_resume(struct listener *listener)
 {
-    if (kvf_port_watch(listener->port, &listener->watch, EPOLLIN) != KVF_OK)
+    if (listener->watch.fd >= 0 &&
+        kvf_port_watch(listener->port, &listener->watch, EPOLLIN) != KVF_OK)
         kvf_port_request_tick(listener->port);
 }
 

@@ -22,11 +22,12 @@ struct listener {
     kvf_port *port;
     void (*accepted)(void *owner, int fd); /* takes over a non-blocking descriptor */
     void *owner;
+    unsigned flags;
     bool warned;
 };
 
-/* Set port, accepted and owner first. The address is updated with what the kernel chose.
- * On failure there is nothing to close. */
+/* Set port, accepted, owner and flags first. The address is updated with what the kernel chose.
+ * On failure there is nothing to close. KVF_ERR_BUSY: the address is taken. */
 kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length);
 void listener_close(struct listener *listener);
 

@@ -47,6 +47,16 @@ class Network(contextlib.ExitStack):
         assert line, f"{command} ended at once"
         return process, line
 
+    @contextlib.contextmanager
+    def scope(self):
+        """Ends the processes that were started meanwhile."""
+        earlier = self.pop_all()
+        try:
+            yield
+        finally:
+            self.close()
+            self.enter_context(earlier)
+
     def add_host(self):
         # All share one user namespace, or a cable could not be handed from one to another.
         unshare = self.first_host.inside("unshare", *KINDS) if self.first_host else UNSHARE
@@ -89,6 +99,34 @@ class Host:
     def add_dead_end(self, address):
         """Adds an interface that is up, and swallows whatever is sent through it."""
         self.network.connect(self, address, self)
+
+    def sent(self, interface):
+        (link,) = json.loads(self.ip(f"-json -statistics link show {interface}"))
+        return link["stats64"]["tx"]
+
+    def sockets(self):
+        """Each that listens, as its address with any %interface, its port, and tcp or udp."""
+        text = subprocess.check_output(self.inside("ss", "-Hlntu"), env=ENVIRONMENT, text=True)
+        for protocol, _, _, _, local, _ in map(str.split, text.splitlines()):
+            address, port = local.rsplit(":", 1)
+            yield address.replace("[", "").replace("]", ""), int(port), protocol
+
+    def listening(self):
+        return sorted({(address, protocol) for address, _, protocol in self.sockets()})
+
+    def refusal(self, backends, **variables):
+        """What a target that cannot start prints."""
+        result = subprocess.run(
+            self.inside(sys.executable, AGENT, json.dumps(backends)),
+            env=ENVIRONMENT | variables,
+            input="",
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            check=False,
+        )
+        assert result.returncode == 1, (backends, variables)
+        return result.stderr.splitlines()[-1]
 
     def serve(self, backends, **variables):
         """Starts a target, and returns what an initiator needs to know of it."""

@@ -1,6 +1,5 @@
 """SPRAY's UDP wire between hosts: its counters, sizes of packet, and several links at once."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -25,14 +24,9 @@ class Hosts(dict):
 
 def traffic_between(initiator, target, request_bytes, **options):
     hosts = Hosts(near=initiator, far=target)
-    contender = Contender("SPRAY", "SPRAY", {"interfaces": "", "wire": "udp", **options})
+    contender = Contender("SPRAY", "SPRAY", {"interfaces": "all", "wire": "udp", **options})
     flows = [("near", "far")]
     return start_traffic(hosts, sys.executable, contender, flows, "WRITE", request_bytes)
-
-
-def sent_through(host, interface):
-    (link,) = json.loads(host.ip(f"-json -statistics link show {interface}"))
-    return link["stats64"]["tx"]
 
 
 def settled(traffic, name, least):
@@ -50,9 +44,9 @@ def test_the_counters_and_the_link_agree_with_the_payload(network, initiator, ta
     cable, _ = network.connect(initiator, near, target, far)
     with traffic_between(initiator, target, 16 * MIB) as traffic:
         sent_before = settled(traffic, SENT, 4 * MIB) - traffic.counter(RESENT)
-        link_before = sent_through(initiator, cable)
+        link_before = initiator.sent(cable)
         assert traffic.run(16 * MIB, PATIENCE).seconds is not None
-        link = sent_through(initiator, cable)
+        link = initiator.sent(cable)
         sent = settled(traffic, SENT, sent_before + 16 * MIB)
         resent = traffic.counter(RESENT)
         assert traffic.counter("kvferry_spray_usable") > 8
@@ -70,9 +64,9 @@ def test_it_finds_the_mtu_of_a_link_that_it_cannot_see(network, initiator, targe
     target.ip(f"link set {far} mtu {narrowest}")
     with traffic_between(initiator, target, 8 * MIB) as traffic:
         assert traffic.run(8 * MIB, PATIENCE).seconds is not None
-        before = sent_through(initiator, near)
+        before = initiator.sent(near)
         assert traffic.run(8 * MIB, PATIENCE).seconds is not None
-        after = sent_through(initiator, near)
+        after = initiator.sent(near)
     assert after["dropped"] > 0
     usual = (after["bytes"] - before["bytes"]) / (after["packets"] - before["packets"])
     assert 0.85 * narrowest < usual < 1.05 * narrowest
@@ -86,7 +80,7 @@ def test_two_links_are_used_together_and_one_may_fail(network, initiator, target
         shaping = f"tc qdisc add dev {cable} root tbf rate 50mbit burst 64k limit 1m"
         subprocess.run(initiator.inside(*shaping.split()), env=ENVIRONMENT, check=True)
     with traffic_between(initiator, target, 8 * MIB) as traffic:
-        assert all(sent_through(initiator, cable)["bytes"] > MIB for cable in cables)
+        assert all(initiator.sent(cable)["bytes"] > MIB for cable in cables)
         cut = Interruption(0.1, lambda: initiator.ip(f"link set {cables[0]} down"))
         assert traffic.run(8 * MIB, PATIENCE, cut).seconds is not None
         assert settled(traffic, "kvferry_spray_lost_packets_total", 1) > 0

@@ -9,6 +9,8 @@ static kvf_status explain(const char **version_out)
                     "(on Debian, libxxhash-dev and libibverbs-dev)");
 }
 
+const struct interface_ops spray_interface_ops = {NULL, NULL};
+
 const struct kvf_backend_ops spray_backend = {
     .size = sizeof spray_backend,
     .name = "SPRAY",

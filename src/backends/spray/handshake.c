@@ -73,12 +73,15 @@ void handshake_attempt(struct spray_channel *channel, uint64_t now_ns)
     channel->attempt_due_ns = goes_on ? now_ns + pause : NEVER;
 }
 
-static kvf_status find_candidates(struct spray_channel *channel, struct port_card *card)
+static kvf_status find_candidates(struct spray_channel *channel, const struct port_card *card)
 {
     struct spray_port *port = channel->port;
-    card_rank(card, &port->backend->interfaces, port->backend->network);
-    for (size_t i = 0; i < card->count && channel->candidate_count < MOST_RAILS; i++) {
-        struct rail rail = {.remote = card->addresses[i]};
+    struct address_pair pairs[MOST_ADDRESSES];
+    size_t count = pair_addresses(card, &port->backend->interfaces, port->backend->network, pairs,
+                                  COUNT_OF(pairs));
+    for (size_t i = 0; i < count && channel->candidate_count < MOST_RAILS; i++) {
+        struct rail rail = {udp_listener_for(&port->udp, &pairs[i].local),
+                            .remote = pairs[i].remote};
         if (!udp_find_route(&port->udp, &rail))
             continue;
         channel->unanswered |= 1U << channel->candidate_count;

@@ -1,6 +1,7 @@
 /* A worker's port: it hands packets to their channels, and keeps their deadlines. */
 #include "backends/spray/carrier.h"
 
+#include "backends/builtin.h"
 #include "backends/spray/verbs/verbs.h"
 #include "sys/identity.h"
 
@@ -160,16 +161,29 @@ static bool timer_expired(struct kvf_watch *watch, uint32_t events)
     return false;
 }
 
-static kvf_status write_address(struct spray_port *port)
+/* Only the first call allocates, since the address never grows. */
+static struct kvf_bytes confine_port(void *state)
 {
+    struct spray_port *port = state;
+    udp_confine(&port->udp, &port->backend->interfaces);
     struct port_card card = {.token = port->token, .network = port->backend->network};
-    for (; card.count < port->udp.listener_count; card.count++)
-        card.addresses[card.count] = port->udp.listeners[card.count].address;
+    for (size_t i = 0; i < port->udp.listener_count; i++) {
+        if (port->udp.listeners[i].watch.fd >= 0)
+            card.addresses[card.count++] = port->udp.listeners[i].address;
+    }
+    port->address.length = 0;
     write_u32(&port->address, SPRAY_VERSION);
     write_u32(&port->address, port->backend->wire);
     card_write(&port->address, &card);
-    return port->address.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+    return (struct kvf_bytes){port->address.data, port->address.length};
 }
+
+static struct interfaces *interfaces_of(void *backend)
+{
+    return &((struct spray_backend *)backend)->interfaces;
+}
+
+const struct interface_ops spray_interface_ops = {interfaces_of, confine_port};
 
 static kvf_status open_parts(struct spray_port *port)
 {
@@ -194,7 +208,10 @@ static kvf_status open_parts(struct spray_port *port)
                       backend->settings.traffic_class);
     if (!status && backend->cards)
         status = verbs_port_open(port, &port->verbs);
-    return status ? status : write_address(port);
+    if (status)
+        return status;
+    confine_port(port);
+    return port->address.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
 }
 
 kvf_status spray_port_open(void *backend, kvf_port *host, void **state_out,

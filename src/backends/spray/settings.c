@@ -16,7 +16,7 @@ const struct kvf_option_spec spray_options[] = {
     {"wire", "auto", "auto|udp|uc|rc",
      "UDP or queue pairs; auto takes the best that both hosts have"},
     {"paths", "64", "1 to 256", "Source ports or queue pairs to each peer, for each worker"},
-    {"interfaces", "", "text", "Names or addresses for UDP, with commas; empty for all"},
+    {"interfaces", "", "text", "Names or addresses for UDP, with commas, or all"},
     {"ip_version", "any", "any|4|6", "Which kind of address to use"},
     {"mtu", "65535", "1280 to 65535", "The largest IP packet to try"},
     {"devices", "", "text", "RDMA cards, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
@@ -137,19 +137,13 @@ static kvf_status read_devices(const kvf_options *options, struct spray_settings
 
 static kvf_status read_interfaces(const kvf_options *options, struct interfaces *interfaces)
 {
-    kvf_status status = interfaces_choose("SPRAY", options, interfaces);
-    const char *filter = variable_for(options, "interfaces", "UCCL_SOCKET_IFNAME");
-    if (status || !filter)
-        return status;
-    size_t kept = 0;
-    for (size_t i = 0; i < interfaces->count; i++) {
-        if (name_passes(filter, interfaces->entries[i].name, 0))
-            interfaces->entries[kept++] = interfaces->entries[i];
-    }
-    interfaces->count = kept;
-    return kept ? KVF_OK
-                : KVF_FAIL(KVF_ERR_BACKEND,
-                           "UCCL_SOCKET_IFNAME is '%s', and no such interface is up", filter);
+    const struct interface_filter filters[] = {
+        {"option interfaces", kvf_option_text(options, "interfaces"), FILTER_OPTION},
+        {"UCCL_SOCKET_IFNAME", variable_for(options, "interfaces", "UCCL_SOCKET_IFNAME"),
+         FILTER_UCCL},
+    };
+    return interfaces_choose("SPRAY", kvf_option_text(options, "ip_version"), filters,
+                             COUNT_OF(filters), interfaces);
 }
 
 kvf_status settings_read(const kvf_options *options, struct spray_settings *settings,

@@ -3,7 +3,7 @@
 #define KVF_BACKENDS_SPRAY_SETTINGS_H
 
 #include "spray/controller.h"
-#include "sys/address.h"
+#include "sys/interfaces.h"
 
 #define ANY_GID 255
 

@@ -57,19 +57,36 @@ static void add_control(struct msghdr *message, int level, int type, const void 
 static struct msghdr address_message(const struct rail *rail, struct control *control)
 {
     const union ip_address *source = &rail->local->address;
+    unsigned device =
+        rail->arrived_by ? rail->arrived_by : interface_device(&rail->local->interface);
+    device = rail->is_local ? 0 : device;
     *control = (struct control){.bytes = {0}};
     struct msghdr message = {.msg_name = (void *)&rail->remote,
                              .msg_namelen = address_length(&rail->remote),
                              .msg_control = control};
     if (source->any.sa_family == AF_INET)
-        add_control(&message, SOL_IP, IP_PKTINFO,
-                    &(struct in_pktinfo){.ipi_spec_dst = source->v4.sin_addr},
-                    sizeof(struct in_pktinfo));
+        add_control(
+            &message, SOL_IP, IP_PKTINFO,
+            &(struct in_pktinfo){.ipi_ifindex = (int)device, .ipi_spec_dst = source->v4.sin_addr},
+            sizeof(struct in_pktinfo));
     else
         add_control(&message, SOL_IPV6, IPV6_PKTINFO,
-                    &(struct in6_pktinfo){.ipi6_addr = source->v6.sin6_addr},
+                    &(struct in6_pktinfo){.ipi6_addr = rail->omits_source ? in6addr_any
+                                                                          : source->v6.sin6_addr,
+                                          .ipi6_ifindex = device},
                     sizeof(struct in6_pktinfo));
     return message;
+}
+
+/* A socket that is bound to a NIC cannot reach this host's other addresses, but a scout can. */
+static int socket_for(const struct udp *udp, const struct rail *rail, unsigned path)
+{
+    const struct udp_listener *listener = rail->local;
+    bool from_listener = path == FROM_THE_LISTENER;
+    bool is_bound = from_listener ? interface_device(&listener->interface) : udp->paths_are_bound;
+    if (is_bound && rail->is_local && !address_same_host(&listener->address, &rail->remote))
+        return udp->scouts[rail->remote.any.sa_family == AF_INET6];
+    return from_listener ? listener->watch.fd : udp->path_fds[path % udp->path_count];
 }
 
 /* Returns false where the route's device cannot do it. */
@@ -97,7 +114,7 @@ void udp_send_burst(struct udp *udp, const struct rail *rail, const struct spray
         messages[i].msg_hdr.msg_iov = &parts[2 * i];
         messages[i].msg_hdr.msg_iovlen = 2;
     }
-    int fd = udp->path_fds[burst->path % udp->path_count];
+    int fd = socket_for(udp, rail, burst->path);
     if (burst->count > 1 && udp->can_segment) {
         udp->can_segment = send_segmented(fd, addressed, parts, burst->count);
         if (udp->can_segment)
@@ -122,10 +139,9 @@ void udp_send(struct udp *udp, const struct rail *rail, unsigned path, struct pr
     struct msghdr message = address_message(rail, &control);
     message.msg_iov = &(struct iovec){packet, PREFIX_BYTES + length};
     message.msg_iovlen = 1;
-    bool from_listener = path == FROM_THE_LISTENER;
-    int fd = from_listener ? rail->local->watch.fd : udp->path_fds[path % udp->path_count];
+    int fd = socket_for(udp, rail, path);
     /* A listener's first failure may only be the news of an earlier packet's fate. */
-    if (sendmsg(fd, &message, 0) < 0 && from_listener)
+    if (sendmsg(fd, &message, 0) < 0 && path == FROM_THE_LISTENER)
         sendmsg(fd, &message, 0);
 }
 
@@ -146,11 +162,23 @@ static uint64_t to_ns(struct timespec time)
     return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
 }
 
+static void note_interface(struct rail *from, const struct cmsghdr *entry)
+{
+    bool is_v4 = entry->cmsg_level == SOL_IP;
+    if (entry->cmsg_type != (is_v4 ? IP_PKTINFO : IPV6_PKTINFO) ||
+        !interface_has_neighbour(&from->local->interface, &from->remote))
+        return;
+    size_t offset = is_v4 ? offsetof(struct in_pktinfo, ipi_ifindex)
+                          : offsetof(struct in6_pktinfo, ipi6_ifindex);
+    memcpy(&from->arrived_by, CMSG_DATA(entry) + offset, sizeof from->arrived_by);
+}
+
 /* The kernel's stamp leaves out the time until we got to read it, which is no queue of the
  * network's. Returns when it arrived. */
-static uint64_t take_message(struct udp *udp, struct mmsghdr *message, struct arrival arrival,
-                             uint64_t wall_ns)
+static uint64_t take_message(struct udp *udp, struct mmsghdr *message, struct rail *from,
+                             uint64_t now_ns, uint64_t wall_ns)
 {
+    struct arrival arrival = {.at_ns = now_ns, .now_ns = now_ns, .from = from};
     int segment = (int)message->msg_len;
     for (struct cmsghdr *entry = CMSG_FIRSTHDR(&message->msg_hdr); entry;
          entry = CMSG_NXTHDR(&message->msg_hdr, entry)) {
@@ -161,6 +189,8 @@ static uint64_t take_message(struct udp *udp, struct mmsghdr *message, struct ar
             memcpy(&stamp, CMSG_DATA(entry), sizeof stamp);
             uint64_t age = wall_ns - to_ns(stamp);
             arrival.at_ns -= age < min_u64(OLDEST_STAMP_NS, arrival.at_ns) ? age : 0;
+        } else if (entry->cmsg_level == SOL_IP || entry->cmsg_level == SOL_IPV6) {
+            note_interface(from, entry);
         }
     }
     size_t left = message->msg_len;
@@ -205,9 +235,7 @@ static int receive_batch(struct udp_listener *listener, size_t *bytes)
     uint64_t now_ns = clock_ns();
     for (int i = 0; i < count; i++) {
         *bytes += messages[i].msg_len;
-        uint64_t at_ns = take_message(
-            udp, &messages[i],
-            (struct arrival){.at_ns = now_ns, .now_ns = now_ns, .from = &senders[i]}, to_ns(wall));
+        uint64_t at_ns = take_message(udp, &messages[i], &senders[i], now_ns, to_ns(wall));
         if (i == UDP_BATCH - 1 && now_ns - at_ns >= SHORTEST_ARREARS_NS)
             listener->arrears_since_ns = at_ns;
     }

@@ -4,7 +4,7 @@
 #define KVF_BACKENDS_SPRAY_UDP_H
 
 #include "spray/spray.h"
-#include "sys/address.h"
+#include "sys/interfaces.h"
 
 #define SAFE_UDP_PACKET 1232 /* what IPv6's smallest MTU leaves */
 #define FROM_THE_LISTENER SPRAY_MOST_PATHS
@@ -16,7 +16,8 @@ struct udp;
 struct udp_listener {
     struct kvf_watch watch;
     struct udp *udp;
-    union ip_address address;
+    union ip_address address;   /* with the port */
+    struct interface interface; /* once that is excluded, the descriptor is -1 */
     uint64_t hot_until_ns; /* after a packet, it is read for a while without waiting for epoll */
     uint64_t arrears_since_ns; /* when its unread packets began to arrive, or NEVER */
 };
@@ -25,6 +26,9 @@ struct rail {
     struct udp_listener *local;
     union ip_address remote;
     uint32_t largest_packet; /* that the route's first link takes */
+    unsigned arrived_by;     /* an interface's index, where the local address does not decide it */
+    bool is_local;           /* the remote address is this host's, and no NIC leads there */
+    bool omits_source;       /* see udp_find_route() */
 };
 
 struct arrival {
@@ -54,6 +58,7 @@ struct udp {
     unsigned mtu;
     uint32_t room; /* bytes of packets that a listener holds */
     bool can_segment;
+    bool paths_are_bound; /* to the one interface that the listeners are on */
     uint8_t *buffers;
 };
 
@@ -61,6 +66,10 @@ struct udp {
 kvf_status udp_open(struct udp *udp, const struct interfaces *interfaces, unsigned paths,
                     int traffic_class);
 void udp_close(struct udp *udp);
+/* Closes the listeners on other interfaces, and binds the sockets to these. */
+void udp_confine(struct udp *udp, const struct interfaces *interfaces);
+/* The listener with that address, or else any that could reach the same places, or NULL. */
+struct udp_listener *udp_listener_for(struct udp *udp, const union ip_address *source);
 
 /* Fills in what the rail lacks: its size of packet, and its local side if that is NULL. */
 bool udp_find_route(struct udp *udp, struct rail *rail);

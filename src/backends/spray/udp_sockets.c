@@ -8,6 +8,7 @@
 #include <linux/filter.h>
 #include <netinet/udp.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #define SOCKET_BUFFER_BYTES ((int)(8 * MIB))
@@ -52,23 +53,29 @@ static kvf_status open_listener(struct udp *udp, struct udp_listener *listener)
     return kvf_port_watch(udp->host, &listener->watch, EPOLLIN);
 }
 
-/* An address that cannot be bound, as a new IPv6 one at first, is left out. */
+/* An address that cannot be bound, as a new IPv6 one at first, is left out. Loopback alone is then
+ * no substitute, since peers on other hosts could not reach it. */
 static kvf_status open_listeners(struct udp *udp, const struct interfaces *interfaces)
 {
+    bool wants_network = false;
+    bool has_network = false;
     for (size_t i = 0; i < interfaces->count; i++) {
         struct udp_listener *listener = &udp->listeners[udp->listener_count];
+        bool is_network = !address_is_loopback(&interfaces->entries[i].address);
+        wants_network |= is_network;
         *listener = (struct udp_listener){.watch.handle = udp_listener_ready,
                                           .udp = udp,
                                           .arrears_since_ns = NEVER,
                                           .address = interfaces->entries[i].address};
         if (open_listener(udp, listener) == KVF_OK) {
             udp->listener_count++;
+            has_network |= is_network;
         } else {
             kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
             close_fd(&listener->watch.fd);
         }
     }
-    return udp->listener_count ? KVF_OK : KVF_ERR_BACKEND;
+    return udp->listener_count && has_network == wants_network ? KVF_OK : KVF_ERR_BACKEND;
 }
 
 /* It only sends, so it drops whatever comes. An IPv6 socket serves both families. */
@@ -116,6 +123,45 @@ kvf_status udp_open(struct udp *udp, const struct interfaces *interfaces, unsign
     return KVF_OK;
 }
 
+/* Where several NICs share a subnet, the routing table cannot tell which of them reaches a peer. So
+ * a listener that is bound to none answers through the one that the peer came by. */
+static void watch_arrivals(const struct udp_listener *listener, const struct interfaces *interfaces)
+{
+    const struct interface *ours = &listener->interface;
+    bool is_wanted = false;
+    for (size_t i = 0; !ours->is_bound && i < interfaces->count; i++)
+        is_wanted |= interfaces->entries[i].index != ours->index &&
+                     interface_has_neighbour(ours, &interfaces->entries[i].address);
+    bool is_v4 = ours->address.any.sa_family == AF_INET;
+    set(listener->watch.fd, is_v4 ? SOL_IP : SOL_IPV6, is_v4 ? IP_PKTINFO : IPV6_RECVPKTINFO,
+        is_wanted && ours->index);
+}
+
+void udp_confine(struct udp *udp, const struct interfaces *interfaces)
+{
+    for (struct udp_listener *one = udp->listeners; one < udp->listeners + udp->listener_count;
+         one++) {
+        const struct interface *interface = interfaces_find(interfaces, &one->address);
+        if (interface) {
+            one->interface = *interface;
+            socket_bind_device(one->watch.fd, interface_device(interface));
+            watch_arrivals(one, interfaces);
+        } else {
+            kvf_port_watch(udp->host, &one->watch, 0);
+            close_fd(&one->watch.fd);
+            one->hot_until_ns = 0;
+            one->arrears_since_ns = NEVER;
+        }
+    }
+    /* Sockets that serve several interfaces are told one with each packet. */
+    unsigned device = interface_device(interfaces->entries);
+    for (size_t i = 1; i < interfaces->count; i++)
+        device = interface_device(&interfaces->entries[i]) == device ? device : 0;
+    for (size_t i = 0; i < udp->path_count; i++)
+        socket_bind_device(udp->path_fds[i], device);
+    udp->paths_are_bound = device != 0;
+}
+
 void udp_close(struct udp *udp)
 {
     if (!udp->host)
@@ -131,12 +177,13 @@ void udp_close(struct udp *udp)
     free(udp->buffers);
 }
 
-/* The one with that address, or else any that could reach the same places. */
-static struct udp_listener *listener_for(struct udp *udp, const union ip_address *source)
+struct udp_listener *udp_listener_for(struct udp *udp, const union ip_address *source)
 {
     struct udp_listener *best = NULL;
     for (struct udp_listener *one = udp->listeners; one < udp->listeners + udp->listener_count;
          one++) {
+        if (one->watch.fd < 0)
+            continue;
         if (address_same_host(&one->address, source))
             return one;
         if (!best && one->address.any.sa_family == source->any.sa_family &&
@@ -144,6 +191,14 @@ static struct udp_listener *listener_for(struct udp *udp, const union ip_address
             best = one;
     }
     return best;
+}
+
+static bool is_on_device(struct udp *udp, const union ip_address *address,
+                         const struct interface *interface)
+{
+    const struct udp_listener *listener = udp_listener_for(udp, address);
+    return listener && address_same_host(&listener->address, address) &&
+           listener->interface.index == interface->index;
 }
 
 bool udp_find_route(struct udp *udp, struct rail *rail)
@@ -161,8 +216,25 @@ bool udp_find_route(struct udp *udp, struct rail *rail)
             return false;
     }
     if (!rail->local)
-        rail->local = listener_for(udp, &source);
+        rail->local = udp_listener_for(udp, &source);
+    if (!rail->local)
+        return false;
+
+    const struct interface *interface = &rail->local->interface;
+    rail->is_local =
+        address_is_loopback(&rail->remote) || address_same_host(&source, &rail->remote);
+    if (interface_device(interface) && !rail->is_local &&
+        !address_same_host(&source, &interface->address)) {
+        /* The scout has found another interface's route. */
+        struct ifreq request = {0};
+        memcpy(request.ifr_name, interface->name, sizeof interface->name);
+        mtu = ioctl(scout, SIOCGIFMTU, &request) == 0 ? request.ifr_mtu : mtu;
+        /* IPv6 takes a packet's interface as a mere hint if its source is given too. */
+        rail->omits_source = !is_v4 && !udp->paths_are_bound &&
+                             !is_on_device(udp, &source, interface) &&
+                             interface_has_neighbour(interface, &rail->remote);
+    }
     size_t headers = UDP_HEADER_BYTES + (is_v4 ? 20 : 40);
     rail->largest_packet = (uint32_t)(min_u64((uint64_t)mtu, udp->mtu) - headers);
-    return rail->local != NULL;
+    return true;
 }

@@ -1,11 +1,13 @@
 #include "backends/builtin.h"
 #include "backends/tcp/tcp.h"
+#include "base/options.h"
 #include "sys/identity.h"
 
 #include <stdlib.h>
 
 static const struct kvf_option_spec options[] = {
-    {"interfaces", "", "text", "Names or addresses to listen on, with commas; empty for all"},
+    {"interfaces", "", "text", "Names or addresses to use, with commas, or all"},
+    {"port_range", "", "text", "Ports to listen on, as in 5000-5100; else UCX_TCP_PORT_RANGE"},
     {"ip_version", "any", "any|4|6", "Which kind of address to listen on"},
     {"streams", "4", "1 to 16", "Connections to each peer, for each worker"},
     {NULL, NULL, NULL, NULL},
@@ -23,21 +25,69 @@ static const char *chosen_devices(const kvf_options *values)
     return kvf_option_text(values, "interfaces");
 }
 
-static kvf_status open_backend(const kvf_options *values, void **backend_out)
+static kvf_status read_port_range(const char *setting, const char *text,
+                                  struct tcp_backend *backend)
+{
+    if (!text || !*text)
+        return KVF_OK;
+    char *end;
+    unsigned long first = strtoul(text, &end, 10);
+    unsigned long last = end > text && *end == '-' ? strtoul(end + 1, &end, 10) : first;
+    if (*end || first > last || last > UINT16_MAX)
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; it takes a port, or a range as in 5000-5100",
+                        setting, text);
+    backend->first_port = (uint16_t)(last && !first ? 1 : first);
+    backend->last_port = (uint16_t)last;
+    return KVF_OK;
+}
+
+/* `devices` and `port_range` are those of the backend that TCP serves, which may be TCP itself. */
+static kvf_status open_with(const char *name, const kvf_options *values,
+                            const struct interface_filter *devices, const char *port_range,
+                            void **backend_out)
 {
     struct tcp_backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("the TCP backend");
     backend->streams = (unsigned)kvf_option_number(values, "streams");
-    kvf_status status = network_id(&backend->network);
+    const struct interface_filter filters[] = {
+        *devices,
+        {devices->setting ? "KVFERRY_TCP_INTERFACES" : "option interfaces",
+         kvf_option_text(values, "interfaces"), FILTER_OPTION},
+    };
+    const char *own_range = kvf_option_text(values, "port_range");
+    kvf_status status =
+        *own_range ? read_port_range("option port_range of backend TCP", own_range, backend)
+                   : read_port_range("UCX_TCP_PORT_RANGE", port_range, backend);
     if (!status)
-        status = interfaces_choose("TCP", values, &backend->interfaces);
+        status = network_id(&backend->network);
+    if (!status)
+        status = interfaces_choose(name, kvf_option_text(values, "ip_version"), filters,
+                                   COUNT_OF(filters), &backend->interfaces);
     if (status) {
         free(backend);
         return status;
     }
     *backend_out = backend;
     return KVF_OK;
+}
+
+static kvf_status open_backend(const kvf_options *values, void **backend_out)
+{
+    return open_with(tcp_backend.name, values, &(struct interface_filter){0},
+                     getenv("UCX_TCP_PORT_RANGE"), backend_out);
+}
+
+kvf_status tcp_open_for(const char *backend, const struct interface_filter *devices,
+                        const char *port_range, void **state_out)
+{
+    kvf_options *values = NULL;
+    kvf_status status =
+        options_parse(tcp_backend.name, (struct option_tables){options, NULL}, NULL, 0, &values);
+    if (!status)
+        status = open_with(backend, values, devices, port_range, state_out);
+    options_free(values);
+    return status;
 }
 
 static void port_close(void *state)
@@ -53,29 +103,84 @@ static void port_close(void *state)
     free(port);
 }
 
-/* An address that cannot be bound, as a new IPv6 one at first, is left out. */
+static kvf_status listen_in_range(struct tcp_port *port, struct listener *listener,
+                                  union ip_address *address)
+{
+    unsigned first = port->backend->first_port;
+    unsigned last = port->backend->last_port;
+    *listener = (struct listener){.port = port->host,
+                                  .accepted = tcp_accepted,
+                                  .owner = port,
+                                  .flags = first ? LISTEN_REUSE_PORT : 0};
+    for (unsigned number = first; number <= last; number++) {
+        address_set_port(address, (uint16_t)number);
+        kvf_status status = listener_open(listener, &address->any, address_length(address));
+        if (status != KVF_ERR_BUSY)
+            return status;
+    }
+    address_set_port(address, 0);
+    if (!first)
+        return KVF_ERR_BACKEND;
+    return KVF_FAIL(KVF_ERR_LIMIT,
+                    "all ports from %u to %u are taken, and each worker of each backend needs one. "
+                    "Widen port_range or UCX_TCP_PORT_RANGE",
+                    first, last);
+}
+
+/* An address that cannot be bound, as a new IPv6 one at first, is left out. Loopback alone is then
+ * no substitute, since peers on other hosts could not reach it. */
 static kvf_status listen_everywhere(struct tcp_port *port)
 {
     const struct interfaces *interfaces = &port->backend->interfaces;
-    struct port_card card = {.token = port->token, .network = port->backend->network};
+    kvf_status failure = KVF_OK;
+    bool is_reachable = false;
     for (size_t i = 0; i < interfaces->count; i++) {
-        union ip_address *address = &card.addresses[card.count];
-        struct listener *listener = &port->listeners[card.count];
+        union ip_address *address = &port->addresses[port->listener_count];
         *address = interfaces->entries[i].address;
-        *listener = (struct listener){.port = port->host, .accepted = tcp_accepted, .owner = port};
-        if (listener_open(listener, &address->any, address_length(address)) == KVF_OK) {
-            port->listener_count = ++card.count;
+        kvf_status status = listen_in_range(port, &port->listeners[port->listener_count], address);
+        if (!status) {
+            port->listener_count++;
+            is_reachable |= !address_is_loopback(address);
+            continue;
+        }
+        char text[ADDRESS_TEXT_BYTES];
+        kvf_set_error("TCP on %s: %s", address_text(address, text), kvf_last_error());
+        if (status == KVF_ERR_LIMIT)
+            return status;
+        kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
+        failure = address_is_loopback(address) ? failure : status;
+    }
+    if (!port->listener_count)
+        return KVF_ERR_BACKEND;
+    return is_reachable ? KVF_OK : failure;
+}
+
+/* Only the first call allocates, since the address never grows. */
+static struct kvf_bytes confine_port(void *state)
+{
+    struct tcp_port *port = state;
+    struct port_card card = {.token = port->token, .network = port->backend->network};
+    for (size_t i = 0; i < port->listener_count; i++) {
+        const struct interface *interface =
+            interfaces_find(&port->backend->interfaces, &port->addresses[i]);
+        if (interface) {
+            socket_bind_device(port->listeners[i].watch.fd, interface_device(interface));
+            card.addresses[card.count++] = port->addresses[i];
         } else {
-            char text[ADDRESS_TEXT_BYTES];
-            kvf_set_error("TCP on %s: %s", address_text(address, text), kvf_last_error());
-            kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
+            listener_close(&port->listeners[i]);
         }
     }
-    if (!card.count)
-        return KVF_ERR_BACKEND;
+    port->card.length = 0;
     card_write(&port->card, &card);
-    return port->card.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+    return (struct kvf_bytes){port->card.data, port->card.length};
 }
+
+static struct interfaces *interfaces_of(void *backend)
+{
+    return &((struct tcp_backend *)backend)->interfaces;
+}
+
+const struct interface_ops tcp_interface_ops = {interfaces_of, confine_port};
 
 static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
                             struct kvf_bytes *address_out)
@@ -90,12 +195,15 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     kvf_status status = random_id(&port->token);
     if (!status)
         status = listen_everywhere(port);
+    if (!status) {
+        *address_out = confine_port(port);
+        status = port->card.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+    }
     if (status) {
         port_close(port);
         return status;
     }
     *state_out = port;
-    *address_out = (struct kvf_bytes){port->card.data, port->card.length};
     return KVF_OK;
 }
 

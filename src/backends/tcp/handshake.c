@@ -129,12 +129,23 @@ void tcp_disconnect(void *state, bool abandon)
 
 static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events);
 
-static kvf_status dial(struct tcp_channel *channel, const union ip_address *address)
+static bool bind_source(int fd, const struct address_pair *pair)
 {
+    if (pair->local.any.sa_family == AF_UNSPEC)
+        return true;
+    socket_bind_device(fd, pair->device);
+    set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1); /* so that peers can share a port */
+    return bind(fd, &pair->local.any, address_length(&pair->local)) == 0;
+}
+
+static kvf_status dial(struct tcp_channel *channel, const struct address_pair *pair)
+{
+    const union ip_address *address = &pair->remote;
     int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return KVF_FAIL(KVF_ERR_BACKEND, "%s", errno_text(errno));
-    if (connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS) {
+    if (!bind_source(fd, pair) ||
+        (connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS)) {
         kvf_set_error("%s", errno_text(errno));
         close(fd);
         return KVF_ERR_DISCONNECTED;
@@ -144,14 +155,18 @@ static kvf_status dial(struct tcp_channel *channel, const union ip_address *addr
     if (!stream)
         return KVF_ERR_BACKEND;
     stream->channel = channel;
-    stream->address = *address;
+    stream->pair = *pair;
     return KVF_OK;
 }
 
-static void note_failure(struct tcp_channel *channel, const union ip_address *address)
+static void note_failure(struct tcp_channel *channel, const struct address_pair *pair)
 {
-    char text[ADDRESS_TEXT_BYTES];
-    address_text(address, text);
+    char remote[ADDRESS_TEXT_BYTES];
+    char local[ADDRESS_TEXT_BYTES];
+    char text[2 * ADDRESS_TEXT_BYTES + 8];
+    bool has_source = pair->local.any.sa_family != AF_UNSPEC;
+    snprintf(text, sizeof text, "%s%s%s", address_text(&pair->remote, remote),
+             has_source ? " from " : "", has_source ? address_text(&pair->local, local) : "");
     if (!channel->dialer) {
         kvf_log(KVF_LOG_WARN, "going on with fewer streams to %s: %s", text, kvf_last_error());
         return;
@@ -166,18 +181,17 @@ static void try_next_address(struct tcp_channel *channel)
 {
     struct dialer *dialer = channel->dialer;
     dialer->next_try_ns = clock_ns() + NEXT_ADDRESS_NS;
-    while (dialer->tried < dialer->card.count) {
-        const union ip_address *address = &dialer->card.addresses[dialer->tried++];
-        if (dial(channel, address) == KVF_OK) {
+    while (dialer->tried < dialer->count) {
+        const struct address_pair *pair = &dialer->pairs[dialer->tried++];
+        if (dial(channel, pair) == KVF_OK) {
             kvf_port_request_tick(channel->port->host);
             return;
         }
-        note_failure(channel, address);
+        note_failure(channel, pair);
     }
     if (list_is_empty(&channel->handshakes))
         kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "cannot connect to %s",
-                       dialer->card.count ? dialer->failures
-                                          : "a peer that listens only on another host's loopback");
+                       dialer->failures);
 }
 
 static void open_first_stream(struct tcp_channel *channel, struct stream *stream, uint64_t id)
@@ -188,12 +202,13 @@ static void open_first_stream(struct tcp_channel *channel, struct stream *stream
     channel->dialer = NULL;
     channel->id = id;
     for (unsigned i = 1; i < channel->port->backend->streams; i++) {
-        if (dial(channel, &stream->address) != KVF_OK)
-            note_failure(channel, &stream->address);
+        if (dial(channel, &stream->pair) != KVF_OK)
+            note_failure(channel, &stream->pair);
     }
     char text[ADDRESS_TEXT_BYTES];
     char description[ADDRESS_TEXT_BYTES + 16];
-    snprintf(description, sizeof description, "TCP to %s", address_text(&stream->address, text));
+    snprintf(description, sizeof description, "TCP to %s",
+             address_text(&stream->pair.remote, text));
     announce(channel, description);
 }
 
@@ -219,12 +234,22 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
     } else if (status == KVF_OK) {
         join(channel, stream);
     } else if (status != KVF_IN_PROGRESS) {
-        note_failure(channel, &stream->address);
+        note_failure(channel, &stream->pair);
         stream_free(stream);
         if (channel->dialer)
             try_next_address(channel);
     }
     return true;
+}
+
+static const char *why_no_pair(const struct port_card *card)
+{
+    for (size_t i = 0; i < card->count; i++) {
+        if (!address_is_loopback(&card->addresses[i]))
+            return "the peer from the interfaces that this agent may use; check `interfaces`, "
+                   "KVFERRY_TCP_INTERFACES and UCX_NET_DEVICES";
+    }
+    return "a peer that listens only on another host's loopback";
 }
 
 kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out)
@@ -234,15 +259,19 @@ kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *link, vo
     if (!channel)
         return FAIL_NO_MEMORY("a connection");
     struct dialer *dialer = channel->dialer = calloc(1, sizeof *dialer);
-    if (!dialer || !card_read(address, &dialer->card)) {
+    struct port_card card;
+    if (!dialer || !card_read(address, &card)) {
         kvf_status status = dialer ? KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed")
                                    : FAIL_NO_MEMORY("a connection");
         tcp_disconnect(channel, true);
         return status;
     }
-    card_rank(&dialer->card, &port->backend->interfaces, port->backend->network);
+    dialer->count = pair_addresses(&card, &port->backend->interfaces, port->backend->network,
+                                   dialer->pairs, COUNT_OF(dialer->pairs));
+    if (!dialer->count)
+        snprintf(dialer->failures, sizeof dialer->failures, "%s", why_no_pair(&card));
     channel->link = link;
-    channel->peer_token = dialer->card.token;
+    channel->peer_token = card.token;
     *channel_out = channel;
     try_next_address(channel);
     return KVF_OK;
@@ -334,7 +363,7 @@ void tcp_tick(void *state, uint64_t now_ns)
     LIST_FOR_EACH (node, &port->channels) {
         struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
         struct dialer *dialer = channel->dialer;
-        bool more_to_try = dialer && dialer->tried < dialer->card.count;
+        bool more_to_try = dialer && dialer->tried < dialer->count;
         if (more_to_try && now_ns >= dialer->next_try_ns)
             try_next_address(channel);
         if (channel->break_at_ns && now_ns >= channel->break_at_ns)

@@ -5,7 +5,7 @@
 #include "backends/tcp/lending.h"
 #include "base/error.h"
 #include "base/list.h"
-#include "sys/address.h"
+#include "sys/interfaces.h"
 #include "sys/listener.h"
 
 /* With its table, just under four of the kernel's 64 KiB packets. Just over costs a tenth. */
@@ -33,6 +33,7 @@ enum {
 struct tcp_backend {
     struct interfaces interfaces;
     unsigned streams;
+    uint16_t first_port, last_port; /* 0: the kernel picks */
     uint64_t network;
 };
 
@@ -42,7 +43,8 @@ struct tcp_port {
     uint64_t token;
     struct writer card;
     size_t listener_count;
-    struct listener listeners[MOST_ADDRESSES];
+    struct listener listeners[MOST_ADDRESSES]; /* closed once its interface is excluded */
+    union ip_address addresses[MOST_ADDRESSES];
     struct list channels;
     struct list strangers; /* accepted streams that have not said who they are */
     size_t stranger_count;
@@ -64,7 +66,7 @@ struct stream {
 
     /* During the handshake. */
     struct list node;
-    union ip_address address;
+    struct address_pair pair;
     uint64_t deadline_ns;
     size_t greeting_length;
     char greeting[GREETING_BYTES];
@@ -79,8 +81,8 @@ struct stream {
 
 /* The search for an address that leads to the peer. */
 struct dialer {
-    struct port_card card;
-    size_t tried;
+    struct address_pair pairs[2 * MOST_ADDRESSES];
+    size_t count, tried;
     uint64_t next_try_ns;
     char failures[320];
 };

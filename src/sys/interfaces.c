@@ -1,0 +1,347 @@
+#include "sys/interfaces.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/util.h"
+
+#include <glob.h>
+#include <ifaddrs.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#ifndef SO_BINDTOIFINDEX
+#define SO_BINDTOIFINDEX 62
+#endif
+
+/* A host may have more addresses than a backend can use, so filters come before the limit. */
+struct candidates {
+    struct interface *entries;
+    size_t count;
+    bool is_confined;
+};
+
+/* A link-local address means nothing to a peer without its interface's number. */
+static bool is_usable(const struct ifaddrs *one, int family)
+{
+    if (!one->ifa_addr || !one->ifa_netmask || !(one->ifa_flags & IFF_UP))
+        return false;
+    const union ip_address *address = (const void *)one->ifa_addr;
+    if (one->ifa_addr->sa_family == AF_INET6)
+        return family != AF_INET && !IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
+    return one->ifa_addr->sa_family == AF_INET && family != AF_INET6;
+}
+
+static kvf_status describe(const struct ifaddrs *one, struct interface *interface)
+{
+    *interface = (struct interface){.address.any.sa_family = one->ifa_addr->sa_family};
+    snprintf(interface->name, sizeof interface->name, "%s", one->ifa_name);
+    size_t length = address_length(&interface->address);
+    memcpy(&interface->address, one->ifa_addr, length);
+    memcpy(&interface->mask, one->ifa_netmask, length);
+
+    bool is_dummy = (one->ifa_flags & (IFF_BROADCAST | IFF_NOARP | IFF_MULTICAST)) ==
+                    (IFF_BROADCAST | IFF_NOARP);
+    if (is_dummy || (one->ifa_flags & IFF_LOOPBACK))
+        return KVF_OK;
+    interface->index = if_nametoindex(interface->name);
+    if (!interface->index && errno != ENODEV)
+        return KVF_FAIL(KVF_ERR_BACKEND, "cannot look up the interface %s: %s", interface->name,
+                        errno_text(errno));
+    return KVF_OK;
+}
+
+/* The caller frees the entries, even on failure. */
+static kvf_status list_candidates(int family, struct candidates *candidates)
+{
+    *candidates = (struct candidates){0};
+    struct ifaddrs *all;
+    if (getifaddrs(&all))
+        return KVF_FAIL(KVF_ERR_BACKEND, "cannot list the network interfaces: %s",
+                        errno_text(errno));
+    size_t count = 1;
+    for (const struct ifaddrs *one = all; one; one = one->ifa_next)
+        count++;
+    candidates->entries = calloc(count, sizeof *candidates->entries);
+    kvf_status status = candidates->entries ? KVF_OK : FAIL_NO_MEMORY("the network interfaces");
+    for (const struct ifaddrs *one = all; !status && one; one = one->ifa_next) {
+        if (is_usable(one, family))
+            status = describe(one, &candidates->entries[candidates->count++]);
+    }
+    freeifaddrs(all);
+    return status;
+}
+
+static struct word without_label(const char *name)
+{
+    return (struct word){name, (int)strcspn(name, ":")};
+}
+
+static bool is_named(const struct interface *interface, struct word name)
+{
+    char text[ADDRESS_TEXT_BYTES];
+    struct word device = without_label(interface->name);
+    return word_is(name, interface->name) ||
+           (name.length == device.length && !memcmp(name.text, device.text, (size_t)name.length)) ||
+           word_is(name, address_text(&interface->address, text));
+}
+
+/* `nic` is as in mlx5_0 or mlx5_0:1. IPoIB shares the NIC's PCI device, and RoCE names its
+ * interfaces, VLANs and bonds included, in the table of GIDs. */
+static bool belongs_to_nic(const struct interface *interface, struct word nic)
+{
+    const char *colon = memchr(nic.text, ':', (size_t)nic.length);
+    int name_length = colon ? (int)(colon - nic.text) : nic.length;
+    struct word port =
+        colon ? (struct word){colon + 1, nic.length - name_length - 1} : (struct word){"*", 1};
+    struct word device = without_label(interface->name);
+    char path[256];
+    snprintf(path, sizeof path, "/sys/class/infiniband/%.*s/device/net/%.*s", name_length, nic.text,
+             device.length, device.text);
+    bool found = access(path, F_OK) == 0;
+
+    snprintf(path, sizeof path, "/sys/class/infiniband/%.*s/ports/%.*s/gid_attrs/ndevs/*",
+             name_length, nic.text, port.length, port.text);
+    glob_t gids = {0};
+    bool listed = !found && glob(path, 0, NULL, &gids) == 0;
+    for (size_t i = 0; listed && !found && i < gids.gl_pathc; i++) {
+        FILE *file = fopen(gids.gl_pathv[i], "re");
+        if (!file)
+            continue;
+        char owner[IF_NAMESIZE];
+        found = fscanf(file, "%15s", owner) == 1 && word_is(device, owner);
+        fclose(file);
+    }
+    globfree(&gids);
+    return found;
+}
+
+static bool passes(const struct interface_filter *filter, bool by_nic,
+                   const struct interface *interface)
+{
+    const char *names = filter->names;
+    bool excludes = filter->syntax != FILTER_OPTION && *names == '^';
+    names += excludes;
+    bool by_prefix = filter->syntax == FILTER_UCCL && *names != '=';
+    names += filter->syntax == FILTER_UCCL && !by_prefix;
+    by_nic = filter->syntax == FILTER_UCX && (by_nic || excludes);
+    for (struct word name; next_word(&names, ',', &name);) {
+        if (is_named(interface, name) || (by_nic && belongs_to_nic(interface, name)) ||
+            (by_prefix && strncmp(interface->name, name.text, (size_t)name.length) == 0))
+            return !excludes;
+    }
+    return excludes;
+}
+
+static bool says_all(const struct interface_filter *filter)
+{
+    const char *names = filter->names;
+    for (struct word name; next_word(&names, ',', &name);) {
+        if (word_is(name, "all"))
+            return true;
+    }
+    return false;
+}
+
+static bool confines(const struct interface_filter *filter)
+{
+    const char *names = filter->names;
+    return next_word(&names, ',', &(struct word){0}) && !says_all(filter);
+}
+
+/* Returns whether any of the filters counted. */
+static bool apply(const struct interface_filter *filters, size_t count, bool by_nic,
+                  struct candidates *candidates)
+{
+    bool counted = false;
+    for (const struct interface_filter *filter = filters; filter < filters + count; filter++) {
+        if (!confines(filter)) {
+            counted |= filter->syntax == FILTER_OPTION && says_all(filter);
+            continue;
+        }
+        size_t kept = 0;
+        for (size_t i = 0; i < candidates->count; i++) {
+            if (passes(filter, by_nic, &candidates->entries[i]))
+                candidates->entries[kept++] = candidates->entries[i];
+        }
+        if (kept) {
+            candidates->is_confined |= kept < candidates->count || *filter->names != '^';
+            candidates->count = kept;
+            counted = true;
+        }
+    }
+    return counted;
+}
+
+/* A mistake in a backend's own setting must not pass because another setting is right. */
+static kvf_status check_own(const char *backend, const struct interface_filter *filter,
+                            const struct candidates *candidates)
+{
+    if (!confines(filter) || filter->syntax == FILTER_UCX)
+        return KVF_OK;
+    if (filter->syntax == FILTER_UCCL) {
+        for (size_t i = 0; i < candidates->count; i++) {
+            if (passes(filter, false, &candidates->entries[i]))
+                return KVF_OK;
+        }
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s', and no such interface is up", filter->setting,
+                        filter->names);
+    }
+    const char *names = filter->names;
+    for (struct word name; next_word(&names, ',', &name);) {
+        size_t i = 0;
+        while (i < candidates->count && !is_named(&candidates->entries[i], name))
+            i++;
+        if (i == candidates->count)
+            return KVF_FAIL(KVF_ERR_BACKEND,
+                            "%s of backend %s names '%.*s', which is not up here with a usable "
+                            "address",
+                            filter->setting, backend, name.length, name.text);
+    }
+    return KVF_OK;
+}
+
+static kvf_status check_none_confines(const char *backend, const struct interface_filter *filters,
+                                      size_t count)
+{
+    for (const struct interface_filter *filter = filters; filter < filters + count; filter++) {
+        if (confines(filter))
+            return KVF_FAIL(KVF_ERR_UNSUPPORTED,
+                            "no peer could reach backend %s: %s is '%s', which leaves no interface "
+                            "that is up with an IP address. Name one there, or in "
+                            "KVFERRY_TCP_INTERFACES",
+                            backend, filter->setting, filter->names);
+    }
+    return KVF_OK;
+}
+
+static kvf_status narrow(const char *backend, const struct interface_filter *own, size_t own_count,
+                         struct candidates *candidates, bool *is_own_choice)
+{
+    struct interface_filter shared[] = {
+        {"KVFERRY_TCP_INTERFACES", NULL, FILTER_OPTION},
+        {"KVFERRY_SPRAY_INTERFACES", NULL, FILTER_OPTION},
+        {"KVFERRY_UCX_DEVICE_LIST", NULL, FILTER_UCX},
+        {"UCX_NET_DEVICES", NULL, FILTER_UCX},
+        {"UCCL_SOCKET_IFNAME", NULL, FILTER_UCCL},
+    };
+    size_t shared_count = 0;
+    for (size_t i = 0; i < COUNT_OF(shared); i++) {
+        shared[i].names = getenv(shared[i].setting);
+        if (confines(&shared[i]))
+            shared[shared_count++] = shared[i];
+    }
+    for (int by_nic = 0; by_nic < 2; by_nic++) {
+        bool own_counts = apply(own, own_count, by_nic, candidates);
+        *is_own_choice = own_counts && !by_nic;
+        if (own_counts || apply(shared, shared_count, by_nic, candidates))
+            return KVF_OK;
+    }
+    kvf_status status = check_none_confines(backend, own, own_count);
+    return status ? status : check_none_confines(backend, shared, shared_count);
+}
+
+/* The routing table has one interface for a subnet, so a second one there is of use only if it is
+ * bound. The first stays free, to take packets that ARP has led to either. */
+static void decide_binding(struct interfaces *found)
+{
+    for (struct interface *one = found->entries; one < found->entries + found->count; one++) {
+        one->is_bound = found->is_confined;
+        for (const struct interface *earlier = found->entries; earlier < one; earlier++)
+            one->is_bound |= !earlier->is_bound && earlier->index && earlier->index != one->index &&
+                             interface_has_neighbour(earlier, &one->address);
+    }
+}
+
+kvf_status interfaces_choose(const char *backend, const char *ip_version,
+                             const struct interface_filter *own, size_t own_count,
+                             struct interfaces *found)
+{
+    int family = AF_UNSPEC;
+    if (strcmp(ip_version, "any") != 0)
+        family = strcmp(ip_version, "4") == 0 ? AF_INET : AF_INET6;
+    struct candidates candidates;
+    kvf_status status = list_candidates(family, &candidates);
+    for (size_t i = 0; !status && i < own_count; i++)
+        status = check_own(backend, &own[i], &candidates);
+    if (!status && !candidates.count)
+        status =
+            KVF_FAIL(KVF_ERR_BACKEND, "no network interface is up with IP version %s", ip_version);
+    if (!status)
+        status = narrow(backend, own, own_count, &candidates, &found->is_own_choice);
+    if (!status) {
+        if (candidates.count > MOST_ADDRESSES)
+            kvf_log(KVF_LOG_WARN,
+                    "%s uses %d of this host's %zu addresses; choose with `interfaces`", backend,
+                    MOST_ADDRESSES, candidates.count);
+        found->is_confined = candidates.is_confined;
+        found->count = min_u64(candidates.count, MOST_ADDRESSES);
+        memcpy(found->entries, candidates.entries, found->count * sizeof *found->entries);
+        decide_binding(found);
+    }
+    free(candidates.entries);
+    return status;
+}
+
+bool interfaces_inherit(struct interfaces *ours, const struct interfaces *theirs)
+{
+    if (ours->is_own_choice || !theirs->is_confined)
+        return false;
+    size_t kept = 0;
+    for (size_t i = 0; i < ours->count; i++) {
+        if (interfaces_find(theirs, &ours->entries[i].address))
+            ours->entries[kept++] = ours->entries[i];
+    }
+    if (!kept || (kept == ours->count && ours->is_confined))
+        return false;
+    ours->count = kept;
+    ours->is_confined = true;
+    decide_binding(ours);
+    return true;
+}
+
+kvf_status interfaces_list(struct writer *lines)
+{
+    struct candidates all;
+    kvf_status status = list_candidates(AF_UNSPEC, &all);
+    for (size_t i = 0; !status && i < all.count; i++) {
+        const struct interface *one = &all.entries[i];
+        char address[ADDRESS_TEXT_BYTES];
+        const char *parts[] = {one->name, " ", address_text(&one->address, address), "\n"};
+        for (size_t part = 0; part < COUNT_OF(parts); part++)
+            write_raw(lines, parts[part], strlen(parts[part]));
+    }
+    free(all.entries);
+    return status;
+}
+
+const struct interface *interfaces_find(const struct interfaces *interfaces,
+                                        const union ip_address *address)
+{
+    for (size_t i = 0; i < interfaces->count; i++) {
+        if (address_same_host(&interfaces->entries[i].address, address))
+            return &interfaces->entries[i];
+    }
+    return NULL;
+}
+
+bool interface_has_neighbour(const struct interface *interface, const union ip_address *address)
+{
+    return address_same_subnet(&interface->address, address, &interface->mask);
+}
+
+void socket_bind_device(int fd, unsigned device)
+{
+    static atomic_bool warned;
+    unsigned bound = 0;
+    if (!device)
+        return;
+    getsockopt(fd, SOL_SOCKET, SO_BINDTOIFINDEX, &bound, &(socklen_t){sizeof bound});
+    if (!bound && setsockopt(fd, SOL_SOCKET, SO_BINDTOIFINDEX, &device, sizeof device) &&
+        !atomic_exchange(&warned, true))
+        kvf_log(KVF_LOG_WARN,
+                "cannot bind a socket to its interface (%s), so the routing table chooses the way. "
+                "That takes Linux 5.7, or CAP_NET_RAW",
+                errno_text(errno));
+}

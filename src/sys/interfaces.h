@@ -1,0 +1,75 @@
+/* Which of this host's network interfaces a backend may use, and binding sockets to them. */
+#ifndef KVF_SYS_INTERFACES_H
+#define KVF_SYS_INTERFACES_H
+
+#include "sys/address.h"
+
+#include <net/if.h>
+
+/* One address of an interface. */
+struct interface {
+    char name[IF_NAMESIZE]; /* or the address's label, as in eth0:1 */
+    union ip_address address, mask;
+    unsigned index; /* 0 for loopback and dummy interfaces, whose packets use other ones */
+    bool is_bound;  /* its sockets send and receive through it alone */
+};
+
+struct interfaces {
+    bool is_confined;   /* by some setting */
+    bool is_own_choice; /* by a setting of this backend, so those of other backends do not count */
+    size_t count;
+    struct interface entries[MOST_ADDRESSES];
+};
+
+enum filter_syntax {
+    FILTER_OPTION, /* interfaces and addresses, each of which must be up */
+    FILTER_UCX,    /* interfaces and RDMA NICs; a leading ^ excludes them */
+    FILTER_UCCL,   /* prefixes, or whole names after a leading =; a leading ^ excludes them */
+};
+
+/* A setting that lists interfaces, with commas. */
+struct interface_filter {
+    const char *setting, *names;
+    enum filter_syntax syntax;
+};
+
+/* Finds the addresses that are up and that the backend may use. Each filter narrows the choice,
+ * unless it would leave nothing. The variables of all backends count where none of the backend's
+ * `own` filters does. Where no filter names an IP interface, RDMA NICs stand for theirs.
+ *
+ * KVF_ERR_UNSUPPORTED: the filters leave nothing. `ip_version` is "4", "6" or "any". */
+kvf_status interfaces_choose(const char *backend, const char *ip_version,
+                             const struct interface_filter *own, size_t own_count,
+                             struct interfaces *found);
+/* Narrows a choice to another backend's, as a filter would. Returns whether it changed. */
+bool interfaces_inherit(struct interfaces *ours, const struct interfaces *theirs);
+/* All that are up, one to a line. */
+kvf_status interfaces_list(struct writer *lines);
+
+/* NULL if none has that address. The port does not matter. */
+const struct interface *interfaces_find(const struct interfaces *interfaces,
+                                        const union ip_address *address);
+bool interface_has_neighbour(const struct interface *interface, const union ip_address *address);
+
+/* The index to bind its sockets to, or 0 to leave them to the routing table. */
+static inline unsigned interface_device(const struct interface *interface)
+{
+    return interface->is_bound ? interface->index : 0;
+}
+
+/* Does nothing for device 0, or for a socket that is bound already. */
+void socket_bind_device(int fd, unsigned device);
+
+/* One way to reach a peer's address. */
+struct address_pair {
+    union ip_address remote;
+    union ip_address local; /* AF_UNSPEC: whichever the kernel picks */
+    unsigned device;        /* as from interface_device() */
+};
+
+/* Pairs a peer's addresses with ours, likeliest first, and leaves out those that cannot lead to the
+ * peer. Returns how many it wrote. */
+size_t pair_addresses(const struct port_card *card, const struct interfaces *ours,
+                      uint64_t our_network, struct address_pair *pairs, size_t capacity);
+
+#endif
