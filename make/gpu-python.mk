@@ -2,9 +2,6 @@
 
 python-test-setup: build/standin/libcuda.so.1
 
-# The empty file hides a real NVML. With one, UCX loads its CUDA module, which needs calls that the
-# stand-in lacks.
 build/standin/libcuda.so.1: build/release/.configured $(shell find tests/standin src/memory/cuda)
-	$(BIN)/ninja -C build/release tests/standin/libcuda.so.1
-	install -D build/release/tests/standin/libcuda.so.1 $@
-	touch $(@D)/libnvidia-ml.so.1
+	$(BIN)/ninja -C build/release tests/standin/libcuda.so.1 tests/standin/nvml/libnvidia-ml.so.1
+	install -D -t $(@D) $(addprefix build/release/tests/standin/,nvml/libnvidia-ml.so.1 libcuda.so.1)

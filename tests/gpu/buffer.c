@@ -27,7 +27,8 @@ static cuda_address map_chunks(const struct buffer *buffer)
 {
     struct cuda_allocation_properties properties = {
         .type = ALLOCATION_PINNED,
-        .handle_types = buffer->memory == VIRTUAL ? HANDLE_FILE_DESCRIPTOR : 0,
+        .handle_types = (buffer->memory == VIRTUAL ? HANDLE_FILE_DESCRIPTOR : 0) |
+                        (buffer->memory == FABRIC ? HANDLE_FABRIC : 0),
         .location = {LOCATION_DEVICE, buffer->gpu}};
     cuda_address start;
     expect_cuda(app.address_reserve(&start, buffer->desc.length + CHUNK, 0, 0, 0));
@@ -137,6 +138,13 @@ static kvf_status withdraw_there(kvf_agent *agent, void *argument)
 kvf_status withdraw(struct buffer buffer)
 {
     return party_call(buffer.party, withdraw_there, &buffer, sizeof buffer);
+}
+
+void withdraw_in_the_end(struct buffer buffer)
+{
+    kvf_status status;
+    eventually((status = withdraw(buffer)) != KVF_ERR_BUSY);
+    expect_done(buffer.party, status);
 }
 
 struct pattern {

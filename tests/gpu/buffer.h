@@ -13,6 +13,7 @@ enum memory {
     PLAIN,
     VIRTUAL,
     VIRTUAL_UNSHARED,
+    FABRIC, /* virtual, with a handle for other hosts of an NVLink cluster */
     MANAGED,
 };
 
@@ -37,6 +38,8 @@ struct buffer slice(struct buffer buffer, size_t offset, size_t length);
 
 kvf_status enrol(struct buffer buffer);
 kvf_status withdraw(struct buffer buffer);
+/* Deregistering gives a holder two seconds, which a loaded machine can miss. */
+void withdraw_in_the_end(struct buffer buffer);
 
 /* The pattern begins where the buffer or slice does. */
 void paint(struct buffer buffer, uint64_t seed);

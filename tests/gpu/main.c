@@ -11,6 +11,7 @@ static const struct {
 } groups[] = {
     {"bad_input", bad_input_tests}, {"contexts", context_tests}, {"gates", gate_tests},
     {"sharing", sharing_tests},     {"promises", promise_tests}, {"resources", resource_tests},
+    {"ucx_ipc", ucx_ipc_tests},
 };
 
 static bool passes(const char *group, const struct CMUnitTest *test)

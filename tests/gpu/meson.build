@@ -1,5 +1,5 @@
 gpu_groups = ['bad_input', 'contexts', 'gates', 'sharing', 'promises', 'resources']
-gpu_sources = ['main.c', 'party.c', 'buffer.c']
+gpu_sources = ['main.c', 'party.c', 'buffer.c', 'ucx_ipc.c']
 foreach group : gpu_groups
   gpu_sources += group + '.c'
 endforeach
@@ -11,13 +11,13 @@ test_gpu = executable(
   dependencies: [test_deps, application_dep, dependency('threads')],
   link_with: support,
 )
-foreach group : gpu_groups
+foreach group : gpu_groups + (ucx_dep.found() ? ['ucx_ipc'] : [])
   test(
     'gpu_' + group, test_gpu,
     args: group,
     suite: 'gpu',
-    env: {'LD_LIBRARY_PATH': standin_dir},
-    depends: standin,
+    env: {'LD_LIBRARY_PATH': standin_with_nvml_dirs},
+    depends: [plugins, standin, standin_nvml],
     timeout: 900,
   )
 endforeach

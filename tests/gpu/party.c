@@ -15,9 +15,15 @@ struct order {
     _Alignas(16) char argument[8 * KIB];
 };
 
+static kvf_agent *make_party_agent(const char *name)
+{
+    const char *backend = getenv(PARTY_BACKEND);
+    return make_agent(name, NULL, backend ? backend : "TCP", NULL);
+}
+
 struct party party_here(const char *name)
 {
-    return (struct party){.name = name, .agent = make_agent(name, NULL, "TCP", NULL)};
+    return (struct party){.name = name, .agent = make_party_agent(name)};
 }
 
 struct party party_spawn(const char *name, const char *setting)
@@ -42,7 +48,7 @@ int party_serve(const char *name)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     application_load(); /* one test has no driver */
-    kvf_agent *agent = make_agent(name, NULL, "TCP", NULL);
+    kvf_agent *agent = make_party_agent(name);
     struct order order;
     while (recv(STDIN_FILENO, &order, sizeof order, 0) == sizeof order) {
         party_function *function = (party_function *)((uintptr_t)party_serve + order.function);

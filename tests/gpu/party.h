@@ -1,4 +1,4 @@
-/* An agent with the TCP backend, in the test's process or in another that takes its orders. */
+/* An agent with one backend, in the test's process or in another that takes its orders. */
 #ifndef KVF_TESTS_GPU_PARTY_H
 #define KVF_TESTS_GPU_PARTY_H
 
@@ -10,6 +10,7 @@
 #include <sys/types.h>
 
 #define PARTY_ARGUMENT "--party"
+#define PARTY_BACKEND "PARTY_BACKEND" /* a variable; without it, TCP */
 
 /* Long enough for something that should not happen to happen. */
 #define GLANCE_MS 200

@@ -5,14 +5,6 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-/* Deregistering gives a holder two seconds, which a loaded machine can miss. */
-static void withdraw_in_the_end(struct buffer buffer)
-{
-    kvf_status status;
-    eventually((status = withdraw(buffer)) != KVF_ERR_BUSY);
-    expect_done(buffer.party, status);
-}
-
 static void freeze_a_holder(struct scene *scene, enum memory memory)
 {
     scene_open(scene, "cuda_ipc", memory, PLAIN, CHUNK);
@@ -318,16 +310,15 @@ TEST(deregistered_memory_is_left_alone_under_load)
     struct scene scene;
     scene_open(&scene, *state, PLAIN, VIRTUAL, CHUNK);
     struct party *owner = scene.theirs.party;
-    struct pest pests[2] = {{.seed = 1}, {.seed = 2}};
-    pthread_t threads[2];
-    for (size_t i = 0; i < 2; i++) {
-        pests[i].xfer = request(i ? KVF_READ : KVF_WRITE, slice(scene.ours, i * MIB, MIB),
-                                slice(scene.theirs, i * MIB, MIB), 3001);
-        require(pthread_create(&threads[i], NULL, post_and_cancel, &pests[i]) == 0);
-    }
     for (uint64_t round = 10; round < 22; round++) {
-        unsigned before[] = {pests[0].done, pests[1].done};
-        eventually(pests[0].done > before[0] && pests[1].done > before[1]);
+        struct pest pests[2] = {{.seed = 2 * round}, {.seed = 2 * round + 1}};
+        pthread_t threads[2];
+        for (size_t i = 0; i < 2; i++) {
+            pests[i].xfer = request(i ? KVF_READ : KVF_WRITE, slice(scene.ours, i * MIB, MIB),
+                                    slice(scene.theirs, i * MIB, MIB), 3001);
+            require(pthread_create(&threads[i], NULL, post_and_cancel, &pests[i]) == 0);
+        }
+        eventually(pests[0].done && pests[1].done);
         struct buffer buffer = round % 2 ? scene.ours : scene.theirs;
         withdraw_in_the_end(buffer);
         paint(buffer, round);
@@ -336,12 +327,12 @@ TEST(deregistered_memory_is_left_alone_under_load)
         expect_done(buffer.party, enrol(buffer));
         if (owner != &scene.us)
             party_introduce(owner, &scene.us);
-    }
-    for (size_t i = 0; i < 2; i++) {
-        pests[i].stop = true;
-        pthread_join(threads[i], NULL);
-        assert_int_equal(pests[i].surprise, KVF_OK);
-        expect_ok(kvf_xfer_destroy(pests[i].xfer));
+        for (size_t i = 0; i < 2; i++) {
+            pests[i].stop = true;
+            pthread_join(threads[i], NULL);
+            assert_int_equal(pests[i].surprise, KVF_OK);
+            expect_ok(kvf_xfer_destroy(pests[i].xfer));
+        }
     }
     expect_round_trip(scene.ours, scene.theirs, scene.route);
     scene_close(&scene);

@@ -1,8 +1,7 @@
 gpu_lane_program = test_program + {'dependencies': test_deps + [application_dep]}
 on_standin = {
   'suite': 'gpu_ucx',
-  # On a machine with NVML, UCX's CUDA module would load, and call what the stand-in lacks.
-  'env': {'LD_LIBRARY_PATH': standin_dir, 'UCX_MODULES': '^cuda'},
+  'env': {'LD_LIBRARY_PATH': standin_with_nvml_dirs},
   'timeout': 600,
 }
 
@@ -40,7 +39,7 @@ if ucx_dep.found()
         'dependencies': test_deps + [application_dep, ucx_dep.partial_dependency(compile_args: true)],
       },
     ),
-    depends: [plugins, standin],
+    depends: [plugins, standin, standin_nvml],
     kwargs: on_standin,
   )
 endif

@@ -350,6 +350,98 @@ static void a_read_is_made_visible_before_it_is_done_and_only_where_needed(void 
     }
 }
 
+/* The lane maps the target's GPU memory, and has been used. Leases last half the stall timeout. */
+static void use_mapping_lane(int64_t targets_stall_ms)
+{
+    script.traits.direct_mapped_types = 1U << KVF_MEM_VRAM;
+    struct kvf_agent_opts opts = {.flags = KVF_AGENT_NO_THREADS,
+                                  .stall_timeout_ms = targets_stall_ms};
+    neighbours_close(&stage);
+    stage = neighbours_open(stage_agent("initiator", "SCRIPT"),
+                            make_agent("target", &opts, "SCRIPT", NULL));
+    use_pools(CUDA, CUDA);
+    expect_direct(LARGE);
+}
+
+static bool posts_without_the_target(void)
+{
+    size_t posts = script.posts;
+    kvf_xfer *xfer = post(KVF_WRITE, LARGE, NULL);
+    stage_step();
+    bool posted = script.posts > posts;
+    await(xfer);
+    expect_ok(stage_finish(xfer));
+    return posted;
+}
+
+static void only_mapped_memory_waits_for_a_lease_and_only_at_first(void **state)
+{
+    (void)state;
+    use_mapping_lane(-1);
+    for (enum kind kind = HOST; kind <= CUDA; kind++) {
+        allocate(1, kind);
+        expect_ok(register_pool(1));
+        introduce(stage.target, stage.initiator);
+        assert_int_equal(posts_without_the_target(), kind == HOST);
+        assert_true(posts_without_the_target());
+    }
+}
+
+static void nothing_is_posted_under_an_expired_lease(void **state)
+{
+    (void)state;
+    use_mapping_lane(600);
+    sleep_ms(300);
+    assert_false(posts_without_the_target());
+}
+
+static kvf_status revoke_after_a_cut(void)
+{
+    script_cut();
+    stage_step();
+    return kvf_peer_revoke(stage.target, "initiator", 0);
+}
+
+static void a_lost_connection_ends_no_lease(void **state)
+{
+    (void)state;
+    use_mapping_lane(-1);
+    script_cut();
+    stage_step();
+    while (script.frame_count)
+        free(script_take(0).data);
+    assert_int_equal(revoke_after_a_cut(), KVF_ERR_BUSY);
+}
+
+static void a_dismissed_initiator_returns_its_leases_once_drained(void **state)
+{
+    (void)state;
+    use_mapping_lane(-1);
+    kvf_xfer *xfer;
+    post_until_the_card_has_it(KVF_WRITE, NULL, &xfer);
+    assert_int_equal(kvf_peer_revoke(stage.target, "initiator", 0), KVF_ERR_BUSY);
+    await(xfer);
+    assert_int_equal(stage_finish(xfer), KVF_ERR_DISCONNECTED);
+    stage_settle();
+    expect_ok(revoke_after_a_cut());
+}
+
+static void a_broken_connection_stays_open_while_a_lease_is_in_use(void **state)
+{
+    (void)state;
+    use_mapping_lane(-1);
+    kvf_xfer *xfer;
+    post_until_the_card_has_it(KVF_WRITE, NULL, &xfer);
+    size_t channels = script.channels;
+    script_cut();
+    stage_deliver_all();
+    assert_int_equal(script.channels, channels);
+    await(xfer);
+    assert_int_equal(stage_finish(xfer), KVF_ERR_DISCONNECTED);
+    stage_settle();
+    assert_int_equal(script.channels, 0);
+}
+
 static int start_gpus(void **state)
 {
     (void)state;
@@ -393,6 +485,11 @@ int main(int argc, char **argv)
         LANE_TEST(foreign_memory_fails_clearly_where_no_lane_takes_it),
         LANE_TEST(a_write_is_made_visible_after_it_lands_and_before_its_notification),
         LANE_TEST(a_read_is_made_visible_before_it_is_done_and_only_where_needed),
+        LANE_TEST(only_mapped_memory_waits_for_a_lease_and_only_at_first),
+        LANE_TEST(nothing_is_posted_under_an_expired_lease),
+        LANE_TEST(a_lost_connection_ends_no_lease),
+        LANE_TEST(a_dismissed_initiator_returns_its_leases_once_drained),
+        LANE_TEST(a_broken_connection_stays_open_while_a_lease_is_in_use),
     };
     int failed = cmocka_run_group_tests(tests, start_gpus, NULL);
     unlink(path);

@@ -65,6 +65,7 @@ struct cuda_allocation_properties {
     X(CAPTURE_STATUS_INVALIDATED, CU_STREAM_CAPTURE_STATUS_INVALIDATED, 2)                         \
     X(ATTACH_GLOBAL, CU_MEM_ATTACH_GLOBAL, 1)                                                      \
     X(ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED, 1)                                         \
+    X(HANDLE_FABRIC, CU_MEM_HANDLE_TYPE_FABRIC, 8)                                                 \
     X(GRANULARITY_MINIMUM, CU_MEM_ALLOC_GRANULARITY_MINIMUM, 0)                                    \
     X(ACCESS_READ, CU_MEM_ACCESS_FLAGS_PROT_READ, 1)
 

@@ -380,6 +380,35 @@ static void virtual_memory_is_shared_only_by_descriptor(void)
     gives(run(base, first, 1), CUDA_ILLEGAL_ADDRESS);
 }
 
+static void a_fabric_handle_opens_only_in_its_cluster(void)
+{
+    struct cuda_allocation_properties properties = {
+        .type = ALLOCATION_PINNED, .handle_types = HANDLE_FABRIC, .location = {LOCATION_DEVICE, 0}};
+    cuda_allocation allocation, imported;
+    char handle[64];
+    start_on(0);
+    gives(app.allocation_create(&allocation, SIZE, &properties, 0), CUDA_NOT_SUPPORTED);
+    standin_set("fabric", 1);
+    ok(app.allocation_create(&allocation, SIZE, &properties, 0));
+    gives(app.allocation_export(handle, allocation, HANDLE_FILE_DESCRIPTOR, 0), CUDA_INVALID_VALUE);
+    ok(app.allocation_export(handle, allocation, HANDLE_FABRIC, 0));
+    ok(app.allocation_import(&imported, handle, HANDLE_FABRIC));
+    standin_set("fabric", 2);
+    gives(app.allocation_import(&imported, handle, HANDLE_FABRIC), CUDA_INVALID_VALUE);
+}
+
+static void bytes_are_counted_by_direction(void)
+{
+    char bytes[7] = {0};
+    start_on(0);
+    ok(run(second, first, 3));
+    ok(app.copy_to_device(first, bytes, 5));
+    ok(app.copy_to_host(bytes, first, 7));
+    counts("bytes_between_devices", 3);
+    counts("bytes_from_host", 5);
+    counts("bytes_to_host", 7);
+}
+
 #define RULE(name) {#name, name}
 static const struct rule {
     const char *name;
@@ -396,6 +425,8 @@ static const struct rule {
     RULE(unsafe_calls_break_a_capture),
     RULE(memory_lives_until_its_last_importer_goes),
     RULE(virtual_memory_is_shared_only_by_descriptor),
+    RULE(a_fabric_handle_opens_only_in_its_cluster),
+    RULE(bytes_are_counted_by_direction),
 };
 
 static void in_a_new_process(void **state)

@@ -17,4 +17,10 @@ for memory in vram-vram vram-dram dram-vram; do
 done
 run vram-vram 'a_cancelled_*'
 run vram-vram 'a_dead_peer_*'
+
+# With GPUDirect RDMA and cuda_ipc both, as in an NVLink cluster. This UCX's cache of memory types
+# would need libcudart.
+UCX_TLS=$UCX_TLS,cuda UCX_MEMTYPE_CACHE=n STANDIN_DMA_BUF=1 LD_PRELOAD=$build/tests/standin/dma_buf.so \
+    LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$build/tests/standin/nvml \
+    "$build/tests/gpu/test_gpu" ucx_ipc out_of_reach/used || status=1
 exit "$status"
