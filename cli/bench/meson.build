@@ -30,4 +30,5 @@ bench_sources = files(
   'target.c',
   'workload.c',
 )
-bench_json_sources = files('json/model.c', 'json/records.c')
+bench_json_sources = files('json/config.c', 'json/layers.c', 'json/model.c', 'json/records.c',
+                           'json/unread.c')

@@ -1,168 +1,56 @@
 /* The blocks of a model's KV cache, from its Hugging Face config.json. */
-#include <errno.h>
 #include <inttypes.h>
-#include <jansson.h>
-#include <limits.h>
-#include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <strings.h>
-#include <sys/stat.h>
 
-#include "bench/json/module.h"
+#include "bench/json/layers.h"
 
-#define LONGEST_FILE (16 * MIB)
-#define LARGEST_DIMENSION (1 << 17)
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-#define NOT_UNDERSTOOD " is not understood; give the block and batch sizes"
-#define KEYS(...) ((const char *const[]){__VA_ARGS__, NULL})
+/* DeepSeek's indexer keeps its keys in fp8, with a float32 scale for each group of values. */
+#define INDEXER_GROUP 128
 
-/* After a complaint the readers go on with harmless values, and only the first is kept. */
-struct reading {
-    struct model *model;
-    bool has_failed;
-    const json_t *root;
-    const json_t *decoder;
+/* What one GPU keeps for one token. A buffer is a layer's keys, values, latent or indexer's keys.
+ */
+struct cache {
+    uint64_t gpus, value_bytes;
+    uint64_t layers, bytes, largest_buffer;
 };
 
-__attribute__((format(printf, 2, 3))) static void complain(struct reading *reading,
-                                                           const char *format, ...)
+static void add_buffer(struct cache *cache, uint64_t bytes)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    if (!reading->has_failed)
-        vsnprintf(reading->model->text, sizeof reading->model->text, format, arguments);
-    va_end(arguments);
-    reading->has_failed = true;
+    cache->bytes += bytes;
+    cache->largest_buffer = larger(cache->largest_buffer, bytes);
 }
 
-/* Python writes NaN and Infinity, which JSON lacks. Each becomes a zero, which no size may be. */
-static void replace_non_finite(char *text)
+/* A checkpoint may ask for a quantized cache, and vLLM then gives it one. */
+static const char *quantized_dtype(struct config *config)
 {
-    bool is_in_string = false;
-    for (char *at = text; *at; at++) {
-        if (*at == '"') {
-            is_in_string = !is_in_string;
-        } else if (is_in_string) {
-            at += at[0] == '\\' && at[1];
-        } else if (strncmp(at, "NaN", 3) == 0 || strncmp(at, "Infinity", 8) == 0) {
-            memset(at, ' ', *at == 'N' ? 3 : 8);
-            *at = '0';
-        }
-    }
-}
-
-static json_t *parse(struct reading *reading, char *text, size_t length)
-{
-    size_t skipped = strncmp(text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0;
-    if (length > LONGEST_FILE)
-        complain(reading, "it has over %" PRIu64 " bytes", LONGEST_FILE);
-    if (memchr(text, 0, length))
-        complain(reading, "it holds zero bytes, as UTF-16 does; save it as UTF-8");
-    if (reading->has_failed)
-        return NULL;
-    replace_non_finite(text);
-    json_error_t error;
-    json_t *root = json_loadb(text + skipped, length - skipped, JSON_DECODE_INT_AS_REAL, &error);
-    if (!root)
-        complain(reading, "it is not valid JSON at line %d, column %d: %s", error.line,
-                 error.column, error.text);
-    return root;
-}
-
-static json_t *load(struct reading *reading, const char *path)
-{
-    char inside[PATH_MAX + sizeof "/config.json"];
-    struct stat status;
-    if (stat(path, &status) == 0 && S_ISDIR(status.st_mode)) {
-        snprintf(inside, sizeof inside, "%s/config.json", path);
-        path = inside;
-    }
-    json_t *root = NULL;
-    char *text = calloc(LONGEST_FILE + 2, 1);
-    FILE *file = text ? fopen(path, "rbe") : NULL;
-    size_t length = file ? fread(text, 1, LONGEST_FILE + 1, file) : 0;
-    if (!file || ferror(file))
-        complain(reading, "cannot read %s: %s", path == inside ? "its config.json" : "it",
-                 strerror(errno));
-    else
-        root = parse(reading, text, length);
-    if (file)
-        fclose(file);
-    free(text);
-    return root;
-}
-
-/* The first of the keys that has a value. Models spell them differently. */
-static const char *find_key(const json_t *object, const char *const *keys)
-{
-    for (; *keys; keys++) {
-        const json_t *value = json_object_get(object, *keys);
-        if (value && !json_is_null(value))
-            return *keys;
+    const json_t *places[] = {json_object_get(config->quantization, "quantization"),
+                              config->quantization};
+    const char *const keys[] = {"kv_cache_scheme", "kv_cache_quant_algo"};
+    for (size_t i = 0; i < 4; i++) {
+        const json_t *scheme = json_object_get(places[i % 2], keys[i / 2]);
+        const char *name = json_string_value(scheme);
+        if (!scheme || json_is_null(scheme) || (name && strcasecmp(name, "none") == 0))
+            continue;
+        if (name ? strcasecmp(name, "fp8") != 0 && strcasecmp(name, "int8") != 0
+                 : json_number_value(json_object_get(scheme, "num_bits")) != 8)
+            complain(config, "its %s is not one of 8 bits; give --kv_cache_dtype", keys[i / 2]);
+        return "fp8";
     }
     return NULL;
 }
 
-/* A fallback of zero makes it required. */
-static uint64_t dimension(struct reading *reading, const char *const *keys, uint64_t fallback)
+/* Engines serve a model that names no dtype in 16 bits. */
+static const char *own_dtype(struct config *config)
 {
-    const char *key = find_key(reading->decoder, keys);
-    if (!key && !fallback)
-        complain(reading, "it has no %s", *keys);
-    if (!key)
-        return larger(fallback, 1);
-    const json_t *entry = json_object_get(reading->decoder, key);
-    double value = json_number_value(entry);
-    if (value >= 1 && value <= LARGEST_DIMENSION && value == (double)(uint64_t)value)
-        return (uint64_t)value;
-    complain(reading, "%s must be a whole number from 1 to %d%s", key, LARGEST_DIMENSION,
-             json_is_string(entry) ? ", not text in quotes" : "");
-    return 1;
+    const char *name = quantized_dtype(config);
+    const json_t *places[] = {config->decoder, config->root};
+    for (size_t i = 0; !name && i < 4; i++)
+        name = json_string_value(json_object_get(places[i / 2], i % 2 ? "torch_dtype" : "dtype"));
+    return name ? name : "bfloat16";
 }
 
-static bool is_set(struct reading *reading, const char *key)
-{
-    const json_t *value = json_object_get(reading->decoder, key);
-    if (value && !json_is_null(value) && !json_is_boolean(value))
-        complain(reading, "%s must be true or false", key);
-    return json_is_true(value);
-}
-
-static bool has_blocks(struct reading *reading, const json_t *layer_type)
-{
-    const char *type = json_string_value(layer_type);
-    if (type && strstr(type, "attention"))
-        return !strstr(type, "linear");
-    if (!type || (strcmp(type, "mamba") != 0 && strcmp(type, "conv") != 0))
-        complain(reading, "layer_types has '%s', which" NOT_UNDERSTOOD, type ? type : "no text");
-    return false;
-}
-
-/* Layers of a hybrid model that keep a state of fixed size have no blocks. */
-static uint64_t count_layers(struct reading *reading)
-{
-    const json_t *types = json_object_get(reading->decoder, "layer_types");
-    uint64_t layers = dimension(reading, KEYS("num_hidden_layers", "n_layer", "num_layers"), 0);
-    if (json_number_value(json_object_get(reading->decoder, "num_kv_shared_layers")) > 0)
-        complain(reading, "num_kv_shared_layers" NOT_UNDERSTOOD);
-    if (!json_is_array(types)) {
-        const char *hybrid =
-            find_key(reading->decoder,
-                     KEYS("layer_types", "attn_layer_period", "attn_layer_indices",
-                          "attn_type_list", "block_types", "full_attn_idxs",
-                          "hybrid_override_pattern", "layers_block_type", "linear_attn_config"));
-        if (hybrid)
-            complain(reading, "%s" NOT_UNDERSTOOD, hybrid);
-        return layers / dimension(reading, KEYS("full_attention_interval"), 1);
-    }
-    layers = 0;
-    for (size_t i = 0; i < json_array_size(types); i++)
-        layers += has_blocks(reading, json_array_get(types, i));
-    return layers;
-}
-
-static uint64_t bytes_per_value(struct reading *reading, const char *name)
+static uint64_t bytes_per_value(struct config *config, const char *name)
 {
     static const struct {
         const char *name;
@@ -172,100 +60,162 @@ static uint64_t bytes_per_value(struct reading *reading, const char *name)
         {"float16", 2},  {"fp16", 2},     {"half", 2},        {"int8", 1},          {"fp8", 1},
         {"fp8_e4m3", 1}, {"fp8_e5m2", 1}, {"float8_e5m2", 1}, {"float8_e4m3fn", 1},
     };
-    const json_t *places[] = {reading->decoder, reading->root};
-    for (size_t i = 0; i < 2 && strcmp(name, "auto") == 0; i++) {
-        const char *key = find_key(places[i], KEYS("dtype", "torch_dtype"));
-        const char *found = key ? json_string_value(json_object_get(places[i], key)) : NULL;
-        name = found ? found : name;
-    }
+    if (strcmp(name, "auto") == 0)
+        name = own_dtype(config);
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
         if (strcasecmp(name, types[i].name) == 0)
             return types[i].bytes;
     }
-    if (strcmp(name, "auto") == 0)
-        complain(reading, "it has no dtype; give --kv_cache_dtype");
-    complain(reading,
+    complain(config,
              "the dtype '%s' is unknown; --kv_cache_dtype takes float32, bfloat16, "
              "float16, fp8 or int8",
              name);
     return 1;
 }
 
-static uint64_t count_heads(struct reading *reading)
+static uint64_t count_heads(struct config *config)
 {
-    return dimension(reading, KEYS("num_attention_heads", "n_head"), 0);
+    return config_size(config, KEYS("num_attention_heads", "n_head", "n_heads"), 0);
 }
 
-/* One GPU's share. Where there are fewer heads than GPUs, each keeps a copy of one. */
-static uint64_t count_kv_heads(struct reading *reading, uint64_t gpus)
+static uint64_t count_kv_heads(struct config *config, enum attention attention)
 {
-    uint64_t heads = 1;
-    if (!is_set(reading, "multi_query") || is_set(reading, "new_decoder_architecture"))
-        heads = dimension(
-            reading,
-            KEYS("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"),
-            count_heads(reading));
-    if (heads % gpus != 0 && gpus % heads != 0)
-        complain(reading,
-                 "%" PRIu64 " KV heads cannot be shared by --tensor_parallel_size %" PRIu64, heads,
-                 gpus);
-    return larger(heads / gpus, 1);
+    uint64_t all = count_heads(config);
+    uint64_t heads =
+        config_size(config,
+                    KEYS("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads",
+                         "multi_query_group_num", "num_attention_groups", "num_query_groups"),
+                    all);
+    bool is_new_falcon = config_switch(config, "new_decoder_architecture", false);
+    if (config_switch(config, "multi_query", false) && !is_new_falcon)
+        return 1;
+    if (!config_switch(config, "multi_query_attention", true))
+        return all;
+    if (config_get(config, "n_heads_in_group"))
+        return larger(all / config_size(config, KEYS("n_heads_in_group"), 0), 1);
+    /* transformers leaves MiMo's swa_ keys out when it saves a file. */
+    if (attention == SLIDING_ATTENTION)
+        return config_size(config, KEYS("swa_num_key_value_heads"),
+                           config_is_family(config, "mimo_v2") ? 2 * heads : heads);
+    uint64_t global = config_size(config, KEYS("num_global_key_value_heads"), heads);
+    return config_switch(config, "attention_k_eq_v", true) ? global : heads;
 }
 
-static uint64_t head_size(struct reading *reading)
+static uint64_t head_size(struct config *config)
 {
-    const char *const *keys = KEYS("head_dim", "kv_channels");
-    const char *type = json_string_value(json_object_get(reading->decoder, "model_type"));
+    const char *const *keys =
+        KEYS("head_dim", "attention_head_dim", "kv_channels", "hidden_size_per_head");
     /* Gemma's is not the quotient below, and its files may leave it out. */
-    bool is_gemma = type && strncmp(type, "gemma", strlen("gemma")) == 0;
-    if (is_gemma || find_key(reading->decoder, keys))
-        return dimension(reading, keys, 256);
-    uint64_t hidden = dimension(reading, KEYS("hidden_size", "n_embd"), 0);
-    uint64_t heads = count_heads(reading);
+    if (config_find(config, keys) || config_is_family(config, "gemma"))
+        return config_size(config, keys, 256);
+    uint64_t hidden = config_size(config, KEYS("hidden_size", "n_embd", "n_embed", "d_model"), 0);
+    uint64_t heads = count_heads(config);
     if (hidden % heads != 0)
-        complain(reading,
-                 "it has no head_dim, and num_attention_heads does not divide hidden_size");
-    return hidden / heads;
+        complain(config, "it has no head_dim, and num_attention_heads does not divide hidden_size");
+    return larger(hidden / heads, 1);
 }
 
-static void work_out(struct reading *reading, const struct flags *flags)
+static void add_heads(struct config *config, enum attention attention, struct cache *cache)
 {
-    struct model *model = reading->model;
-    const char *nest =
-        find_key(reading->root, KEYS("text_config", "llm_config", "language_config"));
-    reading->decoder = nest ? json_object_get(reading->root, nest) : reading->root;
-    uint64_t layers = count_layers(reading);
-    if (layers == 0)
-        complain(reading, "none of its layers has a KV cache");
+    uint64_t heads = count_kv_heads(config, attention);
+    if (heads % cache->gpus != 0 && cache->gpus % heads != 0)
+        complain(config, "%" PRIu64 " KV heads cannot be shared by --tensor_parallel_size %" PRIu64,
+                 heads, cache->gpus);
+    /* Where there are fewer heads than GPUs, each keeps a copy of one. */
+    heads = larger(heads / cache->gpus, 1);
 
-    /* MLA keeps one latent for keys and values, whole on every GPU. */
-    bool is_latent = find_key(reading->decoder, KEYS("kv_lora_rank")) ||
-                     json_number_value(json_object_get(reading->decoder, "qk_rope_head_dim")) > 0;
-    uint64_t heads = is_latent ? 1 : count_kv_heads(reading, flags->tensor_parallel_size);
-    uint64_t size = is_latent ? dimension(reading, KEYS("kv_lora_rank"), 0) +
-                                    dimension(reading, KEYS("qk_rope_head_dim"), 0)
-                              : head_size(reading);
-    uint64_t bytes = bytes_per_value(reading, flags->kv_cache_dtype);
+    bool slides = attention == SLIDING_ATTENTION;
+    uint64_t key_size =
+        config_size(config, KEYS(slides ? "swa_head_dim" : "global_head_dim"), head_size(config));
+    uint64_t value_size = config_size(
+        config, slides ? KEYS("swa_v_head_dim", "v_head_dim") : KEYS("v_head_dim"), key_size);
+    add_buffer(cache, heads * key_size * cache->value_bytes);
+    add_buffer(cache, heads * value_size * cache->value_bytes);
+
+    /* MiniMax's indexer has one key of 16-bit values, whole on every GPU. */
+    if (attention == SPARSE_ATTENTION) {
+        const json_t *size =
+            json_object_get(config_get(config, "sparse_attention_config"), "sparse_index_dim");
+        uint64_t nested = size ? config_number(config, "sparse_index_dim", size, 1) : 0;
+        add_buffer(cache, 2 * config_size(config, KEYS("index_head_dim"), nested));
+    }
+}
+
+/* MLA keeps one latent for keys and values, whole on every GPU, whatever its heads are. */
+static void add_latent(struct config *config, uint64_t layer, struct cache *cache)
+{
+    config_find(config, KEYS("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim",
+                             "qk_head_dim", "attention_method", "use_mla"));
+    uint64_t rank = config_size(config, KEYS("kv_lora_rank"), 0);
+    uint64_t rope = config_get(config, "qk_rope_head_dim")
+                        ? config_count(config, "qk_rope_head_dim", 0)
+                        : config_size(config, KEYS("qk_rope_head_dim"), 0);
+    add_buffer(cache, (rank + rope) * cache->value_bytes);
+    uint64_t indexer = config_count(config, "index_head_dim", 0);
+    if (layer_has_indexer(config, layer))
+        add_buffer(cache, indexer + indexer / INDEXER_GROUP * sizeof(float));
+}
+
+static void add_layer(struct config *config, uint64_t layer, struct cache *cache)
+{
+    enum attention attention = layer_attention(config, layer);
+    config->layer = layer_overrides(config, layer, attention);
+    if (attention != NO_ATTENTION) {
+        cache->layers++;
+        if (config_get(config, "kv_lora_rank") || config_count(config, "qk_rope_head_dim", 0))
+            add_latent(config, layer, cache);
+        else
+            add_heads(config, attention, cache);
+        config_refuse_unread(config, config->layer);
+    }
+    config->layer = NULL;
+}
+
+/* Gemma 3's multimodal files hold only what differs from these. */
+static void fill_in_defaults(struct config *config)
+{
+    if (!config_is_family(config, "gemma3_text"))
+        return;
+    json_t *defaults = json_pack("{sisi}", "num_attention_heads", 8, "num_key_value_heads", 4);
+    json_object_update_missing(config->decoder, defaults);
+    json_decref(defaults);
+}
+
+static void work_out(struct config *config, const struct flags *flags)
+{
+    struct cache cache = {.gpus = flags->tensor_parallel_size,
+                          .value_bytes = bytes_per_value(config, flags->kv_cache_dtype)};
+    fill_in_defaults(config);
+    uint64_t layers = layers_count(config);
+    for (uint64_t layer = 0; layer < layers; layer++)
+        add_layer(config, layer, &cache);
+    if (!cache.bytes) {
+        complain(config, "none of its layers has a KV cache");
+        return;
+    }
+    config_refuse_unread(config, config->decoder);
+
+    /* A row has one block size, so smaller buffers count by their bytes. */
+    struct model *model = config->model;
     uint64_t pages = (flags->prompt_tokens - 1) / flags->tokens_per_block + 1;
-    model->block_size = flags->tokens_per_block * heads * size * bytes;
-    model->batch_size = layers * pages * (is_latent ? 1 : 2);
+    uint64_t largest = cache.largest_buffer;
+    model->block_size = flags->tokens_per_block * largest;
+    model->batch_size =
+        pages * (cache.bytes / largest) + (pages * (cache.bytes % largest) + largest - 1) / largest;
     if (model->batch_size > INT32_MAX)
-        complain(reading, "a request would have over %d blocks; lower --prompt_tokens", INT32_MAX);
-    if (!reading->has_failed)
+        complain(config, "a request would have over %d blocks; lower --prompt_tokens", INT32_MAX);
+    if (!config->has_failed)
         snprintf(model->text, sizeof model->text,
-                 "%" PRIu64 " tokens of %" PRIu64 " layers with %" PRIu64 " %s of %" PRIu64
-                 " x %" PRIu64 " B",
-                 flags->prompt_tokens, layers, heads, is_latent ? "MLA latent" : "KV head(s)", size,
-                 bytes);
+                 "%" PRIu64 " tokens of %" PRIu64 " B each, in %" PRIu64 " layers with %" PRIu64
+                 " B a value",
+                 flags->prompt_tokens, cache.bytes, cache.layers, cache.value_bytes);
 }
 
 bool model_read(const struct flags *flags, struct model *model)
 {
-    struct reading reading = {.model = model};
-    json_t *root = load(&reading, flags->model_config);
-    reading.root = root;
-    if (root)
-        work_out(&reading, flags);
-    json_decref(root);
-    return !reading.has_failed;
+    struct config config = {.model = model};
+    if (config_open(&config, flags->model_config))
+        work_out(&config, flags);
+    config_close(&config);
+    return !config.has_failed;
 }
