@@ -77,6 +77,13 @@ static kvf_status resolve(const char *backend, const struct kvf_option_spec *spe
         }
     }
 
+    /* The settings file cannot set an option, and this refuses one that tries. */
+    char *unused = NULL;
+    kvf_status status = text == spec->default_value ? kvf_setting(variable, &unused) : KVF_OK;
+    free(unused);
+    if (status)
+        return status;
+
     struct word spelling = {text, (int)strlen(text)};
     if (!is_accepted(spec->accepts, text, &spelling, &value->number))
         return KVF_FAIL(KVF_ERR_BACKEND, "option %s of backend %s is '%s'; it takes %s", source,

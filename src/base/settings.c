@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #define LONGEST_FILE MIB
+#define ONLY_IN_THE_ENVIRONMENT "can be set only in the environment"
 
 enum kind {
     TEXT,
@@ -29,9 +30,12 @@ static const struct known {
     const char *name;
     enum kind kind;
 } known[] = {
+    {"AWS_DEFAULT_BUCKET", TEXT},
+    {"AWS_ENDPOINT_OVERRIDE", TEXT},
     {"KVFERRY_CPUS", NUMBER},
     {"KVFERRY_CUDA_IPC", BOOLEAN},
     {"KVFERRY_ETCD_LEASE_S", NUMBER},
+    {"KVFERRY_FILE_MODE", TEXT},
     {"KVFERRY_GPU_SMS", NUMBER},
     {"KVFERRY_INBOX_MIB", NUMBER},
     {"KVFERRY_LISTEN_ADDRESS", TEXT},
@@ -124,8 +128,12 @@ static kvf_status check_value(const struct known *setting, struct writer *value)
     return value->failed ? FAIL_NO_MEMORY("a setting") : KVF_OK;
 }
 
+/* The file is shared with NIXL and other programs, so it may hold keys that are not for us. But to
+ * go on without one that is being looked up would drop a secret, or lead to another server. */
 static kvf_status ignore(const struct lookup *lookup, const struct toml *entry, const char *why)
 {
+    if (!lookup->value && word_is(entry->key, lookup->name))
+        return KVF_FAIL(KVF_ERR_INVALID, "%s %s", lookup->name, why);
     if (lookup->warn)
         kvf_log(KVF_LOG_WARN, "%s, line %u: ignoring %.*s, which %s", lookup->path,
                 entry->entry_line, entry->key.length, entry->key.text, why);
@@ -136,21 +144,21 @@ static kvf_status take_entry(void *context, struct toml *entry)
 {
     struct lookup *lookup = context;
     size_t index = 0;
+    entry->line = entry->entry_line;
     while (index < COUNT_OF(known) && !word_is(entry->key, known[index].name))
         index++;
     if (index == COUNT_OF(known))
         return ignore(lookup, entry,
-                      strncasecmp(entry->key.text, "KVFERRY_", strlen("KVFERRY_")) == 0
-                          ? "is unknown, or a backend option that only the environment can set"
-                          : "is no setting that kvferry reads");
+                      word_is(entry->key, lookup->name)
+                          ? ONLY_IN_THE_ENVIRONMENT
+                          : "is unknown, or " ONLY_IN_THE_ENVIRONMENT);
     if (getenv(known[index].name))
         return KVF_OK;
     if (entry->table.length)
         return ignore(lookup, entry, "counts only above the first [table]");
     if (known[index].kind == ENVIRONMENT_ONLY)
-        return ignore(lookup, entry, "can be set only in the environment");
+        return ignore(lookup, entry, ONLY_IN_THE_ENVIRONMENT);
 
-    entry->line = entry->entry_line;
     if (lookup->known_lines[index])
         return KVF_FAIL(KVF_ERR_INVALID, "%s was already set on line %u", known[index].name,
                         lookup->known_lines[index]);

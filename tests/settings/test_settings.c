@@ -38,13 +38,32 @@ static void entries_that_do_not_count_are_reported_with_their_lines(void **state
     use_config("NIXL_TELEMETRY_PORT = 1\nNIXL_LOG_LEVEL = 'DEBUG'\n[telemetry]\n" PORT " = 2\n");
     capture_log();
     char *value = NULL;
-    kvf_status status = kvf_setting(PORT, &value);
+    kvf_status status = kvf_setting("NIXL_TELEMETRY_DIR", &value);
     const char *log = captured_log();
     expect_ok(status);
     assert_null(value);
     expect_text(log, "line 1: ignoring NIXL_TELEMETRY_PORT");
     expect_text(log, "line 2: ignoring NIXL_LOG_LEVEL, which can be set only in the environment");
     expect_text(log, "line 4: ignoring " PORT ", which counts only above the first [table]");
+}
+
+static void an_entry_that_would_change_the_outcome_is_never_ignored(void **state)
+{
+    (void)state;
+    static const char *const cases[][2] = {
+        {"[kvferry]\nKVFERRY_SECRET = 'x'\n", "line 2: KVFERRY_SECRET counts only above"},
+        {"kvferry_tcp_streams = 2\n", "line 1: KVFERRY_TCP_STREAMS can be set only in the env"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        use_config(cases[i][0]);
+        kvf_agent *agent = NULL;
+        struct kvf_agent_opts opts = {.size = sizeof opts, .flags = KVF_AGENT_NO_BACKENDS};
+        kvf_status status = kvf_agent_create("agent", &opts, &agent);
+        if (!status)
+            status = kvf_agent_add_backend(agent, "TCP", NULL, 0);
+        expect_error(status, KVF_ERR_INVALID, cases[i][1]);
+        kvf_agent_destroy(agent);
+    }
 }
 
 static void a_file_reads_the_same_however_it_was_saved(void **state)
@@ -242,6 +261,7 @@ int main(void)
     unsetenv("KVFERRY_LOG_LEVEL");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(entries_that_do_not_count_are_reported_with_their_lines),
+        cmocka_unit_test(an_entry_that_would_change_the_outcome_is_never_ignored),
         cmocka_unit_test(a_file_reads_the_same_however_it_was_saved),
         cmocka_unit_test(text_keeps_its_characters),
         cmocka_unit_test(a_mistake_is_named_with_its_line),

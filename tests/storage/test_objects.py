@@ -220,14 +220,12 @@ def test_a_profile_serves_however_it_was_typed(server, front, profile, key, line
     assert "/eu-west-9/s3/" in front.headers[0]["Authorization"]
 
 
-def test_a_name_that_a_profile_sets_twice_is_reported(server, front, profile, key, capfd):
+def test_a_name_that_a_profile_sets_twice_is_refused(server, front, profile):
     profile.write_text(profile_text(front) + "[default]\naws_secret_access_key = appended\n")
-    with storage_agent("OBJ", bucket=BUCKET) as agent:
-        round_trip(agent, key)
-    log = capfd.readouterr().err
-    assert f"{profile} sets aws_secret_access_key twice" in log
-    assert SECRET_KEY not in log
-    assert "appended" not in log
+    with pytest.raises(BackendError, match=f"{profile} sets aws_secret_access_key twice") as caught:
+        storage_agent("OBJ", bucket=BUCKET)
+    assert SECRET_KEY not in str(caught.value)
+    assert "appended" not in str(caught.value)
 
 
 def test_a_profile_in_utf16_is_refused(server, front, profile):

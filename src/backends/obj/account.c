@@ -11,7 +11,7 @@
 
 struct source {
     const char *option;
-    const char *variables[3];
+    const char *variables[2];
     const char *in_profile;
 };
 
@@ -21,16 +21,44 @@ kvf_status setting_keep(const char *text, char **value_out)
     return *value_out || !text || !*text ? KVF_OK : FAIL_NO_MEMORY("a setting");
 }
 
+kvf_status setting_from_variable(const char *name, char **value_out)
+{
+    char *in_file = NULL;
+    *value_out = NULL;
+    kvf_status status = getenv(name) ? KVF_OK : kvf_setting(name, &in_file);
+    if (!status)
+        status = setting_keep(in_file ? in_file : secure_getenv(name), value_out);
+    kvf_free(in_file);
+    return status;
+}
+
 static kvf_status look_up(const kvf_options *options, const struct account *account,
                           struct source source, char **value_out)
 {
-    kvf_status status = setting_keep(kvf_option_text(options, source.option), value_out);
+    kvf_status status =
+        setting_keep(source.option ? kvf_option_text(options, source.option) : NULL, value_out);
     for (size_t i = 0; !status && !*value_out && i < COUNT_OF(source.variables); i++)
-        status = setting_keep(source.variables[i] ? secure_getenv(source.variables[i]) : NULL,
-                              value_out);
+        status =
+            source.variables[i] ? setting_from_variable(source.variables[i], value_out) : KVF_OK;
     if (status || *value_out || !source.in_profile)
         return status;
-    return profile_read(&account->profile, &source.in_profile, 1, value_out);
+    return profile_read(&account->profile, source.in_profile, value_out);
+}
+
+/* For a switch of AWS's that chooses another server than the one that we would use. */
+static kvf_status refuse_switch(const struct account *account, const char *variable,
+                                const char *key, const char *why)
+{
+    char *text;
+    bool is_on = false;
+    kvf_status status = look_up(NULL, account, (struct source){NULL, {variable}, key}, &text);
+    if (!status && text && (!parse_boolean(text, &is_on) || is_on)) {
+        const char *in_environment = variable ? secure_getenv(variable) : NULL;
+        status = KVF_FAIL(KVF_ERR_BACKEND, "%s is '%.40s', but %s",
+                          in_environment && *in_environment ? variable : key, text, why);
+    }
+    free(text);
+    return status;
 }
 
 static bool is_a_name(const char *text)
@@ -80,22 +108,93 @@ static kvf_status parse_endpoint(const char *endpoint, const char *scheme, struc
     return KVF_OK;
 }
 
+/* In botocore's order. Only a plugin of the AWS CLI reads a profile's own s3.endpoint_url. */
+static kvf_status find_configured_endpoint(const struct account *account, char **endpoint_out)
+{
+    const struct source variables = {NULL, {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, NULL};
+    kvf_status status = refuse_switch(account, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+                                      "ignore_configured_endpoint_urls",
+                                      "OBJ has no default endpoint; give it endpoint_override");
+    if (!status)
+        status = look_up(NULL, account, variables, endpoint_out);
+    if (!status && !*endpoint_out)
+        status = profile_read_service_endpoint(&account->profile, endpoint_out);
+    if (status || *endpoint_out)
+        return status;
+    char *nested = NULL;
+    status = profile_read(&account->profile, "endpoint_url", endpoint_out);
+    if (!status)
+        status = profile_read(&account->profile, "s3.endpoint_url", &nested);
+    if (!status && nested && (!*endpoint_out || strcmp(nested, *endpoint_out) != 0))
+        status = KVF_FAIL(KVF_ERR_BACKEND,
+                          "the AWS profile '%.100s' has an endpoint_url below `s3 =`, which counts "
+                          "only in a [services] section; move it there, or into the profile itself",
+                          account->profile.name);
+    free(nested);
+    return status;
+}
+
+/* AWS's tools refuse these beside any endpoint. We let one pass that is of the kind asked for. */
+static kvf_status check_endpoint_kind(const struct account *account, const char *endpoint)
+{
+    static const struct {
+        const char *variable, *key, *in_host;
+    } kinds[] = {
+        {"AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint", "fips"},
+        {"AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint", "dualstack"},
+        {NULL, "s3.use_dualstack_endpoint", "dualstack"},
+        {NULL, "s3.use_accelerate_endpoint", "accelerate"},
+    };
+    kvf_status status = KVF_OK;
+    for (size_t i = 0; !status && i < COUNT_OF(kinds); i++) {
+        char why[200];
+        snprintf(why, sizeof why, "OBJ's endpoint %.100s has no '%s' in its name; change either",
+                 endpoint, kinds[i].in_host);
+        if (!strcasestr(endpoint, kinds[i].in_host))
+            status = refuse_switch(account, kinds[i].variable, kinds[i].key, why);
+    }
+    return status;
+}
+
+static kvf_status read_addressing(const kvf_options *options, struct account *account)
+{
+    const char *option = kvf_option_text(options, "use_virtual_addressing");
+    if (*option && !parse_boolean(option, &account->bucket_in_host))
+        return KVF_FAIL(KVF_ERR_BACKEND,
+                        "OBJ's use_virtual_addressing is '%.40s'; it takes true or false", option);
+    char *style = NULL;
+    kvf_status status =
+        *option ? KVF_OK : profile_read(&account->profile, "s3.addressing_style", &style);
+    if (!status && style) {
+        account->bucket_in_host = strcasecmp(style, "virtual") == 0;
+        if (!account->bucket_in_host && strcasecmp(style, "path") != 0 &&
+            strcasecmp(style, "auto") != 0)
+            status = KVF_FAIL(KVF_ERR_BACKEND,
+                              "addressing_style is '%.40s'; it takes auto, path or virtual", style);
+    }
+    free(style);
+    return status;
+}
+
 static kvf_status read_endpoint(const kvf_options *options, struct account *account)
 {
-    const struct source source = {
-        "endpoint_override",
-        {"AWS_ENDPOINT_OVERRIDE", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"},
-        "endpoint_url"};
+    const struct source override = {"endpoint_override", {"AWS_ENDPOINT_OVERRIDE"}, NULL};
     char *endpoint;
-    kvf_status status = look_up(options, account, source, &endpoint);
-    account->bucket_in_host = kvf_option_number(options, "use_virtual_addressing");
+    kvf_status status = look_up(options, account, override, &endpoint);
+    if (!status && !endpoint)
+        status = find_configured_endpoint(account, &endpoint);
     if (!status && !endpoint)
         status = KVF_FAIL(KVF_ERR_BACKEND,
-                          "OBJ needs an endpoint: the option endpoint_override, or "
-                          "AWS_ENDPOINT_URL. Amazon's is https://s3.%s.amazonaws.com",
-                          account->region);
+                          "OBJ needs an endpoint: the option endpoint_override, AWS_ENDPOINT_URL, "
+                          "or endpoint_url in the AWS profile '%.100s'. Amazon's is "
+                          "https://s3.%s.amazonaws.com",
+                          account->profile.name, account->region);
+    if (!status)
+        status = read_addressing(options, account);
     if (!status)
         status = parse_endpoint(endpoint, kvf_option_text(options, "scheme"), account);
+    if (!status)
+        status = check_endpoint_kind(account, endpoint);
     free(endpoint);
     return status;
 }

@@ -29,7 +29,7 @@ static bool fits_a_header(const char *text)
     return true;
 }
 
-static kvf_status check(const struct credentials *credentials)
+static kvf_status check(const struct credentials *credentials, const struct profile *profile)
 {
     for (size_t i = 0; i < CREDENTIAL_PARTS; i++) {
         if (!fits_a_header(credentials->parts[i]))
@@ -39,26 +39,125 @@ static kvf_status check(const struct credentials *credentials)
     if (!credentials->parts[ACCESS_KEY] || !credentials->parts[SECRET_KEY])
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "OBJ needs credentials: the options access_key and secret_key, "
-                        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile with both");
+                        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or both keys in the AWS "
+                        "profile '%.100s'",
+                        profile->name);
     return KVF_OK;
 }
 
-/* From `given`, or where that is NULL from the profile. */
-static kvf_status make(const char *const *given, const struct profile *profile,
+#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define PASS_KEYS                                                                                  \
+    ", which OBJ does not support. Give it that identity's keys: `aws configure "                  \
+    "export-credentials --format env` prints them"
+
+/* These keys choose an identity that only a request to AWS, or another program, can supply. */
+static kvf_status refuse_keys(const struct profile *profile, const char *const *names)
+{
+    kvf_status status = KVF_OK;
+    for (; !status && *names; names++) {
+        char *value;
+        status = profile_read(profile, *names, &value);
+        if (!status && value)
+            status = KVF_FAIL(KVF_ERR_BACKEND, "the AWS profile '%.100s' has %s" PASS_KEYS,
+                              profile->name, *names);
+        free(value);
+    }
+    return status;
+}
+
+static kvf_status refuse_variables(const char *const *names)
+{
+    kvf_status status = KVF_OK;
+    for (; !status && *names; names++) {
+        char *value;
+        status = setting_from_variable(*names, &value);
+        if (!status && value)
+            status = KVF_FAIL(KVF_ERR_BACKEND, "the environment has %s" PASS_KEYS, *names);
+        free(value);
+    }
+    return status;
+}
+
+/* Leaves no part without an access key, so that a stray token never joins another file's keys. */
+static kvf_status read_file(const struct profile *profile, enum profile_file_kind file,
+                            char **parts)
+{
+    static const char *const names[] = {"aws_access_key_id", "aws_secret_access_key",
+                                        "aws_session_token", "aws_security_token"};
+    kvf_status status = profile_read_file(profile, file, names, 1, parts);
+    if (!status && parts[ACCESS_KEY])
+        status = profile_read_file(profile, file, names, CREDENTIAL_PARTS, parts);
+    if (!status && parts[ACCESS_KEY] && !parts[SESSION_TOKEN])
+        status =
+            profile_read_file(profile, file, &names[CREDENTIAL_PARTS], 1, &parts[SESSION_TOKEN]);
+    return status;
+}
+
+/* In botocore's order, so that keys are used exactly where AWS's own tools would use them. */
+static kvf_status read_profile(const struct profile *profile, char **parts)
+{
+    kvf_status status = refuse_keys(
+        profile, LIST("web_identity_token_file", "role_arn", "sso_account_id", "sso_role_name"));
+    if (!status)
+        status = read_file(profile, CREDENTIALS_FILE, parts);
+    if (!status && !parts[ACCESS_KEY])
+        status = refuse_keys(profile, LIST("login_session", "credential_process"));
+    if (!status && !parts[ACCESS_KEY])
+        status = read_file(profile, CONFIG_FILE, parts);
+    if (!status && !parts[ACCESS_KEY])
+        status = refuse_keys(
+            profile, LIST("source_profile", "credential_source", "sso_session", "sso_start_url"));
+    return status;
+}
+
+static kvf_status read_variables(char **parts)
+{
+    kvf_status status = setting_from_variable("AWS_ACCESS_KEY_ID", &parts[ACCESS_KEY]);
+    if (status || !parts[ACCESS_KEY])
+        return status;
+    status = setting_from_variable("AWS_SECRET_ACCESS_KEY", &parts[SECRET_KEY]);
+    if (!status)
+        status = setting_from_variable("AWS_SESSION_TOKEN", &parts[SESSION_TOKEN]);
+    if (!status && !parts[SESSION_TOKEN])
+        status = setting_from_variable("AWS_SECURITY_TOKEN", &parts[SESSION_TOKEN]);
+    return status;
+}
+
+/* All three come from one place, so that a stray token never joins another identity's keys. */
+static kvf_status read_first(const kvf_options *options, struct account *account, char **parts)
+{
+    kvf_status status = KVF_OK;
+    for (size_t i = 0; !status && i < CREDENTIAL_PARTS; i++)
+        status = setting_keep(kvf_option_text(options, option_names[i]), &parts[i]);
+    if (status || parts[ACCESS_KEY] || parts[SECRET_KEY])
+        return status;
+    if (parts[SESSION_TOKEN])
+        return KVF_FAIL(KVF_ERR_BACKEND, "OBJ's option session_token needs the option access_key");
+    status = read_variables(parts);
+    if (status || parts[ACCESS_KEY])
+        return status;
+    account->follows_profile = true;
+    status = refuse_variables(LIST("AWS_WEB_IDENTITY_TOKEN_FILE"));
+    if (!status)
+        status = read_profile(&account->profile, parts);
+    if (!status && !parts[ACCESS_KEY])
+        status = refuse_variables(LIST("AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+                                       "AWS_CONTAINER_CREDENTIALS_FULL_URI"));
+    return status;
+}
+
+/* Without options it reads the profile again. */
+static kvf_status make(const kvf_options *options, struct account *account,
                        struct credentials **credentials_out)
 {
-    static const char *const in_profile[CREDENTIAL_PARTS] = {
-        "aws_access_key_id", "aws_secret_access_key", "aws_session_token"};
     struct credentials *credentials = calloc(1, sizeof *credentials);
     if (!credentials)
         return FAIL_NO_MEMORY("credentials");
     credentials->holders = 1;
-    kvf_status status =
-        given ? KVF_OK : profile_read(profile, in_profile, CREDENTIAL_PARTS, credentials->parts);
-    for (size_t i = 0; given && !status && i < CREDENTIAL_PARTS; i++)
-        status = setting_keep(given[i], &credentials->parts[i]);
+    kvf_status status = options ? read_first(options, account, credentials->parts)
+                                : read_profile(&account->profile, credentials->parts);
     if (!status)
-        status = check(credentials);
+        status = check(credentials, &account->profile);
     if (status)
         credentials_drop(credentials);
     else
@@ -66,19 +165,9 @@ static kvf_status make(const char *const *given, const struct profile *profile,
     return status;
 }
 
-/* All three come from one place, so that a stray token never joins another identity's keys. */
 kvf_status credentials_read(const kvf_options *options, struct account *account)
 {
-    static const char *const variables[CREDENTIAL_PARTS] = {
-        "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"};
-    bool in_options = *kvf_option_text(options, option_names[ACCESS_KEY]) ||
-                      *kvf_option_text(options, option_names[SECRET_KEY]);
-    const char *given[CREDENTIAL_PARTS];
-    for (size_t i = 0; i < CREDENTIAL_PARTS; i++)
-        given[i] =
-            in_options ? kvf_option_text(options, option_names[i]) : secure_getenv(variables[i]);
-    account->follows_profile = !in_options && !(given[ACCESS_KEY] && *given[ACCESS_KEY]);
-    return make(account->follows_profile ? NULL : given, &account->profile, &account->credentials);
+    return make(options, account, &account->credentials);
 }
 
 struct credentials *credentials_take(struct account *account)
@@ -105,7 +194,7 @@ bool credentials_renew(struct account *account, const struct credentials *used)
         return false;
     pthread_mutex_lock(&account->lock);
     struct credentials *latest = NULL;
-    if (make(NULL, &account->profile, &latest) == KVF_OK) {
+    if (make(NULL, account, &latest) == KVF_OK) {
         credentials_drop(account->credentials);
         account->credentials = latest;
     } else {

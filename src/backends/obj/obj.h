@@ -30,13 +30,19 @@ struct credentials {
     char *parts[CREDENTIAL_PARTS];
 };
 
+enum profile_file_kind {
+    CREDENTIALS_FILE,
+    CONFIG_FILE,
+    PROFILE_FILES
+};
+
 /* What the environment said at the start, since other threads may change it later. */
 struct profile {
     char *name;
     struct profile_file {
         char *path; /* NULL where it lies in a home that we lack */
         bool was_chosen;
-    } files[2];
+    } files[PROFILE_FILES];
 };
 
 /* Where the store is, and who we are to it. All strings are its own; absent ones are NULL. */
@@ -159,6 +165,9 @@ void account_free(struct account *account);
 /* A copy for the caller to free, or NULL for no text or an empty one. */
 kvf_status setting_keep(const char *text, char **value_out);
 
+/* Likewise of an AWS_* variable. The settings file may hold it instead, or is refused for that. */
+kvf_status setting_from_variable(const char *name, char **value_out);
+
 /* credentials.c */
 kvf_status credentials_read(const kvf_options *options, struct account *account);
 struct credentials *credentials_take(struct account *account);
@@ -169,10 +178,14 @@ bool credentials_renew(struct account *account, const struct credentials *used);
 /* profile.c. Free it whatever the result. */
 kvf_status profile_locate(struct profile *profile);
 void profile_free(struct profile *profile);
-/* All from one file: AWS's credentials file if that has the first name, and else its config file.
- * The values start as NULL, and stay so where there is none. The caller frees them. */
-kvf_status profile_read(const struct profile *profile, const char *const *names, size_t count,
-                        char **values);
+/* The values start as NULL, and stay so where there is none. The caller frees them. A key that is
+ * indented below `s3 =` has the name "s3.key". */
+kvf_status profile_read_file(const struct profile *profile, enum profile_file_kind file,
+                             const char *const *names, size_t count, char **values);
+/* From AWS's credentials file if that has it, and else from its config file. */
+kvf_status profile_read(const struct profile *profile, const char *name, char **value_out);
+/* S3's endpoint in the section that the profile's key `services` names, or NULL. */
+kvf_status profile_read_service_endpoint(const struct profile *profile, char **endpoint_out);
 
 /* key.c */
 kvf_status key_for_store(const struct store *store, const char *key,

@@ -9,12 +9,16 @@
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 struct search {
-    const char *path, *section;
+    const char *path;
+    const char *kind, *section; /* as in "[kind section]" */
     const char *const *names;
     size_t count;
     char **values;
+    bool inherits; /* the second pass: as in botocore, every section has the keys of [DEFAULT] */
+    bool was_found;
     bool is_ours;          /* the current section */
     size_t nesting_indent; /* a name without a value starts a table of a service's own */
+    char table[64];
 };
 
 /* Text that was copied from a web page brings no-break spaces, and each of several files that were
@@ -62,18 +66,22 @@ static char *bare_value(char *text)
 }
 
 /* The config file writes "[profile name]" where the other has "[name]". */
-static bool is_our_section(char *heading, const char *section)
+static bool is_our_section(char *heading, const struct search *search)
 {
     char *end = strchr(heading, ']');
     if (!end)
         return false;
     *end = '\0';
     heading = trim(heading + 1);
-    if (strncmp(heading, "profile", 7) == 0 && blank_bytes(heading + 7))
-        heading = trim(heading + 7);
-    return strcmp(heading, section) == 0;
+    size_t length = strlen(search->kind);
+    if (strncmp(heading, search->kind, length) == 0 && blank_bytes(heading + length))
+        heading = bare_value(heading + length);
+    else if (strcmp(search->kind, "profile") != 0)
+        return false;
+    return strcmp(heading, search->section) == 0;
 }
 
+/* AWS's own tools disagree on which of two values counts. */
 static kvf_status take_value(struct search *search, const char *name, const char *value)
 {
     for (size_t i = 0; i < search->count; i++) {
@@ -81,9 +89,9 @@ static kvf_status take_value(struct search *search, const char *name, const char
             continue;
         if (!search->values[i])
             return setting_keep(value, &search->values[i]);
-        if (strcmp(search->values[i], value) != 0)
-            kvf_log(KVF_LOG_WARN, "%s sets %s twice for the profile '%s'; the first counts",
-                    search->path, search->names[i], search->section);
+        if (!search->inherits && strcmp(search->values[i], value) != 0)
+            return KVF_FAIL(KVF_ERR_BACKEND, "%.300s sets %s twice for the %s '%.100s'; remove one",
+                            search->path, search->names[i], search->kind, search->section);
     }
     return KVF_OK;
 }
@@ -93,16 +101,24 @@ static kvf_status take_line(struct search *search, char *line)
     size_t indent = strspn(line, " \t");
     char *text = trim(line);
     if (*text == '[') {
-        search->is_ours = is_our_section(text, search->section);
+        search->is_ours = search->inherits ? strncmp(text, "[DEFAULT]", strlen("[DEFAULT]")) == 0
+                                           : is_our_section(text, search);
+        search->was_found |= search->is_ours;
         search->nesting_indent = SIZE_MAX;
     }
     char *sign = strpbrk(text, "=:");
-    if (!search->is_ours || !sign || strchr("[#;", *text) || indent > search->nesting_indent)
+    if (!search->is_ours || !sign || strchr("[#;", *text))
         return KVF_OK;
     *sign = '\0';
     const char *value = bare_value(sign + 1);
+    if (indent > search->nesting_indent) {
+        char name[2 * sizeof search->table];
+        snprintf(name, sizeof name, "%s.%s", search->table, trim(text));
+        return take_value(search, name, value);
+    }
     search->nesting_indent = *value ? SIZE_MAX : indent;
-    return take_value(search, trim(text), value);
+    snprintf(search->table, sizeof search->table, "%s", trim(text));
+    return take_value(search, search->table, value);
 }
 
 static kvf_status take_lines(struct search *search, FILE *file)
@@ -125,64 +141,106 @@ static kvf_status take_lines(struct search *search, FILE *file)
     return status;
 }
 
-static kvf_status search_file(const struct profile *profile, const struct profile_file *where,
-                              const char *const *names, size_t count, char **values)
+static kvf_status search_file(const struct profile_file *where, struct search *search)
 {
     if (!where->path)
         return KVF_OK;
     FILE *file = fopen(where->path, "re");
+    if (!file && errno == ENOENT && where->was_chosen && strchr(where->path, '$'))
+        return KVF_FAIL(KVF_ERR_BACKEND,
+                        "cannot read %.300s: $ is not expanded; write the path out", where->path);
     if (!file && (errno == ENOENT || errno == ENOTDIR || (errno == EACCES && !where->was_chosen)))
         return KVF_OK;
     if (!file)
         return KVF_FAIL(KVF_ERR_BACKEND, "cannot read %.300s: %s", where->path, errno_text(errno));
-    struct search search = {.path = where->path,
+    search->path = where->path;
+    kvf_status status = take_lines(search, file);
+    if (!status && search->was_found && fseek(file, 0, SEEK_SET) == 0) {
+        search->inherits = true;
+        search->is_ours = false;
+        status = take_lines(search, file);
+    }
+    fclose(file);
+    return status;
+}
+
+kvf_status profile_read_file(const struct profile *profile, enum profile_file_kind file,
+                             const char *const *names, size_t count, char **values)
+{
+    struct search search = {.kind = "profile",
                             .section = profile->name,
                             .names = names,
                             .count = count,
                             .values = values};
-    kvf_status status = take_lines(&search, file);
-    fclose(file);
-    for (size_t i = 1; !values[0] && i < count; i++) {
-        free(values[i]);
-        values[i] = NULL;
-    }
-    return status;
+    return search_file(&profile->files[file], &search);
 }
 
-kvf_status profile_read(const struct profile *profile, const char *const *names, size_t count,
-                        char **values)
+kvf_status profile_read(const struct profile *profile, const char *name, char **value_out)
 {
-    kvf_status status = KVF_OK;
-    for (size_t i = 0; !status && !values[0] && i < COUNT_OF(profile->files); i++)
-        status = search_file(profile, &profile->files[i], names, count, values);
+    *value_out = NULL;
+    kvf_status status = profile_read_file(profile, CREDENTIALS_FILE, &name, 1, value_out);
+    return status || *value_out ? status
+                                : profile_read_file(profile, CONFIG_FILE, &name, 1, value_out);
+}
+
+kvf_status profile_read_service_endpoint(const struct profile *profile, char **endpoint_out)
+{
+    static const char *const names[] = {"s3.endpoint_url", "endpoint_url"};
+    char *section;
+    char *values[COUNT_OF(names)] = {NULL};
+    kvf_status status = profile_read(profile, "services", &section);
+    struct search search = {.kind = "services",
+                            .section = section,
+                            .names = names,
+                            .count = COUNT_OF(names),
+                            .values = values};
+    if (!status && section)
+        status = search_file(&profile->files[CONFIG_FILE], &search);
+    if (!status && section && !search.was_found)
+        status = KVF_FAIL(KVF_ERR_BACKEND,
+                          "the AWS profile '%.100s' has services = %.100s, but the config file has "
+                          "no section [services %.100s]",
+                          profile->name, section, section);
+    if (!status && !values[0] && values[1])
+        status = KVF_FAIL(KVF_ERR_BACKEND,
+                          "%.300s: the endpoint_url of [services %.100s] must be indented below "
+                          "`s3 =`",
+                          search.path, section);
+    *endpoint_out = values[0];
+    free(values[1]);
+    free(section);
     return status;
 }
 
 static kvf_status locate_file(const char *variable, const char *usual, struct profile_file *file)
 {
-    const char *path = secure_getenv(variable);
+    char *chosen;
+    kvf_status status = setting_from_variable(variable, &chosen);
+    const char *path = chosen ? chosen : usual;
     const char *home = secure_getenv("HOME");
-    file->was_chosen = path && *path;
-    if (!file->was_chosen)
-        path = usual;
+    file->was_chosen = chosen;
     bool is_at_home = strncmp(path, "~/", 2) == 0;
-    if (is_at_home && !home)
-        return KVF_OK;
-    char whole[PATH_MAX];
-    snprintf(whole, sizeof whole, "%s%s", is_at_home ? home : "", path + is_at_home);
-    return setting_keep(whole, &file->path);
+    if (!status && (home || !is_at_home)) {
+        char whole[PATH_MAX];
+        snprintf(whole, sizeof whole, "%s%s", is_at_home ? home : "", path + is_at_home);
+        status = setting_keep(whole, &file->path);
+    }
+    free(chosen);
+    return status;
 }
 
 kvf_status profile_locate(struct profile *profile)
 {
-    const char *name = secure_getenv("AWS_PROFILE");
-    if (!name || !*name)
-        name = secure_getenv("AWS_DEFAULT_PROFILE");
-    kvf_status status = setting_keep(name && *name ? name : "default", &profile->name);
+    kvf_status status = setting_from_variable("AWS_PROFILE", &profile->name);
+    if (!status && !profile->name)
+        status = setting_from_variable("AWS_DEFAULT_PROFILE", &profile->name);
+    if (!status && !profile->name)
+        status = setting_keep("default", &profile->name);
     if (!status)
-        status =
-            locate_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", &profile->files[0]);
-    return status ? status : locate_file("AWS_CONFIG_FILE", "~/.aws/config", &profile->files[1]);
+        status = locate_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials",
+                             &profile->files[CREDENTIALS_FILE]);
+    return status ? status
+                  : locate_file("AWS_CONFIG_FILE", "~/.aws/config", &profile->files[CONFIG_FILE]);
 }
 
 void profile_free(struct profile *profile)
