@@ -32,7 +32,7 @@ static int open_named_file(const char **names)
         refuse("--filenames has a name of over %zu bytes", sizeof path - 1);
     snprintf(path, sizeof path, "%.*s", (int)length, *names);
     *names += length + ((*names)[length] == ',');
-    int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (file < 0)
         refuse("cannot open '%s' of --filenames: %s", path, strerror(errno));
     return file;

@@ -15,8 +15,8 @@
 
 /* Backends declare their options, so only the others are listed. */
 static const char general_settings[] =
-    "CPUS,CUDA_IPC,ETCD_LEASE_S,GPU_SMS,INBOX_MIB,LISTEN_ADDRESS,LOG_LEVEL,MAX_CONNECTIONS,NUMA,"
-    "PLUGIN_DIR,SAME_HOST,SECRET,STALL_TIMEOUT_MS,UCX";
+    "CPUS,CUDA_IPC,ETCD_LEASE_S,FILE_MODE,GPU_SMS,INBOX_MIB,LISTEN_ADDRESS,LOG_LEVEL,"
+    "MAX_CONNECTIONS,NUMA,PLUGIN_DIR,SAME_HOST,SECRET,STALL_TIMEOUT_MS,UCX";
 
 bool list_has(const char *list, const char *word)
 {

@@ -111,3 +111,25 @@ kvf_status env_boolean(const char *name, bool *value)
     free(text);
     return status;
 }
+
+kvf_status env_file_mode(mode_t *mode_out)
+{
+    char *text = NULL;
+    kvf_status status = kvf_setting("KVFERRY_FILE_MODE", &text);
+    const char *rest = text;
+    struct word word;
+    unsigned long mode = 0600;
+    if (next_word(&rest, '\0', &word)) {
+        char *end;
+        mode = strtoul(word.text + (strncmp(word.text, "0o", 2) == 0 ? 2 : 0), &end, 8);
+        if (end != word.text + word.length || (mode & ~0066UL) != 0600)
+            status = KVF_FAIL(KVF_ERR_INVALID,
+                              "KVFERRY_FILE_MODE is '%.40s'; it takes an octal mode from 0600 to "
+                              "0666 that lets nobody execute, such as 0640",
+                              text);
+    }
+    if (!status)
+        *mode_out = (mode_t)mode;
+    free(text);
+    return status;
+}

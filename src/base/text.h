@@ -4,6 +4,7 @@
 #include <kvferry/kvferry.h>
 
 #include <stdbool.h>
+#include <sys/types.h>
 
 struct word {
     const char *text; /* not terminated */
@@ -26,5 +27,8 @@ bool parse_boolean(const char *text, bool *value_out);
 kvf_status env_number(const char *name, uint64_t highest, uint64_t *value);
 kvf_status env_number_between(const char *name, uint64_t lowest, uint64_t highest, uint64_t *value);
 kvf_status env_boolean(const char *name, bool *value);
+
+/* For the files that we create: KVFERRY_FILE_MODE, else their owner's alone. */
+kvf_status env_file_mode(mode_t *mode_out);
 
 #endif

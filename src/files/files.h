@@ -17,6 +17,7 @@ enum file_engine {
 struct files {
     enum file_engine engine;
     bool syncs;
+    mode_t mode; /* of those that it creates */
     unsigned threads, cpus, queue_depth;
     char threads_how[120]; /* says why there is no io_uring, where that is so */
 };

@@ -1,4 +1,5 @@
 /* Opening files, and finding out what they can take. */
+#include "base/text.h"
 #include "files/files.h"
 #include "sys/clock.h"
 #include "sys/cpus.h"
@@ -30,6 +31,8 @@ kvf_status files_open(struct files *files, const kvf_options *options, unsigned 
                             .queue_depth = queue_depth,
                             .threads_how = "thread pool"};
     kvf_status status = planned_cpu_count(&files->cpus);
+    if (!status)
+        status = env_file_mode(&files->mode);
     if (status)
         return status;
     if (strcmp(engine, "threads") == 0) {
@@ -166,7 +169,7 @@ static kvf_status open_path(const struct files *files, const struct file_name *n
 {
     /* Opening a FIFO must not wait for its other end. */
     int flags = name->open_flags;
-    file->fd = open(name->text, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0644);
+    file->fd = open(name->text, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, files->mode);
     file->is_ours = file->fd >= 0;
     if (file->fd < 0 && errno == EINVAL && (flags & O_DIRECT))
         return KVF_FAIL(KVF_ERR_BACKEND, "its file system does not offer O_DIRECT");

@@ -1,6 +1,7 @@
 #include "telemetry/ring_file.h"
 
 #include "base/error.h"
+#include "base/text.h"
 #include "telemetry/files.h"
 
 #include <fcntl.h>
@@ -47,7 +48,11 @@ kvf_status ring_file_open(struct ring_file *ring, const struct telemetry_config 
                           const char *agent_name)
 {
     int directory;
-    kvf_status status = directory_open(config->directory, 0755, &directory);
+    mode_t mode;
+    kvf_status status = env_file_mode(&mode);
+    /* Whoever may read the file may enter its directory. */
+    if (!status)
+        status = directory_open(config->directory, mode | (mode & 0444) >> 2, &directory);
     if (status)
         return status;
     char file[3 * KVF_MAX_NAME_BYTES + 1];
@@ -56,7 +61,7 @@ kvf_status ring_file_open(struct ring_file *ring, const struct telemetry_config 
     ring->reports_drops = config->enabled & 1U << EVENT_DROPPED;
 
     /* An old file is reused and never shrunk, since a reader may have it mapped. */
-    int fd = openat(directory, file, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0644);
+    int fd = openat(directory, file, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, mode);
     ring->memory = fd < 0 ? NULL : file_map(fd, file_bytes(ring));
     if (!ring->memory)
         status =

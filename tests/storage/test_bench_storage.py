@@ -45,6 +45,7 @@ def test_files_are_measured_checked_and_gone_afterwards(tmp_path, op, flags):
 def test_named_files_share_the_blocks_and_stay(tmp_path):
     assert_has_rows(bench(f"--backend=POSIX --num_files=2 --filenames={tmp_path}/a,{tmp_path}/b"))
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [3 * 8192] * 2
+    assert not any(file.stat().st_mode & 0o077 for file in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("op", ["READ", "WRITE"])
