@@ -46,7 +46,8 @@ class Agent:
     requests fail: by default KVFERRY_STALL_TIMEOUT_MS or 30, and `math.inf` for no limit.
 
     `listen` is a port, or an address and a port, at which peers can `fetch()` and `publish()`.
-    Unless KVFERRY_SECRET is set, whoever reaches it can read and write the registered memory.
+    A port alone serves only this host, unless KVFERRY_SECRET or KVFERRY_LISTEN_ADDRESS is set.
+    With an address and no secret, whoever reaches it can read and write the registered memory.
     `telemetry` turns on the exporter that the NIXL_TELEMETRY_* settings choose.
     """
 

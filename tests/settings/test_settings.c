@@ -38,7 +38,7 @@ static void entries_that_do_not_count_are_reported_with_their_lines(void **state
     use_config("NIXL_TELEMETRY_PORT = 1\nNIXL_LOG_LEVEL = 'DEBUG'\n[telemetry]\n" PORT " = 2\n");
     capture_log();
     char *value = NULL;
-    kvf_status status = kvf_setting("NIXL_TELEMETRY_DIR", &value);
+    kvf_status status = kvf_setting(DIRECTORY, &value);
     const char *log = captured_log();
     expect_ok(status);
     assert_null(value);
