@@ -12,6 +12,7 @@
 
 #define LONGEST_FILE (16 * MIB)
 #define LARGEST_DIMENSION (1 << 17)
+#define QUANTIZATION_FILE "hf_quant_config.json"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 void complain(struct config *config, const char *format, ...)
@@ -84,15 +85,16 @@ static json_t *load_quantization(struct config *config, const char *path)
             return json_incref(inside);
     }
     const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    char beside[PATH_MAX + sizeof "hf_quant_config.json"];
-    snprintf(beside, sizeof beside, "%.*shf_quant_config.json", (int)(name - path), path);
+    char beside[PATH_MAX + sizeof QUANTIZATION_FILE]; /* a longer path would not have opened */
+    memcpy(mempcpy(beside, path, (size_t)(name - path)), QUANTIZATION_FILE,
+           sizeof QUANTIZATION_FILE);
     if (strcmp(name, "config.json") != 0 || access(beside, F_OK) != 0)
         return NULL;
     json_t *quantization = load(config, beside, "it");
     if (!quantization) {
         const struct model cause = *config->model;
         config->has_failed = false;
-        complain(config, "hf_quant_config.json: %s", cause.text);
+        complain(config, QUANTIZATION_FILE ": %s", cause.text);
     }
     return quantization;
 }
