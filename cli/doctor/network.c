@@ -138,6 +138,31 @@ static void check_interface(const struct interface *one)
                "on none");
 }
 
+static long long ipv4_setting(const char *interface, const char *name)
+{
+    long long own = read_number("/proc/sys/net/ipv4/conf/%s/%s", interface, name);
+    long long all = read_number("/proc/sys/net/ipv4/conf/all/%s", name);
+    return own > all ? own : all;
+}
+
+/* A named interface takes only what arrives through it, and by default any other on its switch may
+ * answer ARP in its place. */
+static void check_shared_subnets(const struct interface *interfaces, size_t count)
+{
+    for (const struct interface *one = interfaces; one < interfaces + count; one++) {
+        for (const struct interface *other = interfaces; other < interfaces + count; other++) {
+            if (!IN6_IS_ADDR_V4MAPPED(&one->bits) || strcmp(one->name, other->name) == 0 ||
+                !is_neighbour(one, other->address) || ipv4_setting(one->name, "arp_ignore") ||
+                ipv4_setting(one->name, "arp_filter"))
+                continue;
+            report(NOTE, "%s shares a subnet with %s, and answers ARP for its address", one->name,
+                   other->name);
+            advise("Before naming only one of them, set net.ipv4.conf.all.arp_ignore=1");
+            return;
+        }
+    }
+}
+
 void check_network(void)
 {
     struct interface interfaces[MOST_INTERFACES];
@@ -147,6 +172,7 @@ void check_network(void)
         check_interface(&interfaces[i]);
         any_works |= interfaces[i].has_carrier;
     }
+    check_shared_subnets(interfaces, count);
     if (!any_works) {
         report(WARNING, "only loopback is up, so no other host can be reached");
         advise("Bring an interface up, and give it an address");

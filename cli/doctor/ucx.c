@@ -141,6 +141,16 @@ static void check_variables(void)
     }
 }
 
+static void check_own_tcp(void)
+{
+    const char *value = getenv("KVFERRY_UCX_OWN_TCP");
+    if (value && list_has(NO ",false,disable", value)) {
+        report(NOTE, "KVFERRY_UCX_OWN_TCP opens UCX's TCP ports, through which anyone can read and "
+                     "write the process");
+        advise("Unset it, unless the whole network is trusted");
+    }
+}
+
 static void check_transports(bool has_cards, bool has_gpus)
 {
     char *devices;
@@ -183,6 +193,7 @@ void check_ucx(void)
     report(FINE, "UCX %s", ucx.version);
     check_transports(has_cards, gpus.gl_pathc > 0);
     check_variables();
+    check_own_tcp();
     check_tls(has_cards, gpus.gl_pathc > 0);
     check_net_devices(has_cards);
     globfree(&gpus);

@@ -121,6 +121,10 @@ struct kvf_carrier_ops {
      */
     void (*direct_post)(void *channel, struct kvf_direct_batch *batch);
     void (*direct_flush)(void *channel, struct kvf_direct_batch *batch);
+
+    /* Optional, with tcp_interfaces. Whether to connect to this address, which may be empty, and
+     * not by the library's TCP. With `is_fallback` the connection is unlikely to be needed. */
+    bool (*reaches)(void *state, struct kvf_bytes address, bool is_fallback);
 };
 
 struct kvf_backend_ops {
@@ -162,9 +166,12 @@ struct kvf_backend_ops {
      * "" for all. Its workers start on their NUMA node. */
     const char *(*chosen_devices)(const kvf_options *options);
 
-    /* Optional. NULL, or the interfaces, with commas, of a backend that has nothing but TCP here.
-     * To peers that say the same, frames then go by the library's own TCP carrier. */
+    /* Optional. Asks for the library's TCP beside the carrier: the interfaces or RDMA NICs, with
+     * commas, or "" for all, or NULL for no TCP. Frames go by it to peers that have it too, unless
+     * the carrier `reaches` them. A port that has no network of its own has an empty address. */
     const char *(*tcp_interfaces)(void *backend);
+    /* Optional. NULL, or the ports for that TCP, as in "5000-5100". */
+    const char *(*tcp_port_range)(void *backend);
 };
 
 /* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */

@@ -127,11 +127,21 @@ static kvf_status add_default_backends(kvf_agent *agent)
 {
     const struct backend_type *ucx;
     kvf_status status = catalog_find("UCX", &ucx);
-    if (status)
+    if (status) {
         kvf_log(status == KVF_ERR_NOT_FOUND ? KVF_LOG_INFO : KVF_LOG_WARN, "using TCP alone: %s",
                 kvf_last_error());
-    status = status ? KVF_OK : kvf_agent_add_backend(agent, "UCX", NULL, 0);
-    return status ? status : kvf_agent_add_backend(agent, "TCP", NULL, 0);
+        return kvf_agent_add_backend(agent, "TCP", NULL, 0);
+    }
+    status = kvf_agent_add_backend(agent, "UCX", NULL, 0);
+    if (status)
+        return status;
+    /* Settings that were meant for UCX may leave TCP no interface, or no port. */
+    status = kvf_agent_add_backend(agent, "TCP", NULL, 0);
+    if (status != KVF_ERR_UNSUPPORTED && status != KVF_ERR_LIMIT)
+        return status;
+    kvf_log(status == KVF_ERR_LIMIT ? KVF_LOG_WARN : KVF_LOG_INFO, "using UCX alone: %s",
+            kvf_last_error());
+    return KVF_OK;
 }
 
 static kvf_status check_name(const char *name)

@@ -84,6 +84,23 @@ static void inherit_interfaces(struct backend *heir, const struct backend *other
     }
 }
 
+static kvf_status check_reachable(const struct backend *backend)
+{
+    const kvf_port *ports = backend->workers->ports;
+    if (!backend->type->ops.tcp_interfaces || ports[PORT_NETWORK].address.length ||
+        backend->own_tcp.state)
+        return KVF_OK;
+    if (backend->own_tcp.why_unused[0])
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s", backend->own_tcp.why_unused);
+    if (ports[PORT_SAME_HOST].state)
+        return KVF_OK; /* its settings ask for this host alone */
+    return KVF_FAIL(KVF_ERR_BACKEND,
+                    "no peer could reach backend %s: it has no RDMA NIC, its transports leave out "
+                    "tcp, and %s",
+                    backend->type->ops.name,
+                    backend->same_host_veto ? backend->same_host_veto : "shared memory has failed");
+}
+
 static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
 {
     backend->pool_threshold = kvf_option_number(backend->options, "split_batch_size");
@@ -96,7 +113,9 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
         backend->same_host_veto = "KVFERRY_SAME_HOST is off";
     else if (backend->type->ops.same_host_veto)
         backend->same_host_veto = backend->type->ops.same_host_veto(backend->state);
-    own_tcp_open(&backend->own_tcp, backend->type, backend->state);
+    kvf_status status = own_tcp_open(&backend->own_tcp, backend->type, backend->state);
+    if (status)
+        return status;
     for (unsigned i = 0; i < backend->index; i++)
         inherit_interfaces(backend, agent->backends[i]);
     struct worker_config config = {.agent = &agent->shared,
@@ -116,10 +135,9 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
         config.cuda_ipc_veto = "KVFERRY_CUDA_IPC is off";
     else if (backend->type->ops.cuda_ipc_veto)
         config.cuda_ipc_veto = backend->type->ops.cuda_ipc_veto(backend->state);
-    kvf_status status = KVF_OK;
     while (!status && backend->worker_count < count)
         status = worker_open(&backend->workers[backend->worker_count++], &config);
-    return status;
+    return status ? status : check_reachable(backend);
 }
 
 static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,

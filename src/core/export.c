@@ -5,33 +5,36 @@
 
 #include <stdlib.h>
 
-static void add_entry(struct blob *blob, const char *name, const struct backend *backend,
-                      unsigned port_count, unsigned network_port)
+static kvf_status describe_port(const struct backend *backend, struct worker *worker,
+                                struct port_addresses *addresses)
 {
-    struct blob_backend *entry = &blob->backends[blob->backend_count++];
-    entry->name = (struct kvf_bytes){name, strlen(name)};
-    entry->port_count = port_count;
-    for (unsigned worker = 0; worker < port_count; worker++) {
-        const kvf_port *ports = backend->workers[worker].ports;
-        entry->ports[worker].network = ports[network_port].address;
-        if (network_port == PORT_NETWORK)
-            entry->ports[worker].same_host = ports[PORT_SAME_HOST].address;
-    }
+    const kvf_port *ports = worker->ports;
+    addresses->same_host = ports[PORT_SAME_HOST].address;
+    addresses->network = ports[PORT_NETWORK].address;
+    if (!backend->type->ops.tcp_interfaces)
+        return KVF_OK;
+    struct writer *both = &worker->address;
+    both->length = 0;
+    both->failed = false;
+    write_bytes(both, ports[PORT_NETWORK].address);
+    write_bytes(both, ports[PORT_OWN_TCP].address);
+    addresses->network = (struct kvf_bytes){both->data, both->length};
+    return both->failed ? FAIL_NO_MEMORY("metadata") : KVF_OK;
 }
 
-static void describe_backends(const kvf_agent *agent, const struct backend_choice *choice,
-                              bool with_addresses, struct blob *blob)
+static kvf_status describe_backends(const kvf_agent *agent, const struct backend_choice *choice,
+                                    bool with_addresses, struct blob *blob)
 {
+    kvf_status status = KVF_OK;
     for (unsigned i = 0; i < choice->count; i++) {
         const struct backend *backend = agent->backends[choice->order[i]];
-        add_entry(blob, backend->type->ops.name, backend,
-                  with_addresses ? backend->worker_count : 0, PORT_NETWORK);
+        struct blob_backend *entry = &blob->backends[blob->backend_count++];
+        entry->name = (struct kvf_bytes){backend->type->ops.name, strlen(backend->type->ops.name)};
+        entry->port_count = with_addresses ? backend->worker_count : 0;
+        for (unsigned port = 0; !status && port < entry->port_count; port++)
+            status = describe_port(backend, &backend->workers[port], &entry->ports[port]);
     }
-    for (unsigned i = 0; with_addresses && i < choice->count; i++) {
-        const struct backend *backend = agent->backends[choice->order[i]];
-        if (backend->own_tcp.state && blob->backend_count < MOST_BACKENDS)
-            add_entry(blob, backend->own_tcp.name, backend, backend->worker_count, PORT_OWN_TCP);
-    }
+    return status;
 }
 
 static void write_region(struct writer *writer, const struct backend_choice *choice,
@@ -99,6 +102,9 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
     struct blob *blob = calloc(1, sizeof *blob);
     status = blob ? write_regions(agent, opts, &choice, &regions, &blob->region_count)
                   : FAIL_NO_MEMORY("metadata");
+    if (!status)
+        status =
+            describe_backends(agent, &choice, !(opts->flags & KVF_METADATA_NO_ADDRESSES), blob);
     if (!status) {
         memcpy(blob->name, agent->shared.name, sizeof blob->name);
         blob->instance = agent->shared.instance;
@@ -106,7 +112,6 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
         struct backend_choice all;
         if (!partial && !agent_choose_network(agent, NULL, &all) && choice.count == all.count)
             blob->complete_to = agent->last_serial;
-        describe_backends(agent, &choice, !(opts->flags & KVF_METADATA_NO_ADDRESSES), blob);
         blob_write_head(writer, blob);
         write_raw(writer, regions.data, regions.length);
         writer->failed |= regions.failed;

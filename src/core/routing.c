@@ -56,6 +56,38 @@ const char *lane_why_not_shared(const struct lane *lane)
     return lane->addresses.same_host.length ? NULL : "the peer offers no shared memory";
 }
 
+/* The backend's own carrier, or the library's TCP in its place. */
+static kvf_status choose_network(const struct lane *lane, bool is_fallback, struct way *way_out)
+{
+    kvf_port *ports = lane->worker->ports;
+    const struct kvf_backend_ops *ops = &lane->backend->type->ops;
+    struct way carrier = {&ports[PORT_NETWORK], lane->addresses.network};
+    if (!ops->tcp_interfaces) {
+        *way_out = carrier;
+        return KVF_OK;
+    }
+    struct reader both = {.data = carrier.address.data, .left = carrier.address.length};
+    carrier.address = read_bytes(&both);
+    struct way tcp = {&ports[PORT_OWN_TCP], read_bytes(&both)};
+    if (both.failed || both.left)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the address of peer '%s' is malformed",
+                        lane->peer->shared.name);
+
+    bool has_tcp = tcp.port->state && tcp.address.length;
+    if (!has_tcp && !(carrier.port->address.length && carrier.address.length))
+        return KVF_FAIL(KVF_ERR_DISCONNECTED,
+                        "backend %s has no network in common with peer '%s': %s has no RDMA NIC, "
+                        "and %s no TCP. Check the lists of transports and devices on both",
+                        ops->name, lane->peer->shared.name,
+                        carrier.address.length ? "this agent" : "the peer",
+                        tcp.port->state ? "the peer has" : "this agent has");
+    const struct kvf_carrier_ops *own = &carrier.port->carrier;
+    bool takes_tcp = has_tcp && !(own->reaches &&
+                                  own->reaches(carrier.port->state, carrier.address, is_fallback));
+    *way_out = takes_tcp ? tcp : carrier;
+    return KVF_OK;
+}
+
 kvf_status lane_connect(struct lane *lane)
 {
     if (lane->retired || atomic_load(&lane->worker->closed)) {
@@ -69,7 +101,9 @@ kvf_status lane_connect(struct lane *lane)
     if (!lane->peer->is_self) {
         kvf_port *ports = lane->worker->ports;
         itinerary.why_not_shared = lane_why_not_shared(lane);
-        itinerary.first = (struct way){lane->network, lane->addresses.network};
+        kvf_status status = choose_network(lane, !itinerary.why_not_shared, &itinerary.first);
+        if (status && itinerary.why_not_shared)
+            return status;
         if (!itinerary.why_not_shared) {
             itinerary.fallback = itinerary.first;
             itinerary.first = (struct way){&ports[PORT_SAME_HOST], lane->addresses.same_host};

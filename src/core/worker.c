@@ -6,6 +6,7 @@
 
 #include <poll.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <sys/timerfd.h>
 
 #define SPIN_NS (100 * MICROSECOND)     /* after work, before the thread sleeps */
@@ -399,6 +400,7 @@ void worker_close(struct worker *worker)
 
 void worker_destroy(struct worker *worker)
 {
+    free(worker->address.data);
     close_fd(&worker->timer.fd);
     close_fd(&worker->wake_fd);
     close_fd(&worker->relay.poller.fd);

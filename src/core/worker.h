@@ -52,6 +52,7 @@ struct worker {
         gated; /* submissions that wait for the application's GPU work, and are taken again */
     struct list alarms;
     struct kvf_port ports[PORTS];
+    struct writer address; /* as last exported, where it has two parts; under the setup lock */
     struct relay relay;
 };
 

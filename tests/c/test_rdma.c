@@ -1,6 +1,9 @@
 /* What only Soft-RoCE's own counters can show. It runs inside the guest of tests/rdma. */
 #include "support/locking.h"
+#include "support/neighbours.h"
 #include "support/pair.h"
+
+#include <sys/socket.h>
 
 #define COUNTERS "/sys/class/infiniband/rxe0/ports/1/hw_counters/"
 #define MTU 4096
@@ -108,6 +111,61 @@ static void a_low_limit_on_locked_memory_is_named(void **state)
     limit_locked_memory(RLIM_INFINITY);
 }
 
+static size_t tcp_listeners(void)
+{
+    size_t count = 0;
+    for (int fd = 0; fd < 1024; fd++) {
+        int listens = 0;
+        int family = AF_UNIX;
+        getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens});
+        getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof family});
+        count += listens && family != AF_UNIX;
+    }
+    return count;
+}
+
+static kvf_agent *agent_with_transports(const char *name, const char *transports)
+{
+    return make_agent(
+        name, NULL, "UCX",
+        PARAMS({"own_tcp", "yes"}, {"device_list", "rxe0,lo"}, {"engine_config", transports}));
+}
+
+static void a_nic_needs_no_port_of_ucxs_and_our_tcp_reaches_the_rest(void **state)
+{
+    (void)state;
+    unsetenv("UCX_TLS"); /* for good, so these tests come last */
+    setenv("KVFERRY_SAME_HOST", "0", 1);
+    kvf_agent *plain = make_agent("plain", NULL, "TCP", NULL);
+    size_t ports_of_tcp = tcp_listeners();
+    kvf_agent_destroy(plain);
+
+    static const char *const cases[][3] = {{"", "", "UCX over rc_verbs"},
+                                           {"", "TLS=tcp", "in place of UCX"},
+                                           {"TLS=tcp", "", "in place of UCX"}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct neighbours both = neighbours_open(agent_with_transports("a", cases[i][0]),
+                                                 agent_with_transports("b", cases[i][1]));
+        assert_int_equal(tcp_listeners(), 2 * ports_of_tcp);
+        expect_text(neighbours_move(&both, NULL).route_reason, cases[i][2]);
+        neighbours_close(&both);
+    }
+}
+
+static void a_default_agent_starts_on_a_nic_without_an_ip_address(void **state)
+{
+    (void)state;
+    unsetenv("KVFERRY_SPRAY_INTERFACES");
+    unsetenv("KVFERRY_TCP_INTERFACES");
+    setenv("KVFERRY_TCP_IP_VERSION", "6", 1); /* the NIC's interface has only IPv4 */
+    kvf_agent *agent = NULL;
+    expect_ok(kvf_agent_create("alone", NULL, &agent));
+    unsetenv("KVFERRY_TCP_IP_VERSION");
+    assert_int_equal(tcp_listeners(), 0);
+    assert_null(kvf_agent_backend(agent, 1));
+    kvf_agent_destroy(agent);
+}
+
 int main(int argc, char **argv)
 {
     target_serve_if_asked(argc, argv);
@@ -118,6 +176,8 @@ int main(int argc, char **argv)
         PAIR_TEST(large_blocks_need_nothing_from_the_targets_process),
         PAIR_TEST(a_death_under_puts_and_gets_is_an_error),
         cmocka_unit_test(a_low_limit_on_locked_memory_is_named),
+        cmocka_unit_test(a_nic_needs_no_port_of_ucxs_and_our_tcp_reaches_the_rest),
+        cmocka_unit_test(a_default_agent_starts_on_a_nic_without_an_ip_address),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -124,7 +124,7 @@ static void device_list_beats_the_environment_which_beats_engine_config(void **s
                 "tcp on lo");
     setenv("UCX_NET_DEVICES", "nonesuch", 1);
     expect_error(try_ucx(&(struct kvf_param){"engine_config", "NET_DEVICES=lo"}), KVF_ERR_BACKEND,
-                 "transports and devices");
+                 "UCX_NET_DEVICES is 'nonesuch'");
     expect_text(move_between(PARAMS({"device_list", " lo, "})).route_reason, "tcp on lo");
 }
 
@@ -254,26 +254,18 @@ static struct kvf_xfer_info move_over_network(const struct kvf_param *ours,
     return info;
 }
 
-static void our_tcp_stands_in_for_ucxs_unless_either_side_objects(void **state)
+static void ucxs_tcp_carries_frames_only_where_both_sides_ask_for_it(void **state)
 {
     (void)state;
-    if (access("/sys/class/infiniband_verbs/uverbs0", F_OK) == 0)
-        skip();
-    struct kvf_xfer_info info = move_over_network(NULL, NULL);
-    expect_text(info.route_reason, "in place of UCX over tcp");
-
-    const struct kvf_param *objections[] = {PARAMS({"own_tcp", "no"}),
-                                            PARAMS({"engine_config", "TCP_SNDBUF=1M"}),
-                                            PARAMS({"ucx_error_handling_mode", "none"})};
-    for (size_t i = 0; i < 2 * COUNT_OF(objections); i++) {
-        const struct kvf_param *objection = objections[i / 2];
-        info = move_over_network(i % 2 ? objection : NULL, i % 2 ? NULL : objection);
-        expect_text(info.route_reason, "UCX over tcp on lo");
-    }
-    setenv("UCX_TCP_NODELAY", "y", 1);
-    info = move_over_network(NULL, NULL);
-    unsetenv("UCX_TCP_NODELAY");
-    expect_text(info.route_reason, "UCX over tcp on lo");
+    const struct kvf_param *asking = PARAMS({"own_tcp", "no"});
+    const struct kvf_param *others[] = {NULL, PARAMS({"engine_config", "TCP_SNDBUF=1M"}),
+                                        PARAMS({"engine_config", "TLS=tcp"}),
+                                        PARAMS({"ucx_error_handling_mode", "none"})};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        expect_text(move_over_network(others[i], others[i]).route_reason, "in place of UCX");
+    expect_text(move_over_network(asking, NULL).route_reason, "in place of UCX");
+    expect_text(move_over_network(NULL, asking).route_reason, "in place of UCX");
+    expect_text(move_over_network(asking, asking).route_reason, "UCX over tcp on lo");
 }
 
 #define UCX_TEST(test) cmocka_unit_test_setup(test, clear_environment)
@@ -291,7 +283,7 @@ int main(int argc, char **argv)
         UCX_TEST(a_bad_setting_is_named),
         UCX_TEST(agents_with_different_settings_work_together),
         UCX_TEST(ucx_is_chosen_when_both_have_it_and_otherwise_tcp),
-        UCX_TEST(our_tcp_stands_in_for_ucxs_unless_either_side_objects),
+        UCX_TEST(ucxs_tcp_carries_frames_only_where_both_sides_ask_for_it),
         UCX_TEST(threads_are_dealt_to_workers_and_long_requests_to_the_pool),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

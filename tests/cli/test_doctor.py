@@ -54,6 +54,13 @@ def test_bytes_that_come_back_changed_are_a_failure(host, tmp_path):
     report.expect("FAIL", "TCP to this host: 131072 bytes were written, and came back changed")
 
 
+def test_interfaces_that_answer_arp_for_each_other_are_noted(host):
+    host.network.connect(host, "10.0.7.1/24", host, "10.0.7.2/24")
+    examine(host, "--only network").expect("note", "shares a subnet with.*arp_ignore=1")
+    shell(host, "echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore")
+    assert not examine(host, "--only network").has("note", "shares a subnet")
+
+
 def test_a_detour_is_told_with_its_cause(host):
     report = examine(host, "--only ucx,routes --backend UCX", UCX_TLS="tcp")
     report.expect_only(

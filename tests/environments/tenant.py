@@ -1,5 +1,7 @@
 """A process that runs the functions of this module for a test, which confines it."""
 
+import ctypes
+import faulthandler
 import json
 import os
 import resource
@@ -166,6 +168,24 @@ def press_ctrl_c_during_waits(silent_port):
 def finish_request():
     kept.pop().wait(PATIENCE)
     return write_and_read_back(*kept.pop())
+
+
+def signal_handling():
+    """What the kernel has for each signal, the thread's alternate stack, and its mask."""
+    libc = ctypes.CDLL(None)
+    handling = {"mask": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, []))}
+    for number in signal.valid_signals():
+        action = ctypes.create_string_buffer(256)
+        libc.sigaction(number, None, action)
+        handling[number] = action.raw[:8].hex()
+    stack = (ctypes.c_size_t * 3)()
+    libc.sigaltstack(None, stack)
+    return handling | {"stack": stack[0]}
+
+
+def handle_signals():
+    faulthandler.enable()
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def cpus_of_progress_threads():

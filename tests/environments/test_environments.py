@@ -206,6 +206,39 @@ def test_a_target_with_too_few_files_names_the_limit_and_recovers(start, route):
         assert "route" in initiator.move_to_the_last_met()
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_ucx_recovers_after_lacking_files_for_the_whole_of_its_first_connection(start, count):
+    initiator, target = start(), start()
+    invitation = target.serve("ucx")
+    initiator.meet("ucx", invitation | {"port": None})
+    target.allow_more_files(count)
+    outcome = initiator.move_to_the_last_met()
+    target.allow_all_files()
+    assert "route" in outcome or "ulimit -n" in target.log(), outcome
+    initiator.meet("ucx", invitation)
+    assert "UCX over tcp" in initiator.move_to_the_last_met()["reason"]
+
+
+@pytest.mark.parametrize("has_handlers", [False, True])
+def test_agents_leave_every_signal_as_it_was(start, has_handlers):
+    tenant = start()
+    if has_handlers:
+        tenant.handle_signals()
+    before = tenant.signal_handling()
+    for route, reported in ROUTES.items():
+        assert tenant.move(route, tenant.invite(route))["route"] == reported
+    assert tenant.signal_handling() == before
+
+
+def test_ucx_keeps_the_signal_that_the_user_gives_it(start):
+    tenant = start()
+    tenant.set_variables({"UCX_DEBUG_SIGNO": "SIGUSR2"})
+    before = tenant.signal_handling()
+    tenant.serve("ucx")
+    after = tenant.signal_handling()
+    assert [key for key in before if before[key] != after[key]] == [str(signal.SIGUSR2.value)]
+
+
 def test_a_forked_child_uses_its_own_agent_and_leaves_the_parent_working(start):
     initiator, target = start(), start()
     for route, reported in ROUTES.items():

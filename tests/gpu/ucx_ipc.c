@@ -11,6 +11,7 @@ static void open_lane(struct scene *scene)
     setenv(PARTY_BACKEND, "UCX", 1);
     setenv("KVFERRY_SAME_HOST", "0", 1);
     setenv("KVFERRY_UCX_DIRECT_THRESHOLD", "1", 1);
+    setenv("KVFERRY_UCX_OWN_TCP", "yes", 1); /* the default, under which a fabric opens UCX's TCP */
     setenv("STANDIN_FABRIC", "1", 1);
     *scene = (struct scene){.them = party_spawn("them", NULL), .us = party_here("us")};
     scene->ours = offer(&scene->us, FABRIC, CHUNK, OURS);

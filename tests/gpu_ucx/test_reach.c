@@ -63,17 +63,16 @@ static void any_other_way_to_another_host_is_more_than_tcp(void **state)
     struct equipment equipment =
         parsed(CUDA_HOST " resource 3 : md 0 dev 3 flags -- tcp/ib0\n"
                          " resource 4 : md 4 dev 4 flags -- sysv/memory\n");
-    assert_true(has_only_tcp(&equipment));
+    assert_false(has_nics(&equipment) || has_fabric(&equipment));
     assert_string_equal(equipment.tcp_interfaces, "eth0,ib0");
     equipment.fabric.cluster[0] = 1;
-    assert_false(has_only_tcp(&equipment));
+    assert_true(has_fabric(&equipment));
 
-    const char *others[] = {CUDA_HOST CARDS, CUDA_HOST ROCM_HOST,
-                            CUDA_HOST " resource 3 : md 3 dev 3 flags -- ugni_rdma/aries\n",
-                            " resource 0 : md 0 dev 0 flags -- posix/memory\n"};
+    const char *others[] = {CUDA_HOST CARDS,
+                            CUDA_HOST " resource 3 : md 3 dev 3 flags -- ugni_rdma/aries\n"};
     for (size_t i = 0; i < COUNT_OF(others); i++) {
         equipment = parsed(others[i]);
-        assert_false(has_only_tcp(&equipment));
+        assert_true(has_nics(&equipment));
     }
 }
 

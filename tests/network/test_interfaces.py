@@ -42,6 +42,22 @@ class TwoCables:
         return {address for address, _ in listening}
 
 
+def test_every_setting_confines_every_backend(network, initiator, target):
+    cables = TwoCables(network, initiator, target, "10.0.1.{}/24")
+    for side in [
+        (DEFAULT, {"KVFERRY_TCP_INTERFACES": "@"}),
+        (DEFAULT, {"KVFERRY_TCP_INTERFACES": "@", "UCX_NET_DEVICES": "all"}),
+        (DEFAULT, {"KVFERRY_SPRAY_INTERFACES": "@"}),
+        (DEFAULT, {"UCX_NET_DEVICES": "^lo,near1,far1"}),
+        (["SPRAY", "TCP"], {"UCX_NET_DEVICES": "@"}),
+        (["TCP", "SPRAY"], {"UCCL_SOCKET_IFNAME": "@"}),
+        ({"UCX": {"device_list": "@"}, "TCP": {}, "SPRAY": {}}, {}),
+        ({"SPRAY": {}, "TCP": {"interfaces": "@"}}, {}),
+        ({"UCX": {}, "SPRAY": {"interfaces": "@"}}, {}),
+    ]:
+        assert cables.expect_second_alone(side, side) == {f"{cables.second_of_target}%far2"}, side
+
+
 @pytest.mark.parametrize("template", ["10.0.1.{}/24", "fd00:1::{}/64"], ids=["IPv4", "IPv6"])
 @pytest.mark.parametrize("backend", ["TCP", "SPRAY"])
 def test_one_sides_choice_holds_in_both_directions(network, initiator, target, backend, template):
@@ -107,3 +123,30 @@ def test_an_rdma_nic_stands_for_its_interface(network, initiator, target):
             target.serve(["TCP"], **variables)
             assert target.listening() == [(expected, "tcp")], variables
     assert "UCX_NET_DEVICES is 'bare0:1'" in target.refusal(["TCP"], UCX_NET_DEVICES="bare0:1")
+
+
+def test_an_address_on_a_bridge_or_with_a_label_works(network, initiator, target):
+    near, far = network.connect(initiator, None, target)
+    initiator.ip(f"address add 10.0.1.1/24 dev {near} label {near}:1")
+    target.ip("link add bridge0 up type bridge")
+    target.ip(f"link set {far} master bridge0")
+    target.ip("address add 10.0.1.2/24 dev bridge0")
+    for near_variables, far_variables in [
+        (APART, APART),
+        (APART | {"UCX_NET_DEVICES": near}, APART | {"UCX_NET_DEVICES": "bridge0"}),
+    ]:
+        outcome = initiator.move(target.serve(DEFAULT, **far_variables), DEFAULT, **near_variables)
+        assert "TCP to 10.0.1.2:" in outcome["reason"]
+        outcome = target.move(initiator.serve(DEFAULT, **near_variables), DEFAULT, **far_variables)
+        assert "TCP to 10.0.1.1:" in outcome["reason"]
+
+
+def test_an_agent_that_no_peer_could_reach_says_why(network, initiator, target):
+    network.connect(initiator, "10.0.1.1/24", target)
+    for backends, variables, naming in [
+        (DEFAULT, {"UCX_NET_DEVICES": "fra1"}, "'fra1'"),
+        (["UCX"], {"UCX_NET_DEVICES": "far1"}, "'far1', which leaves no interface"),
+        (["SPRAY"], {"KVFERRY_TCP_INTERFACES": "far1"}, "KVFERRY_TCP_INTERFACES is 'far1'"),
+        (["UCX"], {"UCX_TLS": "rc,self"}, "no peer could reach backend UCX"),
+    ]:
+        assert naming in target.refusal(backends, **variables)

@@ -19,7 +19,8 @@ const struct kvf_option_spec ucx_options[] = {
     {"ucx_ep_close_force", "false", "boolean", "On closing, do not wait for the last messages"},
     {"direct_threshold", "16384", "0 to 9223372036854775807",
      "On RDMA lanes, blocks of this size and more go by put or get; 0 for none"},
-    {"own_tcp", "true", "boolean", "Where UCX has only TCP, use kvferry's, which is faster"},
+    {"own_tcp", "true", "boolean",
+     "With no, UCX opens its own TCP ports, which let anyone read and write the process"},
     {NULL, NULL, NULL, NULL},
 };
 
@@ -39,6 +40,9 @@ static const struct default_setting {
     {"PROTO_EMULATION_ENABLE", "n", .since_minor = 21},
     /* Or a peer that does not answer would block the worker. */
     {"TCP_CONN_NB", "y", .transports = 1U << TRANSPORT_TCP},
+    /* With it, choosing a protocol opens /proc/net/route. If descriptors are short just then, UCX
+     * remembers that no protocol fits, and the worker can never send again. */
+    {"TCP_PREFER_DEFAULT", "n", .transports = 1U << TRANSPORT_TCP},
     /* Soft-RoCE takes UCX's 7 to mean for ever, and a full send queue cannot be cancelled. */
     {"RC_RETRY_COUNT", "6", .transports = 1U << TRANSPORT_RC},
     /* ROCm's memory cannot be staged, so its shortest blocks need a protocol too. */
@@ -110,20 +114,30 @@ static const char *user_setting(const struct settings *settings, const char *nam
     return value;
 }
 
-/* Ours would not heed such a setting, as of the ports that a firewall lets through. */
-static bool user_tunes_sockets_or_shared_memory(const struct settings *settings)
+/* As UCX has read it, which may be from its ucx.conf. The caller frees it; NULL without memory. */
+static char *effective_setting(const struct settings *settings, const ucp_config_t *config,
+                               const char *name)
 {
-    static const char *const prefixes[] = {"TCP_", "MM_", "POSIX_", "SYSV_"};
-    bool found = false;
-    for (const char *const *prefix = prefixes; prefix < prefixes + COUNT_OF(prefixes); prefix++) {
-        size_t length = strlen(*prefix);
-        for (size_t i = 0; i < settings->count; i++)
-            found |= strncmp(settings->entries[i].name, *prefix, length) == 0;
-        for (char **variable = environ; variable && *variable; variable++)
-            found |= strncmp(*variable, "UCX_", strlen("UCX_")) == 0 &&
-                     strncmp(*variable + strlen("UCX_"), *prefix, length) == 0;
+    const char *given = user_setting(settings, name);
+    if (given)
+        return strdup(given);
+    char *text = NULL;
+    size_t length;
+    FILE *stream = open_memstream(&text, &length);
+    if (stream) {
+        fputc('\n', stream);
+        ucp_config_print(config, stream, "", UCS_CONFIG_PRINT_CONFIG);
     }
-    return found;
+    char *value = NULL;
+    if (stream && fclose(stream) == 0 && text) {
+        char start[64];
+        snprintf(start, sizeof start, "\nUCX_%s=", name);
+        const char *line = strstr(text, start);
+        line = line ? line + strlen(start) : "";
+        value = strndup(line, strcspn(line, "\n"));
+    }
+    free(text);
+    return value;
 }
 
 static bool applies(const struct default_setting *setting, unsigned absent)
@@ -170,7 +184,8 @@ static kvf_status size_tcp_segments(const struct settings *settings, unsigned ab
     return KVF_OK;
 }
 
-static kvf_status choose_devices(const char *list, ucp_config_t *config)
+/* In UCX's form. The caller frees it. */
+static kvf_status read_device_list(const char *list, char **text_out)
 {
     struct writer devices = {0};
     for (struct word name; next_word(&list, ',', &name) && !word_is(name, "all");) {
@@ -180,7 +195,7 @@ static kvf_status choose_devices(const char *list, ucp_config_t *config)
         snprintf(path + directory, sizeof path - (size_t)directory, "%.*s",
                  port ? (int)(port - name.text) : name.length, name.text);
         bool is_rdma = access(path, F_OK) == 0;
-        if (!is_rdma && !if_nametoindex(path + directory)) {
+        if (!is_rdma && !if_nametoindex(path + directory) && errno == ENODEV) {
             free(devices.data);
             return KVF_FAIL(KVF_ERR_BACKEND, "device_list names '%.*s', which this host lacks",
                             name.length, name.text);
@@ -189,13 +204,43 @@ static kvf_status choose_devices(const char *list, ucp_config_t *config)
         write_raw(&devices, name.text, (size_t)name.length);
         write_raw(&devices, ":1", is_rdma && !port ? 2 : 0);
     }
-    char *text;
-    kvf_status status = writer_take_text(&devices, &text);
+    return writer_take_text(&devices, text_out);
+}
+
+static kvf_status read_network_settings(const kvf_options *options, const struct settings *settings,
+                                        const ucp_config_t *config, struct ucx_backend *backend)
+{
+    kvf_status status =
+        read_device_list(kvf_option_text(options, "device_list"), &backend->devices);
     if (status)
         return status;
-    ucs_status_t result = *text ? ucp_config_modify(config, "NET_DEVICES", text) : UCS_OK;
-    free(text);
-    return result ? FAIL_UCX(result, "use device_list") : KVF_OK;
+    backend->devices_setting = "device_list";
+    if (!*backend->devices) {
+        free(backend->devices);
+        backend->devices = effective_setting(settings, config, "NET_DEVICES");
+        backend->devices_setting = "UCX_NET_DEVICES";
+    }
+    const char *range = user_setting(settings, "TCP_PORT_RANGE");
+    backend->tcp_port_range = strdup(range ? range : "");
+    return backend->devices && backend->tcp_port_range ? KVF_OK : FAIL_NO_MEMORY("UCX's settings");
+}
+
+static kvf_status choose_devices(const kvf_options *options, const char *tcp_devices,
+                                 const struct ucx_backend *backend, ucp_config_t *config)
+{
+    const char *list = *kvf_option_text(options, "device_list") ? backend->devices : "";
+    list = tcp_devices && *tcp_devices ? tcp_devices : list;
+    ucs_status_t result = *list ? ucp_config_modify(config, "NET_DEVICES", list) : UCS_OK;
+    /* Without its TCP, UCX would warn that the interfaces which the user named are missing. */
+    if (!result && !tcp_devices &&
+        ucx_count_devices(backend->devices + (*backend->devices == '^')).interfaces)
+        result = ucp_config_modify(config, "WARN_INVALID_CONFIG", "n");
+    return result ? FAIL_UCX(result, "use that list of devices") : KVF_OK;
+}
+
+static bool names_tcp(struct word name)
+{
+    return word_is(name, "tcp") || word_is(name, "\\tcp") || word_is(name, "tcp:aux");
 }
 
 static bool names_cuda_ipc(struct word name)
@@ -224,7 +269,7 @@ static bool allows_shared_memory(const char *transports)
     return excluding ? !(posix && sysv) : posix || sysv || other;
 }
 
-static bool allows_cuda_ipc(const char *transports)
+static bool allows(const char *transports, bool (*names_it)(struct word))
 {
     if (!transports || !*transports)
         return true;
@@ -232,16 +277,17 @@ static bool allows_cuda_ipc(const char *transports)
     bool named = false;
     transports += excluding;
     for (struct word name; next_word(&transports, ',', &name);)
-        named |= word_is(name, "all") || names_cuda_ipc(name);
+        named |= word_is(name, "all") || names_it(name);
     return named != excluding;
 }
 
 /* We never use CMA, and it does harm. It checks no key, and when its lane finds that a peer has
  * died, UCX leaks the sockets of the lanes that it had already opened, on every attempt to connect.
  */
-static kvf_status leave_out_cma(const char *transports, ucp_config_t *config)
+static kvf_status choose_transports(const char *transports, bool with_tcp, ucp_config_t *config)
 {
     bool excluding = transports && *transports == '^';
+    bool has_self = false;
     struct writer list = {0};
     for (struct word name; next_word(&transports, ',', &name);) {
         if (word_is(name, "all")) {
@@ -250,13 +296,19 @@ static kvf_status leave_out_cma(const char *transports, ucp_config_t *config)
         }
         if (!excluding && (word_is(name, "sm") || word_is(name, "shm")))
             name = (struct word){"mm", 2}; /* their transports without CMA */
-        if (word_is(name, "cma"))
+        /* UCX does not start without a transport, and this one reaches nothing. */
+        if (!excluding && !with_tcp && names_tcp(name))
+            name = (struct word){"self", 4};
+        if (word_is(name, "cma") || (has_self && word_is(name, "self")))
             continue;
+        has_self |= word_is(name, "self");
         write_raw(&list, ",", list.length ? 1 : 0);
         write_raw(&list, name.text, (size_t)name.length);
     }
-    if (excluding || !list.length)
+    if (excluding || !list.length) {
         write_raw(&list, list.length ? ",cma" : "^cma", 4);
+        write_raw(&list, ",tcp", with_tcp ? 0 : 4);
+    }
     char *text;
     kvf_status status = writer_take_text(&list, &text);
     if (status)
@@ -266,9 +318,10 @@ static kvf_status leave_out_cma(const char *transports, ucp_config_t *config)
     return result ? FAIL_UCX(result, "use that list of transports") : KVF_OK;
 }
 
-kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx_backend *backend,
-                         ucp_config_t *config)
+kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char *tcp_devices,
+                         struct ucx_backend *backend, ucp_config_t *config)
 {
+    backend->wants_ucx_tcp = !kvf_option_number(options, "own_tcp");
     backend->reports_peers =
         strcmp(kvf_option_text(options, "ucx_error_handling_mode"), "peer") == 0;
     backend->force_close = kvf_option_number(options, "ucx_ep_close_force");
@@ -281,23 +334,26 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx
         status = env_number("NIXL_UCX_WARNING_TIMEOUT", UINT32_MAX, &backend->slow_registration_ms);
     if (!status)
         status = apply_settings(&settings, absent, config);
+    if (!status && !backend->devices)
+        status = read_network_settings(options, &settings, config, backend);
+    char *transports = status ? NULL : effective_setting(&settings, config, "TLS");
     if (!status)
-        status = leave_out_cma(user_setting(&settings, "TLS"), config);
+        status = transports ? choose_transports(transports, tcp_devices, config)
+                            : FAIL_NO_MEMORY("UCX's settings");
     if (!status)
         status = size_tcp_segments(&settings, absent, backend, config);
     if (!status)
-        status = choose_devices(kvf_option_text(options, "device_list"), config);
+        status = choose_devices(options, tcp_devices, backend, config);
     if (!status && !allows_shared_memory(user_setting(&settings, "TLS")))
         backend->same_host_veto = from_environment("TLS") ? "UCX_TLS excludes shared memory"
                                                           : "engine_config excludes shared memory";
-    if (!status && !allows_cuda_ipc(user_setting(&settings, "TLS")))
+    if (!status && !allows(user_setting(&settings, "TLS"), names_cuda_ipc))
         backend->cuda_ipc_veto = from_environment("TLS") ? "UCX_TLS excludes cuda_ipc"
                                                          : "engine_config excludes cuda_ipc";
-    /* Without reports of dead peers, UCX may take shared memory between containers. */
-    backend->allows_own_tcp = kvf_option_number(options, "own_tcp") && backend->reports_peers &&
-                              !user_tunes_sockets_or_shared_memory(&settings);
+    backend->allows_tcp = allows(transports, names_tcp);
     const char *ration = user_setting(&settings, "MAX_HCA_PER_GPU");
     backend->equipment.cards_are_rationed = ration && strcmp(ration, "inf") != 0;
+    free(transports);
     free(settings.text);
     return status;
 }

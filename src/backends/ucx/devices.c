@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <uct/api/uct.h>
 
-#define RDMA_CARDS "/sys/class/infiniband"
-
 static char library_description[PATH_MAX + 64];
 
 static void describe_library(void)

@@ -107,11 +107,8 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
         if (endpoint->payload_bytes < KVF_MIN_PAYLOAD)
             return KVF_FAIL(KVF_ERR_BACKEND, "the peer's UCX_TCP_RX_SEG_SIZE must be 9K or more");
     }
-    if (tcp && !endpoint->rdma && !atomic_exchange(&backend->warned_of_tcp, true) &&
-        host_has_rdma_device())
-        kvf_log(KVF_LOG_WARN,
-                "this host has an RDMA device, but UCX reaches a peer over TCP. Check UCX_TLS and "
-                "UCX_NET_DEVICES on both sides, and that `kvferry info` lists the device");
+    if (tcp && !endpoint->rdma)
+        ucx_warn_of_tcp(backend, "the endpoint has no RDMA lane");
     return KVF_OK;
 }
 
@@ -137,6 +134,7 @@ static kvf_status create(struct ucx_port *port, const struct ucx_card *card,
         .err_handler = {peer_failed, endpoint},
     };
     ucs_status_t result = ucp_ep_create(port->worker, &params, &endpoint->ep);
+    port->found_no_lane = result == UCS_ERR_UNREACHABLE;
     if (result != UCS_OK)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "UCX cannot connect: %s", ucx_failure_text(result));
     return KVF_OK;
@@ -156,6 +154,7 @@ static kvf_status hand_out(struct ucx_endpoint *endpoint, const struct ucx_card 
 kvf_status endpoint_get(struct ucx_port *port, const struct ucx_card *card,
                         struct ucx_endpoint **endpoint_out)
 {
+    port->found_no_lane = false;
     struct ucx_endpoint *endpoint = endpoint_find(port, card->id);
     if (endpoint && !endpoint->failure)
         return hand_out(endpoint, card, endpoint_out);

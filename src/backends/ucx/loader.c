@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -81,7 +82,7 @@ static kvf_status find_backend(bool prefer_bundled, char path[PATH_MAX])
     return KVF_FAIL(KVF_ERR_BACKEND, "%s is missing", path);
 }
 
-const struct kvf_backend_ops *kvf_plugin_v1(void)
+static const struct kvf_backend_ops *load_backend(void)
 {
     const char *choice = secure_getenv("KVFERRY_UCX");
     bool chosen = choice && *choice;
@@ -102,4 +103,61 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
     const struct kvf_backend_ops *(*describe)(void);
     memcpy((void *)&describe, (const void *)&symbol, sizeof describe);
     return describe();
+}
+
+/* Merely loading UCX gives it SIGHUP, the error signals and the thread's alternate stack. */
+struct signal_state {
+    struct sigaction actions[NSIG];
+    stack_t stack;
+    sigset_t mask;
+};
+
+static void signals_save(struct signal_state *state)
+{
+    memset(state, 0, sizeof *state);
+    for (int number = 1; number < NSIG; number++)
+        sigaction(number, NULL, &state->actions[number]);
+    sigaltstack(NULL, &state->stack);
+    /* One that comes meanwhile then waits for the program's own handling. */
+    sigset_t hangup;
+    sigemptyset(&hangup);
+    sigaddset(&hangup, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &hangup, &state->mask);
+}
+
+/* Another thread may have installed a handler of its own meanwhile. */
+static bool belongs_to_ucx(const struct sigaction *action)
+{
+    const void *handler;
+    memcpy((void *)&handler, (const void *)&action->sa_handler, sizeof handler);
+    Dl_info library;
+    return dladdr(handler, &library) && strstr(library.dli_fname, "libucs");
+}
+
+/* What the user has asked of UCX stays. */
+static void signals_restore(const struct signal_state *state)
+{
+    bool keeps_errors = getenv("UCX_HANDLE_ERRORS") || getenv("UCX_ERROR_SIGNALS");
+    bool keeps_debug = getenv("UCX_DEBUG_SIGNO");
+    for (int number = 1; number < NSIG; number++) {
+        const struct sigaction *before = &state->actions[number];
+        struct sigaction now;
+        if (sigaction(number, NULL, &now) || now.sa_handler == before->sa_handler)
+            continue;
+        bool is_wanted = now.sa_flags & SA_SIGINFO ? keeps_errors : keeps_debug;
+        if (!is_wanted && belongs_to_ucx(&now))
+            sigaction(number, before, NULL);
+    }
+    if (!keeps_errors)
+        sigaltstack(&state->stack, NULL);
+    pthread_sigmask(SIG_SETMASK, &state->mask, NULL);
+}
+
+const struct kvf_backend_ops *kvf_plugin_v1(void)
+{
+    struct signal_state signals;
+    signals_save(&signals);
+    const struct kvf_backend_ops *ops = load_backend();
+    signals_restore(&signals);
+    return ops;
 }

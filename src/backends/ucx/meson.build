@@ -52,5 +52,6 @@ endif
 if ucx_dep.found()
   ucx_sources = files('accept.c', 'buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c',
                       'enquiry.c', 'failure.c', 'memory.c', 'nvidia.c', 'plugin.c', 'port.c',
-                      'reach.c', 'rma.c')
+                      'reach.c', 'rma.c', 'sockets.c', '../../sys/address.c',
+                      '../../sys/interfaces.c')
 endif

@@ -25,28 +25,34 @@ static kvf_status probe(const char **version_out)
     return KVF_OK;
 }
 
-static kvf_status take_stock(struct ucx_backend *backend)
+/* The caller frees the text, even on failure. */
+static kvf_status take_stock(struct ucx_backend *backend, char **text_out)
 {
-    char *text = NULL;
     size_t length;
-    FILE *stream = open_memstream(&text, &length);
+    FILE *stream = open_memstream(text_out, &length);
     if (stream)
         ucp_context_print_info(backend->context, stream);
-    bool printed = stream && fclose(stream) == 0 && text;
-    if (printed)
-        equipment_parse(text, &backend->equipment);
-    free(text);
-    return printed ? KVF_OK : FAIL_NO_MEMORY("UCX's list of transports");
+    if (!stream || fclose(stream) || !*text_out)
+        return FAIL_NO_MEMORY("UCX's list of transports");
+    equipment_parse(*text_out, &backend->equipment);
+    return KVF_OK;
 }
 
+/* Replaces the backend's context, and the text of its resources. */
 static kvf_status create_context(const kvf_options *options, unsigned absent,
-                                 struct ucx_backend *backend)
+                                 const char *tcp_devices, struct ucx_backend *backend,
+                                 char **resources)
 {
+    if (backend->context)
+        ucp_cleanup(backend->context);
+    backend->context = NULL;
+    free(*resources);
+    *resources = NULL;
     ucp_config_t *config;
     ucs_status_t result = ucp_config_read(NULL, NULL, &config);
     if (result != UCS_OK)
         return FAIL_UCX(result, "read its UCX_* variables");
-    kvf_status status = ucx_configure(options, absent, backend, config);
+    kvf_status status = ucx_configure(options, absent, tcp_devices, backend, config);
     if (!status) {
         ucp_params_t params = {
             .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -58,53 +64,64 @@ static kvf_status create_context(const kvf_options *options, unsigned absent,
             status = FAIL_UCX(result, "start with these transports and devices");
     }
     ucp_config_release(config);
-    if (status)
-        return status;
-    status = take_stock(backend);
-    if (status)
-        ucp_cleanup(backend->context);
-    return status;
+    return status ? status : take_stock(backend, resources);
 }
 
-static kvf_status start(const kvf_options *options, struct ucx_backend *backend)
+static void find_gpus(struct ucx_backend *backend)
 {
     struct equipment *equipment = &backend->equipment;
-    kvf_status status = create_context(options, 0, backend);
-    /* An older UCX's first worker warns of each setting that no transport took, and it takes a
-     * context to learn which transports there are. */
-    if (!status && !ucx_is_at_least(FIRST_MINOR_THAT_IGNORES_UNUSED_SETTINGS)) {
-        unsigned absent = 0;
-        for (unsigned i = 0; i < TRANSPORTS; i++)
-            absent |= equipment->domains[i] ? 0 : 1U << i;
-        ucp_cleanup(backend->context);
-        status = create_context(options, absent, backend);
-    }
-    if (status)
-        return status;
     if (equipment->domains[TRANSPORT_CUDA_COPY] || equipment->domains[TRANSPORT_CUDA_IPC])
         nvidia_find(&backend->nvidia);
     /* With cards, a key promises only that they reach the memory. UCX still prefers NVLink. */
     if (equipment->domains[TRANSPORT_CUDA_IPC] && !equipment->domains[TRANSPORT_RDMA])
         equipment->fabric = nvidia_fabric();
-    return KVF_OK;
+}
+
+/* It takes a context to learn which transports there are, and so whether UCX needs its TCP. */
+static kvf_status start(const kvf_options *options, struct ucx_backend *backend)
+{
+    char *resources = NULL;
+    char *tcp_devices = NULL;
+    kvf_status status = create_context(options, 0, NULL, backend, &resources);
+    if (!status) {
+        find_gpus(backend);
+        status = ucx_plan_tcp(backend, resources, &tcp_devices);
+    }
+    /* An older UCX's first worker warns of each setting that no transport took. */
+    unsigned absent = 0;
+    for (unsigned i = 0;
+         i < TRANSPORTS && !ucx_is_at_least(FIRST_MINOR_THAT_IGNORES_UNUSED_SETTINGS); i++)
+        absent |=
+            backend->equipment.domains[i] || (i == TRANSPORT_TCP && tcp_devices) ? 0 : 1U << i;
+    if (!status && (tcp_devices || absent))
+        status = create_context(options, absent, tcp_devices, backend, &resources);
+    free(tcp_devices);
+    free(resources);
+    return status ? status : ucx_note_networks(backend);
+}
+
+static void close_backend(void *state)
+{
+    struct ucx_backend *backend = state;
+    if (backend->context)
+        ucp_cleanup(backend->context);
+    free(backend->devices);
+    free(backend->tcp_port_range);
+    free(backend);
 }
 
 static kvf_status open_backend(const kvf_options *options, void **backend_out)
 {
     ucx_warn_of_undriven_cards();
     struct ucx_backend *backend = calloc(1, sizeof *backend);
-    kvf_status status = backend ? start(options, backend) : FAIL_NO_MEMORY("UCX");
+    if (!backend)
+        return FAIL_NO_MEMORY("UCX");
+    kvf_status status = start(options, backend);
     if (status)
-        free(backend);
+        close_backend(backend);
     else
         *backend_out = backend;
     return status;
-}
-
-static void close_backend(void *backend)
-{
-    ucp_cleanup(((struct ucx_backend *)backend)->context);
-    free(backend);
 }
 
 static const char *same_host_veto(void *backend)
@@ -124,13 +141,15 @@ static const char *chosen_devices(const kvf_options *options)
     return named && strcmp(named, "all") != 0 ? named : "";
 }
 
-/* A host with a card keeps to UCX, whose endpoints warn that they leave it unused. */
 static const char *tcp_interfaces(void *state)
 {
     const struct ucx_backend *backend = state;
-    bool yields =
-        backend->allows_own_tcp && has_only_tcp(&backend->equipment) && !host_has_rdma_device();
-    return yields ? backend->equipment.tcp_interfaces : NULL;
+    return backend->allows_tcp ? backend->devices : NULL;
+}
+
+static const char *tcp_port_range(void *backend)
+{
+    return ((struct ucx_backend *)backend)->tcp_port_range;
 }
 
 const struct kvf_backend_ops *kvf_plugin_v1(void)
@@ -139,7 +158,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .size = sizeof ops,
         .mem_types = 1U << KVF_MEM_DRAM | 1U << KVF_MEM_VRAM,
         .name = "UCX",
-        .summary = "InfiniBand, RoCE and TCP through UCX",
+        .summary = "InfiniBand and RoCE through UCX, and otherwise TCP",
         .options = ucx_options,
         .carrier = &ucx_carrier,
         .probe = probe,
@@ -152,6 +171,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .cuda_ipc_veto = cuda_ipc_veto,
         .chosen_devices = chosen_devices,
         .tcp_interfaces = tcp_interfaces,
+        .tcp_port_range = tcp_port_range,
     };
     return &ops;
 }

@@ -41,6 +41,8 @@ static bool arm_worker(struct ucx_port *port)
 static bool port_progress(void *state)
 {
     struct ucx_port *port = state;
+    if (!port->worker)
+        return false;
     port->had_events = false;
     bool worked = progress_worker(port);
     worked |= close_failed_endpoints(port);
@@ -54,6 +56,8 @@ static bool port_progress(void *state)
 static bool port_arm(void *state)
 {
     struct ucx_port *port = state;
+    if (!port->worker)
+        return true;
     /* UCX has been seen to miss wake-ups, so a port that has peers sleeps a tick at most. */
     if (!list_is_empty(&port->endpoints) || !list_is_empty(&port->operations))
         kvf_port_request_tick(port->host);
@@ -101,7 +105,8 @@ static void port_close(void *state)
     }
     drain(port, true, DRAIN_NS);
     struct nvidia_visit visit = nvidia_enter(&port->backend->nvidia, NULL);
-    ucp_worker_destroy(port->worker);
+    if (port->worker)
+        ucp_worker_destroy(port->worker);
     nvidia_leave(visit);
     /* The queues of any that are left went with the worker. */
     port->worker = NULL;
@@ -127,6 +132,8 @@ static kvf_status write_card(struct ucx_port *port)
     write_u64(&port->card, port->id);
     write_u32(&port->card, port->backend->reports_peers);
     write_u64(&port->card, port->backend->tcp_segment);
+    write_u32(&port->card, port->backend->networks.kinds);
+    write_u64(&port->card, port->backend->networks.rocm_network);
     const struct fabric *fabric = &port->backend->equipment.fabric;
     write_raw(&port->card, fabric->cluster, sizeof fabric->cluster);
     write_u32(&port->card, fabric->clique);
@@ -141,6 +148,8 @@ bool card_parse(struct kvf_bytes encoded, struct ucx_card *card)
     card->id = read_u64(&reader);
     card->reports_peers = read_u32(&reader);
     card->tcp_segment = read_u64(&reader);
+    card->networks.kinds = read_u32(&reader);
+    card->networks.rocm_network = read_u64(&reader);
     const void *cluster = read_raw(&reader, sizeof card->fabric.cluster);
     if (!cluster)
         return false;
@@ -176,14 +185,29 @@ static kvf_status start_listening(struct ucx_port *port)
     return kvf_port_watch(port->host, &port->events, EPOLLIN);
 }
 
-static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
-                            struct kvf_bytes *address_out)
+static kvf_status start_worker(struct ucx_port *port)
 {
     kvf_status status = ucx_check_descriptors();
     if (!status)
-        status = ucx_check_locked_memory(backend);
+        status = ucx_check_locked_memory(port->backend);
     if (status)
         return status;
+    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucp_worker_h worker;
+    ucs_status_t result = ucp_worker_create(port->backend->context, &params, &worker);
+    if (result != UCS_OK)
+        return FAIL_UCX(result, "create a worker");
+    port->worker = worker;
+    status = random_id(&port->id);
+    if (!status)
+        status = write_card(port);
+    return status ? status : start_listening(port);
+}
+
+static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
+                            struct kvf_bytes *address_out)
+{
     struct ucx_port *port = calloc(1, sizeof *port);
     if (!port)
         return FAIL_NO_MEMORY("a port");
@@ -193,19 +217,7 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     list_init(&port->operations);
     list_init(&port->openings);
     list_init(&port->spare_buffers);
-
-    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    ucs_status_t result = ucp_worker_create(port->backend->context, &params, &port->worker);
-    if (result != UCS_OK) {
-        free(port);
-        return FAIL_UCX(result, "create a worker");
-    }
-    status = random_id(&port->id);
-    if (!status)
-        status = write_card(port);
-    if (!status)
-        status = start_listening(port);
+    kvf_status status = port->backend->needs_worker ? start_worker(port) : KVF_OK;
     if (status) {
         port_close(port);
         return status;
@@ -228,4 +240,5 @@ const struct kvf_carrier_ops ucx_carrier = {
     .frame_send = ucx_frame_send,
     .direct_post = ucx_direct_post,
     .direct_flush = ucx_direct_flush,
+    .reaches = ucx_reaches,
 };

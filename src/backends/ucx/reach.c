@@ -75,11 +75,14 @@ static bool exists(const struct fabric *fabric)
     return memcmp(fabric->cluster, none.cluster, sizeof none.cluster) != 0;
 }
 
-bool has_only_tcp(const struct equipment *equipment)
+bool has_fabric(const struct equipment *equipment)
 {
-    return equipment->tcp_interfaces[0] && !equipment->has_other_network &&
-           !equipment->domains[TRANSPORT_RDMA] && !equipment->domains[TRANSPORT_ROCM_IPC] &&
-           !exists(&equipment->fabric);
+    return exists(&equipment->fabric);
+}
+
+bool has_nics(const struct equipment *equipment)
+{
+    return equipment->domains[TRANSPORT_RDMA] || equipment->has_other_network;
 }
 
 const char *why_no_gpu_is_reached(const struct equipment *equipment)

@@ -52,8 +52,9 @@ void equipment_parse(const char *text, struct equipment *equipment);
 const char *why_no_gpu_is_reached(const struct equipment *equipment);
 const char *why_not_reached(const struct equipment *equipment, const struct mapping *mapping);
 
-/* Whether every lane to another process would be TCP's. */
-bool has_only_tcp(const struct equipment *equipment);
+bool has_fabric(const struct equipment *equipment);
+/* For RDMA, or for a transport that is unknown here. */
+bool has_nics(const struct equipment *equipment);
 
 /* Whether an endpoint with these lanes and no RDMA can put and get between keyed GPU memory. */
 bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fabric *theirs);

@@ -1,4 +1,5 @@
-/* The UCX backend: relay frames as active messages, and put and get on RDMA lanes.
+/* The UCX backend: relay frames as active messages, and put and get on RDMA lanes. sockets.c says
+ * which peers the library's TCP reaches instead.
  *
  * UCX pairs up the endpoints that two workers create towards each other, so closing one would
  * break the other's traffic. Two ports therefore share one endpoint, for the channels of both
@@ -14,13 +15,31 @@
 #include <stdatomic.h>
 #include <ucp/api/ucp.h>
 
+#define RDMA_CARDS "/sys/class/infiniband"
 #define MESSAGE_ID 17
 #define ENQUIRY_ID 18
 #define ENVELOPE_BYTES 24
 
+enum {
+    NETWORK_NICS = 1,
+    NETWORK_TCP = 2, /* UCX's, which the user asked for */
+};
+
+/* By what a UCX worker reaches others, besides an NVLink fabric. */
+struct networks {
+    uint32_t kinds;
+    uint64_t rocm_network; /* the network_id() within which ROCm's IPC works, or 0 */
+};
+
 struct ucx_backend {
     ucp_context_h context;
-    bool reports_peers, force_close, allows_own_tcp;
+    bool reports_peers, force_close;
+    bool allows_tcp, wants_ucx_tcp; /* by the list of transports, and by own_tcp=no */
+    bool needs_more_than_loopback;  /* of UCX's TCP */
+    bool needs_worker;              /* without a network, UCX has nothing to do */
+    struct networks networks;
+    const char *devices_setting;
+    char *devices, *tcp_port_range; /* the user's; empty for any */
     uint64_t direct_threshold;
     uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
     uint64_t slow_registration_ms;
@@ -36,6 +55,7 @@ struct ucx_card {
     uint64_t id;
     bool reports_peers;
     uint64_t tcp_segment;
+    struct networks networks;
     struct fabric fabric;
     struct kvf_bytes worker;
 };
@@ -43,7 +63,7 @@ struct ucx_card {
 struct ucx_port {
     struct ucx_backend *backend;
     kvf_port *host;
-    ucp_worker_h worker;
+    ucp_worker_h worker; /* NULL unless the backend needs_worker */
     struct kvf_watch events;
     uint64_t id;
     struct writer card;
@@ -55,6 +75,7 @@ struct ucx_port {
     size_t spare_count;
     const struct nvidia *nvidia; /* NULL until some endpoint has a cuda_ipc lane */
     bool endpoint_failed, had_events, has_enquiries;
+    bool found_no_lane; /* why endpoint_get() last failed */
     char last_refusal[160];
 };
 
@@ -121,9 +142,23 @@ const char *ucx_failure_text(ucs_status_t result);
 
 /* config.c */
 extern const struct kvf_option_spec ucx_options[];
-/* Leaves out the defaults of the transports in `absent`: bit N for transport N. */
-kvf_status ucx_configure(const kvf_options *options, unsigned absent, struct ucx_backend *backend,
-                         ucp_config_t *config);
+/* Leaves out the defaults of the transports in `absent`: bit N for transport N. UCX's TCP is left
+ * out unless `tcp_devices` is given, which then replaces the user's list unless it is empty. */
+kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char *tcp_devices,
+                         struct ucx_backend *backend, ucp_config_t *config);
+
+/* sockets.c */
+/* What a list like UCX_NET_DEVICES names. All zero for "all", or for a list that excludes. */
+struct device_census {
+    unsigned interfaces, nics, absent;
+};
+struct device_census ucx_count_devices(const char *list);
+/* From a context without TCP and its printed resources: NULL, or ucx_configure()'s `tcp_devices`
+ * for one with it, which the caller frees. */
+kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char **devices_out);
+kvf_status ucx_note_networks(struct ucx_backend *backend); /* of the final context */
+bool ucx_reaches(void *state, struct kvf_bytes address, bool is_fallback);
+void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why); /* once, if there is RDMA */
 
 /* devices.c */
 kvf_status ucx_list_devices(char **text_out);

@@ -1,0 +1,166 @@
+/* Whose TCP reaches a peer. UCX's ports serve its emulated put and get to anyone, so they open only
+ * where the user asks for them, or where a lane between GPUs has no other way to be set up. The
+ * library's own TCP carries the rest. */
+#include "backends/ucx/ucx.h"
+#include "base/text.h"
+#include "sys/identity.h"
+#include "sys/interfaces.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+struct device_census ucx_count_devices(const char *list)
+{
+    struct device_census census = {0};
+    if (*list == '^')
+        return census;
+    for (struct word name; next_word(&list, ',', &name);) {
+        if (word_is(name, "all"))
+            return (struct device_census){0};
+        char path[128];
+        snprintf(path, sizeof path, RDMA_CARDS "/%.*s", name.length, name.text);
+        char *device = path + strlen(RDMA_CARDS "/");
+        device[strcspn(device, ":")] = '\0';
+        if (access(path, F_OK) == 0)
+            census.nics++;
+        else if (if_nametoindex(device) || errno != ENODEV) /* it takes a descriptor to ask */
+            census.interfaces++;
+        else
+            census.absent++;
+    }
+    return census;
+}
+
+static void add_name(struct writer *list, struct word name)
+{
+    for (size_t start = 0; start + (size_t)name.length < list->length; start++) {
+        if ((!start || list->data[start - 1] == ',') && list->data[start + name.length] == ',' &&
+            memcmp(list->data + start, name.text, (size_t)name.length) == 0)
+            return;
+    }
+    write_raw(list, name.text, (size_t)name.length);
+    write_raw(list, ",", 1);
+}
+
+/* Those of the context's devices that have ports, as in "flags -- rc_mlx5/mlx5_0:1". */
+static void add_nics(struct writer *list, const char *resources)
+{
+    for (; (resources = strstr(resources, " resource ")); resources++) {
+        char name[64];
+        if (sscanf(resources, " resource %*[^/\n]/%63s", name) == 1 && strchr(name, ':'))
+            add_name(list, (struct word){name, (int)strlen(name)});
+    }
+}
+
+static kvf_status choose_interfaces(const struct ucx_backend *backend, struct interfaces *allowed)
+{
+    const struct interface_filter filters[] = {
+        {backend->devices_setting, backend->devices, FILTER_UCX},
+        {"KVFERRY_TCP_INTERFACES", getenv("KVFERRY_TCP_INTERFACES"), FILTER_OPTION},
+    };
+    return interfaces_choose("UCX", "any", filters, COUNT_OF(filters), allowed);
+}
+
+kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char **devices_out)
+{
+    const struct equipment *equipment = &backend->equipment;
+    *devices_out = NULL;
+    struct device_census named = ucx_count_devices(backend->devices);
+    if (named.absent && !named.interfaces && !named.nics && !has_nics(equipment))
+        return KVF_FAIL(KVF_ERR_BACKEND,
+                        "no peer could reach backend UCX: %s is '%s', which this host lacks",
+                        backend->devices_setting, backend->devices);
+    if (named.absent && named.interfaces)
+        kvf_log(KVF_LOG_WARN, "%s is '%s', of which this host lacks some", backend->devices_setting,
+                backend->devices);
+
+    bool joins_gpus = has_fabric(equipment) || equipment->domains[TRANSPORT_ROCM_IPC];
+    if (!backend->allows_tcp || (named.nics && !named.interfaces) ||
+        !(backend->wants_ucx_tcp || (joins_gpus && !has_nics(equipment))))
+        return KVF_OK;
+
+    struct writer list = {0};
+    if (!backend->wants_ucx_tcp && !has_fabric(equipment)) {
+        add_name(&list, (struct word){"lo", 2}); /* ROCm's IPC stays on its host */
+    } else {
+        struct interfaces allowed;
+        kvf_status status = choose_interfaces(backend, &allowed);
+        if (status)
+            return status == KVF_ERR_UNSUPPORTED && has_nics(equipment) ? KVF_OK : status;
+        for (const struct interface *one = allowed.entries; one < allowed.entries + allowed.count;
+             one++) {
+            backend->needs_more_than_loopback |= !address_is_loopback(&one->address);
+            if (allowed.is_confined)
+                add_name(&list, (struct word){one->name, (int)strcspn(one->name, ":")});
+        }
+        if (allowed.is_confined)
+            add_nics(&list, resources);
+    }
+    list.length -= list.length ? 1 : 0;
+    return writer_take_text(&list, devices_out);
+}
+
+kvf_status ucx_note_networks(struct ucx_backend *backend)
+{
+    const struct equipment *equipment = &backend->equipment;
+    bool has_tcp = equipment->domains[TRANSPORT_TCP];
+    bool is_stranded = backend->needs_more_than_loopback &&
+                       (!has_tcp || strcmp(equipment->tcp_interfaces, "lo") == 0);
+    if (is_stranded)
+        kvf_log(KVF_LOG_WARN,
+                "UCX's TCP has no interface that leads to other hosts, since it passes "
+                "over bridges and labelled addresses; kvferry's TCP is used instead");
+    bool has_rocm = equipment->domains[TRANSPORT_ROCM_IPC];
+    backend->needs_worker = has_tcp || has_rocm || has_nics(equipment) ||
+                            (backend->wants_ucx_tcp && !backend->same_host_veto);
+    backend->networks.kinds = (has_nics(equipment) ? NETWORK_NICS : 0) |
+                              (has_tcp && backend->wants_ucx_tcp && !is_stranded ? NETWORK_TCP : 0);
+    return has_rocm ? network_id(&backend->networks.rocm_network) : KVF_OK;
+}
+
+/* NULL, or why the library's TCP must carry the frames. */
+static const char *why_unreached(struct ucx_port *port, const struct ucx_card *card,
+                                 bool is_fallback)
+{
+    const struct ucx_backend *backend = port->backend;
+    const struct networks *ours = &backend->networks;
+    unsigned common = ours->kinds & card->networks.kinds;
+    if (!port->worker)
+        return "UCX uses no RDMA NIC here";
+    if (!card->worker.length)
+        return "the peer's UCX uses no RDMA NIC";
+    if ((common & NETWORK_TCP) ||
+        (ours->rocm_network && ours->rocm_network == card->networks.rocm_network) ||
+        (has_fabric(&backend->equipment) &&
+         memcmp(&backend->equipment.fabric, &card->fabric, sizeof card->fabric) == 0))
+        return NULL;
+    if (!(common & NETWORK_NICS))
+        return "only one side's UCX uses an RDMA NIC";
+    /* NICs may be on different fabrics, which only making the endpoint tells. */
+    struct ucx_endpoint *endpoint;
+    return !is_fallback && endpoint_get(port, card, &endpoint) && port->found_no_lane
+               ? "UCX finds no lane between the NICs"
+               : NULL;
+}
+
+bool ucx_reaches(void *state, struct kvf_bytes address, bool is_fallback)
+{
+    struct ucx_port *port = state;
+    struct ucx_card card = {0};
+    if (address.length && !card_parse(address, &card))
+        return true; /* connecting reports it */
+    const char *why = why_unreached(port, &card, is_fallback);
+    if (why && !is_fallback)
+        ucx_warn_of_tcp(port->backend, why);
+    return !why;
+}
+
+void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why)
+{
+    if (!atomic_exchange(&backend->warned_of_tcp, true) && host_has_rdma_device())
+        kvf_log(KVF_LOG_WARN,
+                "this host has an RDMA device, but UCX reaches a peer over TCP: %s. Check UCX_TLS "
+                "and UCX_NET_DEVICES on both sides, and that `kvferry info` lists the device",
+                why);
+}
