@@ -278,7 +278,9 @@ KVF_API kvf_status kvf_metadata_export(kvf_agent *agent, const struct kvf_metada
 KVF_API kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char **name_out);
 
 /* Fails the peer's running requests. Its lists and requests give KVF_ERR_NOT_FOUND from then on.
- * Notifications that were already sent still leave. */
+ * Notifications that were already sent still leave. What the peer has in flight to us lands later
+ * only if it is alive, in which case its requests go on. One that can put into our memory or has it
+ * mapped gets a second to show that. */
 KVF_API kvf_status kvf_peer_remove(kvf_agent *agent, const char *peer);
 
 /* KVF_OK when the peer is known and its metadata covers all `count` descriptors.
@@ -342,6 +344,7 @@ KVF_API kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type loc
                                    kvf_xfer **xfer_out);
 
 /* Each later post delivers this message to the peer, once, after all its data has arrived.
+ * A WRITE ends as KVF_OK only once the message has arrived too; a READ, once it has left.
  * A post whose message finds the peer's inbox full ends as KVF_ERR_LIMIT, with its data delivered.
  * Length zero removes it. KVF_ERR_ACTIVE: the request is running.
  * KVF_ERR_BACKEND: it is a request to storage, where nobody could receive it. */
@@ -372,8 +375,9 @@ KVF_API kvf_status kvf_xfer_test(kvf_xfer *xfer);
 /* As kvf_xfer_test(), but KVF_IN_PROGRESS only after the timeout. */
 KVF_API kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms);
 
-/* Ends a running request as KVF_ERR_CANCELED, and drops its notification. One that has ended
- * keeps its result. See `fenced` for what may still happen to the peer's memory.
+/* Ends a running request as KVF_ERR_CANCELED, and drops its notification, unless that
+ * arrives first, behind all of the data. One that has ended keeps its result. See `fenced` for what
+ * may still happen to the peer's memory.
  * KVF_ERR_BUSY: hardware has not drained yet; the request ends when it has. */
 KVF_API kvf_status kvf_xfer_cancel(kvf_xfer *xfer);
 
@@ -401,8 +405,9 @@ struct kvf_xfer_info {
     uint64_t operations;   /* frames, puts, gets, GPU launches, or reads and writes of storage */
     uint64_t direct_bytes; /* moved by put, get, CUDA IPC or cuFile */
     kvf_route route;
-    /* Nonzero when the request can no longer change the peer's memory. After a WRITE failed or was
-     * cancelled it is zero, meaning unknown, until the peer has confirmed. */
+    /* Nonzero when no post of the request can change the peer's memory any more. After
+     * a WRITE failed or was cancelled it is zero until the peer has confirmed, which the library
+     * sees to once the peer can be reached. */
     uint32_t fenced;
     char route_reason[160];
 };
@@ -429,6 +434,15 @@ struct kvf_notification {
  */
 KVF_API kvf_status kvf_notification_send(kvf_agent *agent, const char *peer, const void *message,
                                          size_t length, const char *backends);
+
+/* Waits until each notification that has been sent so far, by the call above or by a READ, is
+ * confirmed or lost: those to one peer, or with NULL to any. One is lost when it has been tried for
+ * the stall timeout. KVF_IN_PROGRESS: the timeout came first.
+ * KVF_ERR_DISCONNECTED: some were lost since the last call for that peer, or for NULL. */
+KVF_API kvf_status kvf_notification_flush(kvf_agent *agent, const char *peer, int64_t timeout_ms);
+
+/* How many of the agent's notifications were never confirmed. It works after closing too. */
+KVF_API uint64_t kvf_notification_losses(const kvf_agent *agent);
 
 /* Takes the oldest notification, which the caller frees with kvf_free().
  * KVF_IN_PROGRESS: none came within the timeout. */

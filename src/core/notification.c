@@ -2,6 +2,7 @@
 #include "core/peer.h"
 #include "sys/clock.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #define MOST_QUEUED_BYTES (256 * MIB)
@@ -30,7 +31,7 @@ static void start(struct submission *submission)
     if (lane_connect(lane) == KVF_OK) {
         link_send_note(lane->link, &outgoing->note);
     } else {
-        kvf_log(KVF_LOG_WARN, "a notification was not delivered: %s", kvf_last_error());
+        notes_report_loss(lane->worker->relay.agent, &lane->peer->shared, 1, kvf_last_error());
         note_free(&lane->peer->shared, &outgoing->note);
     }
     peer_drop(lane->peer);
@@ -47,7 +48,7 @@ static kvf_status queue(struct lane *lane, const void *message, size_t length)
     struct outgoing *outgoing = malloc(sizeof *outgoing + length);
     if (!outgoing)
         return FAIL_NO_MEMORY("a notification");
-    *outgoing = (struct outgoing){.note = {.message = outgoing->message, .length = length},
+    *outgoing = (struct outgoing){.note = {.message = outgoing->message, .length = length, .accepted_ns = clock_ns()},
                                   .submission.take = start,
                                   .lane = lane};
     if (length)
@@ -70,6 +71,56 @@ kvf_status kvf_notification_send(kvf_agent *agent, const char *peer, const void 
         peer_drop(lane->peer);
     }
     return agent_result(agent, status);
+}
+
+static bool any_are_unconfirmed(kvf_agent *agent, const char *peer, uint64_t before_ns)
+{
+    bool any = false;
+    struct worker_walk walk = {0};
+    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
+        worker_lock(worker);
+        any |= relay_flush_notes(&worker->relay, peer, before_ns);
+        worker_unlock(worker);
+    }
+    return any;
+}
+
+static kvf_status await_confirmations(kvf_agent *agent, const char *peer, int64_t timeout_ms)
+{
+    uint64_t deadline = deadline_after_ms(timeout_ms);
+    uint64_t before_ns = clock_ns() + 1;
+    for (bool last_look = false; any_are_unconfirmed(agent, peer, before_ns);) {
+        if (last_look)
+            return KVF_IN_PROGRESS;
+        last_look = clock_ns() >= deadline;
+        agent_pause(agent, deadline);
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_notification_flush(kvf_agent *agent, const char *name, int64_t timeout_ms)
+{
+    struct peer *peer = NULL;
+    kvf_status status = name ? agent_hold_peer(agent, name, &peer) : agent_check_open(agent);
+    if (status)
+        return status;
+    status = await_confirmations(agent, name, timeout_ms);
+    uint64_t lost = status ? 0
+                           : atomic_exchange(peer ? &peer->shared.unreported_lost_notes
+                                                  : &agent->shared.unreported_lost_notes,
+                                             0);
+    if (peer)
+        peer_drop(peer);
+    if (!lost)
+        return status;
+    return KVF_FAIL(KVF_ERR_DISCONNECTED,
+                    "%" PRIu64 " notifications to %s%s%s may not have arrived; the log says why",
+                    lost, name ? "peer '" : "peers", name ? name : "", name ? "'" : "");
+}
+
+uint64_t kvf_notification_losses(const kvf_agent *agent)
+{
+    return agent ? atomic_load(&agent->shared.lost_notes) : 0;
 }
 
 static void sleep_for_arrival(kvf_agent *agent, unsigned seen, uint64_t deadline_ns)

@@ -2,6 +2,7 @@
 #include "core/peer.h"
 
 #include "core/descriptor.h"
+#include "core/revocation.h"
 #include "metadata/peers.h"
 
 #include <stdlib.h>
@@ -14,6 +15,7 @@ static void peer_free(struct relay_peer *shared)
     for (size_t i = 0; i < MOST_BACKENDS; i++)
         free(peer->lanes[i]);
     region_map_destroy(&peer->regions);
+    pthread_mutex_destroy(&shared->fence_lock);
     free(peer);
 }
 
@@ -29,6 +31,7 @@ kvf_status peer_new(kvf_agent *agent, const char *name, uint64_t instance, struc
     peer->shared.epoch = atomic_fetch_add(&agent->shared.last_epoch, 1) + 1;
     peer->shared.references = 1;
     peer->shared.free = peer_free;
+    fence_init(&peer->shared);
     list_init(&peer->node);
     region_map_init(&peer->regions);
     *peer_out = peer;
@@ -185,6 +188,7 @@ kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t in
     if (!peer)
         return unknown_peer(agent, name);
     peer_retire(peer, "was removed");
+    agent_fence_peer(agent, name);
     return KVF_OK;
 }
 

@@ -132,6 +132,8 @@ kvf_status kvf_peer_connect(kvf_agent *agent, const char *peer, const char *back
     for (unsigned i = 0; !status && i < count; i++) {
         worker_lock(lanes[i].worker);
         status = lane_connect(&lanes[i]);
+        if (!status)
+            link_connect_now(lanes[i].link);
         worker_unlock(lanes[i].worker);
     }
     peer_drop(lanes->peer);

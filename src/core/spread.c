@@ -95,7 +95,7 @@ static void add_up(const struct spread *spread)
     struct job *whole = &spread->xfer->job;
     whole->status = KVF_OK;
     whole->route = KVF_ROUTE_NONE;
-    whole->operations = whole->direct_bytes = whole->fence_epoch = 0;
+    whole->operations = whole->direct_bytes = 0;
     spread->xfer->is_typical = true;
     for (const struct part *part = spread->parts; part < spread->parts + spread->count; part++) {
         const struct job *job = &part->job;
@@ -106,7 +106,6 @@ static void add_up(const struct spread *spread)
         }
         whole->operations += job->operations;
         whole->direct_bytes += job->direct_bytes;
-        whole->fence_epoch = max_u64(whole->fence_epoch, job->fence_epoch);
         spread->xfer->is_typical &= part->found_link_ready;
     }
     size_t used = strlen(whole->reason);
@@ -207,4 +206,18 @@ void spread_cancel(struct spread *spread)
             job_fail(&part->job, FAIL_CANCELLED());
         worker_unlock(part->lane->worker);
     }
+}
+
+bool spread_is_fenced(const struct spread *spread)
+{
+    uint64_t epoch = 0;
+    for (unsigned i = 0; spread && i < spread->count; i++)
+        epoch = max_u64(epoch, spread->parts[i].job.cancel_epoch);
+    return !epoch || fence_has_passed(&spread->xfer->peer->shared, epoch);
+}
+
+void spread_forget_jobs(const struct spread *spread)
+{
+    for (unsigned i = 0; spread && i < spread->count; i++)
+        fence_forget_job(&spread->xfer->peer->shared, &spread->parts[i].job);
 }

@@ -15,4 +15,8 @@ kvf_status spread_prepare(kvf_xfer *xfer, struct lane *lanes, unsigned lane_coun
 void spread_start(struct spread *spread);
 void spread_cancel(struct spread *spread);
 
+/* Both take NULL. */
+bool spread_is_fenced(const struct spread *spread);
+void spread_forget_jobs(const struct spread *spread); /* as fence_forget_job() */
+
 #endif

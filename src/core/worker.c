@@ -50,7 +50,7 @@ static bool retake_gated(struct worker *worker)
         submission->take(submission);
         any_passed |= before->next != node;
     }
-    worker->relay.awaits_gpu = !list_is_empty(&worker->gated);
+    worker->relay.must_poll = !list_is_empty(&worker->gated);
     return any_passed;
 }
 
@@ -134,8 +134,8 @@ static bool arm(struct worker *worker)
         atomic_store(&worker->asleep, false);
         return false;
     }
-    uint64_t wanted_ns = worker->relay.awaits_gpu ? GPU_POLL_NS : TICK_NS;
-    if ((worker->relay.tick_wanted || worker->relay.awaits_gpu) &&
+    uint64_t wanted_ns = worker->relay.must_poll ? GPU_POLL_NS : TICK_NS;
+    if ((worker->relay.tick_wanted || worker->relay.must_poll) &&
         (!worker->timer_ns || wanted_ns < worker->timer_ns)) {
         struct itimerspec once = {.it_value = to_timespec(wanted_ns)};
         worker->timer_ns = timerfd_settime(worker->timer.fd, 0, &once, NULL) == 0 ? wanted_ns : 0;
@@ -202,7 +202,7 @@ static void *run(void *argument)
         } else if (!worked_ns) {
             worked_ns = worker->relay.now_ns;
         }
-        uint64_t spin_ns = worker->relay.awaits_gpu ? GPU_SPIN_NS : SPIN_NS;
+        uint64_t spin_ns = worker->relay.must_poll ? GPU_SPIN_NS : SPIN_NS;
         bool sleepy = !worked && worker->relay.now_ns - worked_ns >= spin_ns && arm(worker);
         pthread_mutex_unlock(&worker->lock);
         if (sleepy)
@@ -377,7 +377,7 @@ void worker_close(struct worker *worker)
     relay_break_all(&worker->relay);
     /* A GPU cannot be stopped, and still uses the application's memory. */
     uint64_t complaint_ns = clock_ns() + GPU_PATIENCE_NS;
-    for (bool busy = true; busy; busy = worker->relay.awaits_gpu) {
+    for (bool busy = true; busy; busy = worker->relay.must_poll) {
         if (clock_ns() >= complaint_ns) {
             kvf_log(KVF_LOG_WARN,
                     "agent '%s' cannot close until a GPU has finished copying registered memory",
@@ -386,7 +386,7 @@ void worker_close(struct worker *worker)
         }
         retake_gated(worker);
         relay_progress(&worker->relay);
-        if (worker->relay.awaits_gpu)
+        if (worker->relay.must_poll)
             nanosleep(&(struct timespec){.tv_nsec = GPU_POLL_NS}, NULL);
     }
     for (kvf_port *port = worker->ports; port < worker->ports + PORTS; port++) {

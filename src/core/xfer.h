@@ -26,6 +26,7 @@ struct kvf_xfer {
     atomic_uint milestones;
     bool is_typical; /* its time will be that of moving host memory, and nothing else */
     bool is_spread;  /* in this post */
+    bool left_upload; /* whose answer never came, so that the store may yet act on it */
     char *message;
     char short_message[64];
     cuda_context gpu_context; /* of the first GPU memory of ours in it, or NULL */

@@ -47,6 +47,8 @@ static void finish(struct job *job)
     xfer->end_ns = clock_ns();
     if (xfer->allowed_ns)
         list_remove(&xfer->deadline.node);
+    if (job->status && job->op == KVF_WRITE && job->plan.type[REMOTE] == KVF_MEM_OBJECT)
+        xfer->left_upload |= job->operations != 0;
     if (job->status == KVF_OK && xfer->is_typical)
         xfer_learn_pace(xfer);
     count_when_complete(xfer);
@@ -384,9 +386,12 @@ kvf_status kvf_xfer_destroy(kvf_xfer *xfer)
     if (!xfer)
         return KVF_OK;
     kvf_status status = kvf_xfer_cancel(xfer);
-    if (!status)
-        xfer_free(xfer);
-    return status;
+    if (status)
+        return status;
+    fence_forget_job(&xfer->peer->shared, &xfer->job);
+    spread_forget_jobs(xfer->spread);
+    xfer_free(xfer);
+    return KVF_OK;
 }
 
 kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
@@ -409,10 +414,8 @@ kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
         ours.operations = job->operations;
         ours.direct_bytes = job->direct_bytes;
         ours.route = job->route;
-        ours.fenced = atomic_load(&xfer->peer->shared.fenced_epoch) >= job->fence_epoch;
-        /* A store may yet act on an upload whose answer never came. */
-        if (job->status && job->op == KVF_WRITE && job->plan.type[REMOTE] == KVF_MEM_OBJECT)
-            ours.fenced = !job->operations;
+        ours.fenced = !xfer->left_upload && spread_is_fenced(xfer->spread) &&
+                      fence_has_passed(&xfer->peer->shared, job->cancel_epoch);
         memcpy(ours.route_reason, job->reason, strlen(job->reason));
     }
     pthread_mutex_unlock(&xfer->lock);

@@ -95,6 +95,14 @@ void link_depart(kvf_link *link)
         atomic_fetch_sub(&link->relay->agent->connections, 1);
 }
 
+void link_supersede(kvf_link *link)
+{
+    if (link->state == LINK_BROKEN)
+        return;
+    kvf_link_break(link, KVF_ERR_DISCONNECTED, "the initiator has connected anew");
+    link->other_side_is_gone = !link_has_lent(link); /* it may have yet to unmap our memory */
+}
+
 /* ---- Revoking ---- */
 
 static struct revocation *find_revocation(const struct relay_agent *agent, const char *name)
@@ -163,7 +171,7 @@ bool relay_dismiss(struct relay *relay, const char *name)
     tallies_finalise(relay, name);
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (!link->inbound || !link->in.name[0] || strcmp(link->in.name, name) != 0)
+        if (!link_is_from(link, name))
             continue;
         link->in.is_owed_reason = link->in.tally.is_final = true;
         kvf_status status = fail_revoked(name);

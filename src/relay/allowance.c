@@ -21,6 +21,7 @@ static bool ask(kvf_link *link, uint64_t bytes)
     }
     struct header request = {.kind = MESSAGE_ASK, .value = max_u64(bytes, NOTE_ALLOWANCE)};
     allowance->is_asking = link_send_message(link, &request, NULL, 0);
+    allowance->asks++;
     allowance->spent_since_asking = 0;
     allowance->notes_before_asking = link->out.outbox.sent;
     return allowance->is_asking;
@@ -28,8 +29,7 @@ static bool ask(kvf_link *link, uint64_t bytes)
 
 bool allowance_covers(const kvf_link *link, const struct note *note)
 {
-    return link->version < GUARDED_RELAY_VERSION || note->sent ||
-           note_cost(note->length) <= link->out.allowance.bytes;
+    return note->sent || note_cost(note->length) <= link->out.allowance.bytes;
 }
 
 bool allowance_ask_for(kvf_link *link, const struct note *note)
@@ -45,7 +45,7 @@ void allowance_spend(kvf_link *link, const struct note *note)
 
 void allowance_top_up(kvf_link *link)
 {
-    if (link->version >= GUARDED_RELAY_VERSION && link->out.allowance.bytes < NOTE_ALLOWANCE / 2)
+    if (link->out.allowance.bytes < NOTE_ALLOWANCE / 2)
         ask(link, NOTE_ALLOWANCE);
 }
 
@@ -63,6 +63,7 @@ void allowance_take_answer(kvf_link *link, const struct header *answer)
         notes_resume(link);
         return;
     }
+    retry_reset(link);
     allowance->ask_after_ns = link->relay->now_ns + ASKING_PAUSE_NS;
     if (!list_is_empty(&out->notes) &&
         !allowance_covers(link, CONTAINER_OF(out->notes.next, struct note, node)))
@@ -97,8 +98,6 @@ static bool allow(kvf_link *link, uint64_t bytes)
 
 bool allowance_begin(kvf_link *link)
 {
-    if (link->version < GUARDED_RELAY_VERSION)
-        return false;
     link->follows_another = link->is_first_lane && find_predecessor(link);
     return !link->follows_another && allow(link, NOTE_ALLOWANCE);
 }
@@ -128,7 +127,7 @@ bool allowance_answer(kvf_link *link)
             link->relay->tick_wanted = true;
             return false;
         }
-        kvf_link_break(earlier, KVF_ERR_DISCONNECTED, "the initiator has connected anew");
+        link_supersede(earlier);
     }
     link->follows_another = false;
     uint64_t allowed = allow(link, in->asked_bytes) ? in->asked_bytes : 0;
@@ -140,14 +139,6 @@ bool allowance_answer(kvf_link *link)
 kvf_status allowance_charge(kvf_link *link, uint64_t length)
 {
     struct target *in = &link->in;
-    struct inbox *inbox = &link->relay->agent->inbox;
-    if (link->version < GUARDED_RELAY_VERSION) {
-        /* Such an initiator cannot be asked to wait. */
-        inbox_unreserve(inbox, &in->reserved_bytes);
-        return inbox_admit(inbox, in->sender, length, &in->reserved_bytes)
-                   ? KVF_OK
-                   : KVF_FAIL(KVF_ERR_LIMIT, INBOX_IS_FULL);
-    }
     if (note_cost(length) > in->allowed_bytes)
         return KVF_FAIL(KVF_ERR_MISMATCH, "more notifications came than were allowed");
     in->allowed_bytes -= note_cost(length);

@@ -150,7 +150,7 @@ void direct_flush(struct job *job)
     kvf_link *link = job->link;
     job->needs_flush = false;
     if (link->state == LINK_BROKEN) {
-        job->fence_epoch = UINT64_MAX;
+        job->flush_failed = true;
         return;
     }
     job->flush.batch = (struct kvf_direct_batch){.op = KVF_WRITE};
@@ -170,7 +170,7 @@ void kvf_direct_done(struct kvf_direct_batch *batch, kvf_status status)
         job_note_failure(operation->job, status);
         /* Without a flush, nothing can tell which puts have landed. */
         if (operation == &operation->job->flush)
-            operation->job->fence_epoch = UINT64_MAX;
+            operation->job->flush_failed = true;
     }
     link->advanced = true;
     list_append(&link->out.direct_done, &operation->node);

@@ -9,9 +9,7 @@
 #include "base/codec.h"
 #include "base/util.h"
 
-#define RELAY_VERSION 2
-#define OLDEST_RELAY_VERSION 1
-#define GUARDED_RELAY_VERSION 2 /* the first with the kinds from PROOF and CHALLENGE on */
+#define RELAY_VERSION 3
 #define HEADER_BYTES ((size_t)32)
 #define ENTRY_BYTES ((size_t)16)
 #define PAYLOAD_PER_ENTRY 256
@@ -22,22 +20,27 @@ enum message_kind {
     /* From the initiator. */
     MESSAGE_HELLO = 1,    /* code: version, count: payload size, tag: its alias, value: the
                              target's instance, epoch; body: its name */
-    MESSAGE_WRITE = 2,    /* count: entries, tag, epoch, value: bytes; body: table, then payload */
+    MESSAGE_WRITE = 2,    /* count: entries, tag, epoch, code: generation, value: bytes; body:
+                             table, then payload */
     MESSAGE_READ = 3,     /* as WRITE, without the payload */
-    MESSAGE_NOTE = 4,     /* tag: offset, value: whole length; body: that part of a notification */
-    MESSAGE_FENCE = 5,    /* epoch */
+    MESSAGE_NOTE = 4,     /* count: offset, value: whole length; body: that part of a notification.
+                             The last part of a WRITE's has tag, epoch and code as a WRITE has, and
+                             its body starts with bytes: the tags that must land first */
+    MESSAGE_FENCE = 5,    /* epoch, tag: above all so far, value: the slots that are cancelled */
     MESSAGE_LEASE = 6,    /* tag: a region's key, value: an address in it */
     MESSAGE_RETURNED = 7, /* tag: the key of a region that is no longer mapped. FLAG_FINAL: all */
     MESSAGE_PROOF = 8,    /* token: its proof; body: its nonce */
     MESSAGE_ASK = 9,      /* value: the allowance for notifications that it wants */
     MESSAGE_RESUME = 10,  /* tag: the ticket of a broken link, whose last TALLY it wants */
+    MESSAGE_ALIVE = 11,   /* value: the generation of the PROBE that it answers */
 
     /* From the target. */
     MESSAGE_WELCOME = 64,   /* code: version, count: payload size, token: its proof, or zeros */
     MESSAGE_ACK = 65,       /* tag */
     MESSAGE_DATA = 66,      /* tag, value: bytes; body: payload */
-    MESSAGE_REJECT = 67,    /* tag, code: enum rejection, value: the key at fault, or our epoch */
-    MESSAGE_FENCED = 68,    /* epoch */
+    MESSAGE_REJECT = 67,    /* tag, code: enum rejection, value: the key at fault, or our generation,
+                               epoch: ours */
+    MESSAGE_FENCED = 68,    /* value: as TALLY's */
     MESSAGE_GOODBYE = 69,   /* code: minus the status, value: as TALLY's; body: the reason */
     MESSAGE_GRANT = 70,     /* code: enum share_kind or 0; body: start, length, handle, or why not.
                                On the network, code: 1 or 0, value: the term in ns; no body */
@@ -46,6 +49,7 @@ enum message_kind {
     MESSAGE_ALLOW = 73, /* value: the allowance, counted from the ASK on; 0: the inbox is full */
     MESSAGE_TALLY = 74, /* tag: a link's ticket, value: the notifications that it has delivered. The
                            first shares WELCOME's frame */
+    MESSAGE_PROBE = 75, /* value: the link's new generation, which each removal of the peer raises */
 };
 
 enum {
@@ -56,11 +60,12 @@ enum {
     FLAG_HARDWARE = 1U << 4,     /* HELLO: it may put and get. GOODBYE: so drain, and then close */
     FLAG_ALLOWANCE = 1U << 5,    /* WELCOME: with an allowance of NOTE_ALLOWANCE */
     FLAG_FINAL = 1U << 6, /* TALLY, GOODBYE: that link's other notifications must not come again */
+    FLAG_CANCELS = 1U << 7, /* WRITE: the table's first entry holds the slots that are cancelled */
 };
 
 enum rejection {
     REJECT_NONE = 0,
-    REJECT_OLD_EPOCH,
+    REJECT_FENCED, /* the initiator sends it again, unless its request has ended */
     REJECT_UNKNOWN_KEY,
     REJECT_OUT_OF_RANGE,
     REJECT_READ_ONLY,
@@ -93,6 +98,12 @@ static inline struct header header_load(const char *from)
                            .tag = load_u64(from + 8),
                            .epoch = load_u64(from + 16),
                            .value = load_u64(from + 24)};
+}
+
+/* Tags rise on each link. Each unanswered one has a slot of its own in the window. */
+static inline unsigned slot_of_tag(uint64_t tag)
+{
+    return tag % KVF_MAX_WINDOW;
 }
 
 /* A table entry is two 64-bit words: an offset and a length within the current region, or a key

@@ -56,13 +56,23 @@ static kvf_status verify(const kvf_link *link, struct token proof)
     return secret_verify(link->relay->agent->secret, claim_of(link, !link->inbound, &room), &proof);
 }
 
+static kvf_status fail_version(const char *whose, unsigned version)
+{
+    return KVF_FAIL(KVF_ERR_MISMATCH,
+                    "%s relay version %u is too %s for version %d; run one release of kvferry on "
+                    "both sides",
+                    whose, version, version < RELAY_VERSION ? "old" : "new", RELAY_VERSION);
+}
+
 /* ---- The initiator ---- */
 
 static bool send_hello(kvf_link *link)
 {
     const struct relay_agent *agent = link->relay->agent;
+    /* The target would take a later link, to the peer as it was added again, for our predecessor. */
+    bool is_first_lane = link->is_first_lane && !(link->out.retired && outbox_is_resuming(link));
     struct header hello = {.kind = MESSAGE_HELLO,
-                           .flags = (link->is_first_lane ? FLAG_FIRST_LANE : 0) |
+                           .flags = (is_first_lane ? FLAG_FIRST_LANE : 0) |
                                     (link->direct_threshold != UINT64_MAX ? FLAG_HARDWARE : 0),
                            .code = RELAY_VERSION,
                            .count = link->payload_bytes,
@@ -71,7 +81,7 @@ static bool send_hello(kvf_link *link)
                            .value = link->out.peer->instance};
     if (!link_send_message(link, &hello, agent->name, strlen(agent->name)))
         return false;
-    link->out.announced_epoch = hello.epoch;
+    link->out.fence.announced_epoch = hello.epoch;
     link->out.has_proved = false;
     return true;
 }
@@ -112,17 +122,15 @@ static kvf_status take_challenge(kvf_link *link, const struct header *challenge)
 
 static kvf_status check_welcome(const kvf_link *link, const struct header *welcome)
 {
-    if (welcome->code < OLDEST_RELAY_VERSION || welcome->code > RELAY_VERSION ||
-        welcome->count < KVF_MIN_PAYLOAD || welcome->count > link->payload_bytes)
-        return KVF_FAIL(KVF_ERR_MISMATCH,
-                        "the peer's relay version or frame size is not one that we offered");
+    if (welcome->code != RELAY_VERSION)
+        return fail_version("the peer's", welcome->code);
+    if (welcome->count < KVF_MIN_PAYLOAD || welcome->count > link->payload_bytes)
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the peer's frame size is not one that we offered");
     if (!link->relay->agent->secret)
         return KVF_OK;
     if (link->out.has_proved)
         return verify(link, token_of(welcome));
-    return KVF_FAIL(KVF_ERR_MISMATCH, "this agent has a KVFERRY_SECRET, and the peer%s",
-                    welcome->code < GUARDED_RELAY_VERSION ? "'s kvferry is too old for one"
-                                                          : " has none");
+    return KVF_FAIL(KVF_ERR_MISMATCH, "this agent has a KVFERRY_SECRET, and the peer has none");
 }
 
 static kvf_status take_welcome(kvf_link *link, const struct header *welcome)
@@ -133,7 +141,6 @@ static kvf_status take_welcome(kvf_link *link, const struct header *welcome)
     if (status)
         return status;
     link->payload_bytes = welcome->count;
-    link->version = welcome->code;
     link->out.allowance.bytes = welcome->flags & FLAG_ALLOWANCE ? NOTE_ALLOWANCE : 0;
     initiator_begin(link);
     return KVF_OK;
@@ -148,7 +155,6 @@ void greeting_take_answer(kvf_link *link, const struct header *answer)
         status = take_challenge(link, answer);
     else
         status = KVF_FAIL(KVF_ERR_MISMATCH, "the peer's first message is no greeting");
-    link->advanced = true;
     if (status)
         kvf_link_break(link, status, "%s", kvf_last_error());
 }
@@ -165,17 +171,13 @@ static kvf_status welcome(kvf_link *link)
         return status;
     link->payload_bytes = (uint32_t)min_u64(link->payload_bytes, link->in.hello.count);
     struct header answer = header_with_token(MESSAGE_WELCOME, &proof);
-    answer.code = link->version;
+    answer.code = RELAY_VERSION;
     answer.count = link->payload_bytes;
     return target_begin(link, answer);
 }
 
 static kvf_status challenge(kvf_link *link)
 {
-    if (link->version < GUARDED_RELAY_VERSION)
-        return KVF_FAIL(KVF_ERR_MISMATCH,
-                        "the target has a KVFERRY_SECRET, and the initiator's kvferry is too old "
-                        "for one");
     kvf_status status = nonce_draw(&link->challenge);
     if (status)
         return status;
@@ -192,15 +194,12 @@ static kvf_status take_hello(kvf_link *link, const struct header *hello, struct 
         hello->count < KVF_MIN_PAYLOAD)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the initiator's first message is no greeting");
     memcpy(link->in.name, read_raw(body, name_length), name_length);
-    if (hello->code < OLDEST_RELAY_VERSION)
-        return KVF_FAIL(KVF_ERR_MISMATCH, "the initiator's relay version %u is too old",
-                        hello->code);
+    if (hello->code != RELAY_VERSION)
+        return fail_version("the initiator's", hello->code);
     if (hello->value != agent->instance)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "this is not the agent that the metadata names");
     link->in.hello = *hello;
     link->is_first_lane = hello->flags & FLAG_FIRST_LANE;
-    /* A newer initiator is answered in our version, and decides whether it still speaks that. */
-    link->version = (uint16_t)min_u64(hello->code, RELAY_VERSION);
     return agent->secret ? challenge(link) : welcome(link);
 }
 

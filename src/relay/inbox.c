@@ -124,7 +124,7 @@ static bool repeats(const struct letter *letter, const struct letter *earlier)
            memcmp(letter->message, earlier->message, letter->notification.length) == 0;
 }
 
-void inbox_put(struct inbox *inbox, struct sender *sender, struct letter *letter)
+void inbox_append(struct inbox *inbox, struct sender *sender, struct letter *letter)
 {
     pthread_mutex_lock(&inbox->lock);
     if (repeats(letter, sender->newest)) {
@@ -139,6 +139,11 @@ void inbox_put(struct inbox *inbox, struct sender *sender, struct letter *letter
         atomic_fetch_add(&inbox->bytes, letter->footprint);
     }
     pthread_mutex_unlock(&inbox->lock);
+}
+
+void inbox_put(struct inbox *inbox, struct sender *sender, struct letter *letter)
+{
+    inbox_append(inbox, sender, letter);
     inbox_wake(inbox);
 }
 

@@ -64,6 +64,8 @@ void inbox_unreserve(struct inbox *inbox, uint64_t *reserved);
 
 /* Takes the letter over. One that repeats the sender's last is only counted. */
 void inbox_put(struct inbox *inbox, struct sender *sender, struct letter *letter);
+/* The same, but sleepers notice it only after inbox_wake(). */
+void inbox_append(struct inbox *inbox, struct sender *sender, struct letter *letter);
 /* KVF_IN_PROGRESS when it is empty. */
 kvf_status inbox_take(struct inbox *inbox, struct letter **letter_out);
 

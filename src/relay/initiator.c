@@ -1,5 +1,7 @@
-/* The initiator's side of a link: its start and end, fences, and what to send next. */
+/* The initiator's side of a link: its start and end, and what to send next. */
 #include "relay/gpu.h"
+
+#include "sys/clock.h"
 
 #include <stdio.h>
 
@@ -8,7 +10,9 @@ void initiator_begin(kvf_link *link)
     struct initiator *out = &link->out;
     link->state = LINK_READY;
     out->welcomed = true;
-    raise_to(&out->peer->fenced_epoch, out->announced_epoch);
+    fence_confirm_epoch(link);
+    if (outbox_oldest_ns(link) == NEVER)
+        retry_reset(link);
     atomic_store(&out->peer->broken, false);
     if (out->fell_back && !atomic_exchange(&link->relay->agent->warned_of_fallback, true))
         kvf_log(KVF_LOG_WARN,
@@ -36,10 +40,7 @@ static void receive_goodbye(kvf_link *link, const struct header *goodbye, struct
     }
     /* The target takes our closing as proof that no put is still on its way. */
     link->out.dismissed = true;
-    atomic_store(&link->out.peer->broken, true);
-    link_retire(link, status, reason);
-    notes_drop(link, reason);
-    outbox_close(link, reason);
+    link_hand_over(link, status, reason);
 }
 
 void initiator_receive(kvf_link *link, const struct header *header, struct reader *body)
@@ -48,16 +49,16 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
     out->may_fall_back = false; /* it has been reached, and another route would answer the same */
     if (header->kind == MESSAGE_GOODBYE) {
         receive_goodbye(link, header, body);
+    } else if (header->kind == MESSAGE_PROBE) {
+        probe_take(link, header); /* it may overtake WELCOME */
     } else if (link->state == LINK_GREETED) {
         greeting_take_answer(link, header);
     } else if (header->kind == MESSAGE_ALLOW && out->allowance.is_asking) {
         allowance_take_answer(link, header);
     } else if (header->kind == MESSAGE_TALLY) {
         outbox_take_tally(link, header);
-    } else if (header->kind == MESSAGE_FENCED && out->fence_out) {
-        link->advanced = true;
-        out->fence_out = false;
-        raise_to(&out->peer->fenced_epoch, out->announced_epoch);
+    } else if (header->kind == MESSAGE_FENCED && fence_is_out(link)) {
+        fence_take_answer(link, header);
     } else if (header->kind == MESSAGE_GRANT || header->kind == MESSAGE_RECALL) {
         loans_receive(link, header, body);
     } else {
@@ -66,60 +67,46 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
     link_activate(link);
 }
 
-/* FENCE is ordered, so its answer also proves that all earlier notifications have arrived. */
-static bool wants_fence(const kvf_link *link)
-{
-    const struct initiator *out = &link->out;
-    if (out->retired && out->notes_unconfirmed && list_is_empty(&out->notes))
-        return true;
-    return atomic_load(&out->peer->fenced_epoch) < atomic_load(&out->peer->epoch);
-}
-
-static bool send_fence(kvf_link *link)
-{
-    struct initiator *out = &link->out;
-    if (out->fence_out || !wants_fence(link))
-        return false;
-    struct header fence = {.kind = MESSAGE_FENCE, .epoch = atomic_load(&out->peer->epoch)};
-    if (!link_send_message(link, &fence, NULL, 0))
-        return false;
-    out->announced_epoch = fence.epoch;
-    out->fence_out = true;
-    out->notes_unconfirmed = false;
-    return true;
-}
-
 static bool has_work(const kvf_link *link)
 {
     const struct initiator *out = &link->out;
     if (!list_is_empty(&out->jobs) || !list_is_empty(&out->notes) || outbox_is_resuming(link) ||
         loans_are_recalled(link))
         return true;
-    return out->welcomed && !out->dismissed && (out->fence_out || wants_fence(link));
+    if (!out->welcomed)
+        return out->retry.attempts && fence_wants_connection(link);
+    return !out->dismissed && (fence_is_out(link) || fence_is_due(link) || out->owes_alive);
 }
 
 bool initiator_is_idle(const kvf_link *link)
 {
-    return !link_owes_greeting(link) && !link->out.retired && !has_work(link);
+    return link->state != LINK_BACKOFF && !link_owes_greeting(link) && !link->out.retired && !has_work(link);
 }
 
 bool initiator_progress(kvf_link *link)
 {
-    if (link->out.retired && !has_work(link)) {
-        kvf_link_break(link, KVF_ERR_CLOSED, "the peer was removed");
+    if ((link->out.retired || link->state == LINK_BACKOFF) && !has_work(link)) {
+        kvf_link_break(link, KVF_ERR_CLOSED, "the connection is no longer needed");
         return true;
     }
+    if (link->state == LINK_BACKOFF)
+        return backoff_progress(link);
     if (!link->port)
         return self_progress(link);
     if (link->state != LINK_READY)
         return greeting_progress(link);
 
     bool worked = direct_reap(link);
-    worked |= send_fence(link);
+    worked |= probe_answer(link);
+    worked |= fence_send(link);
     worked |= notes_progress(link);
     worked |= direct_post_next(link);
     worked |= loans_progress(link);
     worked |= copies_progress(link);
-    worked |= packed_progress(link);
-    return worked;
+    if (!packed_progress(link))
+        return worked;
+    /* A WRITE's notification leaves right behind its last frame. */
+    if (link_is_ready(link) && !list_is_empty(&link->out.notes))
+        notes_progress(link);
+    return true;
 }

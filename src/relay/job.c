@@ -12,11 +12,10 @@ static void reset(struct job *job, kvf_link *link)
     job->route = KVF_ROUTE_NONE;
     job->operations = 0;
     job->direct_bytes = 0;
-    job->fence_epoch = 0;
     job->reason[0] = '\0';
     job->packed = (struct cursor){0};
     job->direct = (struct cursor){0};
-    job->needs_flush = false;
+    job->needs_flush = job->flush_failed = job->note_is_sent = false;
     job->direct_threshold = UINT64_MAX;
     list_init(&job->node);
     list_init(&job->packed_node);
@@ -27,12 +26,15 @@ static void reset(struct job *job, kvf_link *link)
 void job_start(kvf_link *link, struct job *job)
 {
     reset(job, link);
-    /* A link that opened by itself has used up none of this request's patience. */
-    link->advanced |= outbox_is_resuming(link) && list_is_empty(&link->out.jobs);
+    job->serial = ++link->out.jobs_started;
+    job->earlier_cancel = job->op == KVF_WRITE ? atomic_load(&link->out.peer->last_cancel) : 0;
+    job->blocked_ns = 0;
     list_append(&link->out.jobs, &job->node);
     link_activate(link);
     if (link_is_ready(link))
         job_divide(job);
+    else
+        link_connect_now(link);
 }
 
 void job_refuse(struct job *job, kvf_status status)
@@ -55,12 +57,6 @@ void job_add_reason(struct job *job, const char *what, const char *why)
 {
     size_t used = strlen(job->reason);
     snprintf(job->reason + used, sizeof job->reason - used, "; %s: %s", what, why);
-}
-
-bool job_awaits_fence(const struct job *job)
-{
-    const struct relay_peer *peer = job->link->out.peer;
-    return job->op == KVF_WRITE && atomic_load(&peer->fenced_epoch) < atomic_load(&peer->epoch);
 }
 
 /* On one host. NULL where a GPU can copy it through a mapping of the peer's memory. */
@@ -135,37 +131,45 @@ void job_settle(struct job *job)
 {
     if (job->needs_flush && !list_is_linked(&job->direct_node))
         direct_flush(job);
-    if (job->batches_out || job->frames_out || list_is_linked(&job->packed_node) ||
-        list_is_linked(&job->direct_node))
+    if (job->batches_out || list_is_linked(&job->packed_node) ||
+        list_is_linked(&job->direct_node) || list_is_linked(&job->note.node))
         return;
+    if (job->frames_out) {
+        if (!job->note_is_sent && note_may_precede_acks(job))
+            link_send_note(job->link, &job->note);
+        return;
+    }
     if (job->op == KVF_READ && job->direct_bytes && job->route == KVF_ROUTE_RELAY &&
         job_uses_gpu(job)) {
         kvf_status status = gpus_flush_rdma(&job->link->relay->agent->gpus);
         if (status)
             job_note_failure(job, status);
     }
-    if (job->status || !job->note.length)
+    if (job->status || !job->note.length || job->note_is_sent)
         job_finish(job);
     else
         link_send_note(job->link, &job->note);
 }
 
-/* Their answers will be dropped, and a new epoch keeps them from landing on later data. */
 static void abandon_frames(struct job *job)
 {
+    uint64_t slots = job->frames_out ? flights_detach(job) : 0;
+    if (slots && job->op == KVF_WRITE)
+        fence_cancel(job, slots);
+}
+
+/* Without a flush nothing tells which puts have landed, and only the connection's end stops the
+ * others. This is repeated as they drain, so the fence that counts follows the last. */
+static void abandon_puts(struct job *job)
+{
     kvf_link *link = job->link;
-    if (!job->frames_out)
+    if (job->flush_failed)
+        kvf_link_break(link, job->status, "the puts of a WRITE could not be flushed");
+    if (link->state != LINK_BROKEN || job->op != KVF_WRITE || !job->direct_bytes ||
+        job->route != KVF_ROUTE_RELAY)
         return;
-    for (size_t i = 0; i < KVF_MAX_WINDOW; i++) {
-        if (link->out.flights[i].job == job)
-            link->out.flights[i].job = NULL;
-    }
-    job->frames_out = 0;
-    if (job->op == KVF_WRITE) {
-        uint64_t epoch = atomic_fetch_add(&link->relay->agent->last_epoch, 1) + 1;
-        raise_to(&link->out.peer->epoch, epoch);
-        job->fence_epoch = max_u64(job->fence_epoch, epoch);
-    }
+    fence_cancel(job, 0);
+    fence_orphan_cancels(link);
 }
 
 void job_note_failure(struct job *job, kvf_status status)
@@ -185,6 +189,7 @@ void job_fail(struct job *job, kvf_status status)
     list_remove(&job->direct_node);
     list_remove(&job->note.node);
     abandon_frames(job);
+    abandon_puts(job);
     link_activate(job->link);
     job_settle(job);
 }
@@ -213,7 +218,7 @@ struct region *job_find_region(const struct job *job, enum side side, uint64_t d
         *status_out = KVF_FAIL(region ? KVF_ERR_INVALID : KVF_ERR_NOT_FOUND,
                                "%s memory at 0x%" PRIx64 " (device %" PRIu64 ") %s",
                                side == LOCAL ? "local" : "the peer's", address, device,
-                               region ? "is read-only" : "has been deregistered");
+                               region ? "is read-only" : DEREGISTERED_SINCE);
     return *status_out ? NULL : region;
 }
 

@@ -1,9 +1,8 @@
-/* A link's life: opening, falling back to another carrier, stalling, breaking and closing. */
+/* A link's life: opening, falling back to another carrier, breaking and closing. */
 #include "relay/gpu.h"
 
 #include "sys/clock.h"
 
-#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +16,6 @@ static kvf_link *link_new(struct relay *relay, bool inbound)
         return NULL;
     link->relay = relay;
     link->inbound = inbound;
-    link->advanced = true;
     link->direct_threshold = UINT64_MAX;
     list_init(&link->active_node);
     for (size_t i = 0; i < QUEUES; i++)
@@ -77,6 +75,7 @@ static void connect_by(kvf_link *link, struct way way)
     link->state = LINK_CONNECTING;
     link->reader_is_distant = false;
     link->failure = KVF_OK;
+    link->relay->tick_wanted = true; /* for the handshake's timeout */
     way.port->link_count++;
     kvf_status status =
         way.port->carrier.connect(way.port->state, way.address, link, &link->channel);
@@ -91,16 +90,23 @@ static void disconnect(kvf_link *link, bool abandon)
     link->channel = NULL;
 }
 
-kvf_status link_open(struct relay *relay, struct relay_peer *peer,
-                     const struct itinerary *itinerary, kvf_link **slot)
+static void leave_port(kvf_link *link)
+{
+    disconnect(link, false);
+    if (link->port)
+        link->port->link_count--;
+}
+
+kvf_link *link_new_outbound(struct relay *relay, struct relay_peer *peer,
+                            const struct itinerary *itinerary, kvf_link **slot)
 {
     kvf_link *link = link_new(relay, false);
     if (!link)
-        return FAIL_NO_MEMORY("a connection");
+        return NULL;
 
     struct initiator *out = &link->out;
     struct list *lists[] = {&out->jobs,        &out->notes,       &out->short_jobs, &out->bulk_jobs,
-                            &out->direct_jobs, &out->direct_done, &out->copy_jobs};
+                            &out->direct_jobs, &out->direct_done, &out->copy_jobs, &out->fence.node};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     for (unsigned i = 0; i < KVF_MAX_WINDOW; i++)
@@ -109,11 +115,22 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
     out->peer = peer;
     out->slot = slot;
     out->itinerary = *itinerary;
-    out->may_fall_back = itinerary->fallback.port;
     link->is_first_lane = itinerary->is_first_lane;
     link->follows_another = itinerary->is_first_lane;
-    *slot = link;
+    if (slot)
+        *slot = link;
+    return link;
+}
 
+void link_connect(kvf_link *link)
+{
+    struct initiator *out = &link->out;
+    const struct itinerary *itinerary = &out->itinerary;
+    leave_port(link);
+    out->may_fall_back = itinerary->fallback.port;
+    out->fell_back = false;
+    out->retry.connect_ns = clock_ns();
+    out->reason[0] = '\0';
     if (itinerary->why_not_shared)
         snprintf(out->reason, sizeof out->reason, "%s; ", itinerary->why_not_shared);
     if (itinerary->first.port) {
@@ -122,6 +139,15 @@ kvf_status link_open(struct relay *relay, struct relay_peer *peer,
         snprintf(out->reason, sizeof out->reason, "the peer is this agent");
         link->state = LINK_READY;
     }
+}
+
+kvf_status link_open(struct relay *relay, struct relay_peer *peer,
+                     const struct itinerary *itinerary, kvf_link **slot)
+{
+    kvf_link *link = link_new_outbound(relay, peer, itinerary, slot);
+    if (!link)
+        return FAIL_NO_MEMORY("a connection");
+    link_connect(link);
     return KVF_OK;
 }
 
@@ -130,7 +156,9 @@ kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
     kvf_link *link = link_new(port->relay, true);
     if (!link)
         return FAIL_NO_MEMORY("a connection");
+    link->state = LINK_CONNECTING;
     list_init(&link->in.waiting);
+    list_init(&link->in.held_notes);
     for (size_t i = 0; i < LEASE_STATES; i++)
         list_init(&link->in.leases[i]);
     link->port = port;
@@ -225,16 +253,11 @@ bool link_send_message(kvf_link *link, const struct header *header, const void *
     return true;
 }
 
-static void stop_taking_work(kvf_link *link)
+void link_retire(kvf_link *link, kvf_status status, const char *reason)
 {
     if (link->out.slot)
         *link->out.slot = NULL;
     link->out.slot = NULL;
-}
-
-void link_retire(kvf_link *link, kvf_status status, const char *reason)
-{
-    stop_taking_work(link);
     link->out.retired = true;
     link_fail_jobs(link, status, reason);
     link_activate(link);
@@ -244,14 +267,13 @@ static bool fall_back(kvf_link *link)
 {
     struct initiator *out = &link->out;
     if (out->welcomed || !out->may_fall_back || link->failure == KVF_ERR_STALLED ||
-        link->failure == KVF_ERR_CLOSED)
+        link->failure == KVF_ERR_CLOSED || link->relay->is_closing)
         return false;
 
     snprintf(out->reason, sizeof out->reason, "shared memory failed (%.70s); ", link->error);
     out->may_fall_back = false;
     out->fell_back = true;
-    disconnect(link, false);
-    link->port->link_count--;
+    leave_port(link);
     connect_by(link, out->itinerary.fallback);
     return true;
 }
@@ -269,36 +291,15 @@ static bool drain_and_disconnect(kvf_link *link)
     return !out->batches_out;
 }
 
-/* A successor takes over the notifications, or they are dropped. */
-static void bequeath_notes(kvf_link *link, kvf_link **slot)
-{
-    struct initiator *out = &link->out;
-    if (slot && outbox_wants_successor(link) &&
-        link_open(link->relay, out->peer, &out->itinerary, slot) == KVF_OK)
-        outbox_hand_on(link, *slot);
-    notes_drop(link, link->error);
-    outbox_close(link, link->error);
-}
-
 /* Returns whether the link is gone. */
 static bool close_outbound(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    kvf_link **slot = out->slot;
-    bool has_just_broken = !link->closing;
-    if (has_just_broken) {
+    if (!link->closing) {
         link->closing = true;
-        stop_taking_work(link);
-        if (link->failure != KVF_ERR_CLOSED) {
-            atomic_store(&out->peer->broken, true);
-            kvf_log(KVF_LOG_INFO, "lost peer '%s': %s", out->peer->name, link->error);
-        }
-        link_fail_jobs(link, link->failure, link->error);
+        link_hand_over(link, link->failure, link->error);
     }
-    bool is_drained = drain_and_disconnect(link);
-    if (has_just_broken)
-        bequeath_notes(link, slot);
-    if (!is_drained)
+    if (!drain_and_disconnect(link))
         return false;
     free(out->direct);
     relay_peer_drop(out->peer);
@@ -335,7 +336,7 @@ static bool close_inbound(kvf_link *link)
         (link_is_within_reach(link) && !link->other_side_is_gone))
         return false;
     target_close(link);
-    disconnect(link, false);
+    disconnect(link, link->in.is_admitted && link->failure == KVF_ERR_STALLED);
     return true;
 }
 
@@ -345,8 +346,7 @@ static bool close_broken(kvf_link *link)
         return true;
     if (!(link->inbound ? close_inbound(link) : close_outbound(link)))
         return false;
-    if (link->port)
-        link->port->link_count--;
+    leave_port(link);
     link_free(link);
     return true;
 }
@@ -373,47 +373,12 @@ bool relay_progress(struct relay *relay)
     return worked;
 }
 
-/* How long the other side may keep the link waiting. Zero where it waits for nothing, or for ever.
- */
-static uint64_t patience_for(const kvf_link *link)
-{
-    const struct relay_agent *agent = link->relay->agent;
-    if (link->state == LINK_BROKEN)
-        return 0;
-    if (link->state != LINK_READY)
-        return link->inbound ? agent->greeting_ns : agent->stall_ns;
-    return !link->inbound && link->port && !initiator_is_idle(link) ? agent->stall_ns : 0;
-}
-
-void relay_tick(struct relay *relay)
-{
-    /* A long gap means that this process was not running, which is no fault of the peer's. */
-    uint64_t elapsed = min_u64(relay->now_ns - relay->last_tick_ns, relay->agent->greeting_ns / 4);
-    relay->last_tick_ns = relay->now_ns;
-
-    LIST_FOR_EACH (node, &relay->links) {
-        kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (link->inbound && link_is_ready(link))
-            tally_report(link);
-        uint64_t limit = patience_for(link);
-        link->stalled_ns = limit && !link->advanced ? link->stalled_ns + elapsed : 0;
-        link->advanced = !limit;
-        if (!limit)
-            continue;
-        relay->tick_wanted = true;
-        link_activate(link); /* a fence may be due to another worker's link */
-        if (link->stalled_ns >= limit)
-            kvf_link_break(link, KVF_ERR_STALLED,
-                           "no progress for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)%s",
-                           limit / MILLISECOND, link_is_ready(link) ? "" : " while connecting");
-    }
-}
-
 bool relay_is_lingering(const struct relay *relay)
 {
     LIST_FOR_EACH (node, &relay->links) {
         const kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (link->inbound ? link_has_lent(link) : link->out.retired)
+        if (link->inbound ? link_has_lent(link)
+                          : link->out.retired && (link->out.welcomed || outbox_oldest_ns(link) != NEVER))
             return true;
     }
     return false;
@@ -422,13 +387,6 @@ bool relay_is_lingering(const struct relay *relay)
 void relay_break_all(struct relay *relay)
 {
     relay->is_closing = true;
-    LIST_FOR_EACH (node, &relay->links) {
-        kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        /* One that has just broken would otherwise connect through a port that is closing. */
-        if (!link->inbound) {
-            link->out.may_fall_back = false;
-            link->out.is_final = true;
-        }
-        kvf_link_break(link, KVF_ERR_CLOSED, "the agent was closed");
-    }
+    LIST_FOR_EACH (node, &relay->links)
+        kvf_link_break(CONTAINER_OF(node, kvf_link, node), KVF_ERR_CLOSED, "the agent was closed");
 }

@@ -11,6 +11,7 @@
 #define BULK_BYTES (1 * MIB)
 
 enum link_state {
+    LINK_BACKOFF,    /* it replaces one that broke, and has no port until it connects */
     LINK_CONNECTING, /* the carrier is not ready */
     LINK_GREETING,   /* HELLO is still to be sent, or to be received */
     LINK_GREETED,    /* WELCOME is still to be received */
@@ -19,13 +20,49 @@ enum link_state {
     LINK_BROKEN,
 };
 
-/* A data frame that the target has yet to answer. */
+/* A data frame, or the notification of a WRITE, that the target has yet to answer. */
 struct flight {
     uint64_t tag;    /* 0: free */
     struct job *job; /* NULL once the job has been abandoned */
     kvf_op op;
     struct cursor start;
-    uint64_t bytes;
+    uint64_t bytes; /* 0 for a notification */
+};
+
+/* The WRITEs that were cancelled on one link. */
+struct fence {
+    struct list node;            /* among the peer's fencing_links */
+    uint64_t oldest;             /* the epoch of the first that is unconfirmed, or 0 */
+    uint64_t oldest_unannounced; /* likewise, since the last FENCE left */
+    uint64_t slots;              /* of their unanswered frames */
+    uint64_t announced_epoch;
+    uint64_t sent, answered; /* FENCEs */
+};
+
+/* What passes from a broken link to its successor. */
+struct retry {
+    unsigned attempts;   /* since a notification was last confirmed */
+    uint64_t contact_ns; /* when one was, or was refused for a full inbox */
+    uint64_t connect_ns; /* when this attempt is due, or began */
+    bool is_unattended;  /* no request has waited for this attempt */
+};
+
+/* What a link may wait for. Each has a timer of its own, so that none hides another's stall. */
+enum wait_kind {
+    WAIT_HANDSHAKE,
+    WAIT_FRAME,
+    WAIT_HARDWARE,
+    WAIT_FENCE,
+    WAIT_ALLOWANCE,
+    WAIT_ROOM_FOR_NOTE,
+    WAIT_TALLY,
+    WAIT_ANY_PROGRESS,
+    WAIT_KINDS
+};
+
+struct wait {
+    uint64_t subject; /* changes when the oldest of its kind is answered; 0: there is none */
+    uint64_t waited_ns;
 };
 
 /* For notifications, in note_cost(). */
@@ -33,15 +70,15 @@ struct allowance {
     uint64_t bytes, spent_since_asking;
     uint64_t ask_after_ns;
     uint64_t notes_before_asking; /* which the answer confirms */
+    uint64_t asks;
     bool is_asking;
 };
 
 /* A link's notifications, counted as the target counts them. */
 struct outbox {
-    uint64_t ticket; /* 0 where the target keeps no tally */
+    uint64_t ticket; /* 0 until the link is welcome */
     uint64_t sent, confirmed;
-    struct writer copies; /* of those in between */
-    unsigned resumptions; /* since the last was confirmed */
+    struct writer copies; /* of those in between: u64 accepted_ns, and bytes */
 };
 
 /* What a broken link left, until the target has told its tally. */
@@ -57,7 +94,9 @@ struct initiator {
     struct itinerary itinerary;
     bool has_proved, welcomed, may_fall_back, fell_back, retired;
     bool dismissed; /* by the target, which waits for our hardware to drain */
-    bool notes_unconfirmed, notes_refused;
+    bool notes_refused, note_is_blocked, wants_tally;
+    uint64_t note_frames_sent;
+    struct retry retry;
     bool is_final; /* no other link may take over its notifications */
     struct allowance allowance;
     struct outbox outbox;
@@ -71,11 +110,12 @@ struct initiator {
 
     struct flight flights[KVF_MAX_WINDOW];
     uint8_t free_flights[KVF_MAX_WINDOW];
-    unsigned flights_out;
-    uint64_t frames_sent;
+    unsigned flights_out, note_flights_out; /* the first includes the second */
+    uint64_t frames_sent, jobs_started;
 
-    uint64_t announced_epoch;
-    bool fence_out;
+    struct fence fence;
+    uint64_t generation;
+    bool owes_alive;
 
     struct direct_pool *direct; /* NULL without such hardware */
     struct list direct_jobs, direct_done;
@@ -104,6 +144,14 @@ struct target {
     unsigned reply_count;
     uint64_t replies_due_ns;
 
+    /* For each slot of the window. */
+    uint64_t lowest_tags[KVF_MAX_WINDOW]; /* those below were cancelled or rejected */
+    uint64_t landed_tags[KVF_MAX_WINDOW];
+    uint64_t generation, probed_generation, alive_generation;
+
+    struct list held_notes; /* of WRITEs with frames yet to land */
+    unsigned held_note_count;
+
     struct list waiting; /* READs and WRITEs that found no room */
     unsigned waiting_count;
     struct header held_fence; /* of kind 0, or the answer that waits for staged writes to land */
@@ -118,9 +166,8 @@ struct target {
     uint64_t allowed_bytes, reserved_bytes;
     uint64_t asked_bytes, asked_ns; /* of an ASK that has yet to be answered */
     struct tally tally;
-    uint64_t reported_count;
+    uint64_t reported_count, reported_ns;
     bool has_resumed;
-    bool is_superseded; /* its notifications now come by a later link */
 };
 
 struct kvf_link {
@@ -129,7 +176,6 @@ struct kvf_link {
     void *channel;
     struct list node, active_node;
     enum link_state state;
-    uint16_t version;
     uint32_t payload_bytes, window;
     bool reader_is_distant;
     uint64_t direct_threshold; /* UINT64_MAX where there is no such hardware */
@@ -143,7 +189,7 @@ struct kvf_link {
     bool closing, said_goodbye, other_side_is_gone;
     uint64_t closing_since_ns;
     bool advanced; /* since the last tick */
-    uint64_t stalled_ns;
+    struct wait waits[WAIT_KINDS];
     kvf_status failure;
     char error[ERROR_TEXT_BYTES];
 
@@ -160,6 +206,10 @@ struct kvf_link {
 
 /* link.c */
 void link_activate(kvf_link *link);
+/* In LINK_BACKOFF, and last among the relay's links. NULL when out of memory. */
+kvf_link *link_new_outbound(struct relay *relay, struct relay_peer *peer,
+                            const struct itinerary *itinerary, kvf_link **slot);
+void link_connect(kvf_link *link); /* from the start, whatever came of the last attempt */
 void link_malformed(kvf_link *link, const char *what);
 /* Returns false when the channel is full. */
 bool link_send_message(kvf_link *link, const struct header *header, const void *body,
@@ -176,6 +226,11 @@ static inline bool link_owes_greeting(const kvf_link *link)
     return link->state == LINK_GREETING || link->state == LINK_CHALLENGED;
 }
 
+static inline bool link_is_from(const kvf_link *link, const char *name)
+{
+    return link->inbound && strcmp(link->in.name, name) == 0;
+}
+
 /* Of an inbound link: whether its initiator may put and get. */
 static inline bool link_has_hardware(const kvf_link *link)
 {
@@ -189,9 +244,14 @@ static inline bool link_is_within_reach(const kvf_link *link)
     return link_has_lent(link) || (link_has_hardware(link) && !link->direct_is_stoppable);
 }
 
+static inline bool fence_is_out(const kvf_link *link)
+{
+    return link->out.fence.sent != link->out.fence.answered;
+}
+
 static inline bool initiator_awaits_data(const kvf_link *link)
 {
-    return link->out.flights_out || link->out.batches_out || link->out.fence_out;
+    return link->out.flights_out || link->out.batches_out || fence_is_out(link);
 }
 
 static inline char *link_frame_begin(kvf_link *link, size_t capacity, bool ordered)
@@ -225,8 +285,34 @@ bool target_progress(kvf_link *link);
 bool target_is_idle(const kvf_link *link);
 void target_receive(kvf_link *link, const struct header *header, struct reader *body);
 void target_staged_write_ended(kvf_link *link, struct header ack);
+/* Whether a WRITE or its notification comes too late. It stays so under the regions' read lock. */
+bool target_has_fenced(const kvf_link *link, const struct header *header);
+void target_reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t key);
 bool target_say_goodbye(kvf_link *link); /* false when the channel is full */
 void target_close(kvf_link *link);
+
+/* fence.c */
+void fence_cancel(struct job *job, uint64_t slots);
+void fence_orphan_cancels(kvf_link *link); /* once the target will answer nothing more on it */
+void fence_confirm_epoch(kvf_link *link);  /* the one that HELLO or FENCE announced */
+bool fence_is_due(const kvf_link *link);
+bool fence_wants_connection(const kvf_link *link);
+bool fence_send(kvf_link *link);
+void fence_take_answer(kvf_link *link, const struct header *answer);
+/* Whether a WRITE could overtake one that was cancelled before it began: by hardware, in frames. */
+bool job_awaits_fence(struct job *job);
+bool frames_await_fence(struct job *job);
+
+/* reconnect.c */
+/* Ends the link's jobs. A successor takes over what is still owed to the peer. */
+void link_hand_over(kvf_link *link, kvf_status status, const char *why);
+bool backoff_progress(kvf_link *link);
+void retry_reset(kvf_link *link);
+
+/* removal.c */
+bool probe_send(kvf_link *link);
+void probe_take(kvf_link *link, const struct header *probe);
+bool probe_answer(kvf_link *link);
 
 /* greeting.c */
 bool greeting_progress(kvf_link *link);
@@ -237,6 +323,8 @@ void greeting_take_request(kvf_link *link, const struct header *request, struct 
 void link_arrive(kvf_link *link);
 kvf_status link_admit(kvf_link *link);
 void link_depart(kvf_link *link);
+/* Ends it, if it has not ended, since its initiator has connected anew. */
+void link_supersede(kvf_link *link);
 
 /* allowance.c, for the initiator */
 bool allowance_covers(const kvf_link *link, const struct note *note);
@@ -255,10 +343,13 @@ bool outbox_make_room(kvf_link *link, const struct note *note);
 void outbox_enter(kvf_link *link, const struct note *note);
 void outbox_confirm(kvf_link *link, uint64_t count);
 void outbox_take_tally(kvf_link *link, const struct header *tally);
-bool outbox_wants_successor(kvf_link *link); /* once it is broken, and no job is left */
-void outbox_hand_on(kvf_link *link, kvf_link *successor);
 bool outbox_ask(kvf_link *link);
-void outbox_close(kvf_link *link, const char *why);
+/* When the oldest notification that is queued or unconfirmed was accepted. NEVER: there is none. */
+uint64_t outbox_oldest_ns(const kvf_link *link);
+/* Gives up on those that were accepted before then. No job may be left. */
+void outbox_expire(kvf_link *link, uint64_t before_ns, const char *why);
+void outbox_hand_on(kvf_link *link, kvf_link *successor);
+void outbox_close(kvf_link *link, const char *why); /* gives up on all */
 
 static inline bool outbox_is_resuming(const kvf_link *link)
 {
@@ -268,7 +359,7 @@ static inline bool outbox_is_resuming(const kvf_link *link)
 /* tally.c, for the target */
 kvf_status tally_begin(kvf_link *link);
 struct header tally_header(const struct tally *tally);
-void tally_count(kvf_link *link);
+void tally_count(kvf_link *link); /* and report it, unless the last report is very recent */
 void tally_report(kvf_link *link); /* if it has changed */
 void tally_take_request(kvf_link *link, const struct header *resume);
 void tally_keep(kvf_link *link);                              /* as the link closes */
@@ -281,8 +372,6 @@ void job_settle(struct job *job);       /* after any change; the job may be gone
 void job_finish(struct job *job);
 void job_note_failure(struct job *job, kvf_status status); /* only the first counts */
 void job_add_reason(struct job *job, const char *what, const char *why);
-/* Hardware knows no epochs, so its writes wait until the target drops abandoned frames. */
-bool job_awaits_fence(const struct job *job);
 /* Copies a payload to one side of the plan, from `start` on. KVF_IN_PROGRESS: a GPU has no room. */
 kvf_status job_scatter(struct job *job, enum side side, struct cursor start, const char *payload,
                        uint64_t bytes);
@@ -290,6 +379,9 @@ void link_fail_jobs(kvf_link *link, kvf_status status, const char *reason);
 
 /* packed.c */
 bool forget_region(struct region_map *map, uint64_t key);
+/* Takes a free slot of the window, and returns its tag. */
+uint64_t flight_start(struct job *job, uint64_t bytes);
+uint64_t flights_detach(struct job *job); /* their answers are then dropped; returns their slots */
 bool packed_progress(kvf_link *link);
 void packed_receive(kvf_link *link, const struct header *header, struct reader *body);
 
@@ -302,11 +394,15 @@ void direct_flush(struct job *job);
 /* notes.c */
 void note_done(kvf_link *link, struct note *note); /* finishes its job, or frees it */
 bool notes_progress(kvf_link *link);
-void notes_drop(kvf_link *link, const char *why); /* the standalone ones, once no job is left */
+bool note_may_precede_acks(const struct job *job);
 /* The inbox is full: requests with a notification fail, and standalone ones wait. */
 void notes_refused(kvf_link *link);
 void notes_resume(kvf_link *link);
-kvf_status notes_receive(kvf_link *link, const struct header *header, struct reader *body);
+
+/* delivery.c */
+void delivery_receive(kvf_link *link, const struct header *header, struct reader *body);
+void delivery_release(kvf_link *link); /* after a frame has landed, or was rejected */
+void delivery_close(kvf_link *link);
 
 /* self.c */
 bool self_progress(kvf_link *link);

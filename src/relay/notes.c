@@ -1,14 +1,40 @@
-/* Notifications, cut into ordered frames and put together again. */
+/* Sending notifications, cut into ordered frames. See delivery.c for the target.
+ *
+ * A WRITE's notification is part of its request: it takes a slot of the window, and the request ends
+ * with its answer. Any other is on its own once it has left, and the outbox sees to the rest. */
 #include "relay/link.h"
 
+#include "sys/clock.h"
+
+#include <inttypes.h>
 #include <stdlib.h>
+
+#define MOST_TAGS_BYTES (sizeof(uint32_t) + KVF_MAX_WINDOW * sizeof(uint64_t))
+
+static size_t longest_part(const kvf_link *link)
+{
+    return link->payload_bytes - MOST_TAGS_BYTES;
+}
+
+static bool is_of_write(const struct note *note)
+{
+    return note->job && note->job->op == KVF_WRITE;
+}
+
+/* The target then holds it until the frames have landed, which saves a round trip. */
+bool note_may_precede_acks(const struct job *job)
+{
+    return job->op == KVF_WRITE && job->note.length && job->note.length <= longest_part(job->link);
+}
 
 void link_send_note(kvf_link *link, struct note *note)
 {
     note->sent = 0;
     list_append(&link->out.notes, &note->node);
-    if (note->job)
+    if (note->job) {
+        note->accepted_ns = link->relay->now_ns;
         link->out.allowance.ask_after_ns = 0; /* its request deserves a fresh answer */
+    }
     link_activate(link);
 }
 
@@ -41,9 +67,63 @@ static bool awaits_predecessor(kvf_link *link)
     return false;
 }
 
+static void list_unanswered_tags(const struct job *job, char *to)
+{
+    size_t bytes = 0;
+    for (size_t i = 0, left = job->frames_out; left; i++) {
+        const struct flight *flight = &job->link->out.flights[i];
+        if (flight->job != job)
+            continue;
+        store_u64(to + sizeof(uint32_t) + bytes, flight->tag);
+        bytes += sizeof(uint64_t);
+        left--;
+    }
+    store_u32(to, (uint32_t)bytes);
+}
+
+/* Returns false when the channel or the window is full. */
+static bool send_part(kvf_link *link, struct note *note, size_t part)
+{
+    struct initiator *out = &link->out;
+    bool takes_slot = is_of_write(note) && note->sent + part == note->length;
+    if (takes_slot && out->flights_out == KVF_MAX_WINDOW)
+        return false;
+    size_t tags_bytes = takes_slot ? sizeof(uint32_t) + note->job->frames_out * sizeof(uint64_t) : 0;
+    char *frame = link_frame_begin(link, HEADER_BYTES + tags_bytes + part, true);
+    if (!frame)
+        return false;
+    struct header header = {
+        .kind = MESSAGE_NOTE, .count = (uint32_t)note->sent, .value = note->length};
+    if (takes_slot) {
+        list_unanswered_tags(note->job, frame + HEADER_BYTES);
+        header.tag = flight_start(note->job, 0);
+        header.epoch = atomic_load(&out->peer->epoch);
+        header.code = (uint16_t)out->generation;
+    }
+    header_store(frame, &header);
+    memcpy(frame + HEADER_BYTES + tags_bytes, note->message + note->sent, part);
+    link_frame_send(link, HEADER_BYTES + tags_bytes + part);
+    out->note_frames_sent++;
+    return true;
+}
+
+static void note_has_left(kvf_link *link, struct note *note)
+{
+    if (is_of_write(note)) {
+        list_remove(&note->node);
+        note->job->note_is_sent = true;
+    } else {
+        outbox_enter(link, note);
+        note_done(link, note);
+    }
+    if (link->state != LINK_BROKEN)
+        allowance_top_up(link);
+}
+
 bool notes_progress(kvf_link *link)
 {
     struct initiator *out = &link->out;
+    out->note_is_blocked = false;
     if (outbox_is_resuming(link))
         return outbox_ask(link);
     if (list_is_empty(&out->notes) || awaits_predecessor(link))
@@ -51,42 +131,50 @@ bool notes_progress(kvf_link *link)
     struct note *note = CONTAINER_OF(out->notes.next, struct note, node);
     if (!allowance_covers(link, note))
         return allowance_ask_for(link, note);
-    if (!outbox_make_room(link, note)) {
+    if (!is_of_write(note) && !outbox_make_room(link, note)) {
         kvf_link_break(link, KVF_ERR_NO_MEMORY, "out of memory for the copy of a notification");
         return true;
     }
-    size_t part = min_u64(note->length - note->sent, link->payload_bytes);
-    struct header header = {.kind = MESSAGE_NOTE, .tag = note->sent, .value = note->length};
-    if (!link_send_message(link, &header, note->message + note->sent, part))
-        return false;
+    size_t part = min_u64(note->length - note->sent, longest_part(link));
+    out->note_is_blocked = !send_part(link, note, part);
     /* A request can still fail. Any other note may have arrived, so the outbox must have it. */
-    if (link->state == LINK_BROKEN && note->job)
-        return true;
+    if (out->note_is_blocked || (link->state == LINK_BROKEN && note->job))
+        return !out->note_is_blocked;
 
     /* Room in the carrier says nothing about a peer that owes us answers. */
     link->advanced |= !initiator_awaits_data(link);
-    out->notes_unconfirmed = true;
     if (!note->sent)
         allowance_spend(link, note);
     note->sent += part;
-    if (note->sent == note->length) {
-        outbox_enter(link, note);
-        note_done(link, note);
-        if (link->state != LINK_BROKEN)
-            allowance_top_up(link);
-    }
+    if (note->sent == note->length)
+        note_has_left(link, note);
     return true;
 }
 
-void notes_drop(kvf_link *link, const char *why)
+void notes_report_loss(struct relay_agent *agent, struct relay_peer *peer, uint64_t count,
+                       const char *why)
 {
-    size_t dropped = 0;
-    for (struct list *node; (node = list_pop(&link->out.notes)); dropped++)
-        note_free(link->out.peer, CONTAINER_OF(node, struct note, node));
-    notes_resume(link);
-    if (dropped)
-        kvf_log(KVF_LOG_WARN, "%zu notifications to peer '%s' were not delivered: %s", dropped,
-                link->out.peer->name, why);
+    if (!count)
+        return;
+    atomic_fetch_add(&agent->lost_notes, count);
+    atomic_fetch_add(&agent->unreported_lost_notes, count);
+    atomic_fetch_add(&peer->unreported_lost_notes, count);
+    kvf_log(KVF_LOG_WARN, "%" PRIu64 " notifications to peer '%s' may not have arrived: %s", count,
+            peer->name, why);
+}
+
+bool relay_flush_notes(struct relay *relay, const char *peer, uint64_t before_ns)
+{
+    bool any = false;
+    LIST_FOR_EACH (node, &relay->links) {
+        kvf_link *link = CONTAINER_OF(node, kvf_link, node);
+        if (link->inbound || outbox_oldest_ns(link) >= before_ns ||
+            (peer && strcmp(peer, link->out.peer->name) != 0))
+            continue;
+        link->out.wants_tally = any = true;
+        link_activate(link);
+    }
+    return any;
 }
 
 void notes_refused(kvf_link *link)
@@ -94,13 +182,15 @@ void notes_refused(kvf_link *link)
     struct initiator *out = &link->out;
     LIST_FOR_EACH (node, &out->jobs) {
         struct job *job = CONTAINER_OF(node, struct job, node);
-        if (list_is_linked(&job->note.node))
+        if (job->frames_out)
+            list_remove(&job->note.node); /* it is queued again once the data has arrived */
+        else if (list_is_linked(&job->note.node))
             job_fail(job,
                      KVF_FAIL(KVF_ERR_LIMIT,
                               "the data has arrived, but not the notification: " INBOX_IS_FULL));
     }
     if (out->retired) {
-        notes_drop(link, INBOX_IS_FULL);
+        outbox_expire(link, NEVER, INBOX_IS_FULL);
     } else if (!list_is_empty(&out->notes) && !out->notes_refused) {
         out->notes_refused = true;
         atomic_fetch_add(&out->peer->refused_links, 1);
@@ -112,45 +202,4 @@ void notes_resume(kvf_link *link)
     if (link->out.notes_refused)
         atomic_fetch_sub(&link->out.peer->refused_links, 1);
     link->out.notes_refused = false;
-}
-
-kvf_status notes_receive(kvf_link *link, const struct header *header, struct reader *body)
-{
-    struct target *in = &link->in;
-    struct inbox *inbox = &link->relay->agent->inbox;
-    if (in->is_superseded) {
-        read_raw(body, body->left);
-        return KVF_OK;
-    }
-    if (header->tag == 0) {
-        free(in->letter); /* its request was cancelled part-way */
-        in->letter = NULL;
-        in->letter_filled = 0;
-        kvf_status status =
-            letter_new(in->name, link->relay->backend_name, header->value, &in->letter);
-        if (!status)
-            status = allowance_charge(link, header->value);
-        if (status)
-            return status;
-    }
-
-    size_t part = body->left;
-    if (!in->letter || header->tag != in->letter_filled ||
-        part > in->letter->notification.length - in->letter_filled)
-        return KVF_FAIL(KVF_ERR_MISMATCH, "the parts of a notification do not fit together");
-    memcpy(in->letter->message + in->letter_filled, read_raw(body, part), part);
-    in->letter_filled += part;
-    if (in->letter_filled < in->letter->notification.length)
-        return KVF_OK;
-    kvf_status status =
-        link->direct_threshold == UINT64_MAX ? KVF_OK : gpus_flush_rdma(&link->relay->agent->gpus);
-    if (status)
-        return status;
-    bool was_reserved = note_cost(in->letter_filled) > NOTE_ALLOWANCE;
-    inbox_put(inbox, in->sender, in->letter);
-    tally_count(link);
-    if (was_reserved)
-        inbox_unreserve(inbox, &in->reserved_bytes);
-    in->letter = NULL;
-    return KVF_OK;
 }

@@ -2,14 +2,13 @@
  * new one asks how many of them arrived, and sends the rest. See tally.c for the target. */
 #include "relay/link.h"
 
-#include <inttypes.h>
+#include "sys/clock.h"
+
 #include <stdlib.h>
 
 /* So that a steady flow of short notifications allocates nothing. */
 #define FIRST_ROOM (8 * KIB)
 #define KEPT_CAPACITY (64 * KIB)
-/* In a row, with no notification confirmed. */
-#define MOST_RESUMPTIONS 3
 
 static uint64_t unconfirmed(const struct outbox *outbox)
 {
@@ -22,52 +21,103 @@ static void clear(struct outbox *outbox)
     *outbox = (struct outbox){0};
 }
 
-static void confirm(struct outbox *outbox, uint64_t count)
+static struct note read_copy(struct reader *copies)
+{
+    uint64_t accepted_ns = read_u64(copies);
+    struct kvf_bytes message = read_bytes(copies);
+    return (struct note){
+        .message = message.data, .length = message.length, .accepted_ns = accepted_ns};
+}
+
+static uint64_t oldest_copy_ns(const struct outbox *outbox)
+{
+    return unconfirmed(outbox) ? load_u64(outbox->copies.data) : NEVER;
+}
+
+/* Those among the link's first `count` that were accepted before then. Returns how many. */
+static uint64_t drop_copies(struct outbox *outbox, uint64_t count, uint64_t before_ns)
 {
     struct writer *copies = &outbox->copies;
-    count = min_u64(count, outbox->sent);
-    if (count <= outbox->confirmed)
-        return;
     struct reader rest = {.data = copies->data, .left = copies->length};
-    for (; outbox->confirmed < count; outbox->confirmed++)
-        read_bytes(&rest);
+    uint64_t dropped = 0;
+    for (; outbox->confirmed + dropped < count && rest.left && load_u64(rest.data) < before_ns;
+         dropped++)
+        read_copy(&rest);
+    if (!dropped)
+        return 0;
+    outbox->confirmed += dropped;
     memmove(copies->data, rest.data, rest.left);
     copies->length = rest.left;
-    outbox->resumptions = 0;
     if (!copies->length && copies->capacity > KEPT_CAPACITY) {
         free(copies->data);
         *copies = (struct writer){0};
     }
+    return dropped;
+}
+
+static void confirm(kvf_link *link, struct outbox *outbox, uint64_t count)
+{
+    if (drop_copies(outbox, count, NEVER))
+        retry_reset(link);
 }
 
 bool outbox_make_room(kvf_link *link, const struct note *note)
 {
-    struct outbox *outbox = &link->out.outbox;
-    size_t room = max_u64(sizeof(uint32_t) + note->length, outbox->copies.data ? 0 : FIRST_ROOM);
-    return !outbox->ticket || writer_reserve(&outbox->copies, room);
+    struct writer *copies = &link->out.outbox.copies;
+    size_t room = sizeof(uint64_t) + sizeof(uint32_t) + note->length;
+    return writer_reserve(copies, max_u64(room, copies->data ? 0 : FIRST_ROOM));
 }
 
 void outbox_enter(kvf_link *link, const struct note *note)
 {
     struct outbox *outbox = &link->out.outbox;
-    if (!outbox->ticket)
-        return;
+    write_u64(&outbox->copies, note->accepted_ns);
     write_bytes(&outbox->copies, (struct kvf_bytes){note->message, note->length});
     outbox->sent++;
 }
 
 void outbox_confirm(kvf_link *link, uint64_t count)
 {
-    confirm(&link->out.outbox, count);
+    confirm(link, &link->out.outbox, count);
+}
+
+uint64_t outbox_oldest_ns(const kvf_link *link)
+{
+    const struct initiator *out = &link->out;
+    uint64_t oldest_ns =
+        min_u64(oldest_copy_ns(&out->outbox), oldest_copy_ns(&out->inheritance.outbox));
+    LIST_FOR_EACH (node, &out->notes) {
+        const struct note *note = CONTAINER_OF(node, struct note, node);
+        if (!note->job)
+            return min_u64(oldest_ns, note->accepted_ns);
+    }
+    return oldest_ns;
+}
+
+static struct outbox *unsettled_outbox(kvf_link *link)
+{
+    return outbox_is_resuming(link) ? &link->out.inheritance.outbox : &link->out.outbox;
+}
+
+void outbox_expire(kvf_link *link, uint64_t before_ns, const char *why)
+{
+    struct initiator *out = &link->out;
+    uint64_t lost = drop_copies(unsettled_outbox(link), UINT64_MAX, before_ns);
+    LIST_FOR_EACH (node, &out->notes) {
+        struct note *note = CONTAINER_OF(node, struct note, node);
+        if (note->accepted_ns >= before_ns)
+            break;
+        note_done(link, note);
+        lost++;
+    }
+    notes_resume(link);
+    notes_report_loss(link->relay->agent, out->peer, lost, why);
 }
 
 void outbox_close(kvf_link *link, const char *why)
 {
     struct initiator *out = &link->out;
-    uint64_t unsure = unconfirmed(&out->outbox) + unconfirmed(&out->inheritance.outbox);
-    if (unsure && link->failure != KVF_ERR_CLOSED)
-        kvf_log(KVF_LOG_INFO, "%" PRIu64 " notifications to peer '%s' may not have arrived: %s",
-                unsure, out->peer->name, why);
+    outbox_expire(link, NEVER, why);
     clear(&out->outbox);
     clear(&out->inheritance.outbox);
     out->is_final = true;
@@ -75,32 +125,13 @@ void outbox_close(kvf_link *link, const char *why)
 
 /* ---- From a broken link to the next ---- */
 
-static struct outbox *unsettled_outbox(kvf_link *link)
-{
-    return outbox_is_resuming(link) ? &link->out.inheritance.outbox : &link->out.outbox;
-}
-
-bool outbox_wants_successor(kvf_link *link)
-{
-    struct initiator *out = &link->out;
-    const struct outbox *outbox = unsettled_outbox(link);
-    bool is_hopeless = link->failure == KVF_ERR_CLOSED || link->failure == KVF_ERR_MISMATCH ||
-                       link->failure == KVF_ERR_NO_MEMORY ||
-                       (link->failure == KVF_ERR_STALLED && !out->welcomed);
-    bool can_avoid_repeats = outbox->ticket || !out->welcomed; /* none leaves before WELCOME */
-    return can_avoid_repeats && !out->is_final && !is_hopeless &&
-           outbox->resumptions < MOST_RESUMPTIONS &&
-           (unconfirmed(outbox) || !list_is_empty(&out->notes));
-}
-
 void outbox_hand_on(kvf_link *link, kvf_link *successor)
 {
     struct inheritance *inheritance = &successor->out.inheritance;
     struct outbox *outbox = unsettled_outbox(link);
-    /* Without a ticket there is no tally to ask for, and only the count of tries carries over. */
-    struct outbox *heir = outbox->ticket ? &inheritance->outbox : &successor->out.outbox;
-    *heir = *outbox;
-    heir->resumptions++;
+    if (outbox_oldest_ns(link) == NEVER)
+        return;
+    inheritance->outbox = *outbox;
     *outbox = (struct outbox){0};
     for (struct list *node; (node = list_pop(&link->out.notes)); inheritance->unsent++)
         link_send_note(successor, CONTAINER_OF(node, struct note, node));
@@ -116,22 +147,24 @@ bool outbox_ask(kvf_link *link)
     return inheritance->has_asked;
 }
 
-static kvf_status queue_again(kvf_link *link, const struct outbox *outbox)
+/* Returns how many there was memory for. */
+static uint64_t queue_again(kvf_link *link, const struct outbox *outbox)
 {
+    uint64_t queued = 0;
     struct initiator *out = &link->out;
     struct list *newer = out->notes.next;
     for (struct reader rest = {.data = outbox->copies.data, .left = outbox->copies.length};
-         rest.left;) {
-        struct kvf_bytes message = read_bytes(&rest);
-        struct note *note = malloc(note_footprint(message.length));
+         rest.left; queued++) {
+        struct note copy = read_copy(&rest);
+        struct note *note = malloc(note_footprint(copy.length));
         if (!note)
-            return FAIL_NO_MEMORY("a notification");
-        *note = (struct note){.message = memcpy(note + 1, message.data, message.length),
-                              .length = message.length};
+            return queued;
+        *note = copy;
+        note->message = memcpy(note + 1, copy.message, copy.length);
         atomic_fetch_add(&out->peer->queued_note_bytes, note_footprint(note->length));
         list_append(newer, &note->node);
     }
-    return KVF_OK;
+    return queued;
 }
 
 static void renounce(kvf_link *link)
@@ -139,25 +172,21 @@ static void renounce(kvf_link *link)
     struct initiator *out = &link->out;
     for (size_t i = 0; i < out->inheritance.unsent && !list_is_empty(&out->notes); i++)
         note_done(link, CONTAINER_OF(out->notes.next, struct note, node));
-    kvf_log(KVF_LOG_WARN,
-            "%" PRIu64 " notifications to peer '%s' may not have arrived: it has revoked or "
-            "forgotten the connection that they were on",
-            unconfirmed(&out->inheritance.outbox) + out->inheritance.unsent, out->peer->name);
+    notes_report_loss(link->relay->agent, out->peer,
+                      unconfirmed(&out->inheritance.outbox) + out->inheritance.unsent,
+                      "it has revoked or forgotten the connection that they were on");
 }
 
 static void settle_inheritance(kvf_link *link, const struct header *tally)
 {
     struct initiator *out = &link->out;
     struct outbox *earlier = &out->inheritance.outbox;
-    kvf_status status = KVF_OK;
-    confirm(earlier, tally->value);
+    confirm(link, earlier, tally->value);
     if (tally->flags & FLAG_FINAL)
         renounce(link);
     else
-        status = queue_again(link, earlier);
-    if (status)
-        kvf_link_break(link, status, "%s", kvf_last_error());
-    out->outbox.resumptions = earlier->resumptions;
+        notes_report_loss(link->relay->agent, out->peer,
+                          unconfirmed(earlier) - queue_again(link, earlier), "out of memory");
     link->advanced = true;
     clear(earlier);
 }
@@ -170,7 +199,7 @@ void outbox_take_tally(kvf_link *link, const struct header *tally)
     if (!out->outbox.ticket)
         out->outbox.ticket = tally->tag;
     else if (tally->tag == out->outbox.ticket)
-        confirm(&out->outbox, tally->value);
+        outbox_confirm(link, tally->value);
     else if (outbox_is_resuming(link) && tally->tag == out->inheritance.outbox.ticket)
         settle_inheritance(link, tally);
     else

@@ -2,22 +2,42 @@
 #include "relay/gpu.h"
 #include "relay/walk.h"
 
-#include <stdlib.h>
-
 static struct walk walk_packed(const struct job *job, struct cursor from)
 {
     return (struct walk){.job = job, .at = from, .longest = job->direct_threshold - 1};
 }
 
-static uint64_t start_flight(kvf_link *link, struct job *job, uint64_t bytes)
+uint64_t flight_start(struct job *job, uint64_t bytes)
 {
-    struct initiator *out = &link->out;
+    struct initiator *out = &job->link->out;
     unsigned index = out->free_flights[out->flights_out++];
     uint64_t tag = ++out->frames_sent * KVF_MAX_WINDOW + index;
     out->flights[index] = (struct flight){tag, job, job->op, job->packed, bytes};
+    out->note_flights_out += !bytes;
     job->frames_out++;
-    job->operations++;
     return tag;
+}
+
+uint64_t flights_detach(struct job *job)
+{
+    uint64_t slots = 0;
+    for (size_t i = 0; i < KVF_MAX_WINDOW; i++) {
+        struct flight *flight = &job->link->out.flights[i];
+        if (flight->job == job) {
+            flight->job = NULL;
+            slots |= UINT64_C(1) << i;
+        }
+    }
+    job->frames_out = 0;
+    return slots;
+}
+
+/* For data frames. Notifications take slots, but none of the carrier's window. */
+static unsigned room_in_window(const kvf_link *link)
+{
+    const struct initiator *out = &link->out;
+    return (unsigned)min_u64(link->window + out->note_flights_out, KVF_MAX_WINDOW) -
+           out->flights_out;
 }
 
 /* The two sides work at the same time only on a request of several frames. */
@@ -43,11 +63,16 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
     uint64_t room = most_bytes;
     size_t entries = 0;
     size_t pieces = 0;
+    /* This frame may overtake the cancelled ones, and their FENCE. */
+    if (writing && link->out.fence.slots) {
+        header->flags |= FLAG_CANCELS;
+        entry_store(table, entries++, link->out.fence.slots, 0);
+    }
     while (room && entries + 2 <= most_entries) {
         uint64_t length = walk_peek(walk, room, local, true);
         if (!length)
             break;
-        if (local && entries && walk->region[LOCAL]->gpu != gpu)
+        if (local && current && walk->region[LOCAL]->gpu != gpu)
             break;
         gpu = local ? walk->region[LOCAL]->gpu : NULL;
         if (!current || walk->region[REMOTE] != current) {
@@ -70,6 +95,7 @@ static inline size_t list_pieces(kvf_link *link, struct walk *walk, bool writing
 static struct header begin_message(const kvf_link *link, const struct job *job)
 {
     return (struct header){.kind = job->op == KVF_WRITE ? MESSAGE_WRITE : MESSAGE_READ,
+                           .code = (uint16_t)link->out.generation,
                            .epoch = atomic_load(&link->out.peer->epoch)};
 }
 
@@ -77,15 +103,17 @@ static struct header begin_message(const kvf_link *link, const struct job *job)
 static bool end_message(kvf_link *link, struct job *job, const struct walk *walk,
                         struct header *header, char *message)
 {
-    if (walk->at.index == job->plan.count)
+    bool is_last = walk->at.index == job->plan.count;
+    if (is_last)
         list_remove(&job->packed_node);
-    else if (link->window >= 2 * MESSAGES_PER_FRAME)
+    if (link->window >= 2 * MESSAGES_PER_FRAME && (!is_last || note_may_precede_acks(job)))
         header->flags |= FLAG_MORE;
     if (walk->status || !header->value)
         return false;
     if (job->plan.bytes > BULK_BYTES)
         header->flags |= FLAG_BYPASS_CACHE;
-    header->tag = start_flight(link, job, header->value);
+    header->tag = flight_start(job, header->value);
+    job->operations++;
     job->packed = walk->at;
     header_store(message, header);
     return true;
@@ -175,13 +203,15 @@ static void fetch_destination(const struct plan *plan)
 
 static bool send_frame(kvf_link *link, struct job *job)
 {
+    if (job->earlier_cancel && frames_await_fence(job))
+        return false;
     if (job->plan.type[LOCAL] == KVF_MEM_VRAM) {
         if (job->op == KVF_WRITE)
             return stage_write(link, job);
         if (link->out.staging_is_full || link->batch_counts[QUEUE_STAGE_IN] >= link->window)
             return false;
     }
-    unsigned room = link->window - link->out.flights_out;
+    unsigned room = room_in_window(link);
     unsigned messages = 1;
     size_t capacity = payload_offset(entries_for(link->payload_bytes)) +
                       min_u64(payload_for(link, job), job->plan.bytes);
@@ -216,7 +246,7 @@ static bool send_frame(kvf_link *link, struct job *job)
 bool packed_progress(kvf_link *link)
 {
     struct initiator *out = &link->out;
-    if (out->flights_out == link->window)
+    if (!room_in_window(link))
         return false;
     for (int turn = 0; turn < 2; turn++) {
         struct list *queue = out->bulk_goes_next ? &out->bulk_jobs : &out->short_jobs;
@@ -232,37 +262,41 @@ bool packed_progress(kvf_link *link)
 bool forget_region(struct region_map *map, uint64_t key)
 {
     pthread_rwlock_wrlock(&map->lock);
-    struct region *region = region_map_by_key(map, key);
-    if (region)
-        region_map_remove(map, region);
+    bool known = region_map_hide(map, key);
     pthread_rwlock_unlock(&map->lock);
-    bool known = region != NULL;
-    free(region);
     return known;
 }
 
 static void send_again(const struct flight *flight)
 {
-    if (cursor_is_before(flight->start, flight->job->packed))
-        flight->job->packed = flight->start;
-    job_queue_frames(flight->job);
+    struct job *job = flight->job;
+    if (!flight->bytes) {
+        job->note_is_sent = false;
+        return;
+    }
+    if (cursor_is_before(flight->start, job->packed))
+        job->packed = flight->start;
+    list_remove(&job->note.node);
+    job_queue_frames(job);
 }
 
 /* The epoch may have come from a link of the same peer before it was removed and added again. */
-static void catch_up(kvf_link *link, uint64_t epoch)
+static void catch_up(kvf_link *link, const struct header *reject)
 {
-    raise_to(&link->out.peer->epoch, min_u64(epoch, atomic_load(&link->relay->agent->last_epoch)));
+    raise_to(&link->out.peer->epoch,
+             min_u64(reject->epoch, atomic_load(&link->relay->agent->last_epoch)));
+    link->out.generation = max_u64(link->out.generation, reject->value);
 }
 
-/* A frame that was merely overtaken by a new epoch, or that named a stale key, is sent again,
- * with whatever followed it. That counts as no progress, so it cannot go on for ever. */
+/* A frame that a fence has overtaken, or that named a stale key, is sent again, with whatever
+ * followed it. That counts as no progress, so it cannot go on for ever. */
 static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
                                  const struct header *reject)
 {
     if (reject->code == REJECT_UNKNOWN_KEY)
         link->advanced |= forget_region(link->out.peer->regions, reject->value);
-    else if (reject->code == REJECT_OLD_EPOCH)
-        catch_up(link, reject->value);
+    else if (reject->code == REJECT_FENCED)
+        catch_up(link, reject);
     else
         return KVF_FAIL(KVF_ERR_INVALID, "the peer refused a block that %s",
                         reject->code == REJECT_READ_ONLY ? "is read-only" : "is out of range");
@@ -292,7 +326,7 @@ static bool answers(const struct flight *flight, const struct header *header)
 void packed_receive(kvf_link *link, const struct header *header, struct reader *body)
 {
     struct initiator *out = &link->out;
-    unsigned index = header->tag % KVF_MAX_WINDOW;
+    unsigned index = slot_of_tag(header->tag);
     struct flight flight = out->flights[index];
     if (!answers(&flight, header)) {
         link_malformed(link, "a message answers nothing that was sent");
@@ -310,6 +344,8 @@ void packed_receive(kvf_link *link, const struct header *header, struct reader *
 
     out->flights[index] = (struct flight){0};
     out->free_flights[--out->flights_out] = (uint8_t)index;
+    out->note_flights_out -= !flight.bytes;
+    out->fence.slots &= ~(UINT64_C(1) << index);
     link->advanced |= header->kind != MESSAGE_REJECT;
     if (!flight.job)
         return;
@@ -320,6 +356,8 @@ void packed_receive(kvf_link *link, const struct header *header, struct reader *
         status = take_data(&flight, (const char *)payload);
     else if (header->kind == MESSAGE_REJECT)
         status = take_rejection(link, &flight, header);
+    else if (!flight.bytes && flight.job->frames_out)
+        flights_detach(flight.job); /* they have landed, and the target may be gone before long */
     if (status)
         job_fail(flight.job, status);
     else

@@ -30,6 +30,7 @@ struct relay_agent {
     struct list origins; /* under the write lock of `regions` */
     struct inbox inbox;
     atomic_uint_least64_t last_epoch;
+    atomic_uint_least64_t lost_notes, unreported_lost_notes;
     struct gpus gpus;
     atomic_bool warned_of_fallback, warned_of_staging;
     _Atomic(struct traffic_sink *) traffic_sink; /* or NULL */
@@ -47,10 +48,17 @@ struct relay_peer {
     char name[KVF_MAX_NAME_BYTES + 1];
     uint64_t instance;
     struct region_map *regions;
-    /* WRITE frames carry `epoch`, which rises whenever some are abandoned. The target has confirmed
-     * that it drops all frames older than `fenced_epoch`. */
+    /* See fence.c. WRITE frames carry `epoch`. The target has confirmed that it drops all frames
+     * older than `fenced_epoch`. */
     atomic_uint_least64_t epoch, fenced_epoch;
+    pthread_mutex_t fence_lock;        /* taken last; held to change the next three */
+    struct list fencing_links;         /* with a cancel that the target has yet to confirm */
+    uint64_t oldest_orphan;            /* the first such cancel on a link that broke, or 0 */
+    atomic_uint_least64_t last_cancel; /* 0 once all are confirmed */
+    atomic_uint cancelled_jobs;        /* whose owners can still ask whether they are fenced */
+
     atomic_bool broken;
+    atomic_uint_least64_t unreported_lost_notes;
     atomic_size_t queued_note_bytes;
     atomic_uint refused_links; /* whose notifications wait for room in its inbox */
     atomic_uint references;
@@ -63,6 +71,7 @@ struct note {
     struct job *job; /* NULL when standalone; it is then the start of a block that the link frees */
     const char *message;
     size_t length, sent;
+    uint64_t accepted_ns;
 };
 
 struct direct_operation {
@@ -86,7 +95,7 @@ struct job {
     kvf_op op;
     struct plan plan;
     unsigned traits;
-    uint64_t last_stamp[SIDES]; /* of the region maps when it was posted */
+    uint64_t last_stamp[SIDES]; /* of the regions that it was made from */
     struct note note;
     void (*finish)(struct job *job); /* the relay's last use of the job */
 
@@ -94,7 +103,7 @@ struct job {
     kvf_status status;
     kvf_route route;
     uint64_t operations, direct_bytes;
-    uint64_t fence_epoch; /* the target is safe from it once fenced_epoch has reached this */
+    uint64_t cancel_epoch; /* of the last post that left a WRITE on its way, or 0 */
     char reason[ROUTE_REASON_BYTES];
     char error[ERROR_TEXT_BYTES];
 
@@ -104,13 +113,16 @@ struct job {
     struct cursor packed, direct; /* the next bytes to send in frames, and by hardware */
     uint64_t direct_threshold;    /* UINT64_MAX where hardware takes none of it */
     unsigned frames_out, batches_out;
-    bool needs_flush;
+    bool needs_flush, flush_failed;
+    bool note_is_sent;
+    uint64_t serial;                      /* on its link */
+    uint64_t earlier_cancel, blocked_ns; /* one that it must not overtake, and since when */
     struct direct_operation flush;
 };
 
 /* How many notifications an inbound link has delivered. */
 struct tally {
-    uint64_t ticket; /* random, to name the link; 0 where the initiator's version knows of none */
+    uint64_t ticket; /* random, to name the link; 0 until the initiator is welcome */
     uint64_t name_hash, count;
     bool is_final;
 };
@@ -126,7 +138,7 @@ struct relay {
     const char *cuda_ipc_veto;         /* NULL, or the setting that forbids it */
     bool withholds_leases, is_closing; /* the first and the last step of closing the agent */
     bool tick_wanted;
-    bool awaits_gpu; /* no descriptor announces its end, so the worker must look again soon */
+    bool must_poll; /* for a GPU or another worker, which no descriptor announces */
     uint64_t now_ns, last_tick_ns;
     struct span spans[MOST_ENTRIES]; /* scratch, which starts with the latest frame's first block */
     uint64_t past_tally_count;
@@ -180,6 +192,11 @@ static inline void relay_peer_drop(struct relay_peer *peer)
         peer->free(peer);
 }
 
+void fence_init(struct relay_peer *peer);
+/* Whether nothing can land any more of the WRITEs that were cancelled up to that cancel_epoch. */
+bool fence_has_passed(struct relay_peer *peer, uint64_t epoch);
+void fence_forget_job(struct relay_peer *peer, const struct job *job); /* as it is freed */
+
 void admission_init(struct relay_agent *agent);
 kvf_status admission_configure(struct relay_agent *agent); /* once stall_ns is set */
 void admission_destroy(struct relay_agent *agent);
@@ -191,11 +208,22 @@ void admission_restore(struct relay_agent *agent, const char *name);
 /* Breaks the links from initiators of that name. Returns whether one's writes may still land. */
 bool relay_dismiss(struct relay *relay, const char *name);
 
+/* Drops the WRITE frames that initiators of that name have sent so far. A live one sends its frames
+ * again. Returns whether there is one. */
+bool relay_fence_initiator(struct relay *relay, const char *name);
+/* After that: whether hardware or a GPU can still write for one that may be dead. */
+bool relay_awaits_initiator(struct relay *relay, const char *name);
+/* Ends the connections of those. Returns whether a GPU may write for one all the same. */
+bool relay_abandon_initiator(struct relay *relay, const char *name);
+
 /* Starts connecting. *slot points at the link for as long as it takes new work. */
 kvf_status link_open(struct relay *relay, struct relay_peer *peer,
                      const struct itinerary *itinerary, kvf_link **slot);
 
 bool link_is_ready(const kvf_link *link);
+
+/* For a link that a caller now waits for. One that is reconnecting by itself stops backing off. */
+void link_connect_now(kvf_link *link);
 
 /* For a carrier whose frames are read where they were written. A core that shares no cache with
  * ours gets large frames five times faster through memory than out of our cache. */
@@ -224,6 +252,14 @@ static inline size_t note_footprint(size_t length)
 }
 
 void note_free(struct relay_peer *peer, struct note *note);
+
+/* Counts and logs notifications that were accepted, and will never be confirmed. */
+void notes_report_loss(struct relay_agent *agent, struct relay_peer *peer, uint64_t count,
+                       const char *why);
+
+/* Whether any that were accepted before then are unconfirmed: to that peer, or with NULL to any.
+ * It asks their targets to confirm them at once. */
+bool relay_flush_notes(struct relay *relay, const char *peer, uint64_t before_ns);
 
 void job_start(kvf_link *link, struct job *job);
 

@@ -110,7 +110,7 @@ static bool reap(kvf_link *link, enum gpu_queue queue)
         struct gpu_batch *batch = CONTAINER_OF(node, struct gpu_batch, node);
         kvf_status status = batch->ended ? KVF_OK : gpu_batch_test(batch);
         if (status == KVF_IN_PROGRESS) {
-            link->relay->awaits_gpu = true;
+            link->relay->must_poll = true;
             break;
         }
         if (status)

@@ -2,7 +2,11 @@
  * that the initiator can send the others again and repeat none. See outbox.c for the initiator. */
 #include "relay/link.h"
 
+#include "sys/clock.h"
 #include "sys/identity.h"
+
+/* Notifications that follow each other more closely share a report. */
+#define REPORT_INTERVAL_NS MILLISECOND
 
 static uint64_t name_hash(const char *name)
 {
@@ -21,20 +25,24 @@ kvf_status tally_begin(kvf_link *link)
 {
     struct target *in = &link->in;
     in->tally = (struct tally){.name_hash = name_hash(in->name)};
-    return link->version >= GUARDED_RELAY_VERSION ? random_id(&in->tally.ticket) : KVF_OK;
+    return random_id(&in->tally.ticket);
 }
 
 void tally_count(kvf_link *link)
 {
     link->in.tally.count++;
-    link->relay->tick_wanted = true;
+    if (link->relay->now_ns - link->in.reported_ns >= REPORT_INTERVAL_NS)
+        tally_report(link);
+    else
+        link->relay->tick_wanted = true;
 }
 
 void tally_report(kvf_link *link)
 {
     struct target *in = &link->in;
-    if (!in->tally.ticket || in->reported_count == in->tally.count)
+    if (in->reported_count == in->tally.count)
         return;
+    in->reported_ns = link->relay->now_ns;
     struct header header = tally_header(&in->tally);
     if (link_send_message(link, &header, NULL, 0))
         in->reported_count = in->tally.count;
@@ -68,7 +76,7 @@ static struct tally close_tally(struct relay *relay, uint64_t ticket)
     LIST_FOR_EACH (node, &relay->links) {
         kvf_link *link = CONTAINER_OF(node, kvf_link, node);
         if (link->inbound && link->in.tally.ticket == ticket) {
-            link->in.is_superseded = true;
+            link_supersede(link);
             return link->in.tally;
         }
     }
@@ -81,7 +89,7 @@ static struct tally close_tally(struct relay *relay, uint64_t ticket)
 
 void tally_take_request(kvf_link *link, const struct header *resume)
 {
-    if (link->in.has_resumed || !resume->tag) {
+    if (link->in.has_resumed || !resume->tag || resume->tag == link->in.tally.ticket) {
         link_malformed(link, "a request to resume notifications is out of turn");
         return;
     }

@@ -13,7 +13,7 @@
 struct origin {
     struct list node;
     uint64_t alias;
-    uint64_t epoch;
+    atomic_uint_least64_t epoch;
     size_t links;
     atomic_uint staged_writes; /* that a GPU has yet to finish */
     atomic_uint held_fences;   /* while there are any, no more are staged */
@@ -63,9 +63,11 @@ static void leave_origin(struct relay_agent *agent, struct origin *origin)
 
 static void raise_epoch(kvf_link *link, uint64_t epoch)
 {
+    if (epoch <= atomic_load(&link->in.origin->epoch))
+        return;
     pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
     pthread_rwlock_wrlock(lock);
-    link->in.origin->epoch = max_u64(link->in.origin->epoch, epoch);
+    raise_to(&link->in.origin->epoch, epoch);
     pthread_rwlock_unlock(lock);
 }
 
@@ -92,7 +94,7 @@ static void reply(kvf_link *link, struct header header, bool may_wait)
     may_wait = may_wait && (!in->reply_count || in->replies_due_ns);
     in->replies[in->reply_count++] = header;
     /* In one frame, so that no notification can leave before its link has a ticket. */
-    if (header.kind == MESSAGE_WELCOME && in->tally.ticket)
+    if (header.kind == MESSAGE_WELCOME)
         in->replies[in->reply_count++] = tally_header(&in->tally);
     may_wait = may_wait && in->reply_count < MESSAGES_PER_FRAME;
     in->replies_due_ns = may_wait ? link->relay->now_ns + LONGEST_REPLY_DELAY : 0;
@@ -119,7 +121,7 @@ static bool release_fence(kvf_link *link)
 {
     struct target *in = &link->in;
     if (atomic_load(&in->origin->staged_writes)) {
-        link->relay->awaits_gpu = true;
+        link->relay->must_poll = true;
         return false;
     }
     reply(link, in->held_fence, false);
@@ -128,11 +130,20 @@ static bool release_fence(kvf_link *link)
     return true;
 }
 
+static void acknowledge(kvf_link *link, struct header ack)
+{
+    uint64_t *landed = &link->in.landed_tags[slot_of_tag(ack.tag)];
+    *landed = max_u64(*landed, ack.tag);
+    reply(link, ack, ack.flags & FLAG_MORE);
+    if (link->in.held_note_count)
+        delivery_release(link);
+}
+
 void target_staged_write_ended(kvf_link *link, struct header ack)
 {
     atomic_fetch_sub(&link->in.origin->staged_writes, 1);
     if (link->state != LINK_BROKEN)
-        reply(link, ack, ack.flags & FLAG_MORE);
+        acknowledge(link, ack);
 }
 
 void target_reply(kvf_link *link, struct header header)
@@ -169,7 +180,7 @@ static enum rejection check_table(kvf_link *link, const struct header *header, c
 {
     const struct region *region = NULL;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < header->count; i++) {
+    for (size_t i = (header->flags & FLAG_CANCELS) != 0; i < header->count; i++) {
         uint64_t offset = load_u64(table + i * ENTRY_BYTES);
         uint64_t length = load_u64(table + i * ENTRY_BYTES + 8);
         atomic_signal_fence(memory_order_seq_cst); /* the compiler must not read them again */
@@ -197,14 +208,45 @@ static enum rejection check_table(kvf_link *link, const struct header *header, c
     return bytes == header->value ? REJECT_NONE : REJECT_MALFORMED;
 }
 
-static void reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t value)
+void target_reject(kvf_link *link, uint64_t tag, enum rejection why, uint64_t key)
 {
-    if (why == REJECT_MALFORMED)
+    struct target *in = &link->in;
+    if (why == REJECT_MALFORMED) {
         link_malformed(link, "a table of blocks does not match its payload");
-    else
-        reply(link,
-              (struct header){.kind = MESSAGE_REJECT, .code = why, .tag = tag, .value = value},
-              false);
+        return;
+    }
+    uint64_t *lowest = &in->lowest_tags[slot_of_tag(tag)];
+    *lowest = max_u64(*lowest, tag + 1);
+    reply(link,
+          (struct header){.kind = MESSAGE_REJECT,
+                          .code = why,
+                          .tag = tag,
+                          .epoch = atomic_load(&in->origin->epoch),
+                          .value = why == REJECT_FENCED ? in->generation : key},
+          false);
+}
+
+static void reject_blocks(kvf_link *link, uint64_t tag, enum rejection why, uint64_t key)
+{
+    target_reject(link, tag, why, key);
+    delivery_release(link);
+}
+
+/* The frames that held those slots when `tag` was given out. */
+static void cancel_slots(struct target *in, uint64_t slots, uint64_t tag)
+{
+    for (; slots; slots &= slots - 1) {
+        uint64_t *lowest = &in->lowest_tags[__builtin_ctzll(slots)];
+        *lowest = max_u64(*lowest, tag - slot_of_tag(tag));
+    }
+}
+
+bool target_has_fenced(const kvf_link *link, const struct header *header)
+{
+    const struct target *in = &link->in;
+    return header->epoch < atomic_load(&in->origin->epoch) ||
+           header->code != (uint16_t)in->generation ||
+           header->tag < in->lowest_tags[slot_of_tag(header->tag)];
 }
 
 static bool stage_write(kvf_link *link, const struct blocks *blocks, const struct header *ack,
@@ -212,7 +254,7 @@ static bool stage_write(kvf_link *link, const struct blocks *blocks, const struc
 {
     struct origin *origin = link->in.origin;
     if (atomic_load(&origin->held_fences)) {
-        link->relay->awaits_gpu = true;
+        link->relay->must_poll = true;
         return false;
     }
     if (!stage_in(link, blocks->gpu, NULL, payload, blocks->count, ack))
@@ -226,16 +268,13 @@ static bool serve_write(kvf_link *link, const struct header *header, const uint8
                         const uint8_t *payload)
 {
     pthread_rwlock_t *lock = &link->relay->agent->regions.lock;
+    raise_epoch(link, header->epoch);
+    if ((header->flags & FLAG_CANCELS) && header->count)
+        cancel_slots(&link->in, load_u64(table), header->tag);
     pthread_rwlock_rdlock(lock);
-    if (header->epoch > link->in.origin->epoch) {
-        pthread_rwlock_unlock(lock);
-        raise_epoch(link, header->epoch);
-        pthread_rwlock_rdlock(lock);
-    }
     struct blocks blocks = {0};
-    enum rejection why = header->epoch < link->in.origin->epoch
-                             ? REJECT_OLD_EPOCH
-                             : check_table(link, header, table, &blocks);
+    enum rejection why =
+        target_has_fenced(link, header) ? REJECT_FENCED : check_table(link, header, table, &blocks);
     struct header ack = {
         .kind = MESSAGE_ACK, .flags = header->flags & FLAG_MORE, .tag = header->tag};
     bool served = true;
@@ -243,13 +282,12 @@ static bool serve_write(kvf_link *link, const struct header *header, const uint8
         served = stage_write(link, &blocks, &ack, payload);
     else if (!why)
         scatter(payload, link->relay->spans, blocks.count, header->flags & FLAG_BYPASS_CACHE);
-    uint64_t culprit = why == REJECT_OLD_EPOCH ? link->in.origin->epoch : blocks.key;
     pthread_rwlock_unlock(lock);
 
     if (why)
-        reject(link, header->tag, why, culprit);
+        reject_blocks(link, header->tag, why, blocks.key);
     else if (!blocks.gpu)
-        reply(link, ack, ack.flags);
+        acknowledge(link, ack);
     return served;
 }
 
@@ -288,7 +326,7 @@ static bool serve_read(kvf_link *link, const struct header *header, const uint8_
     pthread_rwlock_unlock(&agent->regions.lock);
 
     if (why)
-        reject(link, header->tag, why, blocks.key);
+        reject_blocks(link, header->tag, why, blocks.key);
     if (gathered) {
         begin_data(frame, header);
         link_frame_send(link, length);
@@ -344,17 +382,18 @@ void target_receive(kvf_link *link, const struct header *header, struct reader *
     } else if (header->kind == MESSAGE_WRITE || header->kind == MESSAGE_READ) {
         receive_blocks(link, header, body);
     } else if (header->kind == MESSAGE_NOTE) {
-        kvf_status status = notes_receive(link, header, body);
-        link->in.tally.is_final |= status != KVF_OK; /* it would break the next link too */
-        if (status)
-            kvf_link_break(link, status, "%s", kvf_last_error());
+        delivery_receive(link, header, body);
     } else if (header->kind == MESSAGE_ASK) {
         allowance_take_request(link, header);
     } else if (header->kind == MESSAGE_RESUME) {
         tally_take_request(link, header);
     } else if (header->kind == MESSAGE_FENCE) {
         raise_epoch(link, header->epoch);
-        reply_when_landed(link, (struct header){.kind = MESSAGE_FENCED, .epoch = header->epoch});
+        cancel_slots(&link->in, header->value, header->tag);
+        reply_when_landed(link,
+                          (struct header){.kind = MESSAGE_FENCED, .value = link->in.tally.count});
+    } else if (header->kind == MESSAGE_ALIVE) {
+        link->in.alive_generation = header->value;
     } else if (header->kind == MESSAGE_LEASE || header->kind == MESSAGE_RETURNED) {
         leases_receive(link, header);
     } else {
@@ -372,6 +411,7 @@ bool target_progress(kvf_link *link)
         worked |= release_fence(link);
     if (in->asked_bytes)
         worked |= allowance_answer(link);
+    worked |= probe_send(link);
     worked |= leases_progress(link);
     if (!in->waiting_count)
         return worked;
@@ -392,11 +432,13 @@ bool target_is_idle(const kvf_link *link)
 {
     const struct target *in = &link->in;
     return !in->reply_count && !in->waiting_count && !in->held_fence.kind && !in->asked_bytes &&
-           leases_are_idle(link);
+           in->probed_generation == in->generation && leases_are_idle(link);
 }
 
 bool target_say_goodbye(kvf_link *link)
 {
+    if (link->in.reply_count && !send_replies(link))
+        return false;
     struct header goodbye = tally_header(&link->in.tally);
     goodbye.kind = MESSAGE_GOODBYE;
     goodbye.flags |= link_has_hardware(link) ? FLAG_HARDWARE : 0;
@@ -414,7 +456,7 @@ void target_close(kvf_link *link)
         atomic_fetch_sub(&in->origin->held_fences, 1);
     for (struct list *node; (node = list_pop(&in->waiting));)
         free(CONTAINER_OF(node, struct waiting_message, node));
-    free(in->letter);
+    delivery_close(link);
     inbox_unreserve(&link->relay->agent->inbox, &in->reserved_bytes);
     if (in->sender)
         inbox_drop_sender(&link->relay->agent->inbox, in->sender);

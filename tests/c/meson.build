@@ -124,6 +124,8 @@ scripted = executable(
   'scripted/greeting.c',
   'scripted/resuming.c',
   'scripted/hardware.c',
+  'scripted/fencing.c',
+  'scripted/liveness.c',
   export_dynamic: true,
   kwargs: test_program,
 )

@@ -55,7 +55,7 @@ static void data_is_spread_over_as_many_streams_as_were_asked_for(void **state)
         for (int round = 0; round < 500 && count_streams(64 * KIB) < streams; round++)
             neighbours_move(&both, NULL);
         assert_int_equal(count_streams(64 * KIB), streams);
-        assert_int_equal(count_streams(0), streams);
+        assert_int_equal(count_streams(0), streams + 1); /* the first carries no bulk */
         neighbours_close(&both);
     }
 }

@@ -161,7 +161,8 @@ static void a_deadline_ends_its_own_request_and_no_other(void **state)
     kvf_xfer *patient = make_pool_xfer(&both, KVF_READ);
     kvf_xfer *hurried = make_pool_xfer(&both, KVF_WRITE);
     expect_ok(kvf_xfer_set_deadline(hurried, 30));
-    expect_ok(kvf_xfer_set_notification(hurried, "late", 4));
+    /* Too long to leave before the data has arrived. */
+    expect_ok(kvf_xfer_set_notification(hurried, both.ours, NEIGHBOUR_BYTES / 2));
     for (int connected = 0; connected < 2; connected++) {
         post_xfer(patient);
         post_xfer(hurried);

@@ -9,7 +9,7 @@ static const struct kvf_option_spec options[] = {
     {"interfaces", "", "text", "Names or addresses to use, with commas, or all"},
     {"port_range", "", "text", "Ports to listen on, as in 5000-5100; else UCX_TCP_PORT_RANGE"},
     {"ip_version", "any", "any|4|6", "Which kind of address to listen on"},
-    {"streams", "4", "1 to 16", "Connections to each peer, for each worker"},
+    {"streams", "4", "1 to 16", "Connections for bulk data to each peer, for each worker"},
     {NULL, NULL, NULL, NULL},
 };
 

@@ -110,15 +110,11 @@ static void drop_handshakes(struct tcp_channel *channel)
 
 void tcp_disconnect(void *state, bool abandon)
 {
+    (void)abandon; /* an initiator's streams always drop what is queued */
     struct tcp_channel *channel = state;
     drop_handshakes(channel);
-    for (unsigned i = 0; i < channel->stream_count; i++) {
-        struct linger discard = {.l_onoff = 1, .l_linger = 0};
-        if (abandon)
-            setsockopt(channel->streams[i]->watch.fd, SOL_SOCKET, SO_LINGER, &discard,
-                       sizeof discard);
+    for (unsigned i = 0; i < channel->stream_count; i++)
         stream_free(channel->streams[i]);
-    }
     channel_stop_lending(channel);
     list_remove(&channel->node);
     free(channel->dialer);
@@ -201,7 +197,7 @@ static void open_first_stream(struct tcp_channel *channel, struct stream *stream
     free(channel->dialer);
     channel->dialer = NULL;
     channel->id = id;
-    for (unsigned i = 1; i < channel->port->backend->streams; i++) {
+    for (unsigned i = 0; i < channel->port->backend->streams; i++) {
         if (dial(channel, &stream->pair) != KVF_OK)
             note_failure(channel, &stream->pair);
     }

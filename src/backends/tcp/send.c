@@ -57,10 +57,11 @@ static char *frame_being_filled(const struct tcp_channel *channel)
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
 {
     struct tcp_channel *channel = state;
-    /* Short frames keep to the first stream, where the peer looks for them. */
-    unsigned first = ordered || capacity <= 2 * SHORT_FRAME_BYTES ? 0 : channel->turn;
-    for (unsigned i = 0; i < (ordered ? 1 : channel->stream_count); i++) {
-        struct stream *stream = channel->streams[(first + i) % channel->stream_count];
+    /* The first stream takes only ordered and short frames, so that they queue behind no bulk. */
+    bool may_take_first = ordered || capacity <= 2 * SHORT_FRAME_BYTES || channel->stream_count == 1;
+    unsigned others = channel->stream_count - 1;
+    for (unsigned i = !may_take_first; i <= (ordered ? 0 : others); i++) {
+        struct stream *stream = channel->streams[i ? 1 + (channel->turn + i) % others : 0];
         if (stream->to_send)
             continue;
         channel->filling = stream;

@@ -46,11 +46,11 @@ void stream_free(struct stream *stream)
     free(stream);
 }
 
-/* A target reads the first stream to its end, since notifications may still be on their way. */
+/* The first stream is read to its end, since notifications or their answers may still be on it. */
 void stream_ended(struct stream *stream, bool while_reading, const char *why)
 {
     struct tcp_channel *channel = stream->channel;
-    if (!channel->inbound || (while_reading && stream == channel->streams[0])) {
+    if (while_reading ? stream == channel->streams[0] : !channel->inbound) {
         kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "the TCP connection ended: %s", why);
         return;
     }
@@ -157,6 +157,12 @@ static bool stream_ready(struct kvf_watch *watch, uint32_t events)
 
 kvf_status stream_begin_frames(struct stream *stream)
 {
+    /* Otherwise the kernel would go on sending the WRITEs of a closed or killed initiator, for
+     * minutes, and they would land on whatever the target has put there since. */
+    const struct linger discard = {.l_onoff = 1, .l_linger = 0};
+    if (!stream->channel->inbound &&
+        setsockopt(stream->watch.fd, SOL_SOCKET, SO_LINGER, &discard, sizeof discard))
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot set SO_LINGER");
     stream->watch.handle = stream_ready;
     return kvf_port_watch(stream->port->host, &stream->watch, EPOLLIN);
 }

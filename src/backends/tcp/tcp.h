@@ -1,4 +1,4 @@
-/* The TCP backend. A channel is one or more streams; the first carries the ordered frames. */
+/* The TCP backend. A channel is several streams; the first carries the ordered and short frames. */
 #ifndef KVF_TCP_TCP_H
 #define KVF_TCP_TCP_H
 
@@ -11,7 +11,7 @@
 /* With its table, just under four of the kernel's 64 KiB packets. Just over costs a tenth. */
 #define TCP_PAYLOAD (240 * KIB)
 #define TCP_WINDOW 32
-#define MOST_STREAMS 16
+#define MOST_STREAMS 17 /* the first, and the most that the option `streams` adds */
 #define GREETING_BYTES 24
 #define PREFIX_BYTES 4
 #define MOST_LENDERS 4 /* of a port's channels, which bounds their memory */

@@ -64,6 +64,11 @@ void script_cut_for_sender(const struct script_frame *frame)
     kvf_link_break(frame->to->other->link, KVF_ERR_DISCONNECTED, "the cable was cut");
 }
 
+void script_cut_for_receiver(const struct script_frame *frame, kvf_status status)
+{
+    kvf_link_break(frame->to->link, status, "a receive failed");
+}
+
 static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
                             struct kvf_bytes *address_out)
 {

@@ -52,5 +52,7 @@ void script_add_stranger(void);
 void script_cut(void);
 /* Only the side that sent this frame learns of it. */
 void script_cut_for_sender(const struct script_frame *frame);
+/* Only the other side does, and can still answer. */
+void script_cut_for_receiver(const struct script_frame *frame, kvf_status status);
 
 #endif

@@ -132,17 +132,22 @@ static void the_target_refuses_a_write_to_read_only_memory(void **state)
     munmap(zeros, SMALL);
 }
 
-static void another_version_says_who_is_too_old(void **state)
+static void another_version_is_refused_by_name(void **state)
 {
     (void)state;
-    script_cut();
-    stage_step();
-    kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
-    struct header hello = header_load(script.frames[0].data);
-    hello.code = OLDEST_RELAY_VERSION - 1;
-    header_store(script.frames[0].data, &hello);
-    stage_deliver_all();
-    expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, "relay version 0 is too old");
+    const enum message_kind kinds[] = {MESSAGE_HELLO, MESSAGE_WELCOME};
+    for (size_t i = 0; i < 2 * COUNT_OF(kinds); i++) {
+        script_cut();
+        stage_step();
+        kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
+        struct script_frame *frame = stage_advance_to(kinds[i / 2]);
+        struct header header = header_load(frame->data);
+        header.code = i % 2 ? RELAY_VERSION + 1 : RELAY_VERSION - 1;
+        header_store(frame->data, &header);
+        stage_deliver_all();
+        expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, i % 2 ? "too new" : "too old");
+        expect_text(kvf_last_error(), i / 2 ? "peer's relay version" : "initiator's relay version");
+    }
 }
 
 int test_damage(void)
@@ -150,7 +155,7 @@ int test_damage(void)
     const struct CMUnitTest tests[] = {
         STAGE_TEST(damaged_frames_reach_nothing_outside_the_request_or_the_region),
         STAGE_TEST(the_target_refuses_a_write_to_read_only_memory),
-        STAGE_TEST(another_version_says_who_is_too_old),
+        STAGE_TEST(another_version_is_refused_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 
 #define SECRET "0123456789abcdef0123456789abcdef"
-#define FIRST_VERSION 1
 
 static void reopen_with_secrets(const char *initiators, const char *targets)
 {
@@ -88,52 +87,10 @@ static void nothing_is_served_in_place_of_a_proof(void **state)
     assert_int_equal(stage_count_notifications(), 0);
 }
 
-/* Each side then takes the other for one of that version. */
-static kvf_xfer *write_in_first_version(void)
-{
-    kvf_xfer *xfer = reconnect_and_write();
-    struct header hello = header_load(script.frames[0].data);
-    hello.code = FIRST_VERSION;
-    hello.flags = 0;
-    header_store(script.frames[0].data, &hello);
-    return xfer;
-}
-
-static void the_first_version_hears_only_what_it_knows(void **state)
-{
-    (void)state;
-    kvf_xfer *xfer = write_in_first_version();
-    assert_int_equal(header_load(stage_advance_to(MESSAGE_WELCOME)->data).code, FIRST_VERSION);
-    expect_ok(
-        kvf_notification_send(stage.initiator, "target", stage.ours, 2 * NOTE_ALLOWANCE, NULL));
-    for (; script.frame_count; stage_step()) {
-        uint8_t kind = header_load(script.frames[0].data).kind;
-        assert_true(kind <= MESSAGE_RETURNED ||
-                    (kind >= MESSAGE_WELCOME && kind <= MESSAGE_RECALL));
-        script_deliver(script_take(0));
-    }
-    expect_ok(stage_finish(xfer));
-    assert_int_equal(stage_count_notifications(), 2);
-}
-
-static void the_first_version_is_too_old_for_a_secret(void **state)
-{
-    (void)state;
-    const char *const cases[][3] = {{NULL, SECRET, "the initiator's kvferry is too old"},
-                                    {SECRET, NULL, "the peer's kvferry is too old"}};
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        reopen_with_secrets(cases[i][0], cases[i][1]);
-        kvf_xfer *xfer = write_in_first_version();
-        stage_deliver_all();
-        expect_error(stage_finish(xfer), KVF_ERR_MISMATCH, cases[i][2]);
-        expect_nothing_moved(&stage);
-    }
-}
-
 static void notifications_beyond_the_allowance_end_the_connection(void **state)
 {
     (void)state;
-    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, SMALL, SMALL, "done");
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, "done");
     struct script_frame *frame = stage_advance_to(MESSAGE_NOTE);
     header_store(frame->data, &(struct header){.kind = MESSAGE_NOTE, .value = NOTE_ALLOWANCE});
     expect_ok(stage_finish(xfer));
@@ -224,8 +181,6 @@ int test_greeting(void)
         STAGE_TEST(unfinished_greetings_are_limited_and_keep_no_peer_out),
         STAGE_TEST(a_recorded_proof_or_welcome_is_of_no_use),
         STAGE_TEST(nothing_is_served_in_place_of_a_proof),
-        STAGE_TEST(the_first_version_hears_only_what_it_knows),
-        STAGE_TEST(the_first_version_is_too_old_for_a_secret),
         STAGE_TEST(notifications_beyond_the_allowance_end_the_connection),
         STAGE_TEST(a_new_connection_does_not_overtake_a_broken_ones_notifications),
         STAGE_TEST(a_fleet_may_connect_at_once_under_a_low_limit_on_files),

@@ -66,13 +66,16 @@ static void posting_that_fails_part_way_is_drained_before_the_error(void **state
     assert_int_equal(stage_count_notifications(), 0);
 }
 
-static void a_failed_flush_leaves_the_outcome_unknown(void **state)
+static void a_failed_flush_is_fenced_only_by_a_new_connection(void **state)
 {
     (void)state;
     kvf_xfer *xfer = stage_post(KVF_WRITE, 0, BATCH, LARGE, "never");
     complete(KVF_OK);
-    complete(KVF_ERR_DISCONNECTED);
+    script_complete(KVF_ERR_DISCONNECTED);
+    stage_advance_to(MESSAGE_WELCOME);
     assert_false(describe_xfer(xfer).fenced);
+    stage_deliver_all();
+    assert_true(describe_xfer(xfer).fenced);
     expect_error(stage_finish(xfer), KVF_ERR_DISCONNECTED, "the card gave up");
     assert_int_equal(stage_count_notifications(), 0);
 }
@@ -82,6 +85,8 @@ static void cancelling_and_deregistering_are_busy_until_the_hardware_lets_go(voi
     (void)state;
     struct kvf_desc pool = block_at(stage.ours, NEIGHBOUR_BYTES);
     kvf_xfer *xfer = stage_post(KVF_READ, 0, 2 * BATCH, LARGE, "never");
+    kvf_xfer *later = make_split_xfer(stage.initiator, KVF_READ, block_at(stage.ours, BATCH),
+                                      "target", block_at(stage.theirs, BATCH), LARGE);
     expect_error(kvf_xfer_destroy(xfer), KVF_ERR_BUSY, "hardware");
     complete(KVF_OK);
     assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
@@ -91,9 +96,9 @@ static void cancelling_and_deregistering_are_busy_until_the_hardware_lets_go(voi
     expect_error(stage_finish(xfer), KVF_ERR_CANCELED, "cancelled");
     assert_int_equal(stage_count_notifications(), 0);
 
-    xfer = stage_post(KVF_READ, 0, BATCH, LARGE, NULL);
+    post_xfer(later);
     stage_settle();
-    expect_ok(stage_finish(xfer));
+    expect_ok(stage_finish(later));
     expect_ok(kvf_memory_deregister(stage.initiator, KVF_MEM_DRAM, &pool, 1));
 }
 
@@ -105,9 +110,12 @@ static void a_broken_connection_waits_for_the_hardware_too(void **state)
     stage_step();
     while (script.batch_count) {
         assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
-        complete(KVF_ERR_CANCELED);
+        stage_deliver_all();
+        script_complete(KVF_ERR_CANCELED);
+        stage_step();
     }
     assert_false(describe_xfer(xfer).fenced);
+    stage_until(describe_xfer(xfer).fenced);
     expect_error(stage_finish(xfer), KVF_ERR_DISCONNECTED, "the cable was cut");
 }
 
@@ -151,7 +159,7 @@ int test_hardware(void)
         STAGE_TEST(a_write_flushes_once_and_ends_only_after_that),
         STAGE_TEST(a_read_needs_no_flush_and_each_batch_keeps_to_one_region),
         STAGE_TEST(posting_that_fails_part_way_is_drained_before_the_error),
-        STAGE_TEST(a_failed_flush_leaves_the_outcome_unknown),
+        STAGE_TEST(a_failed_flush_is_fenced_only_by_a_new_connection),
         STAGE_TEST(cancelling_and_deregistering_are_busy_until_the_hardware_lets_go),
         STAGE_TEST(a_broken_connection_waits_for_the_hardware_too),
         STAGE_TEST(a_put_waits_until_abandoned_frames_are_fenced),

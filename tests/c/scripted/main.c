@@ -52,6 +52,8 @@ int main(int argc, char **argv)
     failed += test_greeting();
     failed += test_resuming();
     failed += test_hardware();
+    failed += test_fencing();
+    failed += test_liveness();
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
         unlink(path_of(names[i]));

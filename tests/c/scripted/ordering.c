@@ -35,24 +35,70 @@ static void in_any_order_the_data_is_there_before_the_end_and_the_notification(v
         while (script.frame_count) {
             deliver_any(&seed);
             notifications += stage_count_notifications();
-            if (notifications || kvf_xfer_test(xfer) != KVF_IN_PROGRESS)
+            bool has_ended = kvf_xfer_test(xfer) != KVF_IN_PROGRESS;
+            if (notifications || has_ended)
                 assert_true(memcmp(stage.ours, stage.theirs, length) == 0);
+            if (has_ended && round % 2)
+                assert_int_equal(notifications, 1);
         }
         assert_int_equal(notifications, 1);
         expect_ok(stage_finish(xfer));
     }
 }
 
-/* A bystander's frames are overtaken by the new epoch too, and must be sent again. */
+static void a_writes_notification_costs_no_round_trip(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, 3 * FRAME, SMALL, "done");
+    assert_int_equal(script.frame_count, 4);
+    script_deliver(script_take(3));
+    for (int left = 3; left; left--) {
+        assert_int_equal(stage_count_notifications(), 0);
+        script_deliver(script_take(0));
+    }
+    assert_int_equal(stage_count_notifications(), 1);
+    assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+    while (script.frame_count)
+        script_deliver(script_take(0));
+    expect_ok(stage_finish(xfer));
+}
+
+static void a_writes_notification_waits_for_no_other_requests_frames(void **state)
+{
+    (void)state;
+    kvf_xfer *bulk = stage_post(KVF_WRITE, FRAME, FRAME, SMALL, NULL);
+    struct script_frame late = script_take(0);
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, FRAME, SMALL, "done");
+    stage_deliver_all();
+    assert_int_equal(stage_count_notifications(), 1);
+    expect_ok(stage_finish(xfer));
+    script_deliver(late);
+    stage_deliver_all();
+    expect_ok(stage_finish(bulk));
+}
+
+static void more_writes_with_notifications_than_a_window_all_end(void **state)
+{
+    (void)state;
+    kvf_xfer *xfers[3 * KVF_MAX_WINDOW];
+    for (size_t i = 0; i < COUNT_OF(xfers); i++)
+        xfers[i] = stage_post(KVF_WRITE, i * SMALL, SMALL, SMALL, "done");
+    for (uint64_t seed = 4; script.frame_count;)
+        deliver_any(&seed);
+    for (size_t i = 0; i < COUNT_OF(xfers); i++)
+        expect_ok(stage_finish(xfers[i]));
+    assert_int_equal(stage_count_notifications(), COUNT_OF(xfers));
+}
+
+/* And costs a bystander nothing: none of its frames is sent again. */
 static void in_any_order_a_cancelled_write_never_lands_on_a_later_one(void **state)
 {
     (void)state;
     const size_t length = 6 * FRAME;
-    size_t resent = 0;
     for (uint64_t round = 0, seed = 2; round < 200; round++) {
         fill_random(stage.ours, 2 * length, 2 * round);
         kvf_xfer *bystander = stage_post(KVF_WRITE, length, length, SMALL, NULL);
-        kvf_xfer *cancelled = stage_post(KVF_WRITE, 0, length, SMALL, "never");
+        kvf_xfer *cancelled = stage_post(KVF_WRITE, 0, length, SMALL, NULL);
         for (uint64_t early = random_below(&seed, 6); early; early--)
             deliver_any(&seed);
         expect_ok(kvf_xfer_cancel(cancelled));
@@ -64,19 +110,18 @@ static void in_any_order_a_cancelled_write_never_lands_on_a_later_one(void **sta
             deliver_any(&seed);
         assert_true(memcmp(stage.ours, stage.theirs, 2 * length) == 0);
         assert_true(describe_xfer(cancelled).fenced);
-        resent += describe_xfer(bystander).operations > length / FRAME;
+        assert_int_equal(describe_xfer(bystander).operations, length / FRAME);
+        assert_int_equal(describe_xfer(later).operations, length / FRAME);
         expect_ok(stage_finish(later));
         expect_ok(stage_finish(bystander));
         expect_error(stage_finish(cancelled), KVF_ERR_CANCELED, "cancelled");
     }
-    assert_true(resent > 50);
-    assert_int_equal(stage_count_notifications(), 0);
 }
 
 static void once_fenced_a_cancelled_write_changes_nothing(void **state)
 {
     (void)state;
-    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, FRAME, SMALL, NULL);
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, FRAME, SMALL, "never");
     struct script_frame late = script_take(0);
     expect_ok(kvf_xfer_cancel(xfer));
     stage_deliver_all();
@@ -84,6 +129,7 @@ static void once_fenced_a_cancelled_write_changes_nothing(void **state)
     script_deliver(late);
     stage_deliver_all();
     expect_nothing_moved(&stage);
+    assert_int_equal(stage_count_notifications(), 0);
     expect_error(stage_finish(xfer), KVF_ERR_CANCELED, "");
 }
 
@@ -194,6 +240,9 @@ int test_ordering(void)
 {
     const struct CMUnitTest tests[] = {
         STAGE_TEST(in_any_order_the_data_is_there_before_the_end_and_the_notification),
+        STAGE_TEST(a_writes_notification_costs_no_round_trip),
+        STAGE_TEST(a_writes_notification_waits_for_no_other_requests_frames),
+        STAGE_TEST(more_writes_with_notifications_than_a_window_all_end),
         STAGE_TEST(in_any_order_a_cancelled_write_never_lands_on_a_later_one),
         STAGE_TEST(once_fenced_a_cancelled_write_changes_nothing),
         STAGE_TEST(a_frame_from_before_the_peer_was_added_again_is_dropped),

@@ -24,10 +24,10 @@ static void cut_now(void)
     stage_step();
 }
 
-/* The request is DONE, and its notification is the one frame on its way. */
-static void finish_with_notification_in_flight(kvf_op op, const char *message)
+/* A READ is DONE, and its notification is the one frame on its way. */
+static void finish_with_notification_in_flight(const char *message)
 {
-    kvf_xfer *xfer = stage_post(op, 0, SMALL, SMALL, message);
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, message);
     stage_advance_to(MESSAGE_NOTE);
     expect_ok(stage_finish(xfer));
 }
@@ -47,17 +47,15 @@ static void expect_letters(const char *expected)
 static void a_done_requests_notification_survives_its_connection(void **state)
 {
     (void)state;
-    for (int reading = 0; reading < 2; reading++) {
-        finish_with_notification_in_flight(reading ? KVF_READ : KVF_WRITE, "a");
-        cut_now();
-        expect_letters("a");
-    }
+    finish_with_notification_in_flight("a");
+    cut_now();
+    expect_letters("a");
 }
 
 static void one_that_arrived_unconfirmed_is_not_repeated(void **state)
 {
     (void)state;
-    finish_with_notification_in_flight(KVF_WRITE, "a");
+    finish_with_notification_in_flight("a");
     script_deliver(script_take(0));
     notify("b");
     cut_now();
@@ -90,10 +88,11 @@ static void a_cut_after_any_frame_loses_and_repeats_none(void **state)
 static void a_frame_that_comes_late_on_the_old_connection_is_not_heard_twice(void **state)
 {
     (void)state;
-    finish_with_notification_in_flight(KVF_WRITE, "a");
+    finish_with_notification_in_flight("a");
     struct script_frame late = script_take(0);
     script_cut_for_sender(&late);
-    stage_advance_to(MESSAGE_ASK);
+    stage_advance_to(MESSAGE_RESUME);
+    script_deliver(script_take(0));
     script_deliver(late);
     notify("b");
     expect_letters("ab");
@@ -103,7 +102,7 @@ static void revoking_drops_them_even_if_the_peer_is_admitted_again(void **state)
 {
     (void)state;
     for (int is_closed = 0; is_closed < 2; is_closed++) {
-        finish_with_notification_in_flight(KVF_WRITE, "a");
+        finish_with_notification_in_flight("a");
         script_cut();
         if (is_closed)
             kvf_agent_progress(stage.target);
@@ -119,7 +118,7 @@ static void revoking_drops_them_even_if_the_peer_is_admitted_again(void **state)
 static void a_target_that_has_forgotten_the_connection_gets_no_repeat(void **state)
 {
     (void)state;
-    finish_with_notification_in_flight(KVF_WRITE, "a");
+    finish_with_notification_in_flight("a");
     script_deliver(script_take(0));
     kvf_agent *other = stage_agent("other", "SCRIPT");
     introduce(stage.target, other);
@@ -138,23 +137,105 @@ static void a_target_that_has_forgotten_the_connection_gets_no_repeat(void **sta
     expect_letters("ab");
 }
 
-static void connecting_anew_stops_when_it_never_helps(void **state)
+static void they_outlast_any_number_of_failures_within_the_stall_timeout(void **state)
 {
     (void)state;
-    finish_with_notification_in_flight(KVF_WRITE, "a");
-    int cuts = 0;
-    for (; script.channels && cuts < 10; cuts++)
-        cut_now();
-    assert_int_equal(cuts, 4);
+    finish_with_notification_in_flight("a");
+    cut_now();
+    for (int cuts = 0; cuts < 5; cuts++) {
+        for (int waited_ms = 0; !script.channels; waited_ms += 2, sleep_ms(2), stage_step())
+            assert_true(waited_ms < PATIENCE_MS);
+        script_cut();
+        kvf_agent_progress(stage.target);
+        kvf_agent_progress(stage.initiator);
+        assert_int_equal(script.channels, 0); /* it backs off */
+    }
     notify("b");
-    expect_letters("b");
+    expect_letters("ab");
+    assert_int_equal(kvf_notification_losses(stage.initiator), 0);
+}
+
+static void a_removed_peers_are_tried_again_too_and_keep_their_place(void **state)
+{
+    (void)state;
+    notify("a");
+    expect_ok(kvf_peer_remove(stage.initiator, "target"));
+    introduce(stage.target, stage.initiator);
+    for (int cuts = 0; cuts < 2; cuts++)
+        cut_now();
+    notify("b");
+    expect_letters("ab");
+}
+
+static void a_request_does_not_wait_for_the_backoff(void **state)
+{
+    (void)state;
+    notify("a");
+    for (int cuts = 0; cuts < 2; cuts++)
+        cut_now();
+    connect_now();
+    expect_letters("a");
+}
+
+static void after_the_stall_timeout_they_are_lost_and_flushing_says_so_once(void **state)
+{
+    (void)state;
+    stage_use_stall_timeout(200);
+    notify("a");
+    notify("b");
+    for (int waited_ms = 0; kvf_notification_losses(stage.initiator) < 2; waited_ms += 2) {
+        assert_true(waited_ms < PATIENCE_MS);
+        cut_now();
+        sleep_ms(2);
+    }
+    const char *const names[] = {"target", NULL};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        expect_error(kvf_notification_flush(stage.initiator, names[i], 0), KVF_ERR_DISCONNECTED,
+                     "2 notifications");
+        expect_ok(kvf_notification_flush(stage.initiator, names[i], 0));
+    }
+    assert_int_equal(kvf_notification_losses(stage.initiator), 2);
+}
+
+static void flushing_waits_for_the_confirmation_of_that_peers(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight("a");
+    script_deliver(script_take(0));
+    notify("b");
+    assert_int_equal(kvf_notification_flush(stage.initiator, "target", 1), KVF_IN_PROGRESS);
+    assert_int_equal(kvf_notification_flush(stage.initiator, NULL, 0), KVF_IN_PROGRESS);
+    expect_ok(kvf_notification_flush(stage.initiator, "initiator", 0));
+    expect_error(kvf_notification_flush(stage.initiator, "other", 0), KVF_ERR_NOT_FOUND, "other");
+    stage_deliver_all();
+    expect_ok(kvf_notification_flush(stage.initiator, "target", 0));
+    assert_int_equal(stage_count_notifications(), 2);
+}
+
+static void those_that_closing_leaves_unconfirmed_are_counted(void **state)
+{
+    (void)state;
+    finish_with_notification_in_flight("a");
+    notify("b");
+    kvf_agent_close(stage.initiator);
+    assert_int_equal(kvf_notification_losses(stage.initiator), 2);
+}
+
+static void they_outlast_a_target_that_ends_a_connection_with_hardware(void **state)
+{
+    (void)state;
+    notify("a");
+    struct script_frame frame = script_take(0);
+    script_cut_for_receiver(&frame, KVF_ERR_BACKEND);
+    free(frame.data);
+    expect_letters("a");
 }
 
 static void one_that_the_target_cannot_take_breaks_no_second_connection(void **state)
 {
     (void)state;
-    finish_with_notification_in_flight(KVF_WRITE, "a");
-    header_store(script.frames[0].data, &(struct header){.kind = MESSAGE_NOTE, .tag = 1});
+    finish_with_notification_in_flight("a");
+    header_store(script.frames[0].data, &(struct header){.kind = MESSAGE_NOTE, .count = 1});
     script_deliver(script_take(0));
     cut_now();
     notify("b");
@@ -164,7 +245,7 @@ static void one_that_the_target_cannot_take_breaks_no_second_connection(void **s
 static void confirmed_ones_bring_no_new_connection(void **state)
 {
     (void)state;
-    finish_with_notification_in_flight(KVF_WRITE, "a");
+    finish_with_notification_in_flight("a");
     script_deliver(script_take(0));
     for (int waited_ms = 0; !script.frame_count; waited_ms += 5, sleep_ms(5)) {
         assert_true(waited_ms < PATIENCE_MS);
@@ -185,7 +266,13 @@ int test_resuming(void)
         STAGE_TEST(a_frame_that_comes_late_on_the_old_connection_is_not_heard_twice),
         STAGE_TEST(revoking_drops_them_even_if_the_peer_is_admitted_again),
         STAGE_TEST(a_target_that_has_forgotten_the_connection_gets_no_repeat),
-        STAGE_TEST(connecting_anew_stops_when_it_never_helps),
+        STAGE_TEST(they_outlast_any_number_of_failures_within_the_stall_timeout),
+        STAGE_TEST(a_removed_peers_are_tried_again_too_and_keep_their_place),
+        STAGE_TEST(a_request_does_not_wait_for_the_backoff),
+        STAGE_TEST(after_the_stall_timeout_they_are_lost_and_flushing_says_so_once),
+        STAGE_TEST(flushing_waits_for_the_confirmation_of_that_peers),
+        STAGE_TEST(those_that_closing_leaves_unconfirmed_are_counted),
+        STAGE_TEST(they_outlast_a_target_that_ends_a_connection_with_hardware),
         STAGE_TEST(one_that_the_target_cannot_take_breaks_no_second_connection),
         STAGE_TEST(confirmed_ones_bring_no_new_connection),
     };

@@ -26,6 +26,14 @@ int stage_open(void **state)
     return 0;
 }
 
+void stage_use_stall_timeout(int64_t timeout_ms)
+{
+    stage_close(NULL);
+    struct kvf_agent_opts opts = {.flags = KVF_AGENT_NO_THREADS, .stall_timeout_ms = timeout_ms};
+    stage = neighbours_open(make_agent("initiator", &opts, "SCRIPT", NULL),
+                            stage_agent("target", "SCRIPT"));
+}
+
 int stage_close(void **state)
 {
     (void)state;

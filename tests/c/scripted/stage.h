@@ -18,6 +18,14 @@ int stage_close(void **state);
 
 kvf_agent *stage_agent(const char *name, const char *backend);
 
+/* Makes the initiator anew, with a stall timeout. It is not connected. */
+void stage_use_stall_timeout(int64_t timeout_ms);
+
+/* Delivers all frames, again and again, until it holds. */
+#define stage_until(condition)                                                                     \
+    for (int waited_ms = 0; stage_deliver_all(), !(condition); waited_ms += 2, sleep_ms(2))        \
+    require(waited_ms < PATIENCE_MS)
+
 /* Lets both agents do all that they can without anything arriving. */
 void stage_step(void);
 /* Delivers frames in order, until there are none. The hardware stays still. */
@@ -42,5 +50,7 @@ int test_damage(void);
 int test_greeting(void);
 int test_resuming(void);
 int test_hardware(void);
+int test_fencing(void);
+int test_liveness(void);
 
 #endif
