@@ -75,6 +75,7 @@ library_sources = files(
   'core/peer.c',
   'core/placement.c',
   'core/prepared.c',
+  'core/probe.c',
   'core/progress.c',
   'core/region_life.c',
   'core/registration.c',

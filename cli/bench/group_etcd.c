@@ -2,7 +2,7 @@
  *
  * One agent, the host, is published under the group's name. Whoever sends it its own metadata gets
  * an invitation to its process's door. A process that finds no host, or one that does not answer,
- * as after a crash, publishes its own. When several do so at once the last stays in etcd, and the
+ * as after a crash, publishes its own. When several do so at once one stays in etcd, and the
  * others see that when they ask again. */
 #include <errno.h>
 #include <inttypes.h>
@@ -137,9 +137,11 @@ static bool take_turn_as_host(struct host *host, struct group *group, const char
 {
     if (!host->caller.agent)
         start_hosting(host, group->flags, name);
-    if (!is_published)
-        require(kvf_exchange_send(host->caller.exchange, NULL, 0, NULL, NULL),
-                "use --etcd_endpoints");
+    kvf_status status =
+        is_published ? KVF_OK : kvf_exchange_send(host->caller.exchange, NULL, 0, NULL, NULL);
+    if (status == KVF_ERR_NAME_TAKEN)
+        return false;
+    require(status, "use --etcd_endpoints");
     if (!door_admit(&host->door, group, ADMIT_MS))
         return false;
     /* Should this fail, the entry is only a stale one to the next run. */

@@ -44,7 +44,8 @@ typedef enum kvf_status {
     KVF_ERR_BUSY = -11, /* hardware still uses the memory; try again */
     KVF_ERR_LIMIT = -12,
     KVF_ERR_NO_MEMORY = -13,
-    KVF_ERR_CLOSED = -14, /* the agent has been closed */
+    KVF_ERR_CLOSED = -14,     /* the agent has been closed */
+    KVF_ERR_NAME_TAKEN = -15, /* the name belongs to a live agent, or to a newer one */
 } kvf_status;
 
 /* The last three are storage. In their descriptors `address` is an offset, and `device` the id of
@@ -270,9 +271,11 @@ struct kvf_metadata_opts {
 KVF_API kvf_status kvf_metadata_export(kvf_agent *agent, const struct kvf_metadata_opts *opts,
                                        void **blob_out, size_t *length_out);
 
-/* Adds a peer or updates it, without touching the network. A full blob also drops the regions
- * that the peer has deregistered. A blob from a new process under a known name replaces the old
- * peer, as if it had been removed. name_out may be NULL; the caller frees *name_out.
+/* Adds a peer or updates it. A full blob also drops the regions that the peer has deregistered.
+ * Only another agent's blob under a known name touches the network: it replaces the known peer, as
+ * if that had been removed, unless the known one answers within two seconds. A blob that is older
+ * than the known peer's must come from an agent that answers, which may take as long again.
+ * KVF_ERR_NAME_TAKEN: the known peer stays. name_out may be NULL; the caller frees *name_out.
  * KVF_ERR_MISMATCH: a damaged blob. KVF_ERR_INVALID: our own. KVF_ERR_BACKEND: no shared backend.
  * KVF_ERR_NOT_FOUND: an unknown peer, and no addresses in the blob. */
 KVF_API kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char **name_out);
@@ -304,7 +307,9 @@ KVF_API kvf_status kvf_peer_admit(kvf_agent *agent, const char *peer);
 
 /* Checks blocks once, so that requests can pick them by index. `peer` is NULL for the local side
  * of a request; the agent's own name makes it the target. A block may span adjacent regions.
- * Indices count blocks across all strided descriptors, in order. */
+ * Indices count blocks across all strided descriptors, in order.
+ * A list or request belongs to the registrations that it was made from. Blocks of one that has
+ * ended give KVF_ERR_NOT_FOUND, even if their address is registered again. */
 KVF_API kvf_status kvf_list_prepare(kvf_agent *agent, const char *peer, kvf_mem_type type,
                                     const struct kvf_desc *descs, size_t count,
                                     kvf_list **list_out);
@@ -330,7 +335,9 @@ struct kvf_xfer_opts {
     const char *backends;
 };
 
-/* Pairs block local_indices[i] of `local` with block remote_indices[i] of `remote`. */
+/* Pairs block local_indices[i] of `local` with block remote_indices[i] of `remote`.
+ * KVF_ERR_INVALID: the peer is the agent itself, and a destination overlaps another block's source,
+ * or part of its own. */
 KVF_API kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_indices,
                                  const kvf_list *remote, const int64_t *remote_indices,
                                  size_t count, const struct kvf_xfer_opts *opts,

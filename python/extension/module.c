@@ -49,6 +49,7 @@ static bool add_constants(PyObject *module)
         {"ERR_LIMIT", KVF_ERR_LIMIT},
         {"ERR_NO_MEMORY", KVF_ERR_NO_MEMORY},
         {"ERR_CLOSED", KVF_ERR_CLOSED},
+        {"ERR_NAME_TAKEN", KVF_ERR_NAME_TAKEN},
     };
     for (size_t i = 0; i < sizeof(constants) / sizeof(constants[0]); i++) {
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) {

@@ -39,6 +39,7 @@ ERR_BUSY: Final[int]
 ERR_LIMIT: Final[int]
 ERR_NO_MEMORY: Final[int]
 ERR_CLOSED: Final[int]
+ERR_NAME_TAKEN: Final[int]
 
 def backend_describe(index: int, /) -> tuple[str, str, str, str | None, int] | None:
     """Name, summary, version, why it is unavailable, and the mask of memory types."""

@@ -65,6 +65,7 @@ _CLASSES: dict[int, type[Exception]] = {
     _core.ERR_LIMIT: LimitError,
     _core.ERR_NO_MEMORY: MemoryError,
     _core.ERR_CLOSED: ClosedError,
+    _core.ERR_NAME_TAKEN: InvalidError,
 }
 
 

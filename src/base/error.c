@@ -42,14 +42,15 @@ const char *kvf_status_name(kvf_status status)
 {
 #define NAME(constant) [KVF_IN_PROGRESS - (constant)] = #constant
     static const char *const names[] = {
-        NAME(KVF_IN_PROGRESS),   NAME(KVF_OK),
-        NAME(KVF_ERR_INVALID),   NAME(KVF_ERR_NOT_FOUND),
-        NAME(KVF_ERR_MISMATCH),  NAME(KVF_ERR_NOT_POSTED),
-        NAME(KVF_ERR_ACTIVE),    NAME(KVF_ERR_UNSUPPORTED),
-        NAME(KVF_ERR_BACKEND),   NAME(KVF_ERR_DISCONNECTED),
-        NAME(KVF_ERR_STALLED),   NAME(KVF_ERR_CANCELED),
-        NAME(KVF_ERR_BUSY),      NAME(KVF_ERR_LIMIT),
-        NAME(KVF_ERR_NO_MEMORY), NAME(KVF_ERR_CLOSED),
+        NAME(KVF_IN_PROGRESS),    NAME(KVF_OK),
+        NAME(KVF_ERR_INVALID),    NAME(KVF_ERR_NOT_FOUND),
+        NAME(KVF_ERR_MISMATCH),   NAME(KVF_ERR_NOT_POSTED),
+        NAME(KVF_ERR_ACTIVE),     NAME(KVF_ERR_UNSUPPORTED),
+        NAME(KVF_ERR_BACKEND),    NAME(KVF_ERR_DISCONNECTED),
+        NAME(KVF_ERR_STALLED),    NAME(KVF_ERR_CANCELED),
+        NAME(KVF_ERR_BUSY),       NAME(KVF_ERR_LIMIT),
+        NAME(KVF_ERR_NO_MEMORY),  NAME(KVF_ERR_CLOSED),
+        NAME(KVF_ERR_NAME_TAKEN),
     };
 #undef NAME
     uint64_t index = (uint64_t)((int64_t)KVF_IN_PROGRESS - status);

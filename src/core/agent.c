@@ -173,6 +173,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     memcpy(agent->shared.name, name, strlen(name) + 1);
     agent->references = 1;
     agent->forks = process_forks;
+    agent->started_ns = wall_clock_ns();
     agent->epoll_fd = -1;
     pthread_mutex_init(&agent->setup_lock, NULL);
     pthread_mutex_init(&agent->peers_lock, NULL);

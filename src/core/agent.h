@@ -33,6 +33,7 @@ struct kvf_agent {
     atomic_bool closed;
     unsigned forks; /* process_forks when it was made */
     uint64_t host;
+    uint64_t started_ns; /* since 1970 */
     uint32_t flags;
     unsigned cpus; /* that it may count on */
     bool threaded, same_host, cuda_ipc, numa;

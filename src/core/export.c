@@ -109,6 +109,7 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
         memcpy(blob->name, agent->shared.name, sizeof blob->name);
         blob->instance = agent->shared.instance;
         blob->host = agent->host;
+        blob->started_ns = agent->started_ns;
         struct backend_choice all;
         if (!partial && !agent_choose_network(agent, NULL, &all) && choice.count == all.count)
             blob->complete_to = agent->last_serial;

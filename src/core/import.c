@@ -1,6 +1,7 @@
 /* Adding or updating a peer from its metadata blob. */
 #include "base/text.h"
 #include "core/peer.h"
+#include "metadata/peers.h"
 
 #include <stdlib.h>
 
@@ -173,7 +174,7 @@ static kvf_status merge_regions(struct peer *peer, struct import *import)
     return status;
 }
 
-static kvf_status update_peer(struct peer *peer, struct import *import)
+static kvf_status add_addresses(struct peer *peer, struct import *import)
 {
     for (size_t i = 0; i < import->blob.backend_count; i++) {
         struct backend *backend = import->ours[i];
@@ -190,24 +191,76 @@ static kvf_status update_peer(struct peer *peer, struct import *import)
         return KVF_FAIL(KVF_ERR_NOT_FOUND,
                         "peer '%s' is new, and its metadata was exported without addresses",
                         import->blob.name);
+    return KVF_OK;
+}
+
+static kvf_status update_peer(struct peer *peer, struct import *import)
+{
+    kvf_status status = add_addresses(peer, import);
+    if (status)
+        return status;
     atomic_store(&peer->shared.broken, false);
     return merge_regions(peer, import);
 }
 
-/* Under peers_lock. A predecessor of the same name leaves the table only if all goes well. */
-static kvf_status enter_peer(kvf_agent *agent, struct import *import, struct peer **replaced_out)
+/* With addresses, but no regions yet. */
+static kvf_status make_peer(kvf_agent *agent, struct import *import, struct peer **peer_out)
 {
-    const struct blob *blob = &import->blob;
-    struct peer *known = agent_find_peer(agent, blob->name);
-    if (known && known->shared.instance == blob->instance)
-        return update_peer(known, import);
-
     struct peer *peer;
-    kvf_status status = peer_new(agent, blob->name, blob->instance, &peer);
+    kvf_status status = peer_new(agent, import->blob.name, import->blob.instance, &peer);
     if (status)
         return status;
-    peer->on_this_host = blob->host == agent->host;
-    status = update_peer(peer, import);
+    peer->on_this_host = import->blob.host == agent->host;
+    peer->started_ns = import->blob.started_ns;
+    status = add_addresses(peer, import);
+    if (status)
+        peer_drop(peer);
+    else
+        *peer_out = peer;
+    return status;
+}
+
+/* Clocks differ between hosts, so an agent that seems older but answers is the successor. */
+static kvf_status check_successor(kvf_agent *agent, struct peer *known, struct peer *newcomer)
+{
+    bool is_alive = false;
+    kvf_status status = peer_probe(agent, known, &is_alive);
+    if (!status && is_alive)
+        return KVF_FAIL(KVF_ERR_NAME_TAKEN,
+                        "the metadata is of another agent named '%s' than the known one, which is "
+                        "still alive. Give each agent its own name, or remove that peer first",
+                        known->shared.name);
+    if (status || newcomer->started_ns >= known->started_ns)
+        return status;
+    status = peer_probe(agent, newcomer, &is_alive);
+    if (!status && !is_alive)
+        return KVF_FAIL(KVF_ERR_NAME_TAKEN,
+                        "the metadata is of an older agent named '%s' than the known one, and that "
+                        "agent does not answer",
+                        known->shared.name);
+    return status;
+}
+
+/* Under peers_lock. `outlived` is NULL, or a namesake that the newcomer may replace. Any other
+ * gives KVF_IN_PROGRESS. *namesake_out is a reference to the one that was replaced or is in the
+ * way. */
+static kvf_status enter_peer(kvf_agent *agent, struct import *import, const struct peer *outlived,
+                             struct peer **namesake_out)
+{
+    struct peer *known = agent_find_peer(agent, import->blob.name);
+    if (known && known->shared.instance == import->blob.instance)
+        return update_peer(known, import);
+    if (known && known != outlived) {
+        relay_peer_hold(&known->shared);
+        *namesake_out = known;
+        return KVF_IN_PROGRESS;
+    }
+
+    struct peer *peer;
+    kvf_status status = make_peer(agent, import, &peer);
+    if (status)
+        return status;
+    status = merge_regions(peer, import);
     if (status) {
         peer_drop(peer);
         return status;
@@ -215,11 +268,28 @@ static kvf_status enter_peer(kvf_agent *agent, struct import *import, struct pee
     if (known)
         list_remove(&known->node);
     list_append(&agent->peers, &peer->node);
-    *replaced_out = known;
+    *namesake_out = known;
     return KVF_OK;
 }
 
-static kvf_status add_peer(kvf_agent *agent, struct import *import)
+/* Replaces *namesake, a reference or NULL, by the one that is in the way, if any. */
+static kvf_status try_to_add(kvf_agent *agent, struct import *import, struct peer **namesake)
+{
+    struct peer *found = NULL;
+    pthread_mutex_lock(&agent->peers_lock);
+    kvf_status status = agent_check_open(agent);
+    if (!status)
+        status = enter_peer(agent, import, *namesake, &found);
+    pthread_mutex_unlock(&agent->peers_lock);
+    if (*namesake)
+        peer_drop(*namesake);
+    *namesake = status == KVF_IN_PROGRESS ? found : NULL;
+    if (!status && found)
+        peer_retire(found, "has restarted, so what was prepared for it must be made again");
+    return status;
+}
+
+static kvf_status add_peer(kvf_agent *agent, struct import *import, bool may_wait)
 {
     if (strcmp(import->blob.name, agent->shared.name) == 0)
         return KVF_FAIL(KVF_ERR_INVALID, "the metadata names '%s', which is this agent's own name",
@@ -227,23 +297,27 @@ static kvf_status add_peer(kvf_agent *agent, struct import *import)
     kvf_status status = match_backends(agent, import);
     if (!status)
         status = make_regions(import);
-    if (status)
-        return status;
 
-    struct peer *replaced = NULL;
-    pthread_mutex_lock(&agent->peers_lock);
-    status = agent_check_open(agent);
-    if (!status)
-        status = enter_peer(agent, import, &replaced);
-    pthread_mutex_unlock(&agent->peers_lock);
-    if (replaced)
-        peer_retire(replaced, "has restarted, so what was prepared for it must be made again");
+    /* Another thread may change the table during a probe. */
+    struct peer *namesake = NULL;
+    while (!status && (status = try_to_add(agent, import, &namesake)) == KVF_IN_PROGRESS &&
+           may_wait) {
+        struct peer *newcomer;
+        status = make_peer(agent, import, &newcomer);
+        if (!status) {
+            status = check_successor(agent, namesake, newcomer);
+            peer_drop(newcomer);
+        }
+    }
+    if (namesake)
+        peer_drop(namesake);
     return status;
 }
 
-kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char **name_out)
+static kvf_status import_blob(kvf_agent *agent, struct kvf_bytes blob, bool may_wait,
+                              char **name_out)
 {
-    kvf_status status = length && !blob ? FAIL_NULL(blob) : agent_check_open(agent);
+    kvf_status status = blob.length && !blob.data ? FAIL_NULL(blob) : agent_check_open(agent);
     if (status)
         return status;
     struct import *import = calloc(1, sizeof *import);
@@ -251,13 +325,13 @@ kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char 
         return FAIL_NO_MEMORY("metadata");
 
     char *name = NULL;
-    status = blob_parse((struct kvf_bytes){blob, length}, &import->blob);
+    status = blob_parse(blob, &import->blob);
     if (!status && name_out) {
         name = strdup(import->blob.name);
         status = name ? KVF_OK : FAIL_NO_MEMORY("a peer's name");
     }
     if (!status)
-        status = add_peer(agent, import);
+        status = add_peer(agent, import, may_wait);
     while (import->regions)
         free(take_region(import));
     free(import);
@@ -265,5 +339,48 @@ kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char 
         *name_out = name;
     else
         free(name);
+    return status;
+}
+
+kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t length, char **name_out)
+{
+    return import_blob(agent, (struct kvf_bytes){blob, length}, true, name_out);
+}
+
+kvf_status agent_add_peer_at_once(kvf_agent *agent, struct kvf_bytes blob)
+{
+    return import_blob(agent, blob, false, NULL);
+}
+
+bool agent_probe_blob(kvf_agent *agent, struct kvf_bytes blob)
+{
+    bool is_alive = false;
+    struct peer *peer;
+    struct import *import = calloc(1, sizeof *import);
+    if (import && !agent_check_open(agent) && !blob_parse(blob, &import->blob) &&
+        import->blob.instance != agent->shared.instance && !match_backends(agent, import) &&
+        !make_peer(agent, import, &peer)) {
+        peer_probe(agent, peer, &is_alive);
+        peer_drop(peer);
+    }
+    free(import);
+    return is_alive;
+}
+
+uint64_t agent_started_ns(const kvf_agent *agent)
+{
+    return agent->started_ns;
+}
+
+kvf_status agent_remove_started(kvf_agent *agent, const char *name, uint64_t started_ns)
+{
+    struct peer *peer;
+    kvf_status status = agent_hold_peer(agent, name, &peer);
+    if (status)
+        return status;
+    status = peer->started_ns == started_ns
+                 ? agent_remove_instance(agent, name, peer->shared.instance)
+                 : KVF_FAIL(KVF_ERR_NOT_FOUND, "peer '%s' is another agent of that name", name);
+    peer_drop(peer);
     return status;
 }

@@ -25,6 +25,7 @@ struct peer {
     struct relay_peer shared;
     struct list node;
     bool is_self, on_this_host;
+    uint64_t started_ns;               /* by its host's wall clock */
     _Atomic(const char *) gone;        /* NULL, or why it takes no more requests */
     atomic_uint backends;              /* bit N publishes lanes[N] */
     struct lane *lanes[MOST_BACKENDS]; /* one for each worker, and then those that need hardware */
@@ -55,6 +56,9 @@ static inline void peer_drop(struct peer *peer)
 {
     relay_peer_drop(&peer->shared);
 }
+
+/* probe.c. Waits up to two seconds for the peer to answer. Call it with no lock held. */
+kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out);
 
 /* routing.c */
 /* The first backend of the choice that the peer has too, and that is among `usable`. */

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #define MAGIC 0x4D46564BU /* "KVFM" */
-#define VERSION 1
+#define VERSION 2
 #define LENGTH_AT 8
 #define PREAMBLE_BYTES 16
 #define CHECKSUM_BYTES 8
@@ -20,6 +20,7 @@ void blob_write_head(struct writer *writer, const struct blob *blob)
     write_bytes(writer, (struct kvf_bytes){blob->name, strlen(blob->name)});
     write_u64(writer, blob->instance);
     write_u64(writer, blob->host);
+    write_u64(writer, blob->started_ns);
     write_u64(writer, blob->complete_to);
     write_u32(writer, blob->backend_count);
     for (size_t i = 0; i < blob->backend_count; i++) {
@@ -105,6 +106,7 @@ static bool read_body(struct reader *reader, struct blob *blob)
     blob->name[name.length] = '\0';
     blob->instance = read_u64(reader);
     blob->host = read_u64(reader);
+    blob->started_ns = read_u64(reader);
     blob->complete_to = read_u64(reader);
 
     blob->backend_count = read_u32(reader);
@@ -146,9 +148,10 @@ kvf_status blob_parse(struct kvf_bytes encoded, struct blob *blob)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the metadata is damaged: its checksum is wrong");
     uint32_t version = load_u32(bytes + 4);
     if (version != VERSION)
-        return KVF_FAIL(KVF_ERR_MISMATCH,
-                        "the metadata has format version %u; this kvferry is too old, and reads %u",
-                        version, VERSION);
+        return KVF_FAIL(
+            KVF_ERR_MISMATCH,
+            "the metadata has format version %u; %s kvferry is too old, since we read %u", version,
+            version > VERSION ? "this" : "the peer's", VERSION);
 
     struct reader reader = {.data = bytes + PREAMBLE_BYTES, .left = checked - PREAMBLE_BYTES};
     if (!read_body(&reader, blob))

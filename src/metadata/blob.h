@@ -23,6 +23,7 @@ struct blob_backend {
 struct blob {
     char name[KVF_MAX_NAME_BYTES + 1];
     uint64_t instance, host;
+    uint64_t started_ns;  /* when the agent was made, since 1970 */
     uint64_t complete_to; /* every live region up to this serial is listed; 0 in a partial blob */
     uint32_t backend_count;
     struct blob_backend backends[MOST_BACKENDS];

@@ -39,6 +39,7 @@ enum event event_for_error(kvf_status status)
     case KVF_ERR_MISMATCH:
         return EVENT_MISMATCH;
     case KVF_ERR_CLOSED:
+    case KVF_ERR_NAME_TAKEN:
         return EVENT_NOT_ALLOWED;
     case KVF_ERR_ACTIVE:
     case KVF_ERR_BUSY:

@@ -1,9 +1,12 @@
 #include "base/codec.h"
 #include "support/testing.h"
 
+#include <time.h>
+
 #define PART ((size_t)4096)
 #define VERSION_AT 4
 #define BODY_AT 16
+#define STARTED_AT (BODY_AT + 4 + sizeof "owner" - 1 + 16)
 #define CHECKSUM_BYTES 8
 
 struct blob {
@@ -108,11 +111,12 @@ static void a_newer_format_says_who_is_too_old(void **state)
 {
     (void)state;
     struct blob blob = export(0, 0);
-    store_u32(blob.data + VERSION_AT, 2);
-    expect_error(load(resealed(blob)), KVF_ERR_MISMATCH, "version 2; this kvferry is too old");
+    store_u32(blob.data + VERSION_AT, 99);
+    expect_error(load(resealed(blob)), KVF_ERR_MISMATCH, "version 99; this kvferry is too old");
 }
 
-/* The peers that this makes are never contacted, since their addresses could be anyone's. */
+/* The peers that this makes must never be contacted, since their addresses could be anyone's. Each
+ * is therefore removed before a namesake could make the reader probe it. */
 static void nonsense_under_a_good_checksum_is_refused_or_harmless(void **state)
 {
     (void)state;
@@ -124,14 +128,18 @@ static void nonsense_under_a_good_checksum_is_refused_or_harmless(void **state)
         for (size_t i = 0; i < COUNT_OF(values); i++) {
             struct blob forged = copy_of(blob, blob.length);
             store_u32(forged.data + at, values[i]);
-            kvf_status status = load(resealed(forged));
+            char *name = NULL;
+            kvf_status status = kvf_peer_add(reader, resealed(forged).data, forged.length, &name);
             taken += status == KVF_OK;
             malformed += status == KVF_ERR_MISMATCH;
             known_parts();
+            if (name)
+                expect_ok(kvf_peer_remove(reader, name));
+            kvf_free(name);
+            free(forged.data);
         }
     }
     assert_true(taken > 100 && malformed > 100);
-    expect_ok(kvf_peer_remove(reader, "owner"));
     expect_ok(load(blob));
     assert_int_equal(known_parts(), 07);
 }
@@ -262,6 +270,50 @@ static void a_restarted_peer_replaces_its_predecessor(void **state)
     kvf_free(blob.data);
 }
 
+static void restart_owner(size_t part)
+{
+    kvf_agent_destroy(owner);
+    owner = make_agent("owner", NULL, "TCP", NULL);
+    register_block(owner, parts[part], PART);
+}
+
+static void an_older_instance_is_refused_even_when_its_successor_has_gone(void **state)
+{
+    (void)state;
+    struct blob older = export(0, 0);
+    restart_owner(1);
+    expect_ok(load(export(0, 0)));
+    expect_error(load(copy_of(older, older.length)), KVF_ERR_NAME_TAKEN, "still alive");
+    kvf_agent_close(owner);
+    expect_error(load(older), KVF_ERR_NAME_TAKEN, "older agent");
+    expect_ok(kvf_peer_remove(reader, "owner"));
+}
+
+static void a_restart_on_a_host_whose_clock_is_behind_replaces_its_predecessor(void **state)
+{
+    (void)state;
+    expect_ok(load(export(0, 0)));
+    restart_owner(1);
+    struct blob blob = export(0, 0);
+    uint64_t started_s = load_u64(blob.data + STARTED_AT) / 1000000000;
+    assert_in_range(started_s, (uint64_t)time(NULL) - 3600, (uint64_t)time(NULL) + 1);
+    store_u64(blob.data + STARTED_AT, (started_s - 3600) * 1000000000);
+    expect_ok(load(resealed(blob)));
+    assert_int_equal(known_parts(), 02);
+}
+
+/* An agent without threads that nobody calls takes connections and never answers. */
+static void a_silent_predecessor_is_replaced(void **state)
+{
+    (void)state;
+    kvf_agent *silent = make_threadless_tcp_agent("owner");
+    introduce(silent, reader);
+    restart_owner(1);
+    expect_ok(load(export(0, 0)));
+    assert_int_equal(known_parts(), 02);
+    kvf_agent_destroy(silent);
+}
+
 static void a_peer_needs_a_backend_in_common(void **state)
 {
     (void)state;
@@ -283,6 +335,9 @@ int main(void)
         BLOB_TEST(a_partial_blob_takes_regions_exactly_as_registered),
         BLOB_TEST(a_full_blob_drops_what_was_deregistered_but_nothing_newer),
         BLOB_TEST(a_restarted_peer_replaces_its_predecessor),
+        BLOB_TEST(an_older_instance_is_refused_even_when_its_successor_has_gone),
+        BLOB_TEST(a_restart_on_a_host_whose_clock_is_behind_replaces_its_predecessor),
+        BLOB_TEST(a_silent_predecessor_is_replaced),
         BLOB_TEST(a_peer_needs_a_backend_in_common),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

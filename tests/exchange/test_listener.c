@@ -91,6 +91,56 @@ static void fetches_sends_and_invalidates(void **state)
     }
 }
 
+static void a_namesake_neither_displaces_nor_invalidates_a_live_peer(void **state)
+{
+    struct party *server = ((struct pair *)*state)->server;
+    struct party *client = ((struct pair *)*state)->client;
+    struct party *namesake = party_join("client", listening);
+    expect_ok(kvf_exchange_send(client->exchange, LOOPBACK, server->port, NULL, NULL));
+    expect_error(kvf_exchange_send(namesake->exchange, LOOPBACK, server->port, NULL, NULL),
+                 KVF_ERR_NAME_TAKEN, "still alive");
+    expect_error(fetch(server, "client", LOOPBACK, namesake->port, NULL), KVF_ERR_NAME_TAKEN,
+                 "still alive");
+    expect_ok(kvf_exchange_invalidate(namesake->exchange, LOOPBACK, server->port));
+    expect_transfer(server, client);
+
+    kvf_agent_close(client->agent);
+    expect_ok(kvf_exchange_send(namesake->exchange, LOOPBACK, server->port, NULL, NULL));
+    expect_transfer(server, namesake);
+    party_leave(namesake);
+}
+
+static void *send_to_port(void *argument)
+{
+    struct party *party = argument;
+    return kvf_exchange_send(party->exchange, LOOPBACK, party->port, NULL, NULL) ? party : NULL;
+}
+
+/* One after another, their probes would take longer than a client waits. */
+static void the_agents_of_a_vanished_host_all_return_at_once(void **state)
+{
+    struct party *server = ((struct pair *)*state)->server;
+    static const char *const names[] = {"a", "b", "c", "d"};
+    kvf_agent *silent[COUNT_OF(names)];
+    struct party *restarted[COUNT_OF(names)];
+    pthread_t threads[COUNT_OF(names)];
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        silent[i] = make_threadless_tcp_agent(names[i]);
+        introduce(silent[i], server->agent);
+        restarted[i] = party_join(names[i], plain);
+        restarted[i]->port = server->port;
+        require(!pthread_create(&threads[i], NULL, send_to_port, restarted[i]));
+    }
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        void *failed;
+        require(!pthread_join(threads[i], &failed));
+        assert_null(failed);
+        expect_transfer(server, restarted[i]);
+        party_leave(restarted[i]);
+        kvf_agent_destroy(silent[i]);
+    }
+}
+
 static void carries_large_metadata(void **state)
 {
     struct pair *pair = *state;
@@ -422,6 +472,8 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(costs_nothing_until_used),
         WITH_PAIR(fetches_sends_and_invalidates),
+        WITH_PAIR(a_namesake_neither_displaces_nor_invalidates_a_live_peer),
+        WITH_PAIR(the_agents_of_a_vanished_host_all_return_at_once),
         WITH_PAIR(carries_large_metadata),
         WITH_PAIR(takes_both_families_and_names),
         WITH_PAIR(listens_only_where_it_is_set_to),

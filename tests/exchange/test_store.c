@@ -194,12 +194,35 @@ static void names_stay_apart(void **state)
     party_leave(reader);
 }
 
+static void a_live_agent_keeps_its_name(void **state)
+{
+    (void)state;
+    struct party *reader = party_join("reader", plain);
+    struct party *owner = join_and_publish("owner");
+    struct party *namesake = party_join("owner", plain);
+    expect_ok(fetch(reader, "owner", NULL, 0, NULL));
+    expect_error(send_page(namesake, 0, 0, NULL, 0, "part"), KVF_ERR_NAME_TAKEN, "still alive");
+    invalidate(namesake);
+    catch_up(reader);
+    expect_transfer(reader, owner);
+
+    /* A peer that came by another way is not displaced by the store's either. */
+    expect_ok(kvf_peer_remove(reader->agent, "owner"));
+    introduce(namesake->agent, reader->agent);
+    expect_error(fetch(reader, "owner", NULL, 0, NULL), KVF_ERR_NAME_TAKEN, "still alive");
+    expect_transfer(reader, namesake);
+    party_leave(namesake);
+    party_leave(owner);
+    party_leave(reader);
+}
+
 static void a_successor_takes_the_name_over(void **state)
 {
     (void)state;
     struct party *reader = party_join("reader", plain);
     struct party *old = join_and_publish("owner");
     expect_ok(fetch(reader, "owner", NULL, 0, NULL));
+    kvf_agent_close(old->agent); /* its entries stay, as after a crash */
     struct party *successor = join_and_publish("owner");
     eventually(!knows(reader, "owner"));
     party_leave(old);
@@ -208,6 +231,7 @@ static void a_successor_takes_the_name_over(void **state)
     expect_transfer(reader, successor);
 
     struct party *unpublished = party_join("owner", plain);
+    kvf_agent_close(successor->agent);
     introduce(unpublished->agent, reader->agent);
     invalidate(successor);
     catch_up(reader);
@@ -222,6 +246,7 @@ static void a_replaced_agent_cannot_invalidate_its_successor(void **state)
     (void)state;
     struct party *reader = party_join("reader", plain);
     struct party *old = join_and_publish("owner");
+    kvf_agent_close(old->agent);
     struct party *successor = join_and_publish("owner");
     expect_ok(fetch(reader, "owner", NULL, 0, NULL));
     for (int round = 0; round < 2; round++) { /* in its session, and after it */
@@ -418,6 +443,7 @@ int main(int argc, char **argv)
         WITH_SERVER(labels_hold_parts),
         WITH_SERVER(invalidation_reaches_peers_each_time),
         WITH_SERVER(names_stay_apart),
+        WITH_SERVER(a_live_agent_keeps_its_name),
         WITH_SERVER(a_successor_takes_the_name_over),
         WITH_SERVER(a_replaced_agent_cannot_invalidate_its_successor),
         WITH_SERVER(survives_a_restart_without_data),

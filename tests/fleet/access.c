@@ -60,6 +60,7 @@ static void knowing_the_address_is_not_enough_without_the_metadata(void **state)
     size_t length = 0;
     expect_ok(kvf_metadata_export(both.target, NULL, (void **)&blob, &length));
     char *instance = blob + 16 + 4 + strlen("b");
+    expect_ok(kvf_peer_remove(both.initiator, "b"));
     add_with_guess(both.initiator, blob, length, instance, load_u64(instance) + 1);
     expect_shut_out(&both, KVF_ERR_DISCONNECTED, "not the agent that the metadata names");
     kvf_free(blob);

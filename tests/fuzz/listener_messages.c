@@ -38,8 +38,10 @@ static struct writer write_requests(struct tamperer *tamperer)
     const struct {
         const char *command;
         struct kvf_bytes payload;
-    } requests[] = {{"HELO", {"", 0}}, {"AUTH", {&guess, sizeof guess}}, {"LOAD", metadata},
-                    {"SYNC", {"", 0}}, {"INVL", {"client", 6}},          {"SEND", {"", 0}}};
+    } requests[] = {{"HELO", {"", 0}},       {"AUTH", {&guess, sizeof guess}},
+                    {"LOAD", metadata},      {"SYNC", {"", 0}},
+                    {"INVL", {"client", 6}}, {"GONE", {"12345678client", 14}},
+                    {"SEND", {"", 0}}};
     struct writer all = {0};
     for (size_t i = 0; i < COUNT_OF(requests); i++) {
         struct writer payload = tamper(tamperer, requests[i].payload);

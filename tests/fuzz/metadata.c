@@ -20,6 +20,7 @@ static kvf_agent *make_full_agent(const char *name)
 void fuzz_prepare(void)
 {
     setenv("KVFERRY_SPRAY_WIRE", "udp", 1);
+    setenv("KVFERRY_STALL_TIMEOUT_MS", "1", 1); /* which also bounds the wait for a namesake */
     setenv("KVFERRY_SPRAY_PATHS", "1", 1);
     kvf_agent *author = make_full_agent("author");
     void *blob = NULL;

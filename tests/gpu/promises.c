@@ -151,6 +151,23 @@ TEST(deregistering_waits_for_our_gpu)
     scene_close(&scene);
 }
 
+TEST(a_request_outlasts_a_refused_deregistration)
+{
+    need_standin();
+    struct scene scene;
+    scene_open(&scene, *state, PLAIN, PLAIN, MIB);
+    kvf_xfer *xfer = request(KVF_READ, scene.ours, scene.theirs, 4 * KIB);
+    post_and_hold(xfer, &scene.us);
+    assert_int_equal(withdraw(scene.ours), KVF_ERR_BUSY);
+    standin_set("hold", 0);
+    require(kvf_xfer_wait(xfer, PATIENCE_MS) != KVF_IN_PROGRESS);
+    paint(scene.ours, 7);
+    expect_ok(run_xfer(xfer));
+    assert_true(shows(scene.ours, THEIRS));
+    expect_ok(kvf_xfer_destroy(xfer));
+    scene_close(&scene);
+}
+
 TEST(deregistering_waits_for_a_peers_write)
 {
     need_standin();
@@ -347,6 +364,7 @@ const struct CMUnitTest promise_tests[] = {
     EVERY_WAY(cancelling_a_read_waits_for_the_gpu),
     EVERY_WAY(cancelling_a_write_waits_for_the_gpu),
     EVERY_WAY(deregistering_waits_for_our_gpu),
+    VARIANT(a_request_outlasts_a_refused_deregistration, "relay"),
     PEER_WAYS(deregistering_waits_for_a_peers_write),
     PEER_WAYS(a_failed_request_outlasts_its_gpu_work),
     EVERY_WAY(closing_waits_for_the_gpu),

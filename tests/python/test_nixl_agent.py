@@ -115,6 +115,15 @@ def test_states_of_a_request(agent, remote, pool):
     assert np.array_equal(pool, pattern())
 
 
+def test_a_live_peers_namesake_is_not_allowed(agent, remote, pool):
+    handle = whole(agent, pool, remote)
+    with pytest.raises(nixl.nixlNotAllowedError, match="still alive"):
+        agent.add_remote_agent(new_agent("remote").get_agent_metadata())
+    agent.transfer(handle)
+    finish(agent, handle)
+    assert np.array_equal(pool, pattern())
+
+
 def test_stall_is_a_disconnect(remote, pool, monkeypatch):
     monkeypatch.setenv("KVFERRY_STALL_TIMEOUT_MS", "200")
     agent = new_agent("impatient")

@@ -83,6 +83,7 @@ _CLASSES: dict[int, type[Exception]] = {
     _core.ERR_LIMIT: nixlInvalidParamError,
     _core.ERR_NO_MEMORY: nixlBackendError,
     _core.ERR_CLOSED: nixlNotAllowedError,
+    _core.ERR_NAME_TAKEN: nixlNotAllowedError,
 }
 
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "metadata/exchange/frame.h"
 #include "metadata/exchange/waiting.h"
+#include "metadata/peers.h"
 
 #define BUSY_PAUSE_NS (50 * MILLISECOND)
 
@@ -24,8 +25,9 @@ static kvf_status receive_outcome(struct wire *wire, const struct frame_head *he
     if (status || (!theirs && is_due))
         return status;
     /* It is their agent that is closed, not ours. */
-    return KVF_FAIL(theirs && theirs > KVF_ERR_CLOSED ? (kvf_status)theirs : KVF_ERR_DISCONNECTED,
-                    "%s refused: %s", wire->title, outcome + 1);
+    bool is_kept = theirs && theirs >= KVF_ERR_NAME_TAKEN && theirs != KVF_ERR_CLOSED;
+    return KVF_FAIL(is_kept ? (kvf_status)theirs : KVF_ERR_DISCONNECTED, "%s refused: %s",
+                    wire->title, outcome + 1);
 }
 
 /* `blob` is NULL when the answer should be a bare confirmation. */
@@ -125,15 +127,20 @@ kvf_status client_fetch(const struct endpoint *listener, const char *secret, int
 
 /* Programs invalidate as they finish, often while the peer exits. A peer that is gone has nothing
  * left to forget, and the second attempt finds out whether that is why the first broke off. */
-kvf_status client_invalidate(const struct endpoint *listener, const char *secret, const char *name)
+kvf_status client_invalidate(const struct endpoint *listener, const char *secret,
+                             const kvf_agent *agent)
 {
     struct wire wire;
     wire_init(&wire, "listener", listener, -1, PATIENCE_NS);
-    struct kvf_bytes payload = {name, strlen(name)};
+    const char *name = kvf_agent_name(agent);
+    char who[sizeof(uint64_t) + KVF_MAX_NAME_BYTES + 1];
+    store_u64(who, agent_started_ns(agent));
+    memcpy(who + sizeof(uint64_t), name, strlen(name) + 1);
+    struct kvf_bytes payload = {who, sizeof(uint64_t) + strlen(name)};
     uint64_t timed_out_by = clock_ns() + PATIENCE_NS;
-    kvf_status status = tell(&wire, secret, "INVL", payload);
+    kvf_status status = tell(&wire, secret, "GONE", payload);
     if (status == KVF_ERR_DISCONNECTED && !wire.refused && clock_ns() < timed_out_by)
-        status = tell(&wire, secret, "INVL", payload);
+        status = tell(&wire, secret, "GONE", payload);
     if (!wire.refused)
         return status;
     kvf_log(KVF_LOG_INFO, "there is nothing to invalidate: %s", kvf_last_error());

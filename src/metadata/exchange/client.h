@@ -7,6 +7,7 @@
 kvf_status client_send(const struct endpoint *listener, const char *secret, struct kvf_bytes blob);
 kvf_status client_fetch(const struct endpoint *listener, const char *secret, int cancel_fd,
                         struct writer *blob);
-kvf_status client_invalidate(const struct endpoint *listener, const char *secret, const char *name);
+kvf_status client_invalidate(const struct endpoint *listener, const char *secret,
+                             const kvf_agent *agent);
 
 #endif

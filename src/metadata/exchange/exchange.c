@@ -93,7 +93,7 @@ kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts 
     if (opts.fetch_timeout_ms)
         exchange->listener_timeout_ns = store->timeout_ns = opts.fetch_timeout_ms * MILLISECOND;
     if (!status && store->driver)
-        status = publisher_create(store, kvf_agent_name(agent), &exchange->publisher);
+        status = publisher_create(store, agent, &exchange->publisher);
     if (!status && store->driver)
         status = follower_create(store, agent, &exchange->follower);
     if (!status && (opts.flags & KVF_EXCHANGE_LISTEN))
@@ -221,7 +221,6 @@ kvf_status kvf_exchange_invalidate(kvf_exchange *exchange, const char *host, int
     if (status)
         return status;
     status = to.label[0] ? publisher_invalidate(exchange->publisher)
-                         : client_invalidate(&to.listener, exchange->secret,
-                                             kvf_agent_name(exchange->agent));
+                         : client_invalidate(&to.listener, exchange->secret, exchange->agent);
     return status ? KVF_FAIL(status, "cannot invalidate metadata: %s", kvf_last_error()) : KVF_OK;
 }

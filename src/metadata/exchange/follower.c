@@ -242,9 +242,9 @@ static kvf_status admit(struct follower *follower, struct followed **fetched, st
         follower->has_thread = true;
     }
     struct followed *known = find(follower, &peer->key);
-    if (known && peer->token && known->token != peer->token)
+    if (known && peer->token && known->token != peer->token && known->instance == peer->instance)
         remove_peer(follower, known);
-    kvf_status status = kvf_peer_add(follower->agent, blob.data, blob.length, NULL);
+    kvf_status status = agent_add_peer_at_once(follower->agent, blob);
     if (status || !peer->token)
         return status;
 
@@ -277,10 +277,14 @@ kvf_status follower_fetch(struct follower *follower, const char *name, const cha
         status = identify_blob(bytes, name, &peer->instance);
         *hopeless = status != KVF_OK;
     }
-    if (!status) {
+    while (!status) {
         pthread_mutex_lock(&follower->lock);
         status = admit(follower, &peer, bytes);
         pthread_mutex_unlock(&follower->lock);
+        if (status != KVF_IN_PROGRESS)
+            break;
+        /* Without the lock, since this waits for a namesake's answer. */
+        status = kvf_peer_add(follower->agent, bytes.data, bytes.length, NULL);
     }
     /* Not found may also mean that the addresses are in an entry that is still being fetched. */
     *hopeless |= status != KVF_ERR_NOT_FOUND && status != KVF_ERR_DISCONNECTED;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/list.h"
 #include "metadata/exchange/waiting.h"
+#include "metadata/peers.h"
 #include "sys/identity.h"
 #include "sys/thread.h"
 
@@ -12,6 +13,9 @@
 #define LONGEST_PAUSE_NS (500 * MILLISECOND)
 #define FAREWELL_NS SECOND
 
+/* Lets a namesake find out whether we are alive. No label is encoded like this. */
+static const struct key_part addresses_label = {"%addresses"};
+
 struct entry {
     struct list node;
     struct key_part label;
@@ -20,6 +24,7 @@ struct entry {
 
 struct publisher {
     const struct store *store;
+    kvf_agent *owner;
     struct key_part agent;
     pthread_t thread;
     pthread_mutex_t lock; /* for all below; held while the store answers, to keep writes in order */
@@ -127,7 +132,7 @@ static void *keep_alive(void *argument)
     return NULL;
 }
 
-kvf_status publisher_create(const struct store *store, const char *agent,
+kvf_status publisher_create(const struct store *store, kvf_agent *agent,
                             struct publisher **publisher_out)
 {
     struct publisher *publisher = calloc(1, sizeof *publisher);
@@ -140,7 +145,8 @@ kvf_status publisher_create(const struct store *store, const char *agent,
         return status;
     }
     publisher->store = store;
-    publisher->agent = key_part(agent);
+    publisher->owner = agent;
+    publisher->agent = key_part(kvf_agent_name(agent));
     pthread_mutex_init(&publisher->lock, NULL);
     list_init(&publisher->entries);
     *publisher_out = publisher;
@@ -194,10 +200,37 @@ static struct entry *entry_for(struct publisher *publisher, const struct key_par
 
 static kvf_status begin_session(struct publisher *publisher)
 {
+    const struct kvf_metadata_opts no_regions = {.size = sizeof no_regions,
+                                                 .flags = KVF_METADATA_PARTIAL};
+    struct entry *entry = entry_for(publisher, &addresses_label);
     uint64_t id;
-    kvf_status status = random_id(&id);
+    void *blob;
+    size_t length;
+    kvf_status status = entry ? random_id(&id) : FAIL_NO_MEMORY("metadata");
     if (!status)
-        publisher->token = max_u64(id >> 1, 1); /* etcd's lease IDs are signed */
+        status = kvf_metadata_export(publisher->owner, &no_regions, &blob, &length);
+    if (status)
+        return status;
+    empty_entry(entry);
+    entry->blob = (struct writer){.data = blob, .length = length};
+    publisher->token = max_u64(id >> 1, 1); /* etcd's lease IDs are signed */
+    return KVF_OK;
+}
+
+/* Refuses the name while the agent that has the marker answers. */
+static kvf_status check_name_is_free(struct publisher *publisher, uint64_t found)
+{
+    if (!found || found == publisher->token || found == publisher->marked_token)
+        return KVF_OK;
+    struct writer blob = {0};
+    kvf_status status = publisher->store->driver->read(publisher->connection, publisher->agent.text,
+                                                       addresses_label.text, &blob);
+    if (!status && agent_probe_blob(publisher->owner, (struct kvf_bytes){blob.data, blob.length}))
+        status = KVF_FAIL(KVF_ERR_NAME_TAKEN,
+                          "another agent named '%s' has published in %s, and is still alive. "
+                          "Give each agent its own name",
+                          kvf_agent_name(publisher->owner), publisher->store->name);
+    free(blob.data);
     return status;
 }
 
@@ -207,6 +240,8 @@ static kvf_status send_once(struct publisher *publisher, const struct key_part *
     uint64_t found;
     kvf_status status =
         publisher->store->driver->read_marker(publisher->connection, publisher->agent.text, &found);
+    if (!status)
+        status = check_name_is_free(publisher, found);
     if (!status && !publisher->has_thread) {
         status = thread_start("kvf-publish", keep_alive, publisher, &publisher->thread);
         publisher->has_thread = !status;
@@ -246,16 +281,18 @@ kvf_status publisher_send(struct publisher *publisher, const char *label, struct
     }
 }
 
-/* An agent that has never held the name has no successor, and clears what an earlier run left. */
-static kvf_status look_for_successor(struct publisher *publisher, bool *exists_out)
+/* An agent that has never held the name clears what an earlier run left, if that has ended. */
+static kvf_status look_for_holder(struct publisher *publisher, bool *exists_out)
 {
     uint64_t found = 0;
-    kvf_status status = KVF_OK;
-    if (publisher->marked_token)
-        status = publisher->store->driver->read_marker(publisher->connection, publisher->agent.text,
-                                                       &found);
+    kvf_status status =
+        publisher->store->driver->read_marker(publisher->connection, publisher->agent.text, &found);
     *exists_out = found && found != publisher->marked_token && found != publisher->token;
-    return status;
+    if (status || publisher->marked_token)
+        return status;
+    status = check_name_is_free(publisher, found);
+    *exists_out = status == KVF_ERR_NAME_TAKEN;
+    return *exists_out ? KVF_OK : status;
 }
 
 /* The session ends even if the store cannot be told, so that a lease runs out. */
@@ -263,7 +300,7 @@ kvf_status publisher_invalidate(struct publisher *publisher)
 {
     pthread_mutex_lock(&publisher->lock);
     bool is_replaced;
-    kvf_status status = look_for_successor(publisher, &is_replaced);
+    kvf_status status = look_for_holder(publisher, &is_replaced);
     publisher->token = 0;
     LIST_FOR_EACH (node, &publisher->entries) {
         empty_entry(CONTAINER_OF(node, struct entry, node));

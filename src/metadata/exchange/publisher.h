@@ -6,7 +6,7 @@
 
 struct publisher;
 
-kvf_status publisher_create(const struct store *store, const char *agent,
+kvf_status publisher_create(const struct store *store, kvf_agent *agent,
                             struct publisher **publisher_out);
 
 /* Raise the store's cancel_fd first. */

@@ -8,11 +8,14 @@
 #include "sys/poller.h"
 #include "sys/thread.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 /* Past either limit, the client that has been quiet for longest is dropped. */
 #define MOST_CLIENTS 256
 #define MOST_HELD_BYTES (2 * KVF_MAX_METADATA_BYTES)
+
+#define MAX_WAITING_CLIENTS 64
 
 #define ACCEPT_PAUSE_NS (100 * MILLISECOND)
 
@@ -24,6 +27,11 @@ struct client {
     struct session session;
     size_t head_bytes, payload_bytes; /* of the request so far */
     size_t sent, held;
+
+    /* A request that must wait for a peer is served by a thread, so that it holds up no other. */
+    pthread_t thread;
+    bool must_wait;
+    atomic_bool has_waited;
 };
 
 struct entrance {
@@ -40,7 +48,9 @@ struct server {
     int stop_fd;
     pthread_t thread;
     struct list clients; /* the most recently active comes last */
-    size_t client_count, held;
+    struct list waiting; /* clients that a thread serves. They count only in waiting_count */
+    struct kvf_watch waited;
+    size_t client_count, waiting_count, held;
     uint64_t paused_until;
     bool warned, warned_of_other_hosts;
 };
@@ -62,9 +72,9 @@ static void drop_quietest(struct server *server)
     drop_client(server, CONTAINER_OF(list_pop(&server->clients), struct client, node));
 }
 
-static void run_command(struct client *client)
+static void run_command(struct client *client, bool may_wait)
 {
-    session_serve(&client->session);
+    client->must_wait = !session_serve(&client->session, may_wait);
     client->head_bytes = 0;
     client->payload_bytes = 0;
     if (client->session.is_trusted)
@@ -99,7 +109,7 @@ static ssize_t read_some(struct client *client)
             write_raw(&session->buffer, piece, (size_t)moved);
     }
     if (!session->buffer.failed && client->payload_bytes == frame_payload_bytes(&session->head))
-        run_command(client);
+        run_command(client, false);
     return session->buffer.failed ? 0 : moved;
 }
 
@@ -119,6 +129,57 @@ static ssize_t write_some(struct client *client)
     return moved;
 }
 
+static void *serve_waiting(void *argument)
+{
+    struct client *client = argument;
+    int waited_fd = client->server->waited.fd;
+    run_command(client, true);
+    atomic_store(&client->has_waited, true);
+    event_raise(waited_fd);
+    return NULL;
+}
+
+/* Returns false if there is no thread for it. */
+static bool start_waiting(struct server *server, struct client *client)
+{
+    atomic_store(&client->has_waited, false);
+    if (server->waiting_count == MAX_WAITING_CLIENTS ||
+        thread_start("kvf-probe", serve_waiting, client, &client->thread))
+        return false;
+    poller_watch(&server->poller, &client->watch, 0);
+    list_remove(&client->node);
+    list_append(&server->waiting, &client->node);
+    server->client_count--;
+    server->waiting_count++;
+    server->held -= client->held;
+    client->held = 0;
+    return true;
+}
+
+static void end_waiting(struct server *server, struct client *client)
+{
+    pthread_join(client->thread, NULL);
+    list_remove(&client->node);
+    list_append(&server->clients, &client->node);
+    server->waiting_count--;
+    server->client_count++;
+    if (poller_watch(&server->poller, &client->watch, EPOLLIN))
+        drop_client(server, client);
+}
+
+static bool take_back_clients(struct kvf_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct server *server = CONTAINER_OF(watch, struct server, waited);
+    event_clear(watch->fd);
+    LIST_FOR_EACH (node, &server->waiting) {
+        struct client *client = CONTAINER_OF(node, struct client, node);
+        if (atomic_load(&client->has_waited))
+            end_waiting(server, client);
+    }
+    return true;
+}
+
 static bool serve_client(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
@@ -127,6 +188,10 @@ static bool serve_client(struct kvf_watch *watch, uint32_t events)
     ssize_t moved = client->session.answering ? write_some(client) : read_some(client);
     if (moved < 0 && errno == EAGAIN)
         return false;
+    if (client->must_wait && start_waiting(server, client))
+        return true;
+    if (client->must_wait)
+        run_command(client, true);
     if (moved <= 0 ||
         poller_watch(&server->poller, watch, client->session.answering ? EPOLLOUT : EPOLLIN)) {
         drop_client(server, client);
@@ -192,7 +257,7 @@ static bool accept_client(struct kvf_watch *watch, uint32_t events)
         close_fd(&fd);
         return false;
     }
-    if (server->client_count == MOST_CLIENTS)
+    if (server->client_count >= MOST_CLIENTS)
         drop_quietest(server);
     client->watch = (struct kvf_watch){.handle = serve_client, .fd = fd};
     client->server = server;
@@ -235,10 +300,13 @@ static void *serve(void *argument)
 static void server_free(struct server *server)
 {
     sockets_close(&server->sockets);
+    LIST_FOR_EACH (node, &server->waiting)
+        end_waiting(server, CONTAINER_OF(node, struct client, node));
     while (server->client_count)
         drop_quietest(server);
     close_fd(&server->poller.fd);
     close_fd(&server->stop_fd);
+    close_fd(&server->waited.fd);
     free(server);
 }
 
@@ -251,7 +319,9 @@ kvf_status server_start(kvf_agent *agent, const char *secret, const char *addres
     server->agent = agent;
     server->secret = secret;
     server->poller.fd = server->stop_fd = -1;
+    server->waited = (struct kvf_watch){.handle = take_back_clients, .fd = -1};
     list_init(&server->clients);
+    list_init(&server->waiting);
 
     kvf_status status = sockets_open(&server->sockets, addresses, port);
     for (size_t i = 0; i < server->sockets.count; i++)
@@ -261,6 +331,10 @@ kvf_status server_start(kvf_agent *agent, const char *secret, const char *addres
         status = poller_open(&server->poller);
     if (!status)
         status = event_open(&server->stop_fd);
+    if (!status)
+        status = event_open(&server->waited.fd);
+    if (!status)
+        status = poller_watch(&server->poller, &server->waited, EPOLLIN);
     if (!status)
         status = thread_start("kvf-listener", serve, server, &server->thread);
     if (status) {

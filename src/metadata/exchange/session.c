@@ -1,5 +1,7 @@
 #include "metadata/exchange/session.h"
 
+#include "metadata/peers.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -107,30 +109,43 @@ static void answer_metadata(struct session *session)
     kvf_free(blob);
 }
 
-static kvf_status add_peer(kvf_agent *agent, const struct writer *payload)
+static kvf_status add_peer(kvf_agent *agent, struct kvf_bytes blob, bool may_wait)
 {
     kvf_status status = check_ready(agent);
-    return status ? status : kvf_peer_add(agent, payload->data, payload->length, NULL);
+    if (status)
+        return status;
+    return may_wait ? kvf_peer_add(agent, blob.data, blob.length, NULL)
+                    : agent_add_peer_at_once(agent, blob);
 }
 
-static kvf_status remove_peer(kvf_agent *agent, const struct writer *payload)
+/* With `has_start`, the name follows the agent's start time, and a namesake stays. */
+static kvf_status remove_peer(kvf_agent *agent, struct kvf_bytes payload, bool has_start)
 {
+    struct reader reader = {.data = payload.data, .left = payload.length};
+    uint64_t started_ns = has_start ? read_u64(&reader) : 0;
     char name[KVF_MAX_NAME_BYTES + 1] = "";
-    if (!payload->length || memchr(payload->data, 0, payload->length))
+    if (reader.failed || !reader.left || memchr(reader.data, 0, reader.left))
         return KVF_FAIL(KVF_ERR_INVALID, "that is not an agent's name");
-    memcpy(name, payload->data, payload->length);
-    kvf_status status = kvf_peer_remove(agent, name);
+    memcpy(name, reader.data, reader.left);
+    kvf_status status =
+        has_start ? agent_remove_started(agent, name, started_ns) : kvf_peer_remove(agent, name);
     return status == KVF_ERR_NOT_FOUND || status == KVF_ERR_CLOSED ? KVF_OK : status;
 }
 
-static kvf_status change_peers(const struct session *session)
+static bool is_farewell(const struct frame_head *head)
+{
+    return frame_is(head, "GONE", sizeof(uint64_t) + KVF_MAX_NAME_BYTES);
+}
+
+static kvf_status change_peers(const struct session *session, bool may_wait)
 {
     kvf_status status = check_trusted(session);
     if (status)
         return status;
-    return frame_is(&session->head, "INVL", KVF_MAX_NAME_BYTES)
-               ? remove_peer(session->agent, &session->buffer)
-               : add_peer(session->agent, &session->buffer);
+    struct kvf_bytes payload = {session->buffer.data, session->buffer.length};
+    return frame_is(&session->head, "LOAD", KVF_MAX_METADATA_BYTES)
+               ? add_peer(session->agent, payload, may_wait)
+               : remove_peer(session->agent, payload, is_farewell(&session->head));
 }
 
 static bool is_credentials(const struct frame_head *head)
@@ -143,7 +158,7 @@ bool session_keeps_payload(const struct session *session)
     return session->is_trusted || is_credentials(&session->head);
 }
 
-void session_serve(struct session *session)
+bool session_serve(struct session *session, bool may_wait)
 {
     if (frame_is(&session->head, "SEND", 0)) {
         answer_metadata(session);
@@ -154,11 +169,15 @@ void session_serve(struct session *session)
     } else if (is_credentials(&session->head)) {
         answer_proof(session);
     } else {
-        set_outcome(session, change_peers(session));
+        kvf_status status = change_peers(session, may_wait);
+        if (status == KVF_IN_PROGRESS)
+            return false;
+        set_outcome(session, status);
         if (session->outcome[0])
             kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", session->outcome + 1);
         session_empty_buffer(session);
     }
+    return true;
 }
 
 bool session_has_request(const struct session *session)
@@ -166,5 +185,5 @@ bool session_has_request(const struct session *session)
     const struct frame_head *head = &session->head;
     return frame_is(head, "LOAD", KVF_MAX_METADATA_BYTES) || frame_is(head, "SEND", 0) ||
            frame_is(head, "INVL", KVF_MAX_NAME_BYTES) || frame_is(head, "SYNC", 0) ||
-           frame_is(head, "HELO", 0) || is_credentials(head);
+           frame_is(head, "HELO", 0) || is_credentials(head) || is_farewell(head);
 }

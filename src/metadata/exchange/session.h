@@ -24,8 +24,9 @@ struct session {
 bool session_has_request(const struct session *session);
 bool session_keeps_payload(const struct session *session);
 
-/* Takes a whole request, and sets `answering` if it has an answer. */
-void session_serve(struct session *session);
+/* Takes a whole request, and sets `answering` if it has an answer. Returns false, having done
+ * nothing, for one that must wait for a peer unless `may_wait`. */
+bool session_serve(struct session *session, bool may_wait);
 
 void session_empty_buffer(struct session *session);
 

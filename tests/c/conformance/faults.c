@@ -168,6 +168,24 @@ static void a_frozen_peer_stalls_alone_and_is_reached_again_later(void **state)
     expect_ok(kvf_xfer_destroy(xfer));
 }
 
+static void a_live_peer_is_not_displaced_by_a_namesake(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_agent *namesake = setup_agent(pair->setup, "target", PATIENCE_MS);
+    void *blob = NULL;
+    size_t length = 0;
+    expect_ok(kvf_metadata_export(namesake, NULL, &blob, &length));
+    kvf_xfer *xfer = pair_xfer(pair, KVF_READ, 0, LARGE, LARGE);
+    for (int round = 0; round < 2; round++) { /* before the first connection, and beside it */
+        expect_error(kvf_peer_add(pair->agent, blob, length, NULL), KVF_ERR_NAME_TAKEN, "'target'");
+        expect_ok(run_xfer(xfer));
+    }
+    assert_int_equal(pair_count(pair, HERE, 0, MIB, THEIRS), LARGE);
+    expect_ok(kvf_xfer_destroy(xfer));
+    kvf_free(blob);
+    kvf_agent_destroy(namesake);
+}
+
 static void removing_a_peer_ends_its_requests_for_good(void **state)
 {
     struct pair *pair = pair_of_processes(state);
@@ -207,6 +225,7 @@ int test_faults(void)
         PAIR_TEST(a_dead_peer_fails_its_requests_and_can_return_under_its_name),
         PAIR_TEST(a_peer_that_died_before_the_first_request_is_an_error),
         PAIR_TEST(a_frozen_peer_stalls_alone_and_is_reached_again_later),
+        PAIR_TEST(a_live_peer_is_not_displaced_by_a_namesake),
         PAIR_TEST(removing_a_peer_ends_its_requests_for_good),
         PAIR_TEST(a_request_may_outlive_its_agent),
     };

@@ -1,0 +1,78 @@
+/* Finding out whether a peer is alive. Only a new connection proves that: an open one may lead to a
+ * host that has vanished. The handshake names the instance, so a successor cannot answer for it. */
+#include "core/peer.h"
+#include "sys/clock.h"
+
+#include <stdlib.h>
+
+/* Long enough for one lost SYN, and short enough for two probes within a listener's timeout. */
+#define PROBE_TIMEOUT_NS (2 * SECOND)
+
+/* An empty request, which ends as soon as its connection is established. */
+struct probe {
+    struct lane lane;
+    struct job job;
+    atomic_int status;
+};
+
+static void probe_ended(struct job *job)
+{
+    atomic_store(&CONTAINER_OF(job, struct probe, job)->status, job->status);
+}
+
+static void probe_start(struct probe *probe, const struct lane *lane)
+{
+    probe->job.op = KVF_READ;
+    probe->job.finish = probe_ended;
+    atomic_init(&probe->status, KVF_IN_PROGRESS);
+    worker_lock(lane->worker);
+    probe->lane = *lane;
+    probe->lane.link = NULL;
+    lane_start(&probe->lane, &probe->job);
+    worker_unlock(lane->worker);
+}
+
+static void probe_stop(struct probe *probe)
+{
+    worker_lock(probe->lane.worker);
+    if (probe->lane.link)
+        link_retire(probe->lane.link, KVF_ERR_STALLED, "it did not answer");
+    worker_unlock(probe->lane.worker);
+}
+
+static kvf_status combined_status(struct probe *probes, unsigned count)
+{
+    kvf_status combined = KVF_ERR_DISCONNECTED;
+    for (unsigned i = 0; i < count; i++) {
+        kvf_status status = atomic_load(&probes[i].status);
+        /* A peer that has too many connections to take ours is alive too. */
+        if (status == KVF_OK || status == KVF_ERR_LIMIT)
+            return KVF_OK;
+        if (status == KVF_IN_PROGRESS)
+            combined = status;
+    }
+    return combined;
+}
+
+/* On all backends, since a firewall may let through only the one that the program uses. */
+kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
+{
+    uint32_t backends = atomic_load(&peer->backends);
+    struct probe *probes = calloc((size_t)__builtin_popcount(backends), sizeof *probes);
+    if (!probes)
+        return FAIL_NO_MEMORY("a probe");
+    unsigned count = 0;
+    for (; backends; backends &= backends - 1)
+        probe_start(&probes[count++], peer->lanes[__builtin_ctz(backends)]);
+
+    uint64_t stall_ns = agent->shared.stall_ns;
+    uint64_t deadline = clock_ns() + min_u64(PROBE_TIMEOUT_NS, stall_ns ? stall_ns : NEVER);
+    kvf_status status;
+    while ((status = combined_status(probes, count)) == KVF_IN_PROGRESS && clock_ns() < deadline)
+        agent_pause(agent, deadline);
+    for (unsigned i = 0; i < count; i++)
+        probe_stop(&probes[i]);
+    free(probes);
+    *is_alive_out = status == KVF_OK;
+    return agent_check_open(agent);
+}
