@@ -48,9 +48,10 @@ static kvf_status queue(struct lane *lane, const void *message, size_t length)
     struct outgoing *outgoing = malloc(sizeof *outgoing + length);
     if (!outgoing)
         return FAIL_NO_MEMORY("a notification");
-    *outgoing = (struct outgoing){.note = {.message = outgoing->message, .length = length, .accepted_ns = clock_ns()},
-                                  .submission.take = start,
-                                  .lane = lane};
+    *outgoing = (struct outgoing){
+        .note = {.message = outgoing->message, .length = length, .accepted_ns = clock_ns()},
+        .submission.take = start,
+        .lane = lane};
     if (length)
         memcpy(outgoing->message, message, length);
     atomic_fetch_add(&peer->queued_note_bytes, note_footprint(length));

@@ -24,8 +24,8 @@ struct kvf_xfer {
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t start_ns, post_ns, end_ns;
     atomic_uint milestones;
-    bool is_typical; /* its time will be that of moving host memory, and nothing else */
-    bool is_spread;  /* in this post */
+    bool is_typical;  /* its time will be that of moving host memory, and nothing else */
+    bool is_spread;   /* in this post */
     bool left_upload; /* whose answer never came, so that the store may yet act on it */
     char *message;
     char short_message[64];

@@ -1,8 +1,8 @@
 /* Keeping the late frames of a cancelled or failed WRITE from landing on later data.
  *
- * A cancel names the window slots of its own frames, in a FENCE and in each later WRITE frame of the
- * link, so no other request sends anything again. Hardware and other links carry no such news, so
- * their later WRITEs wait for the answer to that FENCE.
+ * A cancel names the window slots of its own frames, in a FENCE and in each later WRITE frame of
+ * the link, so no other request sends anything again. Hardware and other links carry no such news,
+ * so their later WRITEs wait for the answer to that FENCE.
  *
  * If the link breaks first, the peer's epoch rises instead. The target then drops all older frames
  * on any link, and the requests that still run send theirs again. Cancels and epochs are numbered

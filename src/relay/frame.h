@@ -35,21 +35,22 @@ enum message_kind {
     MESSAGE_ALIVE = 11,   /* value: the generation of the PROBE that it answers */
 
     /* From the target. */
-    MESSAGE_WELCOME = 64,   /* code: version, count: payload size, token: its proof, or zeros */
-    MESSAGE_ACK = 65,       /* tag */
-    MESSAGE_DATA = 66,      /* tag, value: bytes; body: payload */
-    MESSAGE_REJECT = 67,    /* tag, code: enum rejection, value: the key at fault, or our generation,
-                               epoch: ours */
-    MESSAGE_FENCED = 68,    /* value: as TALLY's */
-    MESSAGE_GOODBYE = 69,   /* code: minus the status, value: as TALLY's; body: the reason */
-    MESSAGE_GRANT = 70,     /* code: enum share_kind or 0; body: start, length, handle, or why not.
-                               On the network, code: 1 or 0, value: the term in ns; no body */
-    MESSAGE_RECALL = 71,    /* tag: the key of a region to unmap */
+    MESSAGE_WELCOME = 64, /* code: version, count: payload size, token: its proof, or zeros */
+    MESSAGE_ACK = 65,     /* tag */
+    MESSAGE_DATA = 66,    /* tag, value: bytes; body: payload */
+    MESSAGE_REJECT = 67,  /* tag, code: enum rejection, value: the key at fault, or our generation,
+                             epoch: ours */
+    MESSAGE_FENCED = 68,  /* value: as TALLY's */
+    MESSAGE_GOODBYE = 69, /* code: minus the status, value: as TALLY's; body: the reason */
+    MESSAGE_GRANT = 70,   /* code: enum share_kind or 0; body: start, length, handle, or why not.
+                             On the network, code: 1 or 0, value: the term in ns; no body */
+    MESSAGE_RECALL = 71,  /* tag: the key of a region to unmap */
     MESSAGE_CHALLENGE = 72, /* token: its nonce */
     MESSAGE_ALLOW = 73, /* value: the allowance, counted from the ASK on; 0: the inbox is full */
     MESSAGE_TALLY = 74, /* tag: a link's ticket, value: the notifications that it has delivered. The
                            first shares WELCOME's frame */
-    MESSAGE_PROBE = 75, /* value: the link's new generation, which each removal of the peer raises */
+    MESSAGE_PROBE =
+        75, /* value: the link's new generation, which each removal of the peer raises */
 };
 
 enum {

@@ -69,7 +69,8 @@ static kvf_status fail_version(const char *whose, unsigned version)
 static bool send_hello(kvf_link *link)
 {
     const struct relay_agent *agent = link->relay->agent;
-    /* The target would take a later link, to the peer as it was added again, for our predecessor. */
+    /* The target would take a later link, to the peer as it was added again, for our predecessor.
+     */
     bool is_first_lane = link->is_first_lane && !(link->out.retired && outbox_is_resuming(link));
     struct header hello = {.kind = MESSAGE_HELLO,
                            .flags = (is_first_lane ? FLAG_FIRST_LANE : 0) |

@@ -80,7 +80,8 @@ static bool has_work(const kvf_link *link)
 
 bool initiator_is_idle(const kvf_link *link)
 {
-    return link->state != LINK_BACKOFF && !link_owes_greeting(link) && !link->out.retired && !has_work(link);
+    return link->state != LINK_BACKOFF && !link_owes_greeting(link) && !link->out.retired &&
+           !has_work(link);
 }
 
 bool initiator_progress(kvf_link *link)

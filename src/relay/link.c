@@ -105,8 +105,9 @@ kvf_link *link_new_outbound(struct relay *relay, struct relay_peer *peer,
         return NULL;
 
     struct initiator *out = &link->out;
-    struct list *lists[] = {&out->jobs,        &out->notes,       &out->short_jobs, &out->bulk_jobs,
-                            &out->direct_jobs, &out->direct_done, &out->copy_jobs, &out->fence.node};
+    struct list *lists[] = {&out->jobs,      &out->notes,       &out->short_jobs,
+                            &out->bulk_jobs, &out->direct_jobs, &out->direct_done,
+                            &out->copy_jobs, &out->fence.node};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     for (unsigned i = 0; i < KVF_MAX_WINDOW; i++)
@@ -377,8 +378,9 @@ bool relay_is_lingering(const struct relay *relay)
 {
     LIST_FOR_EACH (node, &relay->links) {
         const kvf_link *link = CONTAINER_OF(node, kvf_link, node);
-        if (link->inbound ? link_has_lent(link)
-                          : link->out.retired && (link->out.welcomed || outbox_oldest_ns(link) != NEVER))
+        if (link->inbound
+                ? link_has_lent(link)
+                : link->out.retired && (link->out.welcomed || outbox_oldest_ns(link) != NEVER))
             return true;
     }
     return false;

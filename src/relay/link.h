@@ -359,7 +359,7 @@ static inline bool outbox_is_resuming(const kvf_link *link)
 /* tally.c, for the target */
 kvf_status tally_begin(kvf_link *link);
 struct header tally_header(const struct tally *tally);
-void tally_count(kvf_link *link); /* and report it, unless the last report is very recent */
+void tally_count(kvf_link *link);  /* and report it, unless the last report is very recent */
 void tally_report(kvf_link *link); /* if it has changed */
 void tally_take_request(kvf_link *link, const struct header *resume);
 void tally_keep(kvf_link *link);                              /* as the link closes */

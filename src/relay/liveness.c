@@ -1,8 +1,8 @@
 /* Breaking the links that have stalled.
  *
  * A timer runs for as long as the same frame or handshake is the oldest unanswered one of its kind,
- * whether or not its request still runs. A slow link therefore passes, and a dead stream beside live
- * ones does not. */
+ * whether or not its request still runs. A slow link therefore passes, and a dead stream beside
+ * live ones does not. */
 #include "relay/link.h"
 
 #include "sys/clock.h"
@@ -61,7 +61,8 @@ static void find_subjects(kvf_link *link, uint64_t subjects[WAIT_KINDS])
         subjects[WAIT_TALLY] = out->outbox.confirmed + 1;
     /* For a peer that answers everything, and yet lets nothing through. */
     if (!initiator_is_idle(link))
-        subjects[WAIT_ANY_PROGRESS] = max_u64(link->waits[WAIT_ANY_PROGRESS].subject + link->advanced, 1);
+        subjects[WAIT_ANY_PROGRESS] =
+            max_u64(link->waits[WAIT_ANY_PROGRESS].subject + link->advanced, 1);
     link->advanced = false;
 }
 

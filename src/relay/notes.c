@@ -1,7 +1,8 @@
 /* Sending notifications, cut into ordered frames. See delivery.c for the target.
  *
- * A WRITE's notification is part of its request: it takes a slot of the window, and the request ends
- * with its answer. Any other is on its own once it has left, and the outbox sees to the rest. */
+ * A WRITE's notification is part of its request: it takes a slot of the window, and the request
+ * ends with its answer. Any other is on its own once it has left, and the outbox sees to the rest.
+ */
 #include "relay/link.h"
 
 #include "sys/clock.h"
@@ -88,7 +89,8 @@ static bool send_part(kvf_link *link, struct note *note, size_t part)
     bool takes_slot = is_of_write(note) && note->sent + part == note->length;
     if (takes_slot && out->flights_out == KVF_MAX_WINDOW)
         return false;
-    size_t tags_bytes = takes_slot ? sizeof(uint32_t) + note->job->frames_out * sizeof(uint64_t) : 0;
+    size_t tags_bytes =
+        takes_slot ? sizeof(uint32_t) + note->job->frames_out * sizeof(uint64_t) : 0;
     char *frame = link_frame_begin(link, HEADER_BYTES + tags_bytes + part, true);
     if (!frame)
         return false;

@@ -115,7 +115,7 @@ struct job {
     unsigned frames_out, batches_out;
     bool needs_flush, flush_failed;
     bool note_is_sent;
-    uint64_t serial;                      /* on its link */
+    uint64_t serial;                     /* on its link */
     uint64_t earlier_cancel, blocked_ns; /* one that it must not overtake, and since when */
     struct direct_operation flush;
 };

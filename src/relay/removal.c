@@ -1,8 +1,8 @@
 /* Fencing what a peer has in flight to us as we remove it, without harm to one that is alive.
  *
- * Each of its links gets a new generation, and WRITE frames of an older one are rejected. Only a live
- * initiator learns the new one, and sends them again. Hardware knows no generations, so there the
- * initiator must answer a PROBE, or lose its connection. */
+ * Each of its links gets a new generation, and WRITE frames of an older one are rejected. Only a
+ * live initiator learns the new one, and sends them again. Hardware knows no generations, so there
+ * the initiator must answer a PROBE, or lose its connection. */
 #include "relay/link.h"
 
 /* ---- The target ---- */

@@ -58,7 +58,8 @@ void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
 {
     struct tcp_channel *channel = state;
     /* The first stream takes only ordered and short frames, so that they queue behind no bulk. */
-    bool may_take_first = ordered || capacity <= 2 * SHORT_FRAME_BYTES || channel->stream_count == 1;
+    bool may_take_first =
+        ordered || capacity <= 2 * SHORT_FRAME_BYTES || channel->stream_count == 1;
     unsigned others = channel->stream_count - 1;
     for (unsigned i = !may_take_first; i <= (ordered ? 0 : others); i++) {
         struct stream *stream = channel->streams[i ? 1 + (channel->turn + i) % others : 0];
