@@ -223,6 +223,10 @@ struct kvf_register_opts {
  * outlive the agent. KVF_ERR_BACKEND: it is no GPU's, or the driver is missing or too old.
  * KVF_ERR_INVALID: a repeat differs in KVF_REGISTER_READ_ONLY.
  *
+ * The holes of a mapped file are allocated, so that no request can raise SIGBUS; on a disk only if
+ * requests may write them. KVF_ERR_INVALID: they do not fit, or the region passes the file's end.
+ * The file must not shrink while it is registered.
+ *
  * A region of storage with length zero has no end. KVF_ERR_BACKEND: the file cannot be opened or
  * used, or its id is registered for another. */
 KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,

@@ -1,6 +1,7 @@
 #ifndef KVF_SYS_PAGES_H
 #define KVF_SYS_PAGES_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum page_access {
@@ -12,5 +13,8 @@ enum page_access {
 /* Asks the kernel, so it cannot fault. The whole range must be mapped; its protection is judged
  * by the first and last page. */
 enum page_access probe_pages(uint64_t address, uint64_t length);
+
+/* Faults in the page at `address`. Without `write` the answer is at most PAGES_READ_ONLY. */
+enum page_access probe_word(uint64_t address, bool write);
 
 #endif

@@ -99,6 +99,9 @@ test(
   timeout: 600,
 )
 
+mappings = executable('test_mappings', 'test_mappings.c', export_dynamic: true, kwargs: test_program)
+test('mappings', mappings, depends: plugins, timeout: 600)
+
 writeback = executable('test_writeback', 'test_writeback.c', export_dynamic: true, kwargs: test_program)
 test('writeback', writeback, depends: plugins, timeout: 600)
 
