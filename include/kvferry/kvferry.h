@@ -378,6 +378,18 @@ KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
 KVF_API kvf_status kvf_xfer_post_after_stream(kvf_xfer *xfer, void *stream);
 KVF_API kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *event);
 
+/* A CUDA stream. A default one is that of the GPU whose registered memory holds that address of
+ * that device; where there is none, as for kvf_xfer_post_after_stream(). */
+struct kvf_stream {
+    void *stream;
+    uint64_t address;
+    uint64_t device;
+};
+
+/* As kvf_xfer_post_after_stream(), for any number of streams on any GPUs. */
+KVF_API kvf_status kvf_xfer_post_after_streams(kvf_xfer *xfer, const struct kvf_stream *streams,
+                                               size_t count);
+
 /* KVF_IN_PROGRESS, KVF_OK once every byte is at its destination, or the error that ended the
  * request. The result stays until the next post. An ended request no longer touches its local
  * memory. Neither this nor posting allocates for the request. */

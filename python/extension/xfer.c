@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "deadline.h"
 #include "guard.h"
+#include "rows.h"
 
 struct xfer {
     PyObject base;
@@ -97,6 +98,23 @@ static PyObject *xfer_post_after(struct xfer *xfer, PyObject *const *args, Py_ss
                                  : kvf_xfer_post_after_stream(xfer->handle, after);
     end_call(xfer, thread);
     return is_done(xfer, status);
+}
+
+static PyObject *xfer_post_after_streams(struct xfer *xfer, PyObject *streams)
+{
+    struct rows rows;
+    if (!rows_read(streams, sizeof(struct kvf_stream), &rows)) {
+        return NULL;
+    }
+    PyObject *result = NULL;
+    PyThreadState *thread = begin_call(xfer);
+    if (thread) {
+        kvf_status status = kvf_xfer_post_after_streams(xfer->handle, rows.view.buf, rows.count);
+        end_call(xfer, thread);
+        result = is_done(xfer, status);
+    }
+    rows_release(&rows);
+    return result;
 }
 
 static PyObject *xfer_set_deadline(struct xfer *xfer, PyObject *timeout)
@@ -301,6 +319,7 @@ static void xfer_dealloc(struct xfer *xfer)
 static PyMethodDef methods[] = {
     {"post", AS_METHOD(xfer_post), METH_O, NULL},
     {"post_after", AS_METHOD(xfer_post_after), METH_FASTCALL, NULL},
+    {"post_after_streams", AS_METHOD(xfer_post_after_streams), METH_O, NULL},
     {"set_deadline", AS_METHOD(xfer_set_deadline), METH_O, NULL},
     {"test", AS_METHOD(xfer_test), METH_NOARGS, NULL},
     {"wait", AS_METHOD(xfer_wait), METH_O, NULL},

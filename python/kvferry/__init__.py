@@ -24,8 +24,10 @@ from kvferry._prepared import PreparedList
 from kvferry._registration import Registration
 from kvferry._request import Report, Request
 from kvferry._storage import Stored, StoredInfo
+from kvferry._streams import NO_WAIT
 
 __all__ = [
+    "NO_WAIT",
     "Agent",
     "Backend",
     "BackendError",

@@ -10,6 +10,7 @@ from kvferry import _core
 from kvferry._backends import until_none
 from kvferry._blocks import Blocks, is_strided, one_block, plain_rows
 from kvferry._errors import InvalidError, make_error
+from kvferry._gpu_buffers import Group, RegisteredGpuBuffers
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration, select
 from kvferry._request import Request
@@ -69,6 +70,7 @@ class Agent:
         self._has_exchange = False
         self._exchange_lock = threading.Lock()
         self._watcher = Watcher(self._core)
+        self._gpu_buffers = RegisteredGpuBuffers()
         try:
             for backend, options in chosen.items():
                 self._core.add_backend(backend, options)
@@ -100,7 +102,7 @@ class Agent:
         With `read_only` no request may write them, ours or a peer's, and they may be read-only.
         Until they are deregistered, calls that would move or free their bytes raise.
         """
-        return Registration(self._core, buffers, read_only)
+        return Registration(self._core, buffers, read_only, self._gpu_buffers)
 
     def register_file(
         self,
@@ -182,7 +184,11 @@ class Agent:
         """Checks blocks once: our own for the local side of requests, or else those of `peer`."""
         _require_blocks("blocks", blocks)
         prepared = self._core.prepare(peer, blocks._type, blocks.rows, is_strided(blocks))
-        return PreparedList(prepared, self._watcher)
+        is_ours = blocks._type == _core.VRAM and peer in (None, self._name)
+        return PreparedList(prepared, self._watcher, self._behind(blocks) if is_ours else ())
+
+    def _behind(self, blocks: Blocks) -> tuple[Group, ...]:
+        return self._gpu_buffers.behind(blocks.rows, blocks._gpu_buffers)
 
     def read(
         self,
@@ -198,8 +204,9 @@ class Agent:
         """Starts copying each of the peer's `remote` blocks to the `local` one in its position.
 
         `local` is Blocks, or a buffer that counts as one block. The peer receives `notify`,
-        unless it is empty, once all the data has arrived. With `after`, a CUDA stream or event,
-        the copy waits for the work that is queued on it; the call does not.
+        unless it is empty, once all the data has arrived.
+        The copy waits for the work that is queued on the streams of our GPU buffers, or else on
+        `after`: a CUDA stream, an event, or NO_WAIT. The call itself does not wait.
         A request that has not ended `deadline` seconds after its post fails with StalledError.
         """
         return self._start(_core.READ, local, peer, remote, notify, backend, after, deadline)
@@ -235,7 +242,10 @@ class Agent:
         xfer = self._core.create_xfer(
             op, near._type, ours, peer, remote._type, theirs, notify, backend, False
         )
-        return Request(xfer, self._watcher, after, deadline)
+        gpu_buffers = self._behind(near) if near._type == _core.VRAM else ()
+        if remote._type == _core.VRAM and peer == self._name:
+            gpu_buffers += self._behind(remote)
+        return Request(xfer, self._watcher, after, deadline, gpu_buffers)
 
     def notify(self, peer: str, message: bytes) -> None:
         """Queues a message. Those from one thread to one peer keep their order."""

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from kvferry import _core
 from kvferry._errors import InvalidError
-from kvferry._memory import memory_of
+from kvferry._gpu_buffers import GpuBuffer, Groups, groups_of
+from kvferry._memory import Memory, memory_of
 
 PLAIN_COLUMNS = 3
 STRIDED_COLUMNS = 5
@@ -34,7 +35,7 @@ class Blocks:
     A contiguous array of 64-bit integers is used without a copy.
     """
 
-    __slots__ = ("_rows", "_type")
+    __slots__ = ("_gpu_buffers", "_rows", "_type")
 
     def __init__(
         self,
@@ -46,6 +47,8 @@ class Blocks:
                 f"mem_type must be 'DRAM', 'VRAM', 'FILE' or 'OBJ', not {mem_type!r}"
             )
         self._type = MEMORY_TYPES[mem_type]
+        # Those that it was made of, which may be views with another stream than what is registered.
+        self._gpu_buffers: Groups = {}
         self._rows = _from_array(rows) if isinstance(rows, np.ndarray) else _from_sequence(rows)
 
     @classmethod
@@ -58,7 +61,7 @@ class Blocks:
         mem_type: MemoryType = "VRAM" if _core.VRAM in types else "DRAM"
         rows = [memory.row for memory in memories]
         if block_bytes is None:
-            return cls(rows, mem_type)
+            return cls(rows, mem_type)._made_of(buffers, memories)
         size = operator.index(block_bytes)
         if size <= 0:
             raise InvalidError(f"block_bytes must be above 0, not {size}")
@@ -70,7 +73,19 @@ class Blocks:
         return cls(
             [(at, size, device, size, length // size) for at, length, device in rows if length],
             mem_type,
-        )
+        )._made_of(buffers, memories)
+
+    def _made_of(self, buffers: Sequence[object], memories: Sequence[Memory]) -> Self:
+        if self._type == _core.VRAM:
+            self._gpu_buffers = groups_of(
+                GpuBuffer(buffer, memory.row)
+                for buffer, memory in zip(buffers, memories, strict=True)
+                if memory.length
+            )
+        return self
+
+    def __reduce__(self) -> tuple[type[Self], tuple[NDArray[np.uint64], MemoryType]]:
+        return type(self), (self._rows, self.mem_type)
 
     @property
     def mem_type(self) -> MemoryType:
@@ -92,7 +107,8 @@ def one_block(buffer: object, *, is_written: bool) -> Blocks:
     memory = memory_of(buffer)
     if memory.read_only and is_written:
         raise InvalidError("the local buffer is read-only, and a READ would write to it")
-    return Blocks([memory.row], _NAMES[memory.mem_type] if memory.length else "DRAM")
+    blocks = Blocks([memory.row], _NAMES[memory.mem_type] if memory.length else "DRAM")
+    return blocks._made_of((buffer,), (memory,))
 
 
 def is_strided(blocks: Blocks) -> bool:

@@ -71,6 +71,7 @@ class Xfer:
     def post(self, message: _Message, /) -> bool:
         """A message that is not empty replaces the attached one."""
 
+    def post_after_streams(self, streams: bytearray, /) -> bool: ...
     def post_after(self, is_event: bool, handle: int, /) -> bool:
         """Posts behind a CUDA event or stream."""
 

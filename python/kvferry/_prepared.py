@@ -6,6 +6,7 @@ from typing import Any, Self, TypeAlias
 from numpy.typing import NDArray
 
 from kvferry import _core
+from kvferry._gpu_buffers import Group
 from kvferry._request import Request
 from kvferry._watcher import Watcher
 
@@ -15,11 +16,14 @@ Indices: TypeAlias = Sequence[int] | NDArray[Any]
 class PreparedList:
     """Made by `Agent.prepare()`. Requests start from a local list and name a peer's."""
 
-    __slots__ = ("_list", "_watcher")
+    __slots__ = ("_gpu_buffers", "_list", "_watcher")
 
-    def __init__(self, prepared: _core.List, watcher: Watcher) -> None:
+    def __init__(
+        self, prepared: _core.List, watcher: Watcher, gpu_buffers: tuple[Group, ...] = ()
+    ) -> None:
         self._list = prepared
         self._watcher = watcher
+        self._gpu_buffers = gpu_buffers
 
     def read(
         self,
@@ -34,8 +38,9 @@ class PreparedList:
     ) -> Request:
         """Starts copying block `remote_indices[i]` of `remote` to our block `local_indices[i]`.
 
-        The peer receives `notify`, unless it is empty, once all the data has arrived. With `after`,
-        a CUDA stream or event, the copy waits for the work that is queued on it; the call does not.
+        The peer receives `notify`, unless it is empty, once all the data has arrived.
+        The copy waits for the work that is queued on the streams of our GPU buffers in the lists,
+        or else on `after`: a CUDA stream, an event, or NO_WAIT. The call itself does not wait.
         A request that has not ended `deadline` seconds after its post fails with StalledError.
         """
         return self._start(
@@ -74,7 +79,9 @@ class PreparedList:
         xfer = self._list.pick(
             op, local_indices, remote._list, remote_indices, notify, backend, False
         )
-        return Request(xfer, self._watcher, after, deadline)
+        return Request(
+            xfer, self._watcher, after, deadline, self._gpu_buffers + remote._gpu_buffers
+        )
 
     def __len__(self) -> int:
         return self._list.length()

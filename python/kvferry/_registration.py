@@ -6,6 +6,7 @@ from typing import Self
 
 from kvferry import _core
 from kvferry._errors import InvalidError
+from kvferry._gpu_buffers import GpuBuffer, RegisteredGpuBuffers
 from kvferry._memory import Row, memory_of
 from kvferry._pins import pin
 
@@ -14,7 +15,11 @@ class Registration:
     """Made by `Agent.register()`. Dropping it leaves the memory registered."""
 
     def __init__(
-        self, core: _core.Agent, buffers: Sequence[object], read_only: bool = False
+        self,
+        core: _core.Agent,
+        buffers: Sequence[object],
+        read_only: bool = False,
+        gpu_buffers: RegisteredGpuBuffers | None = None,
     ) -> None:
         self._core = core
         self._rows_by_type: dict[int, list[Row]] = {}
@@ -32,7 +37,11 @@ class Registration:
                 )
             if memory.length:
                 self._rows_by_type.setdefault(memory.mem_type, []).append(memory.row)
-                owners_by_type.setdefault(memory.mem_type, []).append(pin(buffer, memory.row))
+                owner = pin(buffer, memory.row)
+                if gpu_buffers and memory.mem_type == _core.VRAM:
+                    owner.append(on_gpu := GpuBuffer(buffer, memory.row))
+                    gpu_buffers.add(on_gpu)
+                owners_by_type.setdefault(memory.mem_type, []).append(owner)
         try:
             for mem_type, rows in sorted(self._rows_by_type.items()):
                 owners = tuple(owners_by_type[mem_type])

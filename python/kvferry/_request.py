@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from kvferry import _core
 from kvferry._errors import InvalidError, make_error
-from kvferry._streams import post_after
+from kvferry._gpu_buffers import Group
+from kvferry._streams import post
 from kvferry._watcher import Watcher
 
 
@@ -39,19 +40,25 @@ class Request:
     `await request` waits for it, and cancelling the waiting task cancels the request.
     """
 
-    __slots__ = ("_watcher", "_xfer")
+    __slots__ = ("_gpu_buffers", "_watcher", "_xfer")
 
     def __init__(
-        self, xfer: _core.Xfer, watcher: Watcher, after: object, deadline: float | None = None
+        self,
+        xfer: _core.Xfer,
+        watcher: Watcher,
+        after: object,
+        deadline: float | None = None,
+        gpu_buffers: tuple[Group, ...] = (),
     ) -> None:
         self._xfer = xfer
         self._watcher = watcher
+        self._gpu_buffers = gpu_buffers
         if deadline is not None:
             xfer.set_deadline(_deadline_ms(deadline))
-        if after is None:
+        if after is None and not gpu_buffers:
             xfer.post(b"")
         else:
-            post_after(xfer, after)
+            post(xfer, after, gpu_buffers)
 
     def done(self) -> bool:
         """Whether every byte is at its destination. Raises the error of a failed request."""
@@ -78,10 +85,10 @@ class Request:
 
     def repost(self, *, after: object = None) -> None:
         """Runs an ended request again, with its notification and deadline but not its `after`."""
-        if after is None:
+        if after is None and not self._gpu_buffers:
             self._xfer.post(b"")
         else:
-            post_after(self._xfer, after)
+            post(self._xfer, after, self._gpu_buffers)
 
     def cancel(self) -> None:
         """Stops a running request and drops its notification. An ended one keeps its result."""

@@ -236,15 +236,18 @@ kvf_status kvf_xfer_post(kvf_xfer *xfer)
     return status ? status : post_locked(xfer);
 }
 
-static kvf_status post_gated(kvf_xfer *xfer, void *handle, bool is_stream)
+/* Behind the event, or with none behind the streams. */
+static kvf_status post_gated(kvf_xfer *xfer, void *event, const struct kvf_stream *streams,
+                             size_t count)
 {
     kvf_status status = lock_idle(xfer);
     if (status)
         return status;
     status = agent_check_open(xfer->agent);
     if (!status)
-        status = is_stream ? gate_behind_stream(&xfer->gate, handle, xfer->gpu_context)
-                           : gate_behind_event(&xfer->gate, handle, xfer->gpu_context);
+        status = event ? gate_behind_event(&xfer->gate, event, xfer->gpu_context)
+                       : gate_behind_streams(&xfer->gate, streams, count,
+                                             &xfer->agent->shared.regions, xfer->gpu_context);
     if (!status)
         return post_locked(xfer);
     pthread_mutex_unlock(&xfer->lock);
@@ -253,12 +256,18 @@ static kvf_status post_gated(kvf_xfer *xfer, void *handle, bool is_stream)
 
 kvf_status kvf_xfer_post_after_stream(kvf_xfer *xfer, void *stream)
 {
-    return post_gated(xfer, stream, true);
+    return post_gated(xfer, NULL, &(struct kvf_stream){.stream = stream}, 1);
+}
+
+kvf_status kvf_xfer_post_after_streams(kvf_xfer *xfer, const struct kvf_stream *streams,
+                                       size_t count)
+{
+    return post_gated(xfer, NULL, streams, count);
 }
 
 kvf_status kvf_xfer_post_after_event(kvf_xfer *xfer, void *event)
 {
-    return post_gated(xfer, event, false);
+    return event ? post_gated(xfer, event, NULL, 0) : FAIL_NULL(event);
 }
 
 static bool help(kvf_xfer *xfer)

@@ -226,6 +226,31 @@ TEST(a_capturing_stream_is_refused_and_unharmed)
     scene_close(&scene);
 }
 
+TEST(a_request_waits_for_each_of_several_streams)
+{
+    struct late_work work;
+    begin(&work, "self", true);
+    struct buffer elsewhere = allocate_in(&work.scene.us, PLAIN, MIB, 0, NULL);
+    cuda_stream idle;
+    cuda_graph graph;
+    expect_cuda(app.stream_create_plain(&idle, STREAM_NON_BLOCKING));
+    const struct kvf_stream streams[] = {
+        {.stream = LEGACY_STREAM, .address = work.scene.ours.desc.address},
+        {.stream = idle},
+        {.address = elsewhere.desc.address},
+        {.stream = idle},
+    };
+    expect_cuda(app.begin_capture(idle, CAPTURE_RELAXED));
+    expect_error(kvf_xfer_post_after_streams(work.xfer, streams, 2), KVF_ERR_INVALID, "captured");
+    expect_cuda(app.end_capture(idle, &graph));
+    expect_cuda(app.graph_destroy(graph));
+    expect_error(kvf_xfer_post_after_streams(work.xfer, NULL, 1), KVF_ERR_INVALID, "streams");
+
+    assert_int_equal(kvf_xfer_post_after_streams(work.xfer, streams + 1, 3), KVF_IN_PROGRESS);
+    expect_late_data(&work);
+    end(&work);
+}
+
 TEST(a_gate_that_names_nothing_is_refused)
 {
     struct scene scene;
@@ -271,6 +296,7 @@ static void nor_does_one_into_virtual_memory(void **state)
 const struct CMUnitTest gate_tests[] = {
     EVERY_WAY(a_request_waits_for_a_stream),
     cmocka_unit_test(a_request_waits_for_the_default_stream_of_its_gpu),
+    cmocka_unit_test(a_request_waits_for_each_of_several_streams),
     EVERY_WAY(a_request_waits_for_an_event),
     cmocka_unit_test(later_work_on_the_stream_is_not_waited_for),
     EVERY_WAY(other_requests_overtake),

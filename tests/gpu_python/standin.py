@@ -10,6 +10,7 @@ import sys
 import types
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -87,7 +88,7 @@ def pattern(seed):
 class GpuArray:
     """Like CuPy's."""
 
-    def __init__(self, contents, index=0):
+    def __init__(self, contents, index=0, stream=None):
         self.index, self.nbytes = index, contents.nbytes
         with on_device(index):
             self.address = create("cuMemAlloc_v2", word(self.nbytes)).value
@@ -99,6 +100,12 @@ class GpuArray:
             "data": (self.address, False),
             "version": 3,
         }
+        if stream:
+            self.use(stream)
+
+    def use(self, stream):
+        """The interface calls the default stream 1."""
+        self.__cuda_array_interface__["stream"] = stream.cuda_stream or 1
 
     def contents(self):
         copy = np.empty(self.nbytes, np.uint8)
@@ -111,12 +118,22 @@ class Tensor:
     """As much of a CUDA tensor as kvferry looks at. Real torch cannot run on the stand-in."""
 
     layout = "strided"
+    streams: ClassVar = {}
 
     def __init__(self, contents, index=0):
-        sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, strided=self.layout)
+        cuda = types.SimpleNamespace(current_stream=Tensor.current_stream)
+        sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, strided=self.layout, cuda=cuda)
         self.storage = GpuArray(contents, index)
         self.device = types.SimpleNamespace(type="cuda", index=index)
         self.nbytes, self.contents = contents.nbytes, self.storage.contents
+        self.address = self.storage.address
+
+    @staticmethod
+    def current_stream(index):
+        return Tensor.streams.get(index) or Stream(index, default=True)
+
+    def use(self, stream):
+        Tensor.streams[stream.index] = stream
 
     def data_ptr(self):
         return self.storage.address

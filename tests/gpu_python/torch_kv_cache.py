@@ -151,14 +151,17 @@ def decode(pipe, cache, route, capture):
         remote = agent.prepare(their_blocks, peer=agent.add_peer(metadata))
         ours, theirs = shuffled_pairs(cache, 0)
         with cache.capturing(capture):
-            finish(local.read(ours, remote, theirs, notify=b"read"), route)
+            after = kvferry.NO_WAIT if capture else None
+            finish(local.read(ours, remote, theirs, notify=b"read", after=after), route)
         cache.expected[ours] = pattern(PREFILL_SEED, cache.blocks)[theirs]
         cache.check(f"READ by {route}")
         receive(pipe)
 
         if not capture:
             read_to_host(agent, cache, remote, route)
-            for seed, order in enumerate(["nothing", "stream", "default stream", "event"], 3):
+            for seed, order in enumerate(
+                ["nothing", "current stream", "stream", "default stream", "event"], 3
+            ):
                 ours, theirs = shuffled_pairs(cache, seed)
                 pipe.send((seed, ours, theirs))
                 write = functools.partial(local.write, ours, remote, theirs, notify=b"written")
@@ -202,7 +205,8 @@ def write_after(order, write, cache, seed, route):
     with torch.cuda.stream(stream):
         torch.cuda._sleep(DELAY_CYCLES)
         cache.queue_copy(source)
-    request = write(after=stream.record_event() if order == "event" else stream)
+        request = write() if order == "current stream" else None
+    request = request or write(after=stream.record_event() if order == "event" else stream)
     assert not request.done() or stream.query(), f"the WRITE overtook its {order}"
     finish(request, route)
     cache.check(f"the source of a WRITE after its {order}")

@@ -1,6 +1,9 @@
 #include "memory/cuda/gate.h"
 
 #include "base/error.h"
+#include "memory/cuda/gpu.h"
+
+#include <stdlib.h>
 
 /* NULL, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD mean a stream of whichever context is current. */
 #define LAST_DEFAULT_STREAM 2
@@ -29,7 +32,7 @@ static kvf_status enter_default_context(struct gate *gate, cuda_context preferre
     return cuda_enter(gate->context, visit);
 }
 
-kvf_status gate_behind_stream(struct gate *gate, cuda_stream stream, cuda_context preferred)
+static kvf_status behind_stream(struct gate *gate, cuda_stream stream, cuda_context preferred)
 {
     struct cuda_visit visit;
     kvf_status status = cuda_load();
@@ -47,6 +50,48 @@ kvf_status gate_behind_stream(struct gate *gate, cuda_stream stream, cuda_contex
     if (!status)
         status = record(gate, stream);
     cuda_leave(&visit);
+    return status;
+}
+
+static cuda_context context_of(const struct kvf_stream *stream, struct region_map *regions,
+                               cuda_context otherwise)
+{
+    pthread_rwlock_rdlock(&regions->lock);
+    const struct region *region =
+        region_map_at(regions, (struct place){KVF_MEM_VRAM, stream->device, stream->address},
+                      (struct region_filter){UINT32_MAX, UINT64_MAX});
+    cuda_context context = region && region->gpu ? region->gpu->context : otherwise;
+    pthread_rwlock_unlock(&regions->lock);
+    return context;
+}
+
+static kvf_status add_stream(struct gate *first, cuda_stream stream, cuda_context preferred)
+{
+    for (const struct gate *gate = first; gate && gate->event; gate = gate->next) {
+        if (gate->stream == stream &&
+            ((uintptr_t)stream > LAST_DEFAULT_STREAM || gate->context == preferred))
+            return KVF_OK;
+    }
+    struct gate *gate = first;
+    if (first->event) {
+        gate = calloc(1, sizeof *gate);
+        if (!gate)
+            return FAIL_NO_MEMORY("waiting for a stream");
+        gate->next = first->next;
+        first->next = gate;
+    }
+    gate->stream = stream;
+    return behind_stream(gate, stream, preferred);
+}
+
+kvf_status gate_behind_streams(struct gate *gate, const struct kvf_stream *streams, size_t count,
+                               struct region_map *regions, cuda_context preferred)
+{
+    kvf_status status = count && !streams ? FAIL_NULL(streams) : KVF_OK;
+    for (size_t i = 0; !status && i < count; i++)
+        status = add_stream(gate, streams[i].stream, context_of(&streams[i], regions, preferred));
+    if (status)
+        gate_remove(gate);
     return status;
 }
 
@@ -68,7 +113,7 @@ static kvf_status copy_event(struct gate *gate, cuda_event event)
 kvf_status gate_behind_event(struct gate *gate, cuda_event event, cuda_context preferred)
 {
     struct cuda_visit visit;
-    kvf_status status = event ? cuda_load() : FAIL_NULL(event);
+    kvf_status status = cuda_load();
     if (!status)
         status = enter_default_context(gate, preferred, &visit);
     if (status)
@@ -80,7 +125,7 @@ kvf_status gate_behind_event(struct gate *gate, cuda_event event, cuda_context p
     return status;
 }
 
-kvf_status gate_test(const struct gate *gate)
+static kvf_status test_event(const struct gate *gate)
 {
     struct cuda_visit visit;
     kvf_status status = cuda_enter(gate->context, &visit);
@@ -93,7 +138,15 @@ kvf_status gate_test(const struct gate *gate)
                : cuda_check(result, "finish the work that the request waits for");
 }
 
-void gate_remove(struct gate *gate)
+kvf_status gate_test(const struct gate *gate)
+{
+    kvf_status status = KVF_OK;
+    for (; gate && !status; gate = gate->next)
+        status = test_event(gate);
+    return status;
+}
+
+static void destroy_event(struct gate *gate)
 {
     struct cuda_visit visit;
     if (gate->event && cuda_enter(gate->context, &visit) == KVF_OK) {
@@ -101,4 +154,14 @@ void gate_remove(struct gate *gate)
         cuda_leave(&visit);
     }
     gate->event = NULL;
+}
+
+void gate_remove(struct gate *gate)
+{
+    for (struct gate *other; (other = gate->next);) {
+        gate->next = other->next;
+        destroy_event(other);
+        free(other);
+    }
+    destroy_event(gate);
 }
