@@ -432,14 +432,13 @@ static void a_broken_connection_stays_open_while_a_lease_is_in_use(void **state)
     use_mapping_lane(-1);
     kvf_xfer *xfer;
     post_until_the_card_has_it(KVF_WRITE, NULL, &xfer);
-    size_t channels = script.channels;
     script_cut();
     stage_deliver_all();
-    assert_int_equal(script.channels, channels);
+    assert_int_equal(kvf_peer_revoke(stage.target, "initiator", 0), KVF_ERR_BUSY);
     await(xfer);
     assert_int_equal(stage_finish(xfer), KVF_ERR_DISCONNECTED);
     stage_settle();
-    assert_int_equal(script.channels, 0);
+    expect_ok(revoke_after_a_cut()); /* only the old connection could return the lease */
 }
 
 static int start_gpus(void **state)
