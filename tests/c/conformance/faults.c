@@ -12,6 +12,8 @@ static kvf_xfer *start_against_frozen_target(struct pair *pair, kvf_op op)
         expect_ok(pair_deregister(pair, THERE, 0, POOL_BYTES));
         pair_register(pair, THERE, 0, POOL_BYTES);
         target_introduce(&pair->target, pair->agent);
+        expect_ok(kvf_xfer_destroy(xfer));
+        xfer = pair_xfer(pair, op, 0, POOL_BYTES, SMALL);
     }
     pair_refill(pair);
     target_freeze(&pair->target);
@@ -203,8 +205,8 @@ static void removing_a_peer_ends_its_requests_for_good(void **state)
 static void a_request_may_outlive_its_agent(void **state)
 {
     struct pair *pair = pair_of_processes(state);
-    kvf_xfer *direct = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, LARGE);
     kvf_xfer *xfer = start_against_frozen_target(pair, KVF_READ);
+    kvf_xfer *direct = pair_xfer(pair, KVF_WRITE, 0, POOL_BYTES, LARGE);
     post_xfer(direct);
     kvf_agent_destroy(pair->agent);
     pair->agent = NULL;
