@@ -14,6 +14,7 @@ library_sources = files(
   'sys/address_pairs.c',
   'sys/backing.c',
   'sys/cpus.c',
+  'sys/fork.c',
   'sys/identity.c',
   'sys/interfaces.c',
   'sys/listener.c',

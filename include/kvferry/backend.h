@@ -20,6 +20,7 @@
 #include <kvferry/kvferry.h>
 
 #include <stdbool.h>
+#include <sys/socket.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -195,6 +196,11 @@ KVF_API void kvf_set_error(const char *format, ...) KVF_PRINTF(1);
 /* For declared options. A choice comes in its declared spelling, a boolean as the number 0 or 1. */
 KVF_API const char *kvf_option_text(const kvf_options *options, const char *name);
 KVF_API uint64_t kvf_option_number(const kvf_options *options, const char *name);
+
+/* As socket() and accept4(), for sockets that neither fork() nor exec passes on. A child that kept
+ * one would hide this process's death from its peers. The listener must not block. Use close(). */
+KVF_API int kvf_socket(int domain, int type, int protocol);
+KVF_API int kvf_accept(int listener, struct sockaddr *address, socklen_t *length, int flags);
 
 /* Embed one in whatever owns the descriptor. The handler returns whether it did any work. */
 struct kvf_watch {

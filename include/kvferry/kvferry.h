@@ -192,6 +192,10 @@ KVF_API kvf_status kvf_agent_fd(kvf_agent *agent, int *fd_out);
 /* Clears the descriptor's readiness. Without threads it also does some pending work. */
 KVF_API void kvf_agent_progress(kvf_agent *agent);
 
+/* Nonzero in a forked child of the agent's process. The child has none of its threads, sockets
+ * or file locks, and may make an agent of its own. */
+KVF_API int kvf_agent_is_inherited(const kvf_agent *agent);
+
 /* Ends all requests, gives queued notifications a second to leave, and deregisters all memory.
  * Later calls give KVF_ERR_CLOSED. It may be repeated, and does nothing in a forked child. */
 KVF_API void kvf_agent_close(kvf_agent *agent);

@@ -10,19 +10,12 @@
 #include "storage.h"
 #include "xfer_make.h"
 
-#include <pthread.h>
 #include <string.h>
 
-unsigned process_forks;
 PyTypeObject *agent_type;
 
 /* Every agent that has not been deallocated, for closing at exit. The GIL guards the list. */
 static struct agent *agents;
-
-static void count_fork(void)
-{
-    process_forks++;
-}
 
 PyObject *agent_raise(const struct agent *agent, kvf_status status, const char *text)
 {
@@ -100,7 +93,6 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
         return NULL;
     }
     agent->make_error = Py_NewRef(make_error);
-    agent->forks = process_forks;
     guard_init(&agent->exchange_guard);
     agent->pinned = PyDict_New();
     struct kvf_agent_opts opts = {
@@ -307,10 +299,6 @@ bool agent_type_add(PyObject *module)
         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
         .slots = slots,
     };
-    if (pthread_atfork(NULL, NULL, count_fork) != 0) {
-        PyErr_NoMemory();
-        return false;
-    }
     agent_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return agent_type && PyModule_AddType(module, agent_type) == 0;
 }

@@ -13,14 +13,9 @@ struct agent {
     struct guard exchange_guard;
     PyObject *make_error; /* (status, text) -> exception: each API has its own classes */
     PyObject *pinned;     /* keeps registered buffers alive until the agent has closed */
-    unsigned forks;       /* process_forks at creation */
     bool closed;
     struct agent *previous, *next;
 };
-
-/* How many times fork() lies between the first import and this process. The library keeps its own
- * count private, and we must know before calling it, since our guards may have been held too. */
-extern unsigned process_forks;
 
 extern PyTypeObject *agent_type;
 
@@ -37,7 +32,7 @@ PyObject *agent_result(const struct agent *agent, kvf_status status);
 /* A forked child has none of the agent's threads, and may find its locks taken. */
 static inline bool agent_is_inherited(const struct agent *agent)
 {
-    return agent->forks != process_forks;
+    return kvf_agent_is_inherited(agent->handle);
 }
 
 static inline bool agent_check_usable(const struct agent *agent)

@@ -13,18 +13,6 @@
 #define LONGEST_STALL_MS (NEVER / 2 / MILLISECOND)
 #define LINGER_NS SECOND
 
-unsigned process_forks;
-
-static void count_fork(void)
-{
-    process_forks++;
-}
-
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, count_fork);
-}
-
 kvf_status agent_check_ours(const kvf_agent *agent)
 {
     if (!agent)
@@ -208,6 +196,11 @@ const char *kvf_agent_name(const kvf_agent *agent)
 uint32_t kvf_agent_flags(const kvf_agent *agent)
 {
     return agent ? agent->flags : 0;
+}
+
+int kvf_agent_is_inherited(const kvf_agent *agent)
+{
+    return agent && agent_is_inherited(agent);
 }
 
 static bool is_lingering(kvf_agent *agent)

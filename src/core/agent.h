@@ -6,6 +6,7 @@
 #include "core/worker.h"
 #include "metadata/blob.h"
 #include "storage/storage.h"
+#include "sys/fork.h"
 #include "telemetry/telemetry.h"
 
 struct backend {
@@ -61,8 +62,6 @@ struct backend_choice {
 /* agent.c */
 kvf_status agent_check_open(const kvf_agent *agent);
 kvf_status agent_lock_setup(kvf_agent *agent); /* fails, unlocked, when it is closed */
-/* A forked child has none of the threads, and shares the descriptors with its parent. */
-extern unsigned process_forks;
 static inline bool agent_is_inherited(const kvf_agent *agent)
 {
     return agent->forks != process_forks;

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "base/util.h"
 #include "storage/driver.h"
+#include "sys/fork.h"
 
 #include <ctype.h>
 #include <dirent.h>
@@ -39,7 +40,7 @@ static const struct kvf_option_spec worker_options[] = {
     {NULL, NULL, NULL, NULL},
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+DEFINE_PROCESS_MUTEX(lock);
 static struct entry entries[32];
 static size_t entry_count;
 

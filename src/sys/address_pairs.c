@@ -41,7 +41,7 @@ static enum rank rank_of(const union ip_address *address, const struct interface
 static union ip_address routed_source(const union ip_address *remote)
 {
     union ip_address source = {.v6 = {0}};
-    int fd = socket(remote->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    int fd = kvf_socket(remote->any.sa_family, SOCK_DGRAM, 0);
     if (fd < 0)
         return source;
     if (connect(fd, &remote->any, address_length(remote)) == 0)

@@ -2,19 +2,21 @@
 #ifndef KVF_SYS_CURL_OPTIONS_H
 #define KVF_SYS_CURL_OPTIONS_H
 
+#include <kvferry/backend.h>
+
 #include <curl/curl.h>
 #include <stdbool.h>
 
 /* CURLOPT_QUICK_EXIT, of libcurl 7.87. The host may have that where the build did not. */
 #define LEAVE_LOOKUP_BEHIND ((CURLoption)(CURLOPTTYPE_LONG + 322))
 
-/* A program that runs others should not pass them its connections. */
+/* A program that forks or runs others should not pass them its connections. */
 static inline curl_socket_t open_private_socket(void *unused, curlsocktype purpose,
                                                 struct curl_sockaddr *address)
 {
     (void)unused;
     (void)purpose;
-    return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+    return kvf_socket(address->family, address->socktype, address->protocol);
 }
 
 /* Returns whether that failed. */

@@ -11,7 +11,7 @@ static bool accept_one(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
     struct listener *listener = CONTAINER_OF(watch, struct listener, watch);
-    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = kvf_accept(watch->fd, NULL, NULL, SOCK_NONBLOCK);
     if (fd >= 0) {
         listener->warned = false;
         listener->accepted(listener->owner, fd);
@@ -27,7 +27,7 @@ static bool accept_one(struct kvf_watch *watch, uint32_t events)
 
 int listening_open(struct sockaddr *address, socklen_t length, unsigned flags)
 {
-    int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = kvf_socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -1;
     if (flags & LISTEN_REUSE_PORT)

@@ -14,7 +14,7 @@ enum {
 
 /* A non-blocking descriptor, or -1 with errno. The address gets what the kernel chose. */
 int listening_open(struct sockaddr *address, socklen_t length, unsigned flags);
-/* Frees the address even if a child holds the descriptor too. Leaves -1 behind, and ignores it. */
+/* Frees the address at once, even while a child is starting. Leaves -1 behind, and ignores it. */
 void listening_close(int *fd);
 
 struct listener {

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "sys/clock.h"
+#include "sys/fork.h"
 #include "sys/identity.h"
 #include "sys/listener.h"
 #include "sys/poller.h"
@@ -54,7 +55,7 @@ kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_c
     char name[64];
     snprintf(name, sizeof name, "kvferry-port-%" PRIx64 "-%u.lock", network, config->port);
     endpoint->lock_file =
-        openat(endpoint->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+        open_uninherited(endpoint->directory, name, O_RDWR | O_CREAT | O_NOFOLLOW, 0600);
     if (endpoint->lock_file < 0)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot write telemetry in %s", config->directory);
     return KVF_OK;
@@ -87,7 +88,7 @@ static void try_to_serve(struct endpoint *endpoint)
 /* The oldest makes way, so that silent clients cannot keep a scraper out. */
 static bool accept_scrape(struct endpoint *endpoint)
 {
-    int fd = accept4(endpoint->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = kvf_accept(endpoint->listener, NULL, NULL, SOCK_NONBLOCK);
     if (fd < 0)
         return errno == EAGAIN || errno == ECONNABORTED;
     struct scrape *slot = endpoint->scrapes;
@@ -141,25 +142,17 @@ kvf_status endpoint_start(struct endpoint *endpoint)
     return status;
 }
 
-void endpoint_abandon(struct endpoint *endpoint)
-{
-    endpoint->has_thread = false;
-    for (size_t i = 0; i < MOST_SCRAPES; i++)
-        close_fd(&endpoint->scrapes[i].fd);
-    close_fd(&endpoint->listener); /* before the lock, so that our successor can bind */
-    close_fd(&endpoint->lock_file);
-    close_fd(&endpoint->stop_event);
-    close_fd(&endpoint->directory);
-}
-
 void endpoint_close(struct endpoint *endpoint)
 {
     if (endpoint->has_thread) {
         event_raise(endpoint->stop_event);
         pthread_join(endpoint->thread, NULL);
+        endpoint->has_thread = false;
     }
     for (size_t i = 0; i < MOST_SCRAPES; i++)
         scrape_end(&endpoint->scrapes[i]);
-    listening_close(&endpoint->listener);
-    endpoint_abandon(endpoint);
+    listening_close(&endpoint->listener); /* before the lock, so that our successor can bind */
+    close_fd(&endpoint->lock_file);
+    close_fd(&endpoint->stop_event);
+    close_fd(&endpoint->directory);
 }

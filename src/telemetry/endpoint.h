@@ -25,7 +25,4 @@ kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_c
 kvf_status endpoint_start(struct endpoint *endpoint);
 void endpoint_close(struct endpoint *endpoint);
 
-/* For a forked child, which would otherwise keep the port and the lock without serving. */
-void endpoint_abandon(struct endpoint *endpoint);
-
 #endif

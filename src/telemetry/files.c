@@ -1,12 +1,12 @@
 #include "telemetry/files.h"
 
 #include "base/error.h"
+#include "sys/fork.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 kvf_status directory_open(const char *path, mode_t mode, int *fd_out)
@@ -31,9 +31,5 @@ void *file_map(int fd, size_t bytes)
         errno = error;
         return NULL;
     }
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (memory == MAP_FAILED)
-        return NULL;
-    madvise(memory, bytes, MADV_DONTFORK);
-    return memory;
+    return map_uninherited(fd, bytes);
 }

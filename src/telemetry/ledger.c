@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "sys/clock.h"
+#include "sys/fork.h"
 #include "sys/identity.h"
 #include "sys/poller.h"
 #include "telemetry/files.h"
@@ -67,7 +68,7 @@ kvf_status ledger_open(struct ledger *ledger, int directory, const struct teleme
     char *draft = ledger->draft_name;
     snprintf(draft, sizeof ledger->draft_name, "." FILE_PREFIX "%016" PRIx64 "-%016" PRIx64,
              clock_ns(), id);
-    ledger->fd = openat(directory, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    ledger->fd = open_uninherited(directory, draft, O_RDWR | O_CREAT | O_EXCL, 0600);
     if (ledger->fd >= 0 && flock(ledger->fd, LOCK_EX | LOCK_NB) == 0)
         ledger->page = file_map(ledger->fd, sizeof *ledger->page);
     if (ledger->page) {
@@ -192,7 +193,7 @@ static const struct ledger_page *map_if_sound(int fd)
 static bool view_ledger(int directory, const char *file, uint64_t stale_ns,
                         struct ledger_view *view)
 {
-    int fd = openat(directory, file, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    int fd = open_uninherited(directory, file, O_RDONLY | O_NOFOLLOW | O_NONBLOCK, 0);
     if (fd < 0)
         return false;
     view->page = map_if_sound(fd);

@@ -1,9 +1,9 @@
 #include "telemetry/telemetry.h"
 
 #include "base/error.h"
-#include "base/list.h"
+#include "base/util.h"
 #include "sys/clock.h"
-#include "sys/poller.h"
+#include "sys/fork.h"
 #include "telemetry/endpoint.h"
 #include "telemetry/ledger.h"
 #include "telemetry/ring_file.h"
@@ -11,7 +11,7 @@
 #include <stdlib.h>
 
 struct telemetry {
-    struct list node;
+    unsigned forks;       /* process_forks when it was made */
     pthread_mutex_t lock; /* of the ring and the ledger */
     struct telemetry_config config;
     struct ring_file ring;
@@ -19,38 +19,6 @@ struct telemetry {
     struct endpoint endpoint;
     struct traffic_sink sink;
 };
-
-static pthread_mutex_t exporters_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list exporters;
-
-static void lock_exporters(void)
-{
-    pthread_mutex_lock(&exporters_lock);
-}
-
-static void unlock_exporters(void)
-{
-    pthread_mutex_unlock(&exporters_lock);
-}
-
-static void abandon_in_child(void)
-{
-    for (struct list *node; (node = list_pop(&exporters));) {
-        struct telemetry *telemetry = CONTAINER_OF(node, struct telemetry, node);
-        pthread_mutex_init(&telemetry->lock, NULL);
-        telemetry->ring.memory = NULL;
-        telemetry->ledger.page = NULL;
-        close_fd(&telemetry->ledger.fd);
-        endpoint_abandon(&telemetry->endpoint);
-    }
-    unlock_exporters();
-}
-
-static void watch_forks(void)
-{
-    list_init(&exporters);
-    pthread_atfork(lock_exporters, unlock_exporters, abandon_in_child);
-}
 
 static kvf_status start_exporter(struct telemetry *telemetry, const char *agent_name)
 {
@@ -65,7 +33,6 @@ static kvf_status start_exporter(struct telemetry *telemetry, const char *agent_
 
 kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_out)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct telemetry_config config;
     kvf_status status = telemetry_config_read(&config);
     if (status || config.exporter == EXPORTER_NONE)
@@ -75,15 +42,12 @@ kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_o
     if (!telemetry)
         return FAIL_NO_MEMORY("telemetry");
     pthread_mutex_init(&telemetry->lock, NULL);
+    telemetry->forks = process_forks;
     telemetry->config = config;
     telemetry->ledger.fd = -1;
     endpoint_init(&telemetry->endpoint);
 
-    pthread_once(&once, watch_forks);
-    lock_exporters();
-    list_append(&exporters, &telemetry->node);
     status = start_exporter(telemetry, agent_name);
-    unlock_exporters();
     if (status) {
         telemetry_close(telemetry);
         telemetry_free(telemetry);
@@ -97,8 +61,6 @@ void telemetry_close(struct telemetry *telemetry)
 {
     if (!telemetry)
         return;
-    lock_exporters();
-    list_remove(&telemetry->node);
     /* Its directory is in memory, where many short-lived agents would leave too much. */
     if (telemetry->config.exporter == EXPORTER_PROMETHEUS)
         ledger_remove(&telemetry->ledger, telemetry->endpoint.directory);
@@ -107,7 +69,6 @@ void telemetry_close(struct telemetry *telemetry)
     ring_file_close(&telemetry->ring);
     ledger_close(&telemetry->ledger);
     pthread_mutex_unlock(&telemetry->lock);
-    unlock_exporters();
 }
 
 void telemetry_free(struct telemetry *telemetry)
@@ -129,7 +90,8 @@ static void add(struct telemetry *telemetry, enum event event, uint64_t value)
 
 void telemetry_count(struct telemetry *telemetry, enum event event, uint64_t value)
 {
-    if (!telemetry)
+    /* A forked child's refused calls come here, and it has none of the files. */
+    if (!telemetry || telemetry->forks != process_forks)
         return;
     pthread_mutex_lock(&telemetry->lock);
     add(telemetry, event, value);

@@ -86,6 +86,13 @@ foreach name, internals : programs
 endforeach
 
 test(
+  'fork', executable('test_fork', 'test_fork.c', kwargs: test_program),
+  args: ['shared_memory_no_threads', 'tcp4', 'spray_swift'] + (ucx_dep.found() ? ['ucx', 'ucx_own_tcp'] : []),
+  depends: plugins,
+  timeout: 600,
+)
+
+test(
   'spread', executable('test_spread', 'test_spread.c', kwargs: test_program),
   suite: 'races',
   timeout: 600,

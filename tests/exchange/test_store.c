@@ -170,6 +170,16 @@ static void invalidation_reaches_peers_each_time(void **state)
     party_leave(owner);
 }
 
+static void a_forked_child_holds_no_connection_to_the_store(void **state)
+{
+    (void)state;
+    size_t before = count_sockets_of_child();
+    struct party *owner = join_and_publish("owner");
+    assert_int_equal(count_sockets_of_child(), before);
+    invalidate(owner);
+    party_leave(owner);
+}
+
 static void names_stay_apart(void **state)
 {
     (void)state;
@@ -442,6 +452,7 @@ int main(int argc, char **argv)
         WITH_SERVER(fetches_before_and_after_the_send),
         WITH_SERVER(labels_hold_parts),
         WITH_SERVER(invalidation_reaches_peers_each_time),
+        WITH_SERVER(a_forked_child_holds_no_connection_to_the_store),
         WITH_SERVER(names_stay_apart),
         WITH_SERVER(a_live_agent_keeps_its_name),
         WITH_SERVER(a_successor_takes_the_name_over),

@@ -36,8 +36,7 @@ struct ring_channel {
     struct ring_port *port;
     kvf_link *link;
     struct kvf_watch socket;
-    struct kvf_watch
-        process; /* the peer's, whose forked child may keep the socket open; fd may be -1 */
+    struct kvf_watch process; /* the peer's; fd may be -1 */
     unsigned side;
     struct shared_segment *segment;
     struct ring_writer out;
@@ -176,7 +175,6 @@ static void disconnect(void *state, bool abandon)
     if (channel->segment)
         atomic_store(&channel->segment->sleepers[channel->side].has_left, true);
     watch_close(channel->port->listener.port, &channel->process);
-    shutdown(channel->socket.fd, SHUT_RDWR); /* a forked child may hold the descriptor too */
     watch_close(channel->port->listener.port, &channel->socket);
     segment_unmap(channel->segment);
     close_fd(&channel->passed_fd);
@@ -231,7 +229,7 @@ static kvf_status connect_to(void *state, struct kvf_bytes address, kvf_link *li
     struct sockaddr_un target;
     socklen_t length = make_address(name, &target);
 
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = kvf_socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot create a socket");
     if (connect(fd, (struct sockaddr *)&target, length)) {

@@ -1,6 +1,7 @@
 #include "backends/same_host/segment.h"
 
 #include "base/error.h"
+#include "sys/fork.h"
 #include "sys/poller.h"
 
 #include <fcntl.h>
@@ -34,10 +35,9 @@ static void offer_init(struct offer *offer)
 
 static kvf_status map(int fd, struct shared_segment **segment_out)
 {
-    void *segment = mmap(NULL, sizeof **segment_out, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (segment == MAP_FAILED)
+    void *segment = map_uninherited(fd, sizeof **segment_out);
+    if (!segment)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot map shared memory");
-    madvise(segment, sizeof **segment_out, MADV_DONTFORK);
     *segment_out = segment;
     return KVF_OK;
 }

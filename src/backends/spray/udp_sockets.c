@@ -21,7 +21,7 @@ static bool set(int fd, int level, int name, int value)
 
 static int open_socket(int family)
 {
-    return socket(family, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    return kvf_socket(family, SOCK_DGRAM | SOCK_NONBLOCK, 0);
 }
 
 /* Privilege lifts the system's cap. Without it, senders are told how little fits. */

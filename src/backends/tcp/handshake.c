@@ -137,7 +137,7 @@ static bool bind_source(int fd, const struct address_pair *pair)
 static kvf_status dial(struct tcp_channel *channel, const struct address_pair *pair)
 {
     const union ip_address *address = &pair->remote;
-    int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = kvf_socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return KVF_FAIL(KVF_ERR_BACKEND, "%s", errno_text(errno));
     if (!bind_source(fd, pair) ||

@@ -1,8 +1,9 @@
-/* UCX's TCP transport stops listening for good after any failure to accept, as for want of a
- * descriptor. It accepts through this function, and ours comes first in the plugin's lookup order,
- * unless UCX was loaded before the plugin. */
+/* UCX opens and accepts its sockets through these two functions of libucs. Ours come first in the
+ * plugin's lookup order, unless UCX was loaded before the plugin. They keep the sockets from a
+ * forked child. UCX's own would also stop listening for good after any failure to accept. */
 #include "backends/ucx/ucx.h"
 
+#include <dlfcn.h>
 #include <sys/socket.h>
 
 /* Or the connections that were accepted would keep the listener from taking its port again. */
@@ -34,7 +35,7 @@ ucs_status_t ucs_socket_accept(int fd, struct sockaddr *address, socklen_t *leng
                                int *accepted_out)
 {
     static atomic_bool warned;
-    *accepted_out = accept4(fd, address, length, SOCK_CLOEXEC);
+    *accepted_out = kvf_accept(fd, address, length, 0);
     if (*accepted_out >= 0) {
         share_port(*accepted_out);
         atomic_store(&warned, false);
@@ -50,4 +51,27 @@ ucs_status_t ucs_socket_accept(int fd, struct sockaddr *address, socklen_t *leng
         return UCS_ERR_IO_ERROR;
     }
     return UCS_ERR_NO_PROGRESS;
+}
+
+/* NOLINTNEXTLINE(misc-use-internal-linkage) */
+KVF_API ucs_status_t ucs_socket_create(int domain, int type, uintptr_t protocol, int *fd_out);
+
+ucs_status_t ucs_socket_create(int domain, int type, uintptr_t protocol, int *fd_out)
+{
+    /* A UCX that is too old for us may serve others in the process, and has other arguments. */
+    if (!ucx_is_at_least(19)) {
+        ucs_status_t (*theirs)(int, int, uintptr_t, int *);
+        void *symbol = dlsym(RTLD_NEXT, "ucs_socket_create");
+        memcpy((void *)&theirs, (const void *)&symbol, sizeof theirs);
+        return theirs(domain, type, protocol, fd_out);
+    }
+    int fd = kvf_socket(domain, type, (int)protocol);
+    if (fd < 0) {
+        int error = errno;
+        kvf_log(KVF_LOG_WARN, "UCX cannot create a socket: %s", errno_text(error));
+        errno = error;
+        return UCS_ERR_IO_ERROR;
+    }
+    *fd_out = fd;
+    return UCS_OK;
 }

@@ -1,6 +1,7 @@
 #include "memory/cuda/driver.h"
 
 #include "base/error.h"
+#include "sys/fork.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -12,7 +13,7 @@
 
 struct cuda_driver cuda;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+DEFINE_PROCESS_MUTEX(lock);
 static atomic_bool bound, initialised;
 
 /* Returns the symbol if the library lacks it, and otherwise `missing`. */

@@ -7,6 +7,7 @@
 #include "metadata/exchange/identify.h"
 #include "metadata/exchange/publisher.h"
 #include "metadata/exchange/server.h"
+#include "sys/fork.h"
 #include "sys/poller.h"
 #include "sys/secret.h"
 
@@ -14,14 +15,13 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define DEFAULT_LABEL "metadata"
 
 struct kvf_exchange {
     kvf_agent *agent;
-    pid_t pid;
-    char *secret; /* or NULL */
+    unsigned forks; /* process_forks when it was made */
+    char *secret;   /* or NULL */
     uint64_t listener_timeout_ns;
     struct fetcher fetcher;
     struct server *server; /* NULL without a listener */
@@ -82,7 +82,7 @@ kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts 
     if (!exchange)
         return FAIL_NO_MEMORY("an exchange");
     exchange->agent = agent;
-    exchange->pid = getpid();
+    exchange->forks = process_forks;
     exchange->listener_timeout_ns = PATIENCE_NS;
     fetcher_init(&exchange->fetcher, attempt_fetch, exchange);
 
@@ -108,7 +108,7 @@ kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts 
 
 void kvf_exchange_destroy(kvf_exchange *exchange)
 {
-    if (!exchange || exchange->pid != getpid())
+    if (!exchange || exchange->forks != process_forks)
         return;
     if (exchange->server)
         server_stop(exchange->server);
@@ -133,7 +133,7 @@ static kvf_status check_usable(const kvf_exchange *exchange)
 {
     if (!exchange)
         return FAIL_NULL(exchange);
-    if (exchange->pid != getpid())
+    if (exchange->forks != process_forks)
         return KVF_FAIL(KVF_ERR_CLOSED, "a forked child cannot use its parent's metadata exchange");
     return KVF_OK;
 }

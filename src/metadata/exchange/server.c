@@ -1,6 +1,7 @@
 #include "metadata/exchange/server.h"
 
 #include "base/error.h"
+#include "base/list.h"
 #include "metadata/exchange/session.h"
 #include "metadata/exchange/sockets.h"
 #include "metadata/exchange/waiting.h"
@@ -58,7 +59,6 @@ struct server {
 static void drop_client(struct server *server, struct client *client)
 {
     poller_watch(&server->poller, &client->watch, 0);
-    shutdown(client->watch.fd, SHUT_RDWR); /* a forked child may hold a copy */
     close_fd(&client->watch.fd);
     list_remove(&client->node);
     server->client_count--;
@@ -245,7 +245,7 @@ static bool accept_client(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
     struct server *server = CONTAINER_OF(watch, struct entrance, watch)->server;
-    int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = kvf_accept(watch->fd, NULL, NULL, SOCK_NONBLOCK);
     if (fd < 0) {
         if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)
             pause_accepting(server);

@@ -5,42 +5,10 @@
 #include "metadata/exchange/wire.h"
 #include "sys/address.h"
 #include "sys/listener.h"
-#include "sys/poller.h"
 
 #include <ifaddrs.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <pthread.h>
-
-static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct list open_sockets;
-
-static void lock_open_sockets(void)
-{
-    pthread_mutex_lock(&open_lock);
-}
-
-static void unlock_open_sockets(void)
-{
-    pthread_mutex_unlock(&open_lock);
-}
-
-/* A child that outlived its parent would keep the port taken, and answer nobody. */
-static void close_in_child(void)
-{
-    for (struct list *node; (node = list_pop(&open_sockets));) {
-        struct sockets *sockets = CONTAINER_OF(node, struct sockets, node);
-        while (sockets->count)
-            close_fd(&sockets->fds[--sockets->count]);
-    }
-    unlock_open_sockets();
-}
-
-static void watch_forks(void)
-{
-    list_init(&open_sockets);
-    pthread_atfork(lock_open_sockets, unlock_open_sockets, close_in_child);
-}
 
 /* Returns zero or an errno value. */
 static int add_socket(struct sockets *sockets, union ip_address address, unsigned families)
@@ -115,10 +83,7 @@ static kvf_status listen_on(struct sockets *sockets, struct word host)
 
 kvf_status sockets_open(struct sockets *sockets, const char *addresses, int port)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
     *sockets = (struct sockets){.port = port};
-    list_init(&sockets->node);
 
     kvf_status status = KVF_OK;
     for (struct word host; !status && next_word(&addresses, ',', &host);)
@@ -126,21 +91,13 @@ kvf_status sockets_open(struct sockets *sockets, const char *addresses, int port
     sockets->is_named = sockets->count > 0;
     if (!status && !sockets->is_named)
         status = listen_everywhere(sockets);
-    if (status) {
+    if (status)
         sockets_close(sockets);
-        return status;
-    }
-    lock_open_sockets();
-    list_append(&open_sockets, &sockets->node);
-    unlock_open_sockets();
-    return KVF_OK;
+    return status;
 }
 
 void sockets_close(struct sockets *sockets)
 {
-    lock_open_sockets();
-    list_remove(&sockets->node);
-    unlock_open_sockets();
     while (sockets->count)
         listening_close(&sockets->fds[--sockets->count]);
 }

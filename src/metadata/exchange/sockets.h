@@ -2,8 +2,6 @@
 #ifndef KVF_EXCHANGE_SOCKETS_H
 #define KVF_EXCHANGE_SOCKETS_H
 
-#include "base/list.h"
-
 #include <kvferry/kvferry.h>
 
 #include <stdbool.h>
@@ -11,7 +9,6 @@
 #define MOST_SOCKETS 8
 
 struct sockets {
-    struct list node;
     int fds[MOST_SOCKETS];
     size_t count;
     int port;

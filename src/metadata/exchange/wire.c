@@ -52,8 +52,6 @@ void wire_init(struct wire *wire, const char *kind, const struct endpoint *endpo
 
 void wire_close(struct wire *wire)
 {
-    if (wire->fd >= 0)
-        shutdown(wire->fd, SHUT_RDWR); /* a forked child may hold a copy */
     close_fd(&wire->fd);
 }
 
@@ -73,7 +71,7 @@ static int await_socket(const struct wire *wire, short events, uint64_t deadline
 
 static int connect_to(struct wire *wire, const struct addrinfo *address, uint64_t deadline)
 {
-    wire->fd = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    wire->fd = kvf_socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (wire->fd < 0)
         return errno;
     setsockopt(wire->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));

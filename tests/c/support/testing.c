@@ -4,6 +4,8 @@
 
 #include <dirent.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 void give_up(const char *why, const char *file, int line)
@@ -63,6 +65,38 @@ void sleep_ms(long milliseconds)
 {
     struct timespec time = to_timespec((uint64_t)milliseconds * MILLISECOND);
     nanosleep(&time, NULL);
+}
+
+/* Not the local datagram sockets and pairs with which UCX and libcurl only wake a thread. */
+static bool is_socket_for_peers(int fd)
+{
+    struct sockaddr_storage ours = {0};
+    struct sockaddr_storage theirs;
+    socklen_t our_length = sizeof ours;
+    socklen_t their_length = sizeof theirs;
+    int type = 0;
+    if (getsockname(fd, (struct sockaddr *)&ours, &our_length) ||
+        getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type}))
+        return false;
+    if (getpeername(fd, (struct sockaddr *)&theirs, &their_length))
+        their_length = 0;
+    bool has_name = max_u64(our_length, their_length) > sizeof(sa_family_t);
+    return ours.ss_family != AF_UNIX || (type == SOCK_STREAM && has_name);
+}
+
+size_t count_sockets_of_child(void)
+{
+    pid_t child = fork();
+    require(child >= 0);
+    if (!child) {
+        int sockets = 0;
+        for (int fd = 0; fd < 4096; fd++)
+            sockets += is_socket_for_peers(fd);
+        _exit(sockets < 255 ? sockets : 255);
+    }
+    int ending = 0;
+    require(waitpid(child, &ending, 0) == child && WIFEXITED(ending));
+    return WEXITSTATUS(ending);
 }
 
 uint64_t read_number(const char *path)

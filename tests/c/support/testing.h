@@ -42,6 +42,7 @@ void fill_random(void *memory, size_t length, uint64_t seed);
 size_t count_bytes(const void *memory, size_t length, int value);
 void sleep_ms(long milliseconds);
 size_t count_files(const char *folder); /* with . and .. */
+size_t count_sockets_of_child(void);    /* forks one */
 uint64_t read_number(const char *path); /* a number that the kernel shows as a file */
 
 static inline struct kvf_desc block_at(const void *address, size_t length)
