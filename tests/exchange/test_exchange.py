@@ -203,7 +203,9 @@ def test_namespace_and_marker(store, monkeypatch, join):
     monkeypatch.setenv("NIXL_ETCD_NAMESPACE", "/job")
     owner = join("owner")
     owner.publish()
-    assert store.entries() == {"/job/owner/": b"", "/job/owner/metadata": owner.metadata()}
+    entries = store.entries()
+    assert join("reader").add_peer(entries.pop("/job/owner/%addresses")) == "owner"
+    assert entries == {"/job/owner/": b"", "/job/owner/metadata": owner.metadata()}
     owner.withdraw()
     assert store.entries() == {}
 
@@ -217,7 +219,9 @@ def test_only_a_crashed_agents_keys_expire(store, monkeypatch):
     with publisher():
         fetch(reader, "owner")
     eventually(lambda: not reader.check_remote_metadata("owner"))
-    assert set(store.entries()) == {store.key("live", ""), store.key("live")}
+    assert set(store.entries()) == {
+        store.key("live", label) for label in ("", "%addresses", "metadata")
+    }
     assert reader.check_remote_metadata("live")
 
 
