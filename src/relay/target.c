@@ -441,6 +441,7 @@ bool target_say_goodbye(kvf_link *link)
         return false;
     struct header goodbye = tally_header(&link->in.tally);
     goodbye.kind = MESSAGE_GOODBYE;
+    goodbye.flags |= link->relay->is_closing ? FLAG_FINAL : 0;
     goodbye.flags |= link_has_hardware(link) ? FLAG_HARDWARE : 0;
     goodbye.code = (uint16_t)-link->failure;
     return !link->payload_bytes ||

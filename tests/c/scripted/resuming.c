@@ -221,6 +221,15 @@ static void those_that_closing_leaves_unconfirmed_are_counted(void **state)
     assert_int_equal(kvf_notification_losses(stage.initiator), 2);
 }
 
+static void they_are_lost_at_once_when_the_target_closes(void **state)
+{
+    (void)state;
+    notify("a");
+    kvf_agent_close(stage.target);
+    stage_deliver_all();
+    assert_int_equal(kvf_notification_losses(stage.initiator), 1);
+}
+
 static void they_outlast_a_target_that_ends_a_connection_with_hardware(void **state)
 {
     (void)state;
@@ -272,6 +281,7 @@ int test_resuming(void)
         STAGE_TEST(after_the_stall_timeout_they_are_lost_and_flushing_says_so_once),
         STAGE_TEST(flushing_waits_for_the_confirmation_of_that_peers),
         STAGE_TEST(those_that_closing_leaves_unconfirmed_are_counted),
+        STAGE_TEST(they_are_lost_at_once_when_the_target_closes),
         STAGE_TEST(they_outlast_a_target_that_ends_a_connection_with_hardware),
         STAGE_TEST(one_that_the_target_cannot_take_breaks_no_second_connection),
         STAGE_TEST(confirmed_ones_bring_no_new_connection),
