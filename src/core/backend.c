@@ -172,7 +172,7 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
     if (!status && backend->storage)
         atomic_fetch_or(&agent->self->backends, 1U << index);
     else if (!status)
-        status = peer_add_lanes(agent->self, backend, NULL, PORT_NETWORK);
+        status = peer_add_lanes(agent->self, backend, NULL);
     if (status) {
         backend_stop(backend);
         backend_close(backend);

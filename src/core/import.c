@@ -181,9 +181,7 @@ static kvf_status add_addresses(struct peer *peer, struct import *import)
         struct blob_backend *theirs = &import->blob.backends[i];
         if (!backend || !theirs->port_count || peer->lanes[backend->index])
             continue;
-        bool own_tcp = own_tcp_take_addresses(&backend->own_tcp, &import->blob, theirs);
-        kvf_status status =
-            peer_add_lanes(peer, backend, theirs, own_tcp ? PORT_OWN_TCP : PORT_NETWORK);
+        kvf_status status = peer_add_lanes(peer, backend, theirs);
         if (status)
             return status;
     }

@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "core/catalog.h"
-#include "metadata/blob.h"
 
 struct own_tcp {
     void *state;                       /* NULL where it is not used */
@@ -17,11 +16,5 @@ struct own_tcp {
 
 kvf_status own_tcp_open(struct own_tcp *own, const struct backend_type *type, void *backend);
 void own_tcp_close(struct own_tcp *own);
-
-static inline bool own_tcp_take_addresses(const struct own_tcp *own, const struct blob *blob,
-                                          struct blob_backend *theirs)
-{
-    return (void)own, (void)blob, (void)theirs, false;
-}
 
 #endif

@@ -68,7 +68,7 @@ static size_t number_for_dealing(const struct peer *peer)
 }
 
 kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
-                          const struct blob_backend *addresses, unsigned network_port)
+                          const struct blob_backend *addresses)
 {
     size_t bytes = lane_count(backend) * sizeof(struct lane);
     for (unsigned i = 0; i < backend->worker_count; i++) {
@@ -85,7 +85,6 @@ kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
         struct port_addresses port = addresses_for(addresses, backend, i);
         struct worker *worker = &backend->workers[(first + i) % backend->worker_count];
         lanes[i] = (struct lane){.peer = peer, .backend = backend, .worker = worker};
-        lanes[i].network = &worker->ports[network_port];
         lanes[i].addresses.network = keep_bytes(&storage, port.network);
         lanes[i].addresses.same_host = keep_bytes(&storage, port.same_host);
         lanes[backend->worker_count + i] = lanes[i];

@@ -14,7 +14,6 @@ struct lane {
     struct backend *backend;
     struct worker *worker;
     struct port_addresses addresses;
-    kvf_port *network; /* of the worker, for the network address */
     kvf_link *link;
     bool retired;
     bool needs_hardware; /* for memory that only the backend can move */
@@ -39,7 +38,7 @@ kvf_status peer_new(kvf_agent *agent, const char *name, uint64_t instance, struc
 kvf_status peer_new_self(kvf_agent *agent, struct peer **peer_out);
 /* `addresses` is NULL for the agent itself. */
 kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
-                          const struct blob_backend *addresses, unsigned network_port);
+                          const struct blob_backend *addresses);
 struct peer *agent_find_peer(kvf_agent *agent, const char *name); /* under peers_lock */
 kvf_status agent_hold_peer(kvf_agent *agent, const char *name, struct peer **peer_out);
 kvf_status peer_check_present(const struct peer *peer);
