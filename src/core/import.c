@@ -1,6 +1,7 @@
 /* Adding or updating a peer from its metadata blob. */
 #include "base/text.h"
 #include "core/peer.h"
+#include "core/revocation.h"
 #include "metadata/peers.h"
 
 #include <stdlib.h>
@@ -282,8 +283,10 @@ static kvf_status try_to_add(kvf_agent *agent, struct import *import, struct pee
     if (*namesake)
         peer_drop(*namesake);
     *namesake = status == KVF_IN_PROGRESS ? found : NULL;
-    if (!status && found)
+    if (!status && found) {
         peer_retire(found, "has restarted, so what was prepared for it must be made again");
+        agent_fence_peer(agent, import->blob.name);
+    }
     return status;
 }
 

@@ -39,7 +39,6 @@ void stream_free(struct stream *stream)
     list_remove(&stream->node);
     if (stream->port->latest == stream)
         stream->port->latest = NULL;
-    shutdown(stream->watch.fd, SHUT_WR); /* a forked child may hold the descriptor too */
     watch_close(stream->port->host, &stream->watch);
     port_return_buffer(stream->port, &stream->in);
     port_return_buffer(stream->port, &stream->out);

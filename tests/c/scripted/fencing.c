@@ -105,6 +105,20 @@ static void a_removed_peers_frames_land_only_if_it_sends_them_again(void **state
     assert_int_equal(stage_count_notifications(), 1);
 }
 
+static void a_restarted_peers_predecessor_is_fenced_too(void **state)
+{
+    (void)state;
+    connect_without_hardware();
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, FRAME, SMALL, NULL);
+    struct script_frame late = script_take(0);
+    kvf_agent *successor = stage_agent("initiator", "SCRIPT");
+    introduce(successor, stage.target); /* no frame moves, so the predecessor does not answer */
+    script_deliver(late);
+    expect_nothing_moved(&stage);
+    expect_ok(kvf_xfer_destroy(xfer));
+    kvf_agent_destroy(successor);
+}
+
 static void a_removed_peer_that_can_put_and_does_not_answer_loses_its_connection(void **state)
 {
     (void)state;
@@ -126,6 +140,7 @@ int test_fencing(void)
         STAGE_TEST(nothing_reconnects_for_a_request_that_was_released),
         STAGE_TEST(a_write_on_another_connection_does_not_overtake_a_cancelled_one),
         STAGE_TEST(a_removed_peers_frames_land_only_if_it_sends_them_again),
+        STAGE_TEST(a_restarted_peers_predecessor_is_fenced_too),
         STAGE_TEST(a_removed_peer_that_can_put_and_does_not_answer_loses_its_connection),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
