@@ -272,6 +272,7 @@ static PyMethodDef methods[] = {
     {"prepare", AS_METHOD(list_prepare), METH_VARARGS, NULL},
     {"create_xfer", AS_METHOD(xfer_create), METH_VARARGS, NULL},
     {"send", AS_METHOD(notification_send), METH_VARARGS, NULL},
+    {"flush", AS_METHOD(notification_flush), METH_VARARGS, NULL},
     {"receive", AS_METHOD(notification_receive), METH_O, NULL},
     {"drain", AS_METHOD(notification_drain), METH_NOARGS, NULL},
     {0},
@@ -279,6 +280,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef attributes[] = {
     {"telemetry", (getter)agent_telemetry, NULL, NULL, NULL},
+    {"lost_notifications", (getter)notification_losses, NULL, NULL, NULL},
     {"closed", (getter)agent_closed, NULL, NULL, NULL},
     {0},
 };

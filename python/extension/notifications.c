@@ -35,6 +35,38 @@ PyObject *notification_send(struct agent *agent, PyObject *args)
     return agent_result(agent, status);
 }
 
+PyObject *notification_flush(struct agent *agent, PyObject *args)
+{
+    PyObject *name = NULL;
+    PyObject *timeout = NULL;
+    struct deadline deadline;
+    struct text peer = {0};
+    if (!agent_check_usable(agent) || !PyArg_ParseTuple(args, "OO", &name, &timeout) ||
+        !deadline_read(timeout, &deadline) ||
+        (name != Py_None && !text_read(name, "a peer's name", &peer))) {
+        return NULL;
+    }
+    PyObject *result = NULL;
+    do {
+        int64_t slice_ms = deadline_slice_ms(&deadline);
+        PyThreadState *thread = PyEval_SaveThread();
+        kvf_status status = kvf_notification_flush(agent->handle, peer.chars, slice_ms);
+        PyEval_RestoreThread(thread);
+        if (status != KVF_IN_PROGRESS || slice_ms == 0) {
+            result = status < KVF_OK ? agent_raise_last(agent, status)
+                                     : PyBool_FromLong(status == KVF_OK);
+            break;
+        }
+    } while (PyErr_CheckSignals() == 0);
+    text_release(&peer);
+    return result;
+}
+
+PyObject *notification_losses(struct agent *agent, void *Py_UNUSED(unused))
+{
+    return PyLong_FromUnsignedLongLong(kvf_notification_losses(agent->handle));
+}
+
 static PyObject *to_tuple(const struct kvf_notification *notification)
 {
     return Py_BuildValue(

@@ -140,7 +140,10 @@ class Agent:
         return self._core.add_peer(metadata)
 
     def remove_peer(self, peer: str) -> None:
-        """Forgets the peer, and fails its running requests."""
+        """Forgets the peer, and fails our running requests to it.
+
+        What it has in flight to us lands afterwards only if it is still alive.
+        """
         self._core.remove_peer(peer)
 
     def revoke_peer(self, peer: str, timeout: float | None = 2.0) -> None:
@@ -250,6 +253,18 @@ class Agent:
     def notify(self, peer: str, message: bytes) -> None:
         """Queues a message. Those from one thread to one peer keep their order."""
         self._core.send(peer, message, None)
+
+    def flush_notifications(self, peer: str | None = None, timeout: float | None = None) -> bool:
+        """Waits until the notifications that were sent so far, to `peer` or to any, are confirmed.
+
+        False: the timeout came first. DisconnectedError: some were lost since the last call.
+        """
+        return self._core.flush(peer, timeout)
+
+    @property
+    def lost_notifications(self) -> int:
+        """How many were tried for the stall timeout, or until closing, and never confirmed."""
+        return self._core.lost_notifications
 
     def receive(self, timeout: float | None = None) -> Notification | None:
         """Takes the oldest notification, or gives None if none came within `timeout` seconds."""

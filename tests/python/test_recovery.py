@@ -75,3 +75,23 @@ def test_the_secret_admits_those_who_share_it(agent, route, pool, monkeypatch):
             agent.read(pool[:64], "owner", Blocks.of(cache)).wait(PATIENCE)
         friend.read(pool[:64], "owner", Blocks.of(cache)).wait(PATIENCE)
     assert pool[:64].all()
+
+
+def test_flushing_waits_until_notifications_are_confirmed(agent, peer, remote):
+    with remote.paused():
+        agent.notify(peer, b"hello")
+        assert not agent.flush_notifications(peer, 0.02)
+        assert not agent.flush_notifications(timeout=0)
+    assert agent.flush_notifications()
+    assert remote.call("receive", 0).message == b"hello"
+    assert agent.lost_notifications == 0
+
+
+def test_closing_warns_of_unconfirmed_notifications(agent, peer, remote, pool, capfd):
+    agent.read(pool, peer, remote.span()).wait(PATIENCE)
+    with remote.paused():
+        for _ in range(3):
+            agent.notify(peer, b"bye")
+        agent.close()
+    assert agent.lost_notifications == 3
+    assert "3 notifications to peer 'remote' may not have arrived" in capfd.readouterr().err
