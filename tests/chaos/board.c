@@ -8,8 +8,12 @@ unsigned calm_stamp(unsigned initiator, unsigned target)
 {
     struct seat *near = &board->seats[initiator];
     struct seat *far = &board->seats[target];
-    struct trouble *troubles[] = {&near->trouble, &far->trouble, &far->revocations[initiator],
-                                  &near->hazards[target], &far->hazards[initiator]};
+    struct trouble *troubles[] = {&near->trouble,
+                                  &far->trouble,
+                                  &far->revocations[initiator],
+                                  &near->hazards[target],
+                                  &far->hazards[initiator],
+                                  &near->lost_stream};
     if (atomic_load(&far->heartbeat_ns) + STALL_MS / 3 * MILLISECOND < clock_ns())
         return 0;
     unsigned stamp = 1 + atomic_load(&near->hiccups) + atomic_load(&far->hiccups);

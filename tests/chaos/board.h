@@ -22,6 +22,8 @@ enum order {
     ORDER_RESET,   /* shut all connections down */
     ORDER_DEAFEN,  /* drop all that arrives */
     ORDER_HEAL,
+    ORDER_LOSE_STREAM, /* drop all that arrives on one TCP stream, for good */
+    ORDER_FORK,
 };
 
 enum tally {
@@ -30,7 +32,9 @@ enum tally {
     TALLY_FAILED,
     TALLY_CANCELLED,
     TALLY_EXPIRED,
+    TALLY_CANCELLED_BESIDE_BULK,
     TALLY_REWRITTEN,
+    TALLY_REPOSTED,
     TALLY_NOTIFIED,
     TALLY_REMOVED,
     TALLY_DEREGISTERED,
@@ -71,7 +75,6 @@ struct slot_status {
 struct slot {
     _Atomic struct slot_status status;
     atomic_uint attempt, length;
-    atomic_uint notice_stamp; /* while the pair keeps this stamp, a notification is owed */
 };
 
 struct seat {
@@ -80,6 +83,8 @@ struct seat {
     atomic_uint_least64_t heartbeat_ns;
     atomic_uint hiccups; /* times that the machine did not run it for long */
     struct trouble trouble;
+    struct trouble lost_stream; /* until the library has closed it */
+    atomic_bool child_has_socket;
     struct trouble revocations[MEMBERS];
     /* Its RDMA on another's annex. With a dead key, that fails their whole connection. */
     struct trouble hazards[MEMBERS];

@@ -4,7 +4,13 @@
 #include <dirent.h>
 #include <linux/filter.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+#define MOST_DESCRIPTORS 1024
+
+static int lost_fd;
+static ino_t lost_inode;
 
 static int socket_option(int fd, int name)
 {
@@ -32,11 +38,16 @@ static void each_descriptor(void (*act)(int fd, bool how), bool how)
     closedir(folder);
 }
 
-static void reset(int fd, bool local_ones_too)
+static bool is_connected(int fd)
 {
     struct sockaddr_storage peer;
-    if ((local_ones_too || is_on_the_network(fd)) && socket_option(fd, SO_TYPE) == SOCK_STREAM &&
-        getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0)
+    return socket_option(fd, SO_TYPE) == SOCK_STREAM &&
+           getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0;
+}
+
+static void reset(int fd, bool local_ones_too)
+{
+    if ((local_ones_too || is_on_the_network(fd)) && is_connected(fd))
         shutdown(fd, SHUT_RDWR);
 }
 
@@ -60,4 +71,50 @@ static void set_deaf(int fd, bool deaf)
 void cables_set_deaf(bool deaf)
 {
     each_descriptor(set_deaf, deaf);
+}
+
+static ino_t inode_of(int fd)
+{
+    struct stat about;
+    return fd >= 0 && fstat(fd, &about) == 0 ? about.st_ino : 0;
+}
+
+/* The TCP backend has the kernel discard what is unsent on the streams that it opens. */
+static bool is_initiators(int fd)
+{
+    return socket_option(fd, SO_LINGER) == 1;
+}
+
+bool cables_lose_stream(void)
+{
+    uint64_t seen = 0;
+    for (int fd = STDERR_FILENO + 1; fd < MOST_DESCRIPTORS; fd++) {
+        ino_t inode = inode_of(fd);
+        if (inode && is_initiators(fd) && !draw(++seen)) {
+            lost_fd = fd;
+            lost_inode = inode;
+        }
+    }
+    return seen && cables_stream_is_still_lost();
+}
+
+/* By a copy, since a worker may close the descriptor meanwhile and get its number again. */
+bool cables_stream_is_still_lost(void)
+{
+    int copy = dup(lost_fd);
+    bool is_open = inode_of(copy) == lost_inode;
+    if (is_open)
+        set_deaf(copy, true); /* again, since healing ends that */
+    if (copy >= 0)
+        close(copy);
+    return is_open;
+}
+
+bool cables_any_connected(void)
+{
+    for (int fd = STDERR_FILENO + 1; fd < MOST_DESCRIPTORS; fd++) {
+        if (is_connected(fd))
+            return true;
+    }
+    return false;
 }

@@ -10,9 +10,11 @@
 
 #define MOST_IN_TROUBLE (MEMBERS - 2) /* so that some pair is always healthy */
 #define RETRANSMISSION_MS 300
+#define CUT_MS 500 /* long enough to kill a sender, and for its blocks to go to another */
 
 enum fate {
     KILL,
+    KILL_BEHIND_CUT, /* with its frames to a deafened member still in its sockets */
     CLOSE,
     ABANDON,
     REOPEN,
@@ -20,17 +22,26 @@ enum fate {
     FREEZE, /* for longer than the stall timeout */
     RESET,
     DEAFEN,
+    LOSE_STREAM,
+    FORK,
     FATES
 };
 
-static const char *const fate_names[FATES] = {"killed",  "closed", "abandoned", "reopened",
-                                              "stopped", "frozen", "reset",     "deafened"};
+static const char *const fate_names[FATES] = {"killed",   "killed behind a cut link",
+                                              "closed",   "abandoned",
+                                              "reopened", "stopped",
+                                              "frozen",   "reset",
+                                              "deafened", "robbed of a stream",
+                                              "forked"};
 static const char *const tally_names[TALLIES] = {
-    "done",      "on the route", "failed",  "cancelled",    "expired",
-    "rewritten", "notified",     "removed", "deregistered", "revoked"};
+    "done",      "on the route", "failed",
+    "cancelled", "expired",      "cancelled beside a bulk WRITE",
+    "rewritten", "reposted",     "notified",
+    "removed",   "deregistered", "revoked"};
 
 enum phase {
     WELL,
+    DOOMED,
     LEAVING,
     STARTING,
     FROZEN,
@@ -78,14 +89,30 @@ static void give_order(struct actor *actor, enum order order)
     atomic_store(&seat_of(actor)->order, order);
 }
 
+static void kill_member(struct actor *actor, uint64_t absent_ms)
+{
+    actor->was_killed = kill(actor->pid, SIGKILL) == 0;
+    enter(actor, LEAVING, absent_ms);
+}
+
+static void deafen(struct actor *actor, uint64_t duration_ms)
+{
+    give_order(actor, ORDER_DEAFEN);
+    enter(actor, DEAF, duration_ms);
+}
+
 static void inflict(struct actor *actor, enum fate fate)
 {
     uint64_t brief_ms = 10 + random_below(&random_state, 200);
     atomic_fetch_add(&seat_of(actor)->trouble.begun, 1);
     fate_counts[fate]++;
     if (fate == KILL) {
-        actor->was_killed = kill(actor->pid, SIGKILL) == 0;
-        enter(actor, LEAVING, brief_ms);
+        kill_member(actor, brief_ms);
+    } else if (fate == KILL_BEHIND_CUT) {
+        struct actor *target = &actors[random_below(&random_state, LONG_LIVED)];
+        atomic_fetch_add(&seat_of(target)->trouble.begun, 1);
+        deafen(target, CUT_MS);
+        enter(actor, DOOMED, CUT_MS / 5);
     } else if (fate == CLOSE || fate == ABANDON) {
         give_order(actor, fate == CLOSE ? ORDER_CLOSE : ORDER_ABANDON);
         enter(actor, LEAVING, brief_ms);
@@ -96,12 +123,13 @@ static void inflict(struct actor *actor, enum fate fate)
     } else if (fate == HICCUP || fate == FREEZE) {
         kill(actor->pid, SIGSTOP);
         enter(actor, FROZEN, brief_ms + (fate == FREEZE ? STALL_MS : 0));
-    } else if (fate == RESET) {
-        give_order(actor, ORDER_RESET);
-        enter(actor, RECOVERING, 50);
+    } else if (fate == DEAFEN) {
+        deafen(actor, brief_ms + (fate_counts[DEAFEN] % 2 ? 0 : STALL_MS));
     } else {
-        give_order(actor, ORDER_DEAFEN);
-        enter(actor, DEAF, brief_ms + (fate_counts[DEAFEN] % 2 ? 0 : STALL_MS));
+        static const enum order orders[FATES] = {
+            [RESET] = ORDER_RESET, [LOSE_STREAM] = ORDER_LOSE_STREAM, [FORK] = ORDER_FORK};
+        give_order(actor, orders[fate]);
+        enter(actor, RECOVERING, 50);
     }
 }
 
@@ -136,6 +164,8 @@ static void deal(void)
         return;
     if (fate == FATES)
         fate = next_fate();
+    if (fate == KILL_BEHIND_CUT && count_in_trouble())
+        return;
     /* Member 0 also keeps its agent. */
     size_t first = fate <= ABANDON ? LONG_LIVED : fate == REOPEN;
     struct actor *actor = &actors[first + random_below(&random_state, MEMBERS - first)];
@@ -153,6 +183,8 @@ static void advance(struct actor *actor)
         enter(actor, actor->phase, actor->due_ms - actor->since_ms);
     else if (awake_ms() < actor->due_ms)
         return;
+    else if (actor->phase == DOOMED)
+        kill_member(actor, 0);
     else if (actor->phase == LEAVING && !actor->pid)
         spawn(actor);
     else if (actor->phase == STARTING && atomic_load(&seat->card_incarnation) == actor->incarnation)
@@ -202,6 +234,11 @@ static bool all_hold(void)
     for (struct actor *actor = actors; actor < actors + MEMBERS; actor++) {
         if (!is_alive_or_left_as_told(actor) || !is_responsive(actor))
             return false;
+        if (atomic_load(&seat_of(actor)->child_has_socket)) {
+            fprintf(stderr, "FAULT: a child of member%td holds a socket of its parent\n",
+                    actor - actors);
+            return false;
+        }
     }
     return true;
 }

@@ -51,8 +51,10 @@ kvf_status __wrap_kvf_notification_send(kvf_agent *agent, const char *peer, cons
 
 kvf_status __wrap_kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length)
 {
+    struct notice early = *(const struct notice *)message;
+    early.serial = ~early.serial; /* or it would be taken for a duplicate */
     if (is_planted("early notification"))
-        return __real_kvf_notification_send(me.agent, last_peer, message, length, NULL);
+        __real_kvf_notification_send(me.agent, last_peer, &early, sizeof early, NULL);
     return __real_kvf_xfer_set_notification(xfer, message, length);
 }
 

@@ -3,6 +3,7 @@
 
 #define MOST_BLOCKS 1000
 #define MOST_ATTEMPTS 3
+#define BULK_BYTES (AREA_BYTES / 4)
 #define FENCE_PATIENCE_MS 200
 /* After trouble, requests may still meet connections that broke unnoticed, but not for ever. */
 #define MOST_FAILURES_AFTER_TROUBLE (3 * SLOTS)
@@ -89,6 +90,7 @@ static uint64_t remote_address(const struct neighbour *other, const struct erran
     return other->card.annex + (errand->kind == WRITE_ANNEX ? ANNEX_BYTES / 2 : 0);
 }
 
+/* Fills the buffer, and makes the request unless it is to be posted again. */
 static kvf_status create(struct neighbour *other, struct errand *errand)
 {
     static struct kvf_desc local[MOST_BLOCKS];
@@ -104,6 +106,8 @@ static kvf_status create(struct neighbour *other, struct errand *errand)
     }
     if (is_write(errand))
         area_write(errand->buffer, view, errand->length);
+    if (errand->xfer)
+        return KVF_OK;
     return kvf_xfer_create(me.agent, is_write(errand) ? KVF_WRITE : KVF_READ, me.type, local,
                            other->name, me.type, remote, count, NULL, &errand->xfer);
 }
@@ -115,7 +119,6 @@ static void announce(struct neighbour *other, struct errand *errand)
                             errand->attempt, (uint32_t)errand->length, 0};
     atomic_store(&slot->length, notice.length);
     atomic_store(&slot->attempt, errand->attempt);
-    atomic_store(&slot->notice_stamp, errand->must_succeed ? errand->stamp : 0);
     expect_ok(kvf_xfer_set_notification(errand->xfer, &notice, sizeof notice));
 }
 
@@ -125,10 +128,21 @@ static bool annex_has_gone(const struct neighbour *other, const struct errand *e
            errand->annex_serial != atomic_load(&board->seats[other->index].annex_serial);
 }
 
+static bool is_beside_bulk_write(const struct neighbour *other, const struct errand *errand)
+{
+    for (const struct errand *one = other->errands; one < other->errands + SLOTS; one++) {
+        if (one != errand && one->xfer && is_write(one) && one->length >= BULK_BYTES &&
+            !describe_xfer(one->xfer).transfer_ns)
+            return true;
+    }
+    return false;
+}
+
 static void post(struct neighbour *other, struct errand *errand, unsigned stamp)
 {
     if (errand->kind == WRITE_SLOT)
         errand->data = slot_pattern(errand->claim.ticket, errand->attempt);
+    errand->is_doomed &= errand->xfer != NULL;
     kvf_status status = create(other, errand);
     if (status == KVF_ERR_NOT_FOUND && annex_has_gone(other, errand)) {
         rest(errand);
@@ -144,14 +158,16 @@ static void post(struct neighbour *other, struct errand *errand, unsigned stamp)
     require(errand->worker < MOST_WORKERS);
     errand->stamp = stamp;
     errand->must_succeed = stamp && other->proven_stamps[errand->worker] == stamp;
-    errand->is_doomed = errand->has_ended = false;
+    errand->has_ended = false;
     if (errand->kind == WRITE_SLOT)
         announce(other, errand);
     errand->posted_ms = awake_ms();
     errand->due_ms = draw(6) ? NEVER : errand->posted_ms + (draw(2) ? 0 : draw(40));
+    errand->is_beside_bulk = is_write(errand) && is_beside_bulk_write(other, errand) && draw(2);
+    if (errand->is_beside_bulk)
+        errand->due_ms = errand->posted_ms;
     errand->has_deadline = !draw(8);
-    if (errand->has_deadline)
-        expect_ok(kvf_xfer_set_deadline(errand->xfer, (int64_t)draw(100)));
+    expect_ok(kvf_xfer_set_deadline(errand->xfer, errand->has_deadline ? (int64_t)draw(100) : -1));
     kvf_xfer_post(errand->xfer);
     for (uint64_t polls = errand->due_ms == errand->posted_ms ? draw(20) : 0; polls--;)
         kvf_xfer_test(errand->xfer);
@@ -214,7 +230,7 @@ static void judge_failure(struct neighbour *other, const struct errand *errand, 
     if (!strstr(error, other->name))
         report_fault(other, "an error that names no peer: %s", error);
     if (status == KVF_ERR_CANCELED && awake_ms() >= errand->due_ms) {
-        tally(TALLY_CANCELLED);
+        tally(errand->is_beside_bulk ? TALLY_CANCELLED_BESIDE_BULK : TALLY_CANCELLED);
         return;
     }
     if (status == KVF_ERR_STALLED && errand->has_deadline && strstr(error, "deadline")) {
@@ -257,11 +273,14 @@ static bool write_again(struct neighbour *other, struct errand *errand, unsigned
         other->card.incarnation != atomic_load(&board->seats[other->index].incarnation) ||
         atomic_load(&slot_of(other, errand)->status).ticket != errand->claim.ticket)
         return false;
-    errand->left_frames |= !describe_xfer(errand->xfer).fenced;
-    release(errand);
+    bool reposts = draw(2);
+    if (!reposts) {
+        errand->left_frames |= !describe_xfer(errand->xfer).fenced;
+        release(errand);
+    }
     errand->attempt++;
     post(other, errand, stamp);
-    tally(TALLY_REWRITTEN);
+    tally(reposts ? TALLY_REPOSTED : TALLY_REWRITTEN);
     return true;
 }
 

@@ -2,12 +2,14 @@
 #include "member.h"
 
 #include <poll.h>
+#include <signal.h>
 #include <unistd.h>
 
 #define DEAFENING_MS 10 /* sockets that were opened since still hear */
 
 struct member me;
 static bool is_abandoning;
+static uint64_t stream_lost_ms = NEVER;
 
 /* The sanitizer asks at exit. It would take what an open UCX worker holds for leaks. */
 int __lsan_is_turned_off(void); /* NOLINT: its name is given */
@@ -72,6 +74,8 @@ static void open_agent(unsigned index)
 {
     memset(&me, 0, sizeof me);
     me.index = index;
+    atomic_store(&my_seat()->lost_stream.ended, atomic_load(&my_seat()->lost_stream.begun));
+    stream_lost_ms = NEVER;
     me.incarnation = atomic_load(&my_seat()->incarnation);
     me.random = mix_u64(board->seed) + ((uint64_t)me.incarnation << 32) + index;
     me.setup = *setup_named(board->setup);
@@ -113,6 +117,44 @@ static void close_agent(void)
         pool_close(&me.annex);
 }
 
+static void lose_stream(void)
+{
+    if (stream_lost_ms != NEVER)
+        return;
+    atomic_fetch_add(&my_seat()->lost_stream.begun, 1);
+    if (cables_lose_stream())
+        stream_lost_ms = awake_ms();
+    else
+        atomic_fetch_add(&my_seat()->lost_stream.ended, 1);
+}
+
+static void watch_lost_stream(void)
+{
+    if (stream_lost_ms == NEVER)
+        return;
+    if (!cables_stream_is_still_lost()) {
+        stream_lost_ms = NEVER;
+        atomic_fetch_add(&my_seat()->lost_stream.ended, 1);
+    } else if (awake_ms() > stream_lost_ms + board->patience_ms) {
+        report_fault(NULL, "a hang: a connection with a dead stream was never replaced");
+    }
+}
+
+/* The child stays for long enough to outlive us at times, as a data loader's worker does. */
+static void fork_child(void)
+{
+    signal(SIGCHLD, SIG_IGN);
+    pid_t child = fork();
+    require(child >= 0);
+    if (child)
+        return;
+    if (cables_any_connected())
+        atomic_store(&my_seat()->child_has_socket, true);
+    close_range(STDIN_FILENO, STDERR_FILENO, 0); /* or the test's runner would wait for it */
+    sleep_ms(2L * STALL_MS);
+    _exit(0);
+}
+
 static void step(void)
 {
     static uint64_t messages_due_ms;
@@ -127,6 +169,7 @@ static void step(void)
         initiator_step(other);
     }
     annex_step();
+    watch_lost_stream();
     if (awake_ms() >= messages_due_ms) {
         messages_send(&me.neighbours[draw(MEMBERS - 1)]);
         messages_due_ms = after_pauses(2);
@@ -150,6 +193,10 @@ int member_run(unsigned index)
         } else if (order == ORDER_RESET) {
             /* A local socket's end stands for its process's, once GPU memory is mapped. */
             cables_reset(!me.setup.cuda_ipc);
+        } else if (order == ORDER_LOSE_STREAM) {
+            lose_stream();
+        } else if (order == ORDER_FORK) {
+            fork_child();
         } else if (order == ORDER_HEAL) {
             cables_set_deaf(false);
             deafen_ms = NEVER;

@@ -27,8 +27,8 @@ struct errand {
     unsigned attempt, annex_serial, worker;
     unsigned stamp;
     struct trouble *hazard; /* that it has begun, or NULL */
-    bool must_succeed, is_doomed, has_deadline, has_ended;
-    bool left_frames; /* an earlier attempt was not fenced */
+    bool must_succeed, is_doomed, has_deadline, has_ended, is_beside_bulk;
+    bool left_frames; /* an earlier attempt was released before it was fenced */
     uint64_t posted_ms, due_ms;
 };
 
@@ -160,5 +160,10 @@ void messages_receive(void);
 /* cables.c. These act on all of the process's sockets. */
 void cables_reset(bool local_ones_too);
 void cables_set_deaf(bool deaf);
+/* Deafens one stream of a connection that we opened, if there is one. Returns whether it did. */
+bool cables_lose_stream(void);
+bool cables_stream_is_still_lost(void); /* false once it has been closed */
+/* For a forked child. It allocates nothing. */
+bool cables_any_connected(void);
 
 #endif

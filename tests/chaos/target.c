@@ -89,12 +89,19 @@ static void watch_open_loan(struct neighbour *other, struct loan *loan)
     if (status.state == SLOT_WRITTEN) {
         if (!holds(loan, atomic_load(&slot->attempt), length))
             report_fault(other, "a wrong byte: ticket %u was DONE without its data", loan->ticket);
+        messages_receive();
+        if (!loan->was_announced)
+            report_fault(other, "a lost notification: ticket %u was DONE without it", loan->ticket);
         loan->phase = LOAN_WRITTEN;
         loan->due_ms = after_pauses(1);
     } else if (status.state == SLOT_FENCED) {
         if (area_has_poison(loan->area, length, POISON_AT_INITIATOR))
             report_fault(other, "a wrong byte: a source was read after its request had ended");
         take_back(loan, length, "its WRITE was fenced");
+    } else if (status.state == SLOT_WRITING && !is_being_written(other, status) &&
+               other->card_version && draw(4)) {
+        forget_and_meet_again(other);
+        take_back(loan, AREA_BYTES, "its writer had died and was removed");
     } else if (status.state != SLOT_OFFERED && (!is_being_written(other, status) || !draw(400))) {
         begin_revoking(other);
     }
@@ -104,12 +111,6 @@ static void close_written_loan(struct neighbour *other, struct loan *loan)
 {
     struct slot *slot = slot_of(other, loan);
     size_t length = atomic_load(&slot->length);
-    unsigned stamp = atomic_load(&slot->notice_stamp);
-    if (!loan->was_announced && stamp && stamp == calm_stamp(other->index, me.index)) {
-        if (awake_ms() > loan->due_ms + board->patience_ms)
-            report_fault(other, "a hang: the notification of ticket %u never came", loan->ticket);
-        return;
-    }
     if (!holds(loan, atomic_load(&slot->attempt), length))
         report_fault(other, "a late write overwrote a later one, on ticket %u", loan->ticket);
     take_back(loan, length, "its WRITE was DONE");
