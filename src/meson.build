@@ -48,6 +48,7 @@ library_sources = files(
   'relay/job.c',
   'relay/link.c',
   'relay/liveness.c',
+  'relay/losses.c',
   'relay/notes.c',
   'relay/outbox.c',
   'relay/packed.c',

@@ -465,7 +465,7 @@ KVF_API kvf_status kvf_notification_send(kvf_agent *agent, const char *peer, con
 /* Waits until each notification that has been sent so far, by the call above or by a READ, is
  * confirmed or lost: those to one peer, or with NULL to any. One is lost when it has been tried for
  * the stall timeout. KVF_IN_PROGRESS: the timeout came first.
- * KVF_ERR_DISCONNECTED: some were lost since the last call for that peer, or for NULL. */
+ * KVF_ERR_DISCONNECTED: some of them were lost, which no earlier call has reported. */
 KVF_API kvf_status kvf_notification_flush(kvf_agent *agent, const char *peer, int64_t timeout_ms);
 
 /* How many of the agent's notifications were never confirmed. It works after closing too. */

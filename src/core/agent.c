@@ -60,6 +60,7 @@ void agent_drop(kvf_agent *agent)
     close_fd(&agent->epoll_fd);
     admission_destroy(&agent->shared);
     inbox_destroy(&agent->shared.inbox);
+    losses_destroy(&agent->shared.losses);
     region_map_destroy(&agent->shared.regions);
     pthread_mutex_destroy(&agent->shared.gpus.lock);
     pthread_mutex_destroy(&agent->peers_lock);
@@ -169,6 +170,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     list_init(&agent->shared.origins);
     region_map_init(&agent->shared.regions);
     inbox_init(&agent->shared.inbox);
+    losses_init(&agent->shared.losses);
     admission_init(&agent->shared);
     gpus_init(&agent->shared.gpus);
 

@@ -31,7 +31,8 @@ static void start(struct submission *submission)
     if (lane_connect(lane) == KVF_OK) {
         link_send_note(lane->link, &outgoing->note);
     } else {
-        notes_report_loss(lane->worker->relay.agent, &lane->peer->shared, 1, kvf_last_error());
+        losses_add(&lane->worker->relay.agent->losses, lane->peer->shared.name, 1,
+                   kvf_last_error());
         note_free(&lane->peer->shared, &outgoing->note);
     }
     peer_drop(lane->peer);
@@ -105,13 +106,10 @@ kvf_status kvf_notification_flush(kvf_agent *agent, const char *name, int64_t ti
     kvf_status status = name ? agent_hold_peer(agent, name, &peer) : agent_check_open(agent);
     if (status)
         return status;
-    status = await_confirmations(agent, name, timeout_ms);
-    uint64_t lost = status ? 0
-                           : atomic_exchange(peer ? &peer->shared.unreported_lost_notes
-                                                  : &agent->shared.unreported_lost_notes,
-                                             0);
     if (peer)
         peer_drop(peer);
+    status = await_confirmations(agent, name, timeout_ms);
+    uint64_t lost = status ? 0 : losses_take(&agent->shared.losses, name);
     if (!lost)
         return status;
     return KVF_FAIL(KVF_ERR_DISCONNECTED,
@@ -121,7 +119,7 @@ kvf_status kvf_notification_flush(kvf_agent *agent, const char *name, int64_t ti
 
 uint64_t kvf_notification_losses(const kvf_agent *agent)
 {
-    return agent ? atomic_load(&agent->shared.lost_notes) : 0;
+    return agent ? atomic_load(&agent->shared.losses.total) : 0;
 }
 
 static void sleep_for_arrival(kvf_agent *agent, unsigned seen, uint64_t deadline_ns)

@@ -57,7 +57,7 @@ kvf_status spread_prepare(kvf_xfer *xfer, struct lane *lanes, unsigned lane_coun
 {
     struct plan *plan = &xfer->job.plan;
     size_t count = min_u64(min_u64(lane_count, MOST_PARTS), plan->bytes / SHORTEST_PART);
-    /* Within one agent the blocks may overlap, and then their order matters. */
+    /* Within one agent two blocks may share a destination, and then their order matters. */
     if (count < 2 || job_uses_gpu(&xfer->job) || !xfer->agent->threaded || xfer->peer->is_self)
         return KVF_OK;
     struct spread *spread = calloc(1, sizeof *spread + count * sizeof(struct part));

@@ -134,12 +134,10 @@ bool direct_post_next(kvf_link *link)
     struct initiator *out = &link->out;
     if (list_is_empty(&out->direct_jobs) || list_is_empty(&out->direct->unused))
         return false;
-    /* A job that waits for a lease holds up no other. */
+    /* A job that waits for a fence or a lease holds up no other. */
     LIST_FOR_EACH (node, &out->direct_jobs) {
         struct job *job = CONTAINER_OF(node, struct job, direct_node);
-        if (job_awaits_fence(job))
-            return false;
-        if (post_next_of(link, job))
+        if (!job_awaits_fence(job) && post_next_of(link, job))
             return true;
     }
     return false;

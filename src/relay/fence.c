@@ -4,15 +4,15 @@
  * the link, so no other request sends anything again. Hardware and other links carry no such news,
  * so their later WRITEs wait for the answer to that FENCE.
  *
- * If the link breaks first, the peer's epoch rises instead. The target then drops all older frames
- * on any link, and the requests that still run send theirs again. Cancels and epochs are numbered
- * from one counter, so a confirmed epoch covers each cancel up to it. */
+ * If the link breaks first, or falls silent while others wait for it, the peer's epoch rises
+ * instead. The target then drops all older frames on any link, and the requests that still run send
+ * theirs again. Cancels and epochs are numbered from one counter, so a confirmed epoch covers each
+ * cancel up to it. */
 #include "relay/link.h"
 
 #include "sys/clock.h"
 
-/* After this the link with the cancel may be dead, and frames go round it by a new epoch. */
-#define OTHER_LINK_TIMEOUT_NS (500 * MILLISECOND)
+#define RECENT_NS (100 * MILLISECOND)
 
 void fence_init(struct relay_peer *peer)
 {
@@ -58,12 +58,20 @@ void fence_orphan_cancels(kvf_link *link)
     if (!fence->oldest)
         return;
     pthread_mutex_lock(&peer->fence_lock);
-    raise_to(&peer->epoch, next_epoch(link));
-    if (!peer->oldest_orphan || fence->oldest < peer->oldest_orphan)
-        peer->oldest_orphan = fence->oldest;
+    if (!fence->is_needless) {
+        raise_to(&peer->epoch, next_epoch(link));
+        if (!peer->oldest_orphan || fence->oldest < peer->oldest_orphan)
+            peer->oldest_orphan = fence->oldest;
+    }
     fence->oldest = fence->oldest_unannounced = 0;
     list_remove(&fence->node);
     pthread_mutex_unlock(&peer->fence_lock);
+}
+
+void fence_go_round(kvf_link *link)
+{
+    if (clock_ns() < atomic_load(&link->out.peer->blocked_ns) + RECENT_NS)
+        fence_orphan_cancels(link);
 }
 
 void fence_confirm_epoch(kvf_link *link)
@@ -101,36 +109,19 @@ bool fence_has_passed(struct relay_peer *peer, uint64_t epoch)
     return atomic_load(&peer->fenced_epoch) >= epoch || !is_unconfirmed(peer, epoch, NULL);
 }
 
-static void wait_for_other_links(struct job *job)
-{
-    struct relay *relay = job->link->relay;
-    if (!job->blocked_ns)
-        job->blocked_ns = relay->now_ns;
-    if (relay->now_ns - job->blocked_ns < OTHER_LINK_TIMEOUT_NS)
-        relay->must_poll = true;
-    else
-        raise_to(&job->link->out.peer->epoch, job->earlier_cancel);
-}
-
-bool frames_await_fence(struct job *job)
+bool frames_await_fence(const struct job *job)
 {
     struct relay_peer *peer = job->link->out.peer;
-    if (atomic_load(&peer->epoch) >= job->earlier_cancel ||
-        !is_unconfirmed(peer, job->earlier_cancel, job->link))
+    if (!job->earlier_cancel || !is_unconfirmed(peer, job->earlier_cancel, job->link))
         return false;
-    wait_for_other_links(job);
+    atomic_store(&peer->blocked_ns, clock_ns());
+    job->link->relay->must_poll = true;
     return true;
 }
 
-bool job_awaits_fence(struct job *job)
+bool job_awaits_fence(const struct job *job)
 {
-    if (fence_has_passed(job->link->out.peer, job->earlier_cancel)) {
-        job->earlier_cancel = 0;
-        return false;
-    }
-    if (is_unconfirmed(job->link->out.peer, job->earlier_cancel, job->link))
-        wait_for_other_links(job);
-    return true;
+    return frames_await_fence(job) || !fence_has_passed(job->link->out.peer, job->earlier_cancel);
 }
 
 static bool epoch_is_unconfirmed(const struct relay_peer *peer)

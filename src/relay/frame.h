@@ -61,7 +61,8 @@ enum {
     FLAG_HARDWARE = 1U << 4,     /* HELLO: it may put and get. GOODBYE: so drain, and then close */
     FLAG_ALLOWANCE = 1U << 5,    /* WELCOME: with an allowance of NOTE_ALLOWANCE */
     FLAG_FINAL = 1U << 6, /* TALLY, GOODBYE: that link's other notifications must not come again */
-    FLAG_CANCELS = 1U << 7, /* WRITE: the table's first entry holds the slots that are cancelled */
+    FLAG_CANCELS = 1U << 7, /* WRITE: the table's first entry holds the slots that are cancelled.
+ GOODBYE: nothing of this link's can land any more */
 };
 
 enum rejection {

@@ -32,7 +32,10 @@ static void receive_goodbye(kvf_link *link, const struct header *goodbye, struct
     int length = (int)min_u64(body->left, 200);
     snprintf(reason, sizeof reason, "the peer says: %.*s", length,
              (const char *)read_raw(body, body->left));
+    if (link->out.dismissed)
+        return;
     outbox_confirm(link, goodbye->value);
+    link->out.fence.is_needless = goodbye->flags & FLAG_CANCELS;
     link->out.is_final |= (goodbye->flags & FLAG_FINAL) != 0;
     if (!(goodbye->flags & FLAG_HARDWARE) || !link->out.direct) {
         kvf_link_break(link, status, "%s", reason);
@@ -88,6 +91,7 @@ bool initiator_progress(kvf_link *link)
 {
     if ((link->out.retired || link->state == LINK_BACKOFF) && !has_work(link)) {
         kvf_link_break(link, KVF_ERR_CLOSED, "the connection is no longer needed");
+        link_retire(link, link->failure, link->error); /* or it would fail the next request */
         return true;
     }
     if (link->state == LINK_BACKOFF)

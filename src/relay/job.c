@@ -28,7 +28,6 @@ void job_start(kvf_link *link, struct job *job)
     reset(job, link);
     job->serial = ++link->out.jobs_started;
     job->earlier_cancel = job->op == KVF_WRITE ? atomic_load(&link->out.peer->last_cancel) : 0;
-    job->blocked_ns = 0;
     list_append(&link->out.jobs, &job->node);
     link_activate(link);
     if (link_is_ready(link))
@@ -164,7 +163,7 @@ static void abandon_puts(struct job *job)
 {
     kvf_link *link = job->link;
     if (job->flush_failed)
-        kvf_link_break(link, job->status, "the puts of a WRITE could not be flushed");
+        kvf_link_break(link, KVF_ERR_DISCONNECTED, "the puts of a WRITE could not be flushed");
     if (link->state != LINK_BROKEN || job->op != KVF_WRITE || !job->direct_bytes ||
         job->route != KVF_ROUTE_RELAY)
         return;

@@ -129,7 +129,8 @@ void link_connect(kvf_link *link)
     const struct itinerary *itinerary = &out->itinerary;
     leave_port(link);
     out->may_fall_back = itinerary->fallback.port;
-    out->fell_back = false;
+    out->fell_back = out->owes_alive = false;
+    out->generation = 0;
     out->retry.connect_ns = clock_ns();
     out->reason[0] = '\0';
     if (itinerary->why_not_shared)
@@ -298,7 +299,10 @@ static bool close_outbound(kvf_link *link)
     struct initiator *out = &link->out;
     if (!link->closing) {
         link->closing = true;
-        link_hand_over(link, link->failure, link->error);
+        if (out->dismissed)
+            link_fail_jobs(link, link->failure, link->error);
+        else
+            link_hand_over(link, link->failure, link->error);
     }
     if (!drain_and_disconnect(link))
         return false;

@@ -37,6 +37,7 @@ struct fence {
     uint64_t slots;              /* of their unanswered frames */
     uint64_t announced_epoch;
     uint64_t sent, answered; /* FENCEs */
+    bool is_needless;        /* the target has ended the link, and said that nothing more lands */
 };
 
 /* What passes from a broken link to its successor. */
@@ -140,7 +141,8 @@ struct target {
     bool is_half_open, is_admitted;
     bool is_owed_reason; /* it gets time to read our GOODBYE */
 
-    struct header replies[KVF_MAX_WINDOW + 5]; /* a window, WELCOME, FENCED, ALLOW, two TALLYs */
+    /* A window, WELCOME, FENCED, ALLOW, PROBE, and TALLYs. */
+    struct header replies[KVF_MAX_WINDOW + 6 + MESSAGES_PER_FRAME];
     unsigned reply_count;
     uint64_t replies_due_ns;
 
@@ -294,14 +296,15 @@ void target_close(kvf_link *link);
 /* fence.c */
 void fence_cancel(struct job *job, uint64_t slots);
 void fence_orphan_cancels(kvf_link *link); /* once the target will answer nothing more on it */
+void fence_go_round(kvf_link *link);       /* for one that is silent, if other links wait for it */
 void fence_confirm_epoch(kvf_link *link);  /* the one that HELLO or FENCE announced */
 bool fence_is_due(const kvf_link *link);
 bool fence_wants_connection(const kvf_link *link);
 bool fence_send(kvf_link *link);
 void fence_take_answer(kvf_link *link, const struct header *answer);
 /* Whether a WRITE could overtake one that was cancelled before it began: by hardware, in frames. */
-bool job_awaits_fence(struct job *job);
-bool frames_await_fence(struct job *job);
+bool job_awaits_fence(const struct job *job);
+bool frames_await_fence(const struct job *job);
 
 /* reconnect.c */
 /* Ends the link's jobs. A successor takes over what is still owed to the peer. */

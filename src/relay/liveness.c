@@ -9,6 +9,8 @@
 
 #include <inttypes.h>
 
+#define SILENT_NS (500 * MILLISECOND)
+
 static const char *const wait_names[WAIT_KINDS] = {
     [WAIT_HANDSHAKE] = " while connecting",
     [WAIT_FRAME] = " on the oldest frame",
@@ -74,7 +76,8 @@ static void check_link(kvf_link *link, uint64_t elapsed_ns)
     find_subjects(link, subjects);
     for (enum wait_kind kind = WAIT_HANDSHAKE; kind < WAIT_KINDS; kind++) {
         struct wait *wait = &link->waits[kind];
-        wait->waited_ns = wait->subject == subjects[kind] ? wait->waited_ns + elapsed_ns : 0;
+        bool is_same = wait->subject && wait->subject == subjects[kind];
+        wait->waited_ns = is_same ? wait->waited_ns + elapsed_ns : 0;
         wait->subject = subjects[kind];
         if (!wait->subject)
             continue;
@@ -85,6 +88,8 @@ static void check_link(kvf_link *link, uint64_t elapsed_ns)
                            "no progress for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)%s",
                            timeout_ns / MILLISECOND, wait_names[kind]);
     }
+    if (link->waits[WAIT_ANY_PROGRESS].waited_ns >= SILENT_NS)
+        fence_go_round(link);
 }
 
 void relay_tick(struct relay *relay)

@@ -7,7 +7,6 @@
 
 #include "sys/clock.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #define MOST_TAGS_BYTES (sizeof(uint32_t) + KVF_MAX_WINDOW * sizeof(uint64_t))
@@ -61,7 +60,8 @@ static bool awaits_predecessor(kvf_link *link)
          link->follows_another && node != &link->relay->links; node = node->previous) {
         const kvf_link *other = CONTAINER_OF(node, kvf_link, node);
         if (!other->inbound && other->is_first_lane && other->out.retired && !other->closing &&
-            other->out.peer->instance == link->out.peer->instance)
+            other->out.peer->instance == link->out.peer->instance &&
+            outbox_oldest_ns(other) != NEVER)
             return true;
     }
     link->follows_another = false;
@@ -151,18 +151,6 @@ bool notes_progress(kvf_link *link)
     if (note->sent == note->length)
         note_has_left(link, note);
     return true;
-}
-
-void notes_report_loss(struct relay_agent *agent, struct relay_peer *peer, uint64_t count,
-                       const char *why)
-{
-    if (!count)
-        return;
-    atomic_fetch_add(&agent->lost_notes, count);
-    atomic_fetch_add(&agent->unreported_lost_notes, count);
-    atomic_fetch_add(&peer->unreported_lost_notes, count);
-    kvf_log(KVF_LOG_WARN, "%" PRIu64 " notifications to peer '%s' may not have arrived: %s", count,
-            peer->name, why);
 }
 
 bool relay_flush_notes(struct relay *relay, const char *peer, uint64_t before_ns)

@@ -111,7 +111,7 @@ void outbox_expire(kvf_link *link, uint64_t before_ns, const char *why)
         lost++;
     }
     notes_resume(link);
-    notes_report_loss(link->relay->agent, out->peer, lost, why);
+    losses_add(&link->relay->agent->losses, out->peer->name, lost, why);
 }
 
 void outbox_close(kvf_link *link, const char *why)
@@ -172,9 +172,9 @@ static void renounce(kvf_link *link)
     struct initiator *out = &link->out;
     for (size_t i = 0; i < out->inheritance.unsent && !list_is_empty(&out->notes); i++)
         note_done(link, CONTAINER_OF(out->notes.next, struct note, node));
-    notes_report_loss(link->relay->agent, out->peer,
-                      unconfirmed(&out->inheritance.outbox) + out->inheritance.unsent,
-                      "it has revoked or forgotten the connection that they were on");
+    losses_add(&link->relay->agent->losses, out->peer->name,
+               unconfirmed(&out->inheritance.outbox) + out->inheritance.unsent,
+               "it has revoked or forgotten the connection that they were on");
 }
 
 static void settle_inheritance(kvf_link *link, const struct header *tally)
@@ -185,8 +185,8 @@ static void settle_inheritance(kvf_link *link, const struct header *tally)
     if (tally->flags & FLAG_FINAL)
         renounce(link);
     else
-        notes_report_loss(link->relay->agent, out->peer,
-                          unconfirmed(earlier) - queue_again(link, earlier), "out of memory");
+        losses_add(&link->relay->agent->losses, out->peer->name,
+                   unconfirmed(earlier) - queue_again(link, earlier), "out of memory");
     link->advanced = true;
     clear(earlier);
 }

@@ -203,8 +203,6 @@ static void fetch_destination(const struct plan *plan)
 
 static bool send_frame(kvf_link *link, struct job *job)
 {
-    if (job->earlier_cancel && frames_await_fence(job))
-        return false;
     if (job->plan.type[LOCAL] == KVF_MEM_VRAM) {
         if (job->op == KVF_WRITE)
             return stage_write(link, job);
@@ -242,6 +240,17 @@ static bool send_frame(kvf_link *link, struct job *job)
     return true;
 }
 
+/* A job that waits for a fence holds up no other. */
+static struct job *first_ready_job(const struct list *queue)
+{
+    LIST_FOR_EACH (node, queue) {
+        struct job *job = CONTAINER_OF(node, struct job, packed_node);
+        if (!job->earlier_cancel || !frames_await_fence(job))
+            return job;
+    }
+    return NULL;
+}
+
 /* Short and bulk jobs take turns, so that neither waits for the other to end. */
 bool packed_progress(kvf_link *link)
 {
@@ -251,8 +260,8 @@ bool packed_progress(kvf_link *link)
     for (int turn = 0; turn < 2; turn++) {
         struct list *queue = out->bulk_goes_next ? &out->bulk_jobs : &out->short_jobs;
         out->bulk_goes_next = !out->bulk_goes_next;
-        if (!list_is_empty(queue) &&
-            send_frame(link, CONTAINER_OF(queue->next, struct job, packed_node)))
+        struct job *job = first_ready_job(queue);
+        if (job && send_frame(link, job))
             return true;
     }
     return false;
@@ -289,7 +298,7 @@ static void catch_up(kvf_link *link, const struct header *reject)
 }
 
 /* A frame that a fence has overtaken, or that named a stale key, is sent again, with whatever
- * followed it. That counts as no progress, so it cannot go on for ever. */
+ * followed it. That counts as no progress. */
 static kvf_status take_rejection(kvf_link *link, const struct flight *flight,
                                  const struct header *reject)
 {

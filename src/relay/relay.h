@@ -14,6 +14,7 @@
 #include "memory/region.h"
 #include "relay/frame.h"
 #include "relay/inbox.h"
+#include "relay/losses.h"
 #include "sys/poller.h"
 #include "sys/secret.h"
 
@@ -30,7 +31,7 @@ struct relay_agent {
     struct list origins; /* under the write lock of `regions` */
     struct inbox inbox;
     atomic_uint_least64_t last_epoch;
-    atomic_uint_least64_t lost_notes, unreported_lost_notes;
+    struct losses losses;
     struct gpus gpus;
     atomic_bool warned_of_fallback, warned_of_staging;
     _Atomic(struct traffic_sink *) traffic_sink; /* or NULL */
@@ -55,10 +56,10 @@ struct relay_peer {
     struct list fencing_links;         /* with a cancel that the target has yet to confirm */
     uint64_t oldest_orphan;            /* the first such cancel on a link that broke, or 0 */
     atomic_uint_least64_t last_cancel; /* 0 once all are confirmed */
+    atomic_uint_least64_t blocked_ns;  /* when a WRITE last waited for another link's */
     atomic_uint cancelled_jobs;        /* whose owners can still ask whether they are fenced */
 
     atomic_bool broken;
-    atomic_uint_least64_t unreported_lost_notes;
     atomic_size_t queued_note_bytes;
     atomic_uint refused_links; /* whose notifications wait for room in its inbox */
     atomic_uint references;
@@ -115,8 +116,8 @@ struct job {
     unsigned frames_out, batches_out;
     bool needs_flush, flush_failed;
     bool note_is_sent;
-    uint64_t serial;                     /* on its link */
-    uint64_t earlier_cancel, blocked_ns; /* one that it must not overtake, and since when */
+    uint64_t serial;         /* on its link */
+    uint64_t earlier_cancel; /* one that it must not overtake, or 0 */
     struct direct_operation flush;
 };
 
@@ -252,10 +253,6 @@ static inline size_t note_footprint(size_t length)
 }
 
 void note_free(struct relay_peer *peer, struct note *note);
-
-/* Counts and logs notifications that were accepted, and will never be confirmed. */
-void notes_report_loss(struct relay_agent *agent, struct relay_peer *peer, uint64_t count,
-                       const char *why);
 
 /* Whether any that were accepted before then are unconfirmed: to that peer, or with NULL to any.
  * It asks their targets to confirm them at once. */

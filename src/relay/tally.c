@@ -42,12 +42,13 @@ void tally_report(kvf_link *link)
     struct target *in = &link->in;
     if (in->reported_count == in->tally.count)
         return;
-    in->reported_ns = link->relay->now_ns;
-    struct header header = tally_header(&in->tally);
-    if (link_send_message(link, &header, NULL, 0))
-        in->reported_count = in->tally.count;
-    else
+    if (in->reply_count >= MESSAGES_PER_FRAME) {
         link->relay->tick_wanted = true;
+        return;
+    }
+    in->reported_ns = link->relay->now_ns;
+    in->reported_count = in->tally.count;
+    target_reply(link, tally_header(&in->tally));
 }
 
 void tally_keep(kvf_link *link)

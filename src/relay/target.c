@@ -442,7 +442,10 @@ bool target_say_goodbye(kvf_link *link)
     struct header goodbye = tally_header(&link->in.tally);
     goodbye.kind = MESSAGE_GOODBYE;
     goodbye.flags |= link->relay->is_closing ? FLAG_FINAL : 0;
-    goodbye.flags |= link_has_hardware(link) ? FLAG_HARDWARE : 0;
+    if (link_has_hardware(link))
+        goodbye.flags |= FLAG_HARDWARE;
+    else if (!link->batch_counts[QUEUE_STAGE_IN])
+        goodbye.flags |= FLAG_CANCELS;
     goodbye.code = (uint16_t)-link->failure;
     return !link->payload_bytes ||
            link_send_message(link, &goodbye, link->error, strlen(link->error));

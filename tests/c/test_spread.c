@@ -140,14 +140,18 @@ static void one_failed_part_fails_the_request_and_withholds_its_notification(voi
 static void a_copy_within_the_agent_keeps_its_order(void **state)
 {
     struct pair *pair = *state;
-    const size_t length = POOL_BYTES - MIB;
+    const size_t length = POOL_BYTES / 4;
+    const struct kvf_desc to[] = {pair_block(pair, HERE, 0, length),
+                                  pair_block(pair, HERE, 0, length)};
+    const struct kvf_desc from[] = {pair_block(pair, HERE, 2 * length, length),
+                                    pair_block(pair, HERE, length, length)};
     pair_fill_random(pair, HERE, POOL_BYTES, 1);
-    pair_fill_random(pair, THERE, POOL_BYTES, 1);
-    kvf_xfer *xfer = make_xfer(pair->agent, KVF_READ, pair_block(pair, HERE, 0, length),
-                               "initiator", pair_block(pair, HERE, MIB, length));
+    kvf_xfer *xfer = NULL;
+    expect_ok(kvf_xfer_create(pair->agent, KVF_READ, KVF_MEM_DRAM, to, "initiator", KVF_MEM_DRAM,
+                              from, COUNT_OF(to), NULL, &xfer));
     expect_ok(run_xfer(xfer));
     assert_string_equal(describe_xfer(xfer).route_reason, "the peer is this agent");
-    assert_true(memcmp(pair->pool.view, pair->target.pool.view + MIB, length) == 0);
+    assert_true(memcmp(pair->pool.view, pair->pool.view + length, length) == 0);
     expect_ok(kvf_xfer_destroy(xfer));
 }
 

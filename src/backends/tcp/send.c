@@ -40,8 +40,8 @@ static bool start_lending(struct tcp_channel *channel)
 /* LENDING_SLOTS where the frame is to be copied. */
 static unsigned choose_slot(struct tcp_channel *channel, size_t capacity)
 {
-    if (capacity < SHORTEST_LENT_FRAME || !channel->peer_gives_receipts || channel->lending ||
-        channel->port->cannot_lend || !(channel->lender.slots || start_lending(channel)))
+    if (capacity < SHORTEST_LENT_FRAME || channel->lending || channel->port->cannot_lend ||
+        !(channel->lender.slots || start_lending(channel)))
         return LENDING_SLOTS;
     channel->lender.used_ns = clock_ns();
     return lender_free_slot(&channel->lender);
@@ -133,10 +133,7 @@ void tcp_frame_send(void *state, size_t length)
         put_before(frame, is_lent ? PREFIX_LENT + channel->filling_slot : 0, (uint32_t)length);
     if (channel->receipts)
         start = put_before(start, PREFIX_RECEIPTS, channel->receipts);
-    if (!channel->has_offered_receipts)
-        start = put_before(start, 0, 0);
     channel->receipts = 0;
-    channel->has_offered_receipts = true;
     if (is_lent) {
         channel->lender.lent |= 1U << channel->filling_slot;
         channel->lending = stream;

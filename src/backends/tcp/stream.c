@@ -76,7 +76,6 @@ static void take(struct stream *stream, uint32_t prefix, const char *frame)
 {
     struct tcp_channel *channel = stream->channel;
     size_t length = length_after(prefix);
-    channel->peer_gives_receipts |= !prefix;
     if (prefix >> PREFIX_KIND_SHIFT == PREFIX_RECEIPTS)
         channel->lender.lent &= ~prefix;
     if (is_lent(prefix))

@@ -17,8 +17,7 @@
 #define MOST_LENDERS 4 /* of a port's channels, which bounds their memory */
 
 /* A stream is a series of prefixes, each a u32. Its lower three bytes are the length of the frame
- * that follows, and its top byte is zero. A length of zero offers receipts, and means nothing to a
- * version that has none. Once they are offered, the top byte may also be one of these. */
+ * that follows, and its top byte is zero or one of these. */
 enum {
     PREFIX_LENT = 0x40,     /* plus the number of the slot that the frame is in */
     PREFIX_RECEIPTS = 0x50, /* no frame; bit N says that the one in slot N has been read */
@@ -105,8 +104,7 @@ struct tcp_channel {
     struct lender lender;
     struct stream *lending; /* the one whose unsent bytes are in a slot */
     unsigned large_frames;  /* since it last tried to open the lender */
-    bool has_offered_receipts, peer_gives_receipts;
-    uint32_t receipts; /* still to be sent */
+    uint32_t receipts;      /* still to be sent */
 };
 
 /* handshake.c. `state` is a port, or for calls on a channel that channel. */

@@ -43,6 +43,31 @@ static void nothing_reconnects_for_a_request_that_was_released(void **state)
     assert_int_equal(script.channels, 0);
 }
 
+static void a_reconnection_that_is_called_off_fails_no_request(void **state)
+{
+    (void)state;
+    kvf_xfer *failed = stage_post(KVF_WRITE, 0, FRAME, SMALL, NULL);
+    script_cut();
+    kvf_agent_progress(stage.initiator);
+    expect_error(stage_finish(failed), KVF_ERR_DISCONNECTED, "the cable was cut");
+    kvf_agent_progress(stage.initiator);
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, SMALL, SMALL, NULL);
+    stage_deliver_all();
+    expect_ok(stage_finish(xfer));
+}
+
+static void a_dead_connections_fence_holds_up_no_notification_on_the_next(void **state)
+{
+    (void)state;
+    expect_ok(kvf_xfer_destroy(stage_post(KVF_WRITE, 0, FRAME, SMALL, NULL)));
+    stage_advance_to(MESSAGE_FENCE);
+    free(script_take(0).data);
+    expect_ok(kvf_peer_remove(stage.initiator, "target"));
+    introduce(stage.target, stage.initiator);
+    expect_ok(kvf_notification_send(stage.initiator, "target", "a", 1, NULL));
+    kvf_free(stage_await_notification());
+}
+
 /* Requests of two blocks and more take the other worker. */
 static void use_two_workers(void)
 {
@@ -85,6 +110,18 @@ static void connect_without_hardware(void)
     introduce(stage.initiator, stage.target);
     expect_ok(kvf_peer_connect(stage.initiator, "target", NULL));
     stage_deliver_all();
+}
+
+static void a_revoked_write_is_fenced_by_the_targets_word(void **state)
+{
+    (void)state;
+    connect_without_hardware();
+    kvf_xfer *xfer = stage_post(KVF_WRITE, 0, FRAME, SMALL, NULL);
+    expect_ok(kvf_peer_revoke(stage.target, "initiator", 0));
+    stage_deliver_all();
+    assert_true(describe_xfer(xfer).fenced);
+    expect_error(stage_finish(xfer), KVF_ERR_DISCONNECTED, "revoked");
+    expect_nothing_moved(&stage);
 }
 
 static void a_removed_peers_frames_land_only_if_it_sends_them_again(void **state)
@@ -138,6 +175,9 @@ int test_fencing(void)
         STAGE_TEST(fenced_covers_the_earlier_posts_too),
         STAGE_TEST(a_broken_connections_write_is_fenced_with_no_further_request),
         STAGE_TEST(nothing_reconnects_for_a_request_that_was_released),
+        STAGE_TEST(a_reconnection_that_is_called_off_fails_no_request),
+        STAGE_TEST(a_dead_connections_fence_holds_up_no_notification_on_the_next),
+        STAGE_TEST(a_revoked_write_is_fenced_by_the_targets_word),
         STAGE_TEST(a_write_on_another_connection_does_not_overtake_a_cancelled_one),
         STAGE_TEST(a_removed_peers_frames_land_only_if_it_sends_them_again),
         STAGE_TEST(a_restarted_peers_predecessor_is_fenced_too),

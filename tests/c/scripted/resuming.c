@@ -188,12 +188,12 @@ static void after_the_stall_timeout_they_are_lost_and_flushing_says_so_once(void
         cut_now();
         sleep_ms(2);
     }
-    const char *const names[] = {"target", NULL};
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        expect_error(kvf_notification_flush(stage.initiator, names[i], 0), KVF_ERR_DISCONNECTED,
-                     "2 notifications");
-        expect_ok(kvf_notification_flush(stage.initiator, names[i], 0));
-    }
+    expect_ok(kvf_peer_remove(stage.initiator, "target"));
+    introduce(stage.target, stage.initiator);
+    expect_ok(kvf_notification_flush(stage.initiator, "initiator", 0));
+    expect_error(kvf_notification_flush(stage.initiator, "target", 0), KVF_ERR_DISCONNECTED,
+                 "2 notifications to peer 'target'");
+    expect_ok(kvf_notification_flush(stage.initiator, NULL, 0));
     assert_int_equal(kvf_notification_losses(stage.initiator), 2);
 }
 
@@ -227,7 +227,7 @@ static void they_are_lost_at_once_when_the_target_closes(void **state)
     notify("a");
     kvf_agent_close(stage.target);
     stage_deliver_all();
-    assert_int_equal(kvf_notification_losses(stage.initiator), 1);
+    expect_error(kvf_notification_flush(stage.initiator, NULL, 0), KVF_ERR_DISCONNECTED, "1 not");
 }
 
 static void they_outlast_a_target_that_ends_a_connection_with_hardware(void **state)
