@@ -322,21 +322,22 @@ static void notifications_to_a_silent_peer_do_not_pile_up_without_limit(void **s
     kvf_agent_destroy(silent);
     capture_log();
     kvf_agent_destroy(sender);
-    expect_text(captured_log(), "notifications to peer 'd' were not delivered");
+    expect_text(captured_log(), "notifications to peer 'd' may not have arrived");
 }
 
 static void notifications_to_a_peer_that_is_gone_are_given_up_and_logged(void **state)
 {
     (void)state;
-    kvf_agent *sender = make_threadless_tcp_agent("c");
+    const struct kvf_agent_opts opts = {.flags = KVF_AGENT_NO_THREADS, .stall_timeout_ms = 100};
+    kvf_agent *sender = make_agent("c", &opts, "TCP", NULL);
     kvf_agent *gone = make_threadless_tcp_agent("d");
     introduce(gone, sender);
     kvf_agent_destroy(gone);
     capture_log();
     expect_ok(kvf_notification_send(sender, "d", "anyone?", 7, NULL));
-    for (int i = 0; i < 100; i++, sleep_ms(1))
-        kvf_agent_progress(sender);
-    expect_text(captured_log(), "1 notifications to peer 'd' were not delivered");
+    kvf_status status = kvf_notification_flush(sender, "d", PATIENCE_MS);
+    expect_text(captured_log(), "1 notifications to peer 'd' may not have arrived");
+    expect_error(status, KVF_ERR_DISCONNECTED, "peer 'd'");
     kvf_agent_destroy(sender);
 }
 
