@@ -25,7 +25,8 @@ PACKAGE_SOURCES := $(wildcard pyproject.toml meson.build meson.options) \
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
 export CCACHE_NOHASHDIR := 1
 MESON_SETUP := CC="ccache gcc" $(MESON) setup
-COMPILE := nice $(BIN)/ninja --quiet -C
+# Ninja may run Meson again, which must still find this Python.
+COMPILE := PATH="$(CURDIR)/$(BIN):$$PATH" nice ninja --quiet -C
 
 .PHONY: run demo test test-c test-python test-rdma test-rdma-ucx lint format clean
 .PHONY: c-test-setup python-test-setup rdma-test-setup
