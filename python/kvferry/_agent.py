@@ -10,7 +10,7 @@ from kvferry import _core
 from kvferry._backends import until_none
 from kvferry._blocks import Blocks, is_strided, one_block, plain_rows
 from kvferry._errors import InvalidError, make_error
-from kvferry._gpu_buffers import Group, RegisteredGpuBuffers
+from kvferry._gpu_buffers import BuffersBehind, RegisteredGpuBuffers
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration, select
 from kvferry._request import Request
@@ -190,7 +190,7 @@ class Agent:
         is_ours = blocks._type == _core.VRAM and peer in (None, self._name)
         return PreparedList(prepared, self._watcher, self._behind(blocks) if is_ours else ())
 
-    def _behind(self, blocks: Blocks) -> tuple[Group, ...]:
+    def _behind(self, blocks: Blocks) -> tuple[BuffersBehind, ...]:
         return self._gpu_buffers.behind(blocks.rows, blocks._gpu_buffers)
 
     def read(

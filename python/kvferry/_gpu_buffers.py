@@ -73,25 +73,10 @@ class RegisteredGpuBuffers:
         self._rows.pop(member, None)
         self._version = object()
 
-    def behind(self, rows: NDArray[np.uint64], named: Groups) -> tuple[Group, ...]:
-        """The buffers that plain or strided rows reach into, and those that the caller named."""
-        return tuple({**named, **self._reached_by(rows)}.values()) if len(rows) else ()
+    def behind(self, rows: NDArray[np.uint64], named: Groups) -> tuple["BuffersBehind", ...]:
+        return (BuffersBehind(self, rows, named),) if len(rows) else ()
 
-    def _reached_by(self, rows: NDArray[np.uint64]) -> Groups:
-        index = self._current_index()
-        if len(index.groups) <= 1:
-            return index.groups
-        starts, ends = rows[:, 0], rows[:, 0] + rows[:, 1]
-        if rows.shape[1] > 3:
-            ends += rows[:, 3] * (rows[:, 4] - 1)
-        order = np.argsort(starts, kind="stable")
-        # Of the rows that start before a buffer ends, one must end after it starts.
-        earlier = np.searchsorted(starts[order], index.ends)
-        furthest = np.maximum.accumulate(ends[order])[earlier - 1]
-        reached = np.flatnonzero((earlier > 0) & (furthest > index.starts))
-        return _grouped(index.members[at] for at in reached)
-
-    def _current_index(self) -> _Index:
+    def index(self) -> _Index:
         index, version = self._index, self._version
         if index is None or index.version is not version:
             rows = self._rows.copy()
@@ -99,3 +84,46 @@ class RegisteredGpuBuffers:
             starts, ends = table[:, 0], table[:, 0] + table[:, 1]
             index = self._index = _Index(version, list(rows), starts, ends, _grouped(rows))
         return index
+
+
+class BuffersBehind:
+    """The buffers that plain or strided rows reach into, and those that the caller named.
+
+    It follows the registrations, since a list or request outlives one that another repeats.
+    """
+
+    __slots__ = ("_found", "_named", "_registered", "_rows", "_sorted")
+
+    def __init__(
+        self, registered: RegisteredGpuBuffers, rows: NDArray[np.uint64], named: Groups
+    ) -> None:
+        self._registered = registered
+        self._rows = rows.copy()  # The caller may fill its array anew.
+        self._named = named
+        self._sorted: tuple[NDArray[np.uint64], NDArray[np.uint64]] | None = None
+        self._found: tuple[object, tuple[Group, ...]] = (None, ())
+
+    def groups(self) -> tuple[Group, ...]:
+        index, (version, groups) = self._registered.index(), self._found
+        if version is not index.version:
+            groups = tuple({**self._named, **self._reached(index)}.values())
+            self._found = (index.version, groups)
+        return groups
+
+    def _reached(self, index: _Index) -> Groups:
+        if len(index.groups) <= 1:
+            return index.groups
+        starts, furthest_ends = self._sorted or self._sort()
+        # Of the rows that start before a buffer ends, one must end after it starts.
+        earlier = np.searchsorted(starts, index.ends)
+        reached = np.flatnonzero((earlier > 0) & (furthest_ends[earlier - 1] > index.starts))
+        return _grouped(index.members[at] for at in reached)
+
+    def _sort(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        rows = self._rows
+        starts, ends = rows[:, 0], rows[:, 0] + rows[:, 1]
+        if rows.shape[1] > 3:
+            ends += rows[:, 3] * (rows[:, 4] - 1)
+        order = np.argsort(starts, kind="stable")
+        self._sorted = (starts[order], np.maximum.accumulate(ends[order]))
+        return self._sorted

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 from numpy.typing import NDArray
 
 from kvferry import _core
-from kvferry._gpu_buffers import Group
+from kvferry._gpu_buffers import BuffersBehind
 from kvferry._request import Request
 from kvferry._watcher import Watcher
 
@@ -19,7 +19,7 @@ class PreparedList:
     __slots__ = ("_gpu_buffers", "_list", "_watcher")
 
     def __init__(
-        self, prepared: _core.List, watcher: Watcher, gpu_buffers: tuple[Group, ...] = ()
+        self, prepared: _core.List, watcher: Watcher, gpu_buffers: tuple[BuffersBehind, ...] = ()
     ) -> None:
         self._list = prepared
         self._watcher = watcher

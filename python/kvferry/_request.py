@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from kvferry import _core
 from kvferry._errors import InvalidError, make_error
-from kvferry._gpu_buffers import Group
+from kvferry._gpu_buffers import BuffersBehind
 from kvferry._streams import post
 from kvferry._watcher import Watcher
 
@@ -48,7 +48,7 @@ class Request:
         watcher: Watcher,
         after: object,
         deadline: float | None = None,
-        gpu_buffers: tuple[Group, ...] = (),
+        gpu_buffers: tuple[BuffersBehind, ...] = (),
     ) -> None:
         self._xfer = xfer
         self._watcher = watcher

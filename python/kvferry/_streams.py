@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from kvferry import _core
 from kvferry._errors import InvalidError
-from kvferry._gpu_buffers import GpuBuffer, Group
+from kvferry._gpu_buffers import BuffersBehind, GpuBuffer
 
 # The null, legacy and per-thread streams have these handles on every GPU.
 _DEFAULT_STREAMS = (0, 1, 2)
@@ -25,9 +25,9 @@ NO_WAIT: Final = _After.NO_WAIT
 """As `after`, starts a request at once, whatever is queued on the GPU."""
 
 
-def post(xfer: _core.Xfer, after: object, groups: Iterable[Group]) -> None:
+def post(xfer: _core.Xfer, after: object, sides: Iterable[BuffersBehind]) -> None:
     """Without `after`, the request waits for the streams that its GPU buffers name now."""
-    if after is None and (streams := _streams_of(groups)):
+    if after is None and (streams := _streams_of(sides)):
         try:
             xfer.post_after_streams(_core.pack_rows(streams, 3, 3))
         except InvalidError as error:
@@ -39,15 +39,16 @@ def post(xfer: _core.Xfer, after: object, groups: Iterable[Group]) -> None:
         _post_after(xfer, after)
 
 
-def _streams_of(groups: Iterable[Group]) -> list[tuple[int, int, int]]:
+def _streams_of(sides: Iterable[BuffersBehind]) -> list[tuple[int, int, int]]:
     """Rows of struct kvf_stream."""
     streams = []
-    for group in groups:
-        for member in group:
-            if (buffer := member()) is not None:
-                if (stream := _stream_of(buffer)) is not None:
-                    streams.append((stream, buffer.row[0], buffer.row[2]))
-                break
+    for side in sides:
+        for group in side.groups():
+            for member in group:
+                if (buffer := member()) is not None:
+                    if (stream := _stream_of(buffer)) is not None:
+                        streams.append((stream, buffer.row[0], buffer.row[2]))
+                    break
     return streams
 
 

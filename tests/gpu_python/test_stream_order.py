@@ -114,6 +114,25 @@ def test_a_request_waits_for_each_of_its_gpus_and_for_no_other(kind, default):
         assert (host == 7).all()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@on_standin
+def test_the_wait_outlives_a_registration_that_another_repeats(kind):
+    source, host, stream = KINDS[kind](pattern(1)), pattern(2), Stream()
+    source.use(stream)
+    with new_agent() as agent, agent.register(host, KINDS[kind](pattern(3), 1)):
+        first, blocks = agent.register(source), Blocks(Blocks.of(source).rows.copy(), "VRAM")
+        local, remote = agent.prepare(blocks), agent.prepare(Blocks.of(host), peer="local")
+        earlier = agent.write(blocks, "local", Blocks.of(host))
+        earlier.wait(PATIENCE)
+        blocks.rows[:] = 0
+        agent.register(source)
+        first.close()
+        posts = [lambda: local.write([0], remote, [0]), lambda: earlier.repost() or earlier]
+        for byte, post in enumerate(posts, 1):
+            run_behind_fill(post, stream, source, byte)
+            assert (host == byte).all()
+
+
 @on_standin
 def test_a_view_brings_its_own_stream():
     pool, host, stream = GpuArray(pattern(1)), pattern(2), Stream()
