@@ -3,7 +3,9 @@
 #include "base/text.h"
 #include "core/agent.h"
 #include "core/peer.h"
+#include "metadata/peers.h"
 #include "sys/cpus.h"
+#include "sys/listener.h"
 
 #include <stdlib.h>
 
@@ -84,14 +86,71 @@ static void inherit_interfaces(struct backend *heir, const struct backend *other
     }
 }
 
+/* What any of its backends may use. Where none has sockets, the settings tell. */
+static kvf_status allowed_interfaces(const kvf_agent *agent, struct interfaces *allowed)
+{
+    struct interface_filter devices = {"device_list or UCX_NET_DEVICES", NULL, FILTER_UCX};
+    bool has_sockets = false;
+    *allowed = (struct interfaces){.is_confined = true};
+    for (unsigned i = 0; i < agent->backend_count; i++) {
+        const struct backend *backend = agent->backends[i];
+        const struct kvf_backend_ops *ops = &backend->type->ops;
+        const struct interfaces *theirs = sockets_of(backend).interfaces;
+        if (theirs)
+            interfaces_unite(allowed, theirs);
+        else if (ops->tcp_interfaces && ops->chosen_devices)
+            devices.names = ops->chosen_devices(backend->options);
+        has_sockets |= theirs != NULL;
+    }
+    return has_sockets ? KVF_OK : interfaces_for_service("the agent", &devices, allowed);
+}
+
+kvf_status agent_confine_service(kvf_agent *agent, struct service *service)
+{
+    struct interfaces allowed;
+    pthread_mutex_lock(&agent->setup_lock);
+    kvf_status status =
+        agent->closed ? agent_check_open(agent) : allowed_interfaces(agent, &allowed);
+    int error = status ? 0 : service_confine(service, &allowed);
+    pthread_mutex_unlock(&agent->setup_lock);
+    if (error)
+        return KVF_FAIL(KVF_ERR_BACKEND, "cannot listen on port %d: %s", service->port,
+                        errno_text(error));
+    return status;
+}
+
+/* A new backend's options may confine ports that were open before it. */
+static void confine_services(kvf_agent *agent)
+{
+    if (!agent->telemetry)
+        return;
+    struct interfaces allowed;
+    if (allowed_interfaces(agent, &allowed)) {
+        kvf_log(KVF_LOG_WARN, "the agent's ports stay where they are: %s", kvf_last_error());
+        return;
+    }
+    telemetry_confine(agent->telemetry, &allowed);
+}
+
 static kvf_status check_reachable(const struct backend *backend)
 {
     const kvf_port *ports = backend->workers->ports;
     if (!backend->type->ops.tcp_interfaces || ports[PORT_NETWORK].address.length ||
         backend->own_tcp.state)
         return KVF_OK;
-    if (backend->own_tcp.why_unused[0])
-        return KVF_FAIL(KVF_ERR_BACKEND, "%s", backend->own_tcp.why_unused);
+    if (backend->own_tcp.why_unused[0]) {
+        /* A host's usual setting, in a container that was not given the NIC. */
+        const char *devices = backend->type->ops.tcp_interfaces(backend->state);
+        if (!ports[PORT_SAME_HOST].state || !names_a_nic(devices))
+            return KVF_FAIL(KVF_ERR_BACKEND, "%s", backend->own_tcp.why_unused);
+        kvf_log(
+            KVF_LOG_WARN,
+            "only peers on this host can reach backend %s: it cannot drive the NICs in '%s', and "
+            "they have no IP address. For other hosts, name an interface in "
+            "KVFERRY_TCP_INTERFACES",
+            backend->type->ops.name, devices);
+        return KVF_OK;
+    }
     if (ports[PORT_SAME_HOST].state)
         return KVF_OK; /* its settings ask for this host alone */
     return KVF_FAIL(KVF_ERR_BACKEND,
@@ -183,6 +242,8 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
         inherit_interfaces(agent->backends[i], backend);
     agent->backends[index] = backend;
     atomic_store(&agent->backend_count, index + 1);
+    if (!backend->storage)
+        confine_services(agent);
     return KVF_OK;
 }
 

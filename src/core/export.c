@@ -2,6 +2,7 @@
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/descriptor.h"
+#include "metadata/peers.h"
 
 #include <stdlib.h>
 
@@ -123,6 +124,23 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
     return status;
 }
 
+static kvf_status export_and_unlock(kvf_agent *agent, const struct kvf_metadata_opts *opts,
+                                    void **blob_out, size_t *length_out)
+{
+    struct writer writer = {0};
+    kvf_status status = agent_check_open(agent);
+    if (!status)
+        status = encode(agent, opts, &writer);
+    pthread_mutex_unlock(&agent->setup_lock);
+    if (status) {
+        free(writer.data);
+        return status;
+    }
+    *blob_out = writer.data;
+    *length_out = writer.length;
+    return KVF_OK;
+}
+
 kvf_status kvf_metadata_export(kvf_agent *agent, const struct kvf_metadata_opts *user_opts,
                                void **blob_out, size_t *length_out)
 {
@@ -136,17 +154,12 @@ kvf_status kvf_metadata_export(kvf_agent *agent, const struct kvf_metadata_opts 
         status = KVF_FAIL(KVF_ERR_INVALID, "region_count needs regions and KVF_METADATA_PARTIAL");
     if (!status)
         status = agent_lock_setup(agent);
-    if (status)
-        return status;
+    return status ? status : export_and_unlock(agent, &opts, blob_out, length_out);
+}
 
-    struct writer writer = {0};
-    status = encode(agent, &opts, &writer);
-    pthread_mutex_unlock(&agent->setup_lock);
-    if (status) {
-        free(writer.data);
-        return status;
-    }
-    *blob_out = writer.data;
-    *length_out = writer.length;
-    return KVF_OK;
+kvf_status agent_export_at_once(kvf_agent *agent, void **blob_out, size_t *length_out)
+{
+    if (pthread_mutex_trylock(&agent->setup_lock))
+        return KVF_IN_PROGRESS;
+    return export_and_unlock(agent, &(struct kvf_metadata_opts){0}, blob_out, length_out);
 }

@@ -353,19 +353,24 @@ kvf_status agent_add_peer_at_once(kvf_agent *agent, struct kvf_bytes blob)
     return import_blob(agent, blob, false, NULL);
 }
 
-bool agent_probe_blob(kvf_agent *agent, struct kvf_bytes blob)
+kvf_status agent_probe_blob(kvf_agent *agent, struct kvf_bytes blob, bool *is_alive_out)
 {
-    bool is_alive = false;
-    struct peer *peer;
+    *is_alive_out = false;
     struct import *import = calloc(1, sizeof *import);
-    if (import && !agent_check_open(agent) && !blob_parse(blob, &import->blob) &&
-        import->blob.instance != agent->shared.instance && !match_backends(agent, import) &&
-        !make_peer(agent, import, &peer)) {
-        peer_probe(agent, peer, &is_alive);
-        peer_drop(peer);
+    if (!import)
+        return FAIL_NO_MEMORY("metadata");
+    kvf_status status = KVF_OK;
+    if (!agent_check_open(agent) && !blob_parse(blob, &import->blob) &&
+        import->blob.instance != agent->shared.instance && !match_backends(agent, import)) {
+        struct peer *peer;
+        status = make_peer(agent, import, &peer);
+        if (!status) {
+            status = peer_probe(agent, peer, is_alive_out);
+            peer_drop(peer);
+        }
     }
     free(import);
-    return is_alive;
+    return status == KVF_ERR_NOT_FOUND ? KVF_OK : status; /* it has no addresses */
 }
 
 uint64_t agent_started_ns(const kvf_agent *agent)

@@ -172,7 +172,7 @@ void agent_retire_peers(kvf_agent *agent)
         retire_lanes(agent->self, agent_closed);
 }
 
-kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t instance)
+kvf_status agent_forget_instance(kvf_agent *agent, const char *name, uint64_t instance)
 {
     kvf_status status = name ? agent_check_open(agent) : FAIL_NULL(peer);
     if (status)
@@ -187,8 +187,20 @@ kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t in
     if (!peer)
         return unknown_peer(agent, name);
     peer_retire(peer, "was removed");
-    agent_fence_peer(agent, name);
     return KVF_OK;
+}
+
+void agent_fence_forgotten(kvf_agent *agent, const char *name)
+{
+    agent_fence_peer(agent, name);
+}
+
+kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t instance)
+{
+    kvf_status status = agent_forget_instance(agent, name, instance);
+    if (!status)
+        agent_fence_peer(agent, name);
+    return status;
 }
 
 kvf_status kvf_peer_remove(kvf_agent *agent, const char *name)

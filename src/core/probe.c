@@ -40,6 +40,23 @@ static void probe_stop(struct probe *probe)
     worker_unlock(probe->lane.worker);
 }
 
+/* Such a failure says nothing about the peer. */
+static bool is_our_failure(kvf_status status)
+{
+    return status == KVF_ERR_NO_MEMORY || status == KVF_ERR_BACKEND;
+}
+
+static kvf_status check_probes(struct probe *probes, unsigned count)
+{
+    for (struct probe *probe = probes; probe < probes + count; probe++) {
+        kvf_status status = atomic_load(&probe->status);
+        if (is_our_failure(status))
+            return KVF_FAIL(status, "cannot tell whether agent '%s' is still alive: %s",
+                            probe->lane.peer->shared.name, probe->job.error);
+    }
+    return KVF_OK;
+}
+
 static kvf_status combined_status(struct probe *probes, unsigned count)
 {
     kvf_status combined = KVF_ERR_DISCONNECTED;
@@ -61,6 +78,7 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
     struct probe *probes = calloc((size_t)__builtin_popcount(backends), sizeof *probes);
     if (!probes)
         return FAIL_NO_MEMORY("a probe");
+    bool was_broken = atomic_load(&peer->shared.broken);
     unsigned count = 0;
     for (; backends; backends &= backends - 1)
         probe_start(&probes[count++], peer->lanes[__builtin_ctz(backends)]);
@@ -72,7 +90,12 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
         agent_pause(agent, deadline);
     for (unsigned i = 0; i < count; i++)
         probe_stop(&probes[i]);
-    free(probes);
     *is_alive_out = status == KVF_OK;
-    return agent_check_open(agent);
+    status = agent_check_open(agent);
+    if (!status && !*is_alive_out)
+        status = check_probes(probes, count);
+    if (!was_broken && is_our_failure(status))
+        atomic_store(&peer->shared.broken, false);
+    free(probes);
+    return status;
 }

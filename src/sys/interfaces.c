@@ -15,11 +15,13 @@
 #define SO_BINDTOIFINDEX 62
 #endif
 
+#define NICS "/sys/class/infiniband"
+
 /* A host may have more addresses than a backend can use, so filters come before the limit. */
 struct candidates {
     struct interface *entries;
     size_t count;
-    bool is_confined;
+    bool is_confined, lacked_memory;
 };
 
 /* A link-local address means nothing to a peer without its interface's number. */
@@ -87,37 +89,76 @@ static bool is_named(const struct interface *interface, struct word name)
            word_is(name, address_text(&interface->address, text));
 }
 
+static bool is_listed(const char *list, struct word name)
+{
+    for (struct word one; next_word(&list, ',', &one);) {
+        if (one.length == name.length && !memcmp(one.text, name.text, (size_t)name.length))
+            return true;
+    }
+    return false;
+}
+
+static void add_to_list(struct writer *list, const char *name)
+{
+    write_raw(list, name, strlen(name));
+    write_raw(list, ",", 1);
+}
+
 /* `nic` is as in mlx5_0 or mlx5_0:1. IPoIB shares the NIC's PCI device, and RoCE names its
  * interfaces, VLANs and bonds included, in the table of GIDs. */
-static bool belongs_to_nic(const struct interface *interface, struct word nic)
+static void add_interfaces_of_nic(struct writer *list, struct word nic)
 {
     const char *colon = memchr(nic.text, ':', (size_t)nic.length);
     int name_length = colon ? (int)(colon - nic.text) : nic.length;
     struct word port =
         colon ? (struct word){colon + 1, nic.length - name_length - 1} : (struct word){"*", 1};
-    struct word device = without_label(interface->name);
     char path[256];
-    snprintf(path, sizeof path, "/sys/class/infiniband/%.*s/device/net/%.*s", name_length, nic.text,
-             device.length, device.text);
-    bool found = access(path, F_OK) == 0;
+    snprintf(path, sizeof path, NICS "/%.*s/device/net/*", name_length, nic.text);
+    glob_t files = {0};
+    list->failed |= glob(path, 0, NULL, &files) == GLOB_NOSPACE;
+    for (size_t i = 0; i < files.gl_pathc; i++)
+        add_to_list(list, strrchr(files.gl_pathv[i], '/') + 1);
+    globfree(&files);
 
-    snprintf(path, sizeof path, "/sys/class/infiniband/%.*s/ports/%.*s/gid_attrs/ndevs/*",
-             name_length, nic.text, port.length, port.text);
-    glob_t gids = {0};
-    bool listed = !found && glob(path, 0, NULL, &gids) == 0;
-    for (size_t i = 0; listed && !found && i < gids.gl_pathc; i++) {
-        FILE *file = fopen(gids.gl_pathv[i], "re");
+    snprintf(path, sizeof path, NICS "/%.*s/ports/%.*s/gid_attrs/ndevs/*", name_length, nic.text,
+             port.length, port.text);
+    files = (glob_t){0};
+    list->failed |= glob(path, 0, NULL, &files) == GLOB_NOSPACE;
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        FILE *file = fopen(files.gl_pathv[i], "re");
         if (!file)
             continue;
         char owner[IF_NAMESIZE];
-        found = fscanf(file, "%15s", owner) == 1 && word_is(device, owner);
+        if (fscanf(file, "%15s", owner) == 1)
+            add_to_list(list, owner);
         fclose(file);
     }
-    globfree(&gids);
-    return found;
+    globfree(&files);
 }
 
-static bool passes(const struct interface_filter *filter, bool by_nic,
+/* The interfaces of the NICs in a list, with commas. NULL when out of memory. */
+static char *resolve_nics(const char *names)
+{
+    struct writer list = {0};
+    for (struct word name; next_word(&names, ',', &name);)
+        add_interfaces_of_nic(&list, name);
+    char *text = NULL;
+    return writer_take_text(&list, &text) ? NULL : text;
+}
+
+bool names_a_nic(const char *names)
+{
+    for (struct word name; next_word(&names, ',', &name);) {
+        char path[128];
+        snprintf(path, sizeof path, NICS "/%.*s", (int)strcspn(name.text, ":, "), name.text);
+        if (*name.text != ':' && access(path, F_OK) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* `of_nics` is NULL, or from resolve_nics(). */
+static bool passes(const struct interface_filter *filter, const char *of_nics,
                    const struct interface *interface)
 {
     const char *names = filter->names;
@@ -125,13 +166,12 @@ static bool passes(const struct interface_filter *filter, bool by_nic,
     names += excludes;
     bool by_prefix = filter->syntax == FILTER_UCCL && *names != '=';
     names += filter->syntax == FILTER_UCCL && !by_prefix;
-    by_nic = filter->syntax == FILTER_UCX && (by_nic || excludes);
     for (struct word name; next_word(&names, ',', &name);) {
-        if (is_named(interface, name) || (by_nic && belongs_to_nic(interface, name)) ||
+        if (is_named(interface, name) ||
             (by_prefix && strncmp(interface->name, name.text, (size_t)name.length) == 0))
             return !excludes;
     }
-    return excludes;
+    return is_listed(of_nics, without_label(interface->name)) != excludes;
 }
 
 static bool says_all(const struct interface_filter *filter)
@@ -160,13 +200,20 @@ static bool apply(const struct interface_filter *filters, size_t count, bool by_
             counted |= filter->syntax == FILTER_OPTION && says_all(filter);
             continue;
         }
+        char *of_nics = NULL;
+        bool excludes = *filter->names == '^';
+        if (filter->syntax == FILTER_UCX && (by_nic || excludes)) {
+            of_nics = resolve_nics(filter->names + excludes);
+            candidates->lacked_memory |= !of_nics;
+        }
         size_t kept = 0;
         for (size_t i = 0; i < candidates->count; i++) {
-            if (passes(filter, by_nic, &candidates->entries[i]))
+            if (passes(filter, of_nics, &candidates->entries[i]))
                 candidates->entries[kept++] = candidates->entries[i];
         }
+        free(of_nics);
         if (kept) {
-            candidates->is_confined |= kept < candidates->count || *filter->names != '^';
+            candidates->is_confined |= kept < candidates->count || !excludes;
             candidates->count = kept;
             counted = true;
         }
@@ -182,7 +229,7 @@ static kvf_status check_own(const char *backend, const struct interface_filter *
         return KVF_OK;
     if (filter->syntax == FILTER_UCCL) {
         for (size_t i = 0; i < candidates->count; i++) {
-            if (passes(filter, false, &candidates->entries[i]))
+            if (passes(filter, NULL, &candidates->entries[i]))
                 return KVF_OK;
         }
         return KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s', and no such interface is up", filter->setting,
@@ -216,22 +263,32 @@ static kvf_status check_none_confines(const char *backend, const struct interfac
     return KVF_OK;
 }
 
-static kvf_status narrow(const char *backend, const struct interface_filter *own, size_t own_count,
-                         struct candidates *candidates, bool *is_own_choice)
+#define SHARED_FILTERS 5
+
+/* The variables of all backends. Returns how many of them confine. */
+static size_t read_shared(struct interface_filter shared[SHARED_FILTERS])
 {
-    struct interface_filter shared[] = {
+    static const struct interface_filter all[SHARED_FILTERS] = {
         {"KVFERRY_TCP_INTERFACES", NULL, FILTER_OPTION},
         {"KVFERRY_SPRAY_INTERFACES", NULL, FILTER_OPTION},
         {"KVFERRY_UCX_DEVICE_LIST", NULL, FILTER_UCX},
         {"UCX_NET_DEVICES", NULL, FILTER_UCX},
         {"UCCL_SOCKET_IFNAME", NULL, FILTER_UCCL},
     };
-    size_t shared_count = 0;
-    for (size_t i = 0; i < COUNT_OF(shared); i++) {
-        shared[i].names = getenv(shared[i].setting);
-        if (confines(&shared[i]))
-            shared[shared_count++] = shared[i];
+    size_t count = 0;
+    for (size_t i = 0; i < SHARED_FILTERS; i++) {
+        shared[count] = all[i];
+        shared[count].names = getenv(all[i].setting);
+        count += confines(&shared[count]);
     }
+    return count;
+}
+
+static kvf_status narrow(const char *backend, const struct interface_filter *own, size_t own_count,
+                         struct candidates *candidates, bool *is_own_choice)
+{
+    struct interface_filter shared[SHARED_FILTERS];
+    size_t shared_count = read_shared(shared);
     for (int by_nic = 0; by_nic < 2; by_nic++) {
         bool own_counts = apply(own, own_count, by_nic, candidates);
         *is_own_choice = own_counts && !by_nic;
@@ -270,6 +327,8 @@ kvf_status interfaces_choose(const char *backend, const char *ip_version,
             KVF_FAIL(KVF_ERR_BACKEND, "no network interface is up with IP version %s", ip_version);
     if (!status)
         status = narrow(backend, own, own_count, &candidates, &found->is_own_choice);
+    if (candidates.lacked_memory)
+        status = FAIL_NO_MEMORY("the interfaces of a NIC");
     if (!status) {
         if (candidates.count > MOST_ADDRESSES)
             kvf_log(KVF_LOG_WARN,
@@ -282,6 +341,28 @@ kvf_status interfaces_choose(const char *backend, const char *ip_version,
     }
     free(candidates.entries);
     return status;
+}
+
+kvf_status interfaces_for_service(const char *service, const struct interface_filter *own,
+                                  struct interfaces *found)
+{
+    struct interface_filter shared[SHARED_FILTERS];
+    const struct interface_filter tcp = {NULL, getenv("KVFERRY_TCP_INTERFACES"), FILTER_OPTION};
+    *found = (struct interfaces){.is_own_choice = own->syntax == FILTER_OPTION && says_all(own)};
+    if (!confines(own) && (found->is_own_choice || says_all(&tcp) || !read_shared(shared)))
+        return KVF_OK;
+    kvf_status status = interfaces_choose(service, "any", own, 1, found);
+    found->is_confined |= status == KVF_ERR_UNSUPPORTED;
+    return status == KVF_ERR_UNSUPPORTED ? KVF_OK : status;
+}
+
+void interfaces_unite(struct interfaces *ours, const struct interfaces *theirs)
+{
+    ours->is_confined &= theirs->is_confined;
+    for (size_t i = 0; i < theirs->count && ours->count < MOST_ADDRESSES; i++) {
+        if (!interfaces_find(ours, &theirs->entries[i].address))
+            ours->entries[ours->count++] = theirs->entries[i];
+    }
 }
 
 bool interfaces_inherit(struct interfaces *ours, const struct interfaces *theirs)

@@ -41,10 +41,19 @@ struct interface_filter {
 kvf_status interfaces_choose(const char *backend, const char *ip_version,
                              const struct interface_filter *own, size_t own_count,
                              struct interfaces *found);
+/* The same for a port that is no backend's. A confined choice may be empty, and another lists
+ * nothing. */
+kvf_status interfaces_for_service(const char *service, const struct interface_filter *own,
+                                  struct interfaces *found);
+/* Widens a choice by another. */
+void interfaces_unite(struct interfaces *ours, const struct interfaces *theirs);
 /* Narrows a choice to another backend's, as a filter would. Returns whether it changed. */
 bool interfaces_inherit(struct interfaces *ours, const struct interfaces *theirs);
 /* All that are up, one to a line. */
 kvf_status interfaces_list(struct writer *lines);
+
+/* Whether a list in UCX's syntax includes an RDMA NIC of this host. */
+bool names_a_nic(const char *names);
 
 /* NULL if none has that address. The port does not matter. */
 const struct interface *interfaces_find(const struct interfaces *interfaces,

@@ -2,8 +2,12 @@
 #ifndef KVF_SYS_LISTENER_H
 #define KVF_SYS_LISTENER_H
 
+#include "sys/interfaces.h"
+
 #include <kvferry/backend.h>
 
+#include <errno.h>
+#include <pthread.h>
 #include <sys/socket.h>
 
 enum {
@@ -16,6 +20,36 @@ enum {
 int listening_open(struct sockaddr *address, socklen_t length, unsigned flags);
 /* Frees the address at once, even while a child is starting. Leaves -1 behind, and ignores it. */
 void listening_close(int *fd);
+
+/* One port number on several addresses, which another thread may change. */
+struct service {
+    pthread_mutex_t lock;
+    int fd;               /* readable when a client waits */
+    uint16_t port;        /* zero until the first socket picks one */
+    void (*tune)(int fd); /* or NULL */
+    size_t count;
+    struct service_socket {
+        union ip_address address;
+        unsigned device;
+        int fd;
+    } sockets[MOST_ADDRESSES + 2];
+};
+
+/* It listens nowhere yet. Destroy it even on failure. */
+kvf_status service_init(struct service *service, uint16_t port, void (*tune)(int fd));
+void service_destroy(struct service *service);
+/* These two return zero or an errno value. */
+int service_add(struct service *service, union ip_address address);
+/* Listens on those interfaces and on loopback, and nowhere else. On failure it may lack some. */
+int service_confine(struct service *service, const struct interfaces *allowed);
+/* As accept4(), with neither side blocking. */
+int service_accept(struct service *service);
+
+/* Whether listening failed because this machine lacks the address, or its whole family. */
+static inline bool is_unavailable(int error)
+{
+    return error == EAFNOSUPPORT || error == EADDRNOTAVAIL;
+}
 
 struct listener {
     struct kvf_watch watch;

@@ -14,15 +14,17 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define RETRY_MS 500
+#define INTERFACES_SETTING "KVFERRY_PROMETHEUS_INTERFACES"
 
 void endpoint_init(struct endpoint *endpoint)
 {
-    endpoint->directory = endpoint->lock_file = endpoint->listener = endpoint->stop_event = -1;
+    endpoint->directory = endpoint->lock_file = endpoint->wake_event = -1;
     for (size_t i = 0; i < MOST_SCRAPES; i++)
         endpoint->scrapes[i].fd = -1;
 }
@@ -61,34 +63,35 @@ kvf_status endpoint_open_directory(struct endpoint *endpoint, struct telemetry_c
     return KVF_OK;
 }
 
+static int open_port(struct endpoint *endpoint)
+{
+    if (!endpoint->config->loopback_only)
+        return service_confine(&endpoint->service, &endpoint->allowed);
+    union ip_address loopback = {
+        .v4 = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}}};
+    return service_add(&endpoint->service, loopback);
+}
+
+/* Under the lock. */
 static void try_to_serve(struct endpoint *endpoint)
 {
-    const struct telemetry_config *config = endpoint->config;
-    if (flock(endpoint->lock_file, LOCK_EX | LOCK_NB))
+    if (endpoint->is_serving || flock(endpoint->lock_file, LOCK_EX | LOCK_NB))
         return;
-    struct sockaddr_in6 both = {.sin6_family = AF_INET6, .sin6_port = htons(config->port)};
-    struct sockaddr_in v4 = {
-        .sin_family = AF_INET,
-        .sin_port = htons(config->port),
-        .sin_addr = {htonl(config->loopback_only ? INADDR_LOOPBACK : INADDR_ANY)}};
-    if (!config->loopback_only)
-        endpoint->listener = listening_open((struct sockaddr *)&both, sizeof both,
-                                            LISTEN_REUSE_PORT | LISTEN_BOTH_FAMILIES);
-    if (endpoint->listener < 0)
-        endpoint->listener = listening_open((struct sockaddr *)&v4, sizeof v4, LISTEN_REUSE_PORT);
-    if (endpoint->listener >= 0 || endpoint->warned)
+    int error = open_port(endpoint);
+    endpoint->is_serving = !error;
+    if (!error || endpoint->warned)
         return;
     endpoint->warned = true;
     kvf_log(KVF_LOG_WARN,
             "cannot serve metrics on port %u, and will keep trying: %s. "
             "NIXL_TELEMETRY_PROMETHEUS_PORT chooses another",
-            config->port, errno_text(errno));
+            endpoint->config->port, errno_text(error));
 }
 
 /* The oldest makes way, so that silent clients cannot keep a scraper out. */
 static bool accept_scrape(struct endpoint *endpoint)
 {
-    int fd = kvf_accept(endpoint->listener, NULL, NULL, SOCK_NONBLOCK);
+    int fd = service_accept(&endpoint->service);
     if (fd < 0)
         return errno == EAGAIN || errno == ECONNABORTED;
     struct scrape *slot = endpoint->scrapes;
@@ -107,16 +110,20 @@ static void *run(void *argument)
     struct endpoint *endpoint = argument;
     for (bool accepting = true;;) {
         struct pollfd fds[2 + MOST_SCRAPES] = {
-            {.fd = endpoint->stop_event, .events = POLLIN},
-            {.fd = accepting ? endpoint->listener : -1, .events = POLLIN}};
-        bool timed = fds[1].fd < 0;
+            {.fd = endpoint->wake_event, .events = POLLIN},
+            {.fd = accepting ? endpoint->service.fd : -1, .events = POLLIN}};
+        pthread_mutex_lock(&endpoint->lock);
+        try_to_serve(endpoint);
+        bool timed = !accepting || !endpoint->is_serving;
+        pthread_mutex_unlock(&endpoint->lock);
         for (size_t i = 0; i < MOST_SCRAPES; i++) {
             const struct scrape *scrape = &endpoint->scrapes[i];
             fds[2 + i] = (struct pollfd){scrape->fd, scrape->response ? POLLOUT : POLLIN, 0};
             timed |= scrape->fd >= 0;
         }
         poll(fds, 2 + MOST_SCRAPES, timed ? RETRY_MS : -1);
-        if (fds[0].revents)
+        if (fds[0].revents && event_clear(endpoint->wake_event) &&
+            atomic_load(&endpoint->must_stop))
             return NULL;
 
         for (size_t i = 0; i < MOST_SCRAPES; i++) {
@@ -126,14 +133,20 @@ static void *run(void *argument)
                 scrape_end(scrape);
         }
         accepting = !fds[1].revents || accept_scrape(endpoint);
-        if (endpoint->listener < 0)
-            try_to_serve(endpoint);
     }
 }
 
 kvf_status endpoint_start(struct endpoint *endpoint)
 {
-    kvf_status status = event_open(&endpoint->stop_event);
+    pthread_mutex_init(&endpoint->lock, NULL);
+    endpoint->has_service = true;
+    kvf_status status = service_init(&endpoint->service, endpoint->config->port, NULL);
+    const struct interface_filter own = {INTERFACES_SETTING, getenv(INTERFACES_SETTING),
+                                         FILTER_OPTION};
+    if (!status && !endpoint->config->loopback_only)
+        status = interfaces_for_service("prometheus", &own, &endpoint->allowed);
+    if (!status)
+        status = event_open(&endpoint->wake_event);
     if (status)
         return status;
     try_to_serve(endpoint);
@@ -142,17 +155,37 @@ kvf_status endpoint_start(struct endpoint *endpoint)
     return status;
 }
 
+void endpoint_confine(struct endpoint *endpoint, const struct interfaces *allowed)
+{
+    if (!endpoint->has_service || endpoint->config->loopback_only)
+        return;
+    pthread_mutex_lock(&endpoint->lock);
+    if (!endpoint->allowed.is_own_choice) {
+        endpoint->allowed = *allowed;
+        endpoint->allowed.is_own_choice = endpoint->is_serving = false;
+        try_to_serve(endpoint);
+        if (!endpoint->is_serving)
+            event_raise(endpoint->wake_event);
+    }
+    pthread_mutex_unlock(&endpoint->lock);
+}
+
 void endpoint_close(struct endpoint *endpoint)
 {
     if (endpoint->has_thread) {
-        event_raise(endpoint->stop_event);
+        atomic_store(&endpoint->must_stop, true);
+        event_raise(endpoint->wake_event);
         pthread_join(endpoint->thread, NULL);
         endpoint->has_thread = false;
     }
     for (size_t i = 0; i < MOST_SCRAPES; i++)
         scrape_end(&endpoint->scrapes[i]);
-    listening_close(&endpoint->listener); /* before the lock, so that our successor can bind */
+    if (endpoint->has_service) {
+        service_destroy(&endpoint->service); /* before the lock, so that our successor can bind */
+        pthread_mutex_destroy(&endpoint->lock);
+        endpoint->has_service = false;
+    }
     close_fd(&endpoint->lock_file);
-    close_fd(&endpoint->stop_event);
+    close_fd(&endpoint->wake_event);
     close_fd(&endpoint->directory);
 }

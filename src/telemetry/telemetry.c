@@ -57,6 +57,12 @@ kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_o
     return KVF_OK;
 }
 
+void telemetry_confine(struct telemetry *telemetry, const struct interfaces *allowed)
+{
+    if (telemetry)
+        endpoint_confine(&telemetry->endpoint, allowed);
+}
+
 void telemetry_close(struct telemetry *telemetry)
 {
     if (!telemetry)

@@ -18,6 +18,10 @@ struct finished_request {
 /* Leaves NULL where the settings name no exporter. */
 kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_out);
 
+/* Moves the Prometheus port to those interfaces. Not while it closes. */
+struct interfaces;
+void telemetry_confine(struct telemetry *telemetry, const struct interfaces *allowed);
+
 /* Stops serving, and tells scrapers that the agent has gone. Nothing counts afterwards. */
 void telemetry_close(struct telemetry *telemetry);
 void telemetry_free(struct telemetry *telemetry);

@@ -1,6 +1,7 @@
 #include "base/codec.h"
 #include "support/testing.h"
 
+#include <sys/resource.h>
 #include <time.h>
 
 #define PART ((size_t)4096)
@@ -314,6 +315,23 @@ static void a_silent_predecessor_is_replaced(void **state)
     kvf_agent_destroy(silent);
 }
 
+static void a_peer_stays_when_we_lack_the_descriptors_to_ask_it(void **state)
+{
+    (void)state;
+    expect_ok(load(export(0, 0)));
+    kvf_agent *known = owner;
+    owner = make_agent("owner", NULL, "TCP", NULL);
+    struct blob namesake = export(0, 0);
+    struct rlimit files;
+    require(!getrlimit(RLIMIT_NOFILE, &files));
+    require(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, files.rlim_max}));
+    kvf_status status = load(namesake);
+    require(!setrlimit(RLIMIT_NOFILE, &files));
+    expect_error(status, KVF_ERR_BACKEND, "ulimit -n");
+    assert_int_equal(known_parts(), 07);
+    kvf_agent_destroy(known);
+}
+
 static void a_peer_needs_a_backend_in_common(void **state)
 {
     (void)state;
@@ -338,6 +356,7 @@ int main(void)
         BLOB_TEST(an_older_instance_is_refused_even_when_its_successor_has_gone),
         BLOB_TEST(a_restart_on_a_host_whose_clock_is_behind_replaces_its_predecessor),
         BLOB_TEST(a_silent_predecessor_is_replaced),
+        BLOB_TEST(a_peer_stays_when_we_lack_the_descriptors_to_ask_it),
         BLOB_TEST(a_peer_needs_a_backend_in_common),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

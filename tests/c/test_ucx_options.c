@@ -123,8 +123,10 @@ static void device_list_beats_the_environment_which_beats_engine_config(void **s
     expect_text(move_between(PARAMS({"engine_config", "NET_DEVICES=nonesuch"})).route_reason,
                 "tcp on lo");
     setenv("UCX_NET_DEVICES", "nonesuch", 1);
-    expect_error(try_ucx(&(struct kvf_param){"engine_config", "NET_DEVICES=lo"}), KVF_ERR_BACKEND,
-                 "UCX_NET_DEVICES is 'nonesuch'");
+    capture_log(); /* it starts, since KVFERRY_TCP_INTERFACES gives it loopback */
+    kvf_status status = try_ucx(&(struct kvf_param){"engine_config", "NET_DEVICES=lo"});
+    expect_text(captured_log(), "UCX_NET_DEVICES is 'nonesuch', which this host lacks");
+    expect_ok(status);
     expect_text(move_between(PARAMS({"device_list", " lo, "})).route_reason, "tcp on lo");
 }
 

@@ -16,3 +16,9 @@ foreach store : stores
   test(store, test_store, args: [servers, store], env: {'KVFERRY_PLUGIN_DIR': etcd_build_dir},
        suite: 'exchange', depends: etcd_module, timeout: 900)
 endforeach
+
+test_waiting = executable('test_waiting', 'test_waiting.c', 'party.c', '../c/scripted/carrier.c',
+                          '../c/scripted/stage.c', export_dynamic: true, kwargs: test_program)
+test('waiting', find_program('python3'),
+     args: [files('store_servers.py'), 'tcpstore', test_waiting, scripted_plugin],
+     suite: 'exchange', timeout: 600)

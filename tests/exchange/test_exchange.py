@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import http.client
+import http.server
 import os
 import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 from pathlib import Path
@@ -318,3 +321,37 @@ def test_https_needs_a_trusted_certificate(monkeypatch, join):
             return "certificate" in str(failure.value)
 
         eventually(is_refused)
+
+
+@on_etcd
+@pytest.mark.parametrize("ending", ["withdraw", "close"])
+def test_a_takeover_just_before_the_deletion_keeps_its_keys(store, monkeypatch, join, ending):
+    theirs = {store.key("owner", ""): b"", store.key("owner"): b"a successor's"}
+    armed = threading.Event()
+
+    class Gateway(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if armed.is_set() and self.path.endswith(("/txn", "/deleterange")):
+                armed.clear()
+                store.call("lease/grant", ID=7, TTL=PATIENCE)
+                for key, value in theirs.items():
+                    store.call("kv/put", key=key.encode(), value=value, lease=7)
+            with contextlib.closing(http.client.HTTPConnection(store.endpoint)) as etcd:
+                etcd.request("POST", self.path, body)
+                answer = etcd.getresponse()
+                self.send_response(answer.status)
+                self.end_headers()
+                self.wfile.write(answer.read())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gateway) as gateway:
+        threading.Thread(target=gateway.serve_forever, args=[0.02], daemon=True).start()
+        monkeypatch.setenv(store.setting, f"127.0.0.1:{gateway.server_port}")
+        owner = join("owner")
+        owner.publish()
+        armed.set()
+        getattr(owner, ending)()
+        eventually(lambda: not armed.is_set())
+        owner.close()
+        gateway.shutdown()
+    assert theirs.items() <= store.entries().items()

@@ -66,7 +66,7 @@ static bool hears_of_erasure(const struct store_driver *driver, void *store)
 
 bool fuzz_succeeds(struct kvf_bytes input)
 {
-    const struct store_driver *driver = &kvf_etcd_driver_1;
+    const struct store_driver *driver = &kvf_etcd_driver_2;
     const struct store_config config = {(char[]){"127.0.0.1"}, (char[]){"/a"}, 10, 60 * SECOND};
     struct tamperer tamperer = tamperer_from(input);
     void *store = NULL;

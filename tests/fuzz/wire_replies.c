@@ -20,6 +20,7 @@ static const struct kvf_bytes *next_answer;
 static struct writer answer;
 static size_t answered;
 static char *secret;
+static kvf_agent *agent;
 
 int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length);
 int __wrap_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *left, const void *mask);
@@ -89,7 +90,7 @@ static bool ask_tcpstore(void)
     free(blob.data);
 
     ANSWER_WITH(NUMBER("\1"), NUMBER("\1"), PONG);
-    succeeded &= went_well(driver->erase_marker(store, "peer"));
+    succeeded &= went_well(driver->erase_marker(store, "peer", 42));
 
     struct key_part erased = {""};
     ANSWER_WITH(PONG, NUMBER("\1"), PRESENT, PRESENT, NUMBER("\4"), ANSWER("peer"));
@@ -108,7 +109,7 @@ static bool ask_listener(void)
     bool succeeded = went_well(client_fetch(&listener, NULL, -1, &blob)) && blob.length == 4;
 
     ANSWER_WITH(HEAD("\16", "DONE"), PRESENT);
-    succeeded &= went_well(client_invalidate(&listener, NULL, "client"));
+    succeeded &= went_well(client_invalidate(&listener, NULL, agent));
 
     const struct token zeros = {0};
     const struct frame_head dare = frame_head("DARE", sizeof zeros);
@@ -122,6 +123,7 @@ static bool ask_listener(void)
 
 void fuzz_prepare(void)
 {
+    agent = make_agent("client", "TCP", NULL, 0);
     setenv("KVFERRY_SECRET", "a secret that the listener lacks", 1);
     require(secret_load(&secret) == KVF_OK);
 }

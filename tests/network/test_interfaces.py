@@ -1,14 +1,22 @@
 """Which interfaces have open ports and carry data, whichever setting chose them."""
 
+import ctypes
 import json
+import os
 import subprocess
 
 import pytest
 from network_agent import POOL_BYTES
 from network_hosts import ENVIRONMENT
 
+import kvferry
+
 APART = {"KVFERRY_SAME_HOST": "0"}
 DEFAULT = None
+needs_ucx = pytest.mark.skipif(
+    "UCX" not in [one.name for one in kvferry.backends() if one.unavailable is None],
+    reason="this build has no UCX",
+)
 
 
 class TwoCables:
@@ -106,13 +114,17 @@ def test_an_address_on_loopback_is_reached_through_any_interface(network, initia
     assert "TCP to 10.9.9.9:" in initiator.move(invitation, ["TCP"], **APART)["reason"]
 
 
-def test_an_rdma_nic_stands_for_its_interface(network, initiator, target):
-    TwoCables(network, initiator, target, "10.0.1.{}/24")
-    describe_nics = """
+def describe_nics(host):
+    script = """
         mount -t tmpfs tmpfs /sys/class && mkdir /sys/class/infiniband && cd /sys/class/infiniband
         mkdir -p roce0/ports/1/gid_attrs/ndevs ib0/device/net/far1 bare0/ports/1
         echo far2 >roce0/ports/1/gid_attrs/ndevs/3"""
-    subprocess.run(target.inside("sh", "-ec", describe_nics), env=ENVIRONMENT, check=True)
+    subprocess.run(host.inside("sh", "-ec", script), env=ENVIRONMENT, check=True)
+
+
+def test_an_rdma_nic_stands_for_its_interface(network, initiator, target):
+    TwoCables(network, initiator, target, "10.0.1.{}/24")
+    describe_nics(target)
     for variables, expected in [
         ({"UCX_NET_DEVICES": "roce0:1"}, "10.0.1.4%far2"),
         ({"UCX_NET_DEVICES": "ib0:1,bare0:1"}, "10.0.1.2%far1"),
@@ -123,6 +135,42 @@ def test_an_rdma_nic_stands_for_its_interface(network, initiator, target):
             target.serve(["TCP"], **variables)
             assert target.listening() == [(expected, "tcp")], variables
     assert "UCX_NET_DEVICES is 'bare0:1'" in target.refusal(["TCP"], UCX_NET_DEVICES="bare0:1")
+
+
+def test_a_nics_table_is_read_once_however_many_addresses_there_are(network, initiator, target):
+    TwoCables(network, initiator, target, "10.0.1.{}/24")
+    describe_nics(target)
+    libc = ctypes.CDLL(None)
+    in_open, in_close, event_bytes = 0x20, 0x10, 16  # equal events in a row would be merged
+    entry = f"/proc/{target.pid}/root/sys/class/infiniband/roce0/ports/1/gid_attrs/ndevs/3"
+    with open(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "rb", buffering=0) as events:
+        assert libc.inotify_add_watch(events.fileno(), entry.encode(), in_open | in_close) >= 0
+        target.serve(["TCP"], UCX_NET_DEVICES="roce0:1")
+        assert len(events.read()) == 2 * event_bytes
+
+
+@needs_ucx
+def test_an_absent_nic_is_a_warning_where_tcp_has_an_interface(network, initiator, target):
+    near, far = network.connect(initiator, "10.0.1.1/24", target, "10.0.1.2/24")
+    absent = {"UCX_NET_DEVICES": "absent0:1", "UCX_LOG_FILE": "stderr"} | APART
+    for near_choice, far_choice in (near, far), ("all", "all"):
+        invitation = target.serve(DEFAULT, KVFERRY_TCP_INTERFACES=far_choice, **absent)
+        outcome = initiator.move(invitation, DEFAULT, KVFERRY_TCP_INTERFACES=near_choice, **absent)
+        assert "TCP to 10.0.1.2:" in outcome["reason"]
+        assert "'absent0:1', which this host lacks" in outcome["log"]
+
+
+@needs_ucx
+def test_a_nic_without_driver_or_address_leaves_the_own_host(network, initiator, target):
+    network.connect(initiator, "10.0.1.1/24", target, "10.0.1.2/24")
+    describe_nics(target)
+    bare = {"UCX_NET_DEVICES": "bare0:1", "UCX_LOG_FILE": "stderr"}
+    invitation = target.serve(DEFAULT, **bare)
+    assert target.listening() == []
+    outcome = target.move(invitation, DEFAULT, **bare)
+    assert outcome["route"] == "shared_memory"
+    assert "only peers on this host" in outcome["log"]
+    assert "'bare0:1'" in target.refusal(DEFAULT, **bare, **APART)
 
 
 def test_an_address_on_a_bridge_or_with_a_label_works(network, initiator, target):

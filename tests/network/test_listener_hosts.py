@@ -28,6 +28,18 @@ with kvferry.Agent("caller", backends=["TCP"]) as agent:
             except kvferry.Error as error:
                 print(error)
 """
+ASK_FROM = """
+import socket, sys
+port, source, address = sys.argv[1:]
+with socket.create_connection((address, port), source_address=(source, 0)) as client:
+    client.sendall((13).to_bytes(8, "little") + b"NIXLCOMM:SEND")
+    print(client.makefile("rb").read(21)[-4:].decode())
+"""
+METRICS = {"NIXL_TELEMETRY_ENABLE": "y", "NIXL_TELEMETRY_EXPORTER": "prometheus"}
+METRICS_PORT = 9090
+LOOPBACK = {"127.0.0.1", "::1"}
+FIRST_CABLE = LOOPBACK | {f"{address}%far1" for address in (V4, SECOND_V4, V6)}
+SECOND_CABLE = LOOPBACK | {"10.0.2.2%far2"}
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +94,69 @@ def test_by_default_a_listener_serves_only_its_own_host(initiator, target, agent
 def test_an_address_or_a_secret_lets_other_hosts_in(initiator, target, agent, variables, addresses):
     port = listen(target, agent, variables)
     assert call(initiator, port, addresses, variables) == {"served"}
+
+
+def test_a_sidecar_proxys_source_address_is_not_the_own_host(target):
+    target.ip("address add ::6/128 dev lo")
+    port = listen(target, OWN.format(0), {})
+    for source, address, answer in [
+        ("127.0.0.6", V4, "DONE"),
+        ("127.0.0.6", "127.0.0.1", "DONE"),
+        ("127.0.0.1", V4, "DONE"),
+        ("::6", V6, "DONE"),
+        ("127.0.0.1", "127.0.1.1", "LOAD"),  # where Debian puts the host's name
+        (V4, SECOND_V4, "LOAD"),
+    ]:
+        command = target.inside(sys.executable, "-Sc", ASK_FROM, port, source, address)
+        output = subprocess.check_output(command, env=ENVIRONMENT, text=True, timeout=PATIENCE)
+        assert output.strip() == answer, (source, address)
+
+
+def addresses_on(host, port):
+    return {address for address, number, _ in host.sockets() if number == int(port)}
+
+
+def with_options(backends):
+    return f'kvferry.Agent("listener", backends={backends}, listen=0)'
+
+
+@pytest.mark.parametrize(
+    ("agent", "variables", "expected"),
+    [
+        (OWN.format(0), {}, {"*"}),
+        (OWN.format(0), {"KVFERRY_TCP_INTERFACES": "far2"}, SECOND_CABLE),
+        (NIXL, {"UCX_NET_DEVICES": "^far1"}, SECOND_CABLE),
+        (NIXL, {"UCX_NET_DEVICES": "far2", "KVFERRY_TCP_INTERFACES": "all"}, {"*"}),
+        (with_options({"TCP": {"interfaces": "far2"}}), {}, SECOND_CABLE),
+        (
+            with_options({"TCP": {"interfaces": "far1"}, "SPRAY": {"interfaces": "far2"}}),
+            {},
+            FIRST_CABLE | SECOND_CABLE,
+        ),
+        (with_options(["POSIX"]), {"UCX_NET_DEVICES": "absent0:1"}, LOOPBACK),
+    ],
+    ids=["free", "variable", "exclusion", "all", "option", "two options", "nothing left"],
+)
+def test_an_excluded_interface_has_neither_listener_nor_metrics(
+    network, initiator, target, agent, variables, expected
+):
+    network.connect(initiator, "10.0.2.1/24", target, "10.0.2.2/24")
+    port = listen(target, agent, variables | METRICS)
+    assert addresses_on(target, port) == expected
+    assert addresses_on(target, METRICS_PORT) == expected
+
+
+def test_a_confined_listener_serves_whom_it_otherwise_would(initiator, target):
+    confined = {"KVFERRY_TCP_INTERFACES": "far1"}
+    port = listen(target, OWN.format(0), confined)
+    assert call(target, port, ["127.0.0.1", "::1", V4, V6], confined) == {"served"}
+    assert all("KVFERRY_SECRET" in refusal for refusal in call(initiator, port, [V4, V6], {}))
+    port = listen(target, OWN.format(0), confined | SECRET)
+    assert call(initiator, port, [V4, V6], SECRET) == {"served"}
+
+
+def test_the_listener_and_the_metrics_may_be_given_an_excluded_interface(target):
+    own = {"KVFERRY_LISTEN_ADDRESS": V4, "KVFERRY_PROMETHEUS_INTERFACES": "far1"}
+    port = listen(target, NIXL, {"KVFERRY_TCP_INTERFACES": "lo"} | own | METRICS)
+    assert addresses_on(target, port) == {V4}
+    assert addresses_on(target, METRICS_PORT) == FIRST_CABLE

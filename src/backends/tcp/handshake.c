@@ -134,12 +134,17 @@ static bool bind_source(int fd, const struct address_pair *pair)
     return bind(fd, &pair->local.any, address_length(&pair->local)) == 0;
 }
 
+/* KVF_ERR_BACKEND: this process lacks descriptors or memory, whatever the address. */
 static kvf_status dial(struct tcp_channel *channel, const struct address_pair *pair)
 {
     const union ip_address *address = &pair->remote;
     int fd = kvf_socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    if (fd < 0)
-        return KVF_FAIL(KVF_ERR_BACKEND, "%s", errno_text(errno));
+    if (fd < 0) {
+        bool is_shortage =
+            errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM;
+        return KVF_FAIL(is_shortage ? KVF_ERR_BACKEND : KVF_ERR_DISCONNECTED, "%s",
+                        errno_text(errno));
+    }
     if (!bind_source(fd, pair) ||
         (connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS)) {
         kvf_set_error("%s", errno_text(errno));
@@ -179,11 +184,16 @@ static void try_next_address(struct tcp_channel *channel)
     dialer->next_try_ns = clock_ns() + NEXT_ADDRESS_NS;
     while (dialer->tried < dialer->count) {
         const struct address_pair *pair = &dialer->pairs[dialer->tried++];
-        if (dial(channel, pair) == KVF_OK) {
+        kvf_status status = dial(channel, pair);
+        if (!status) {
             kvf_port_request_tick(channel->port->host);
             return;
         }
         note_failure(channel, pair);
+        if (status == KVF_ERR_BACKEND) {
+            kvf_link_break(channel->link, status, "cannot connect to %s", dialer->failures);
+            return;
+        }
     }
     if (list_is_empty(&channel->handshakes))
         kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "cannot connect to %s",

@@ -67,10 +67,19 @@ kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char
     const struct equipment *equipment = &backend->equipment;
     *devices_out = NULL;
     struct device_census named = ucx_count_devices(backend->devices);
-    if (named.absent && !named.interfaces && !named.nics && !has_nics(equipment))
-        return KVF_FAIL(KVF_ERR_BACKEND,
-                        "no peer could reach backend UCX: %s is '%s', which this host lacks",
-                        backend->devices_setting, backend->devices);
+    if (named.absent && !named.interfaces && !named.nics && !has_nics(equipment)) {
+        struct interfaces allowed; /* by another list */
+        kvf_status status =
+            backend->allows_tcp ? choose_interfaces(backend, &allowed) : KVF_ERR_UNSUPPORTED;
+        if (status == KVF_ERR_UNSUPPORTED)
+            return KVF_FAIL(KVF_ERR_BACKEND,
+                            "no peer could reach backend UCX: %s is '%s', which this host lacks",
+                            backend->devices_setting, backend->devices);
+        if (status)
+            return status;
+        kvf_log(KVF_LOG_WARN, "%s is '%s', which this host lacks, so TCP carries the data",
+                backend->devices_setting, backend->devices);
+    }
     if (named.absent && named.interfaces)
         kvf_log(KVF_LOG_WARN, "%s is '%s', of which this host lacks some", backend->devices_setting,
                 backend->devices);

@@ -132,10 +132,24 @@ static kvf_status write_entry(void *connection, const char *agent, const char *l
     return status;
 }
 
-static kvf_status erase_entry(void *connection, const char *agent, const char *label)
+/* In one transaction with the comparison, so that a successor's keys stay. A missing marker
+ * compares as lease zero. */
+static kvf_status delete_keys(struct etcd *etcd, const char *agent, uint64_t token, json_t *range)
+{
+    if (token == ANY_TOKEN)
+        return gateway_call(&etcd->gateway, "kv/deleterange", range, NULL);
+    json_t *request =
+        json_pack("{s[{so ss ss sI}] s[{so}]}", "compare", "key",
+                  make_key(etcd, agent, RANGE_START, ""), "target", "LEASE", "result", "EQUAL",
+                  "lease", (json_int_t)token, "success", "request_delete_range", range);
+    return gateway_call(&etcd->gateway, "kv/txn", request, NULL);
+}
+
+static kvf_status erase_entry(void *connection, const char *agent, const char *label,
+                              uint64_t token)
 {
     struct etcd *etcd = connection;
-    return gateway_call(&etcd->gateway, "kv/deleterange", one_key(etcd, agent, label), NULL);
+    return delete_keys(etcd, agent, token, one_key(etcd, agent, label));
 }
 
 static kvf_status renew(void *connection, uint64_t token)
@@ -156,12 +170,12 @@ static kvf_status write_marker(void *connection, const char *agent, uint64_t tok
     return status ? status : write_entry(etcd, agent, "", token, (struct kvf_bytes){"", 0});
 }
 
-static kvf_status erase_marker(void *connection, const char *agent)
+static kvf_status erase_marker(void *connection, const char *agent, uint64_t token)
 {
     struct etcd *etcd = connection;
     json_t *request = json_pack("{so so}", "key", make_key(etcd, agent, RANGE_START, ""),
                                 "range_end", make_key(etcd, agent, RANGE_END, ""));
-    return gateway_call(&etcd->gateway, "kv/deleterange", request, NULL);
+    return delete_keys(etcd, agent, token, request);
 }
 
 /* One watch covers all peers. It starts at the present: revisions mean nothing once etcd has lost
@@ -215,7 +229,8 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
     return status ? status : KVF_IN_PROGRESS;
 }
 
-const struct store_driver kvf_etcd_driver_1 = {
+const struct store_driver kvf_etcd_driver_2 = {
+    .has_transactions = true,
     .open = open_etcd,
     .close = close_etcd,
     .read_marker = read_marker,

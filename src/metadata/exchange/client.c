@@ -86,8 +86,8 @@ static kvf_status open_session(struct wire *wire, const char *secret)
     return status || !secret ? status : authenticate(wire, secret);
 }
 
-static kvf_status tell(struct wire *wire, const char *secret, const char *command,
-                       struct kvf_bytes payload)
+static kvf_status tell_once(struct wire *wire, const char *secret, const char *command,
+                            struct kvf_bytes payload)
 {
     kvf_status status = open_session(wire, secret);
     if (!status)
@@ -100,15 +100,22 @@ static kvf_status tell(struct wire *wire, const char *secret, const char *comman
     return status;
 }
 
+static kvf_status tell(struct wire *wire, const char *secret, const char *command,
+                       struct kvf_bytes payload)
+{
+    uint64_t deadline = clock_ns() + PATIENCE_NS;
+    kvf_status status;
+    while ((status = tell_once(wire, secret, command, payload)) == KVF_ERR_BUSY &&
+           clock_ns() < deadline)
+        poll_until(NULL, 0, clock_ns() + BUSY_PAUSE_NS);
+    return status;
+}
+
 kvf_status client_send(const struct endpoint *listener, const char *secret, struct kvf_bytes blob)
 {
     struct wire wire;
     wire_init(&wire, "listener", listener, -1, PATIENCE_NS);
-    uint64_t deadline = clock_ns() + PATIENCE_NS;
-    kvf_status status;
-    while ((status = tell(&wire, secret, "LOAD", blob)) == KVF_ERR_BUSY && clock_ns() < deadline)
-        poll_until(NULL, 0, clock_ns() + BUSY_PAUSE_NS);
-    return status;
+    return tell(&wire, secret, "LOAD", blob);
 }
 
 kvf_status client_fetch(const struct endpoint *listener, const char *secret, int cancel_fd,

@@ -11,10 +11,13 @@
 #include "base/codec.h"
 
 /* Changes with the structs below. */
-#define ETCD_DRIVER_SYMBOL "kvf_etcd_driver_1"
+#define ETCD_DRIVER_SYMBOL "kvf_etcd_driver_2"
 
 /* How long a watch may be silent before it checks that the store is still there. */
 #define WATCH_QUIET_NS (10 * SECOND)
+
+/* No session has it, since etcd's lease IDs are signed. */
+#define ANY_TOKEN UINT64_MAX
 
 /* An agent's name or a label as it stands in a key: '/' and '%' are percent-encoded. */
 struct key_part {
@@ -31,6 +34,10 @@ struct store_config {
 /* One thread at a time uses a connection. It reaches the store when needed, and again after a
  * failure. KVF_ERR_DISCONNECTED means that trying again may help. */
 struct store_driver {
+    /* With them, both kinds of erasing do nothing unless the marker still has `token`, and
+     * erase_marker() takes all the agent's entries along. */
+    bool has_transactions;
+
     /* Checks the configuration, which outlives the connection. Once cancel_fd, which may be -1, is
      * readable, calls give KVF_ERR_CANCELED. */
     kvf_status (*open)(const struct store_config *config, int cancel_fd, void **connection_out);
@@ -39,8 +46,8 @@ struct store_driver {
     /* The token is zero when there is no marker. */
     kvf_status (*read_marker)(void *connection, const char *agent, uint64_t *token_out);
     kvf_status (*write_marker)(void *connection, const char *agent, uint64_t token);
-    /* Also tells the watches, and takes all the agent's entries along if the store can. */
-    kvf_status (*erase_marker)(void *connection, const char *agent);
+    /* Also tells the watches. */
+    kvf_status (*erase_marker)(void *connection, const char *agent, uint64_t token);
     /* Keeps a session from expiring. NULL where none does. */
     kvf_status (*renew)(void *connection, uint64_t token);
 
@@ -48,7 +55,7 @@ struct store_driver {
     kvf_status (*read)(void *connection, const char *agent, const char *label, struct writer *blob);
     kvf_status (*write)(void *connection, const char *agent, const char *label, uint64_t token,
                         struct kvf_bytes blob);
-    kvf_status (*erase)(void *connection, const char *agent, const char *label);
+    kvf_status (*erase)(void *connection, const char *agent, const char *label, uint64_t token);
 
     /* From its return on, next_erased() reports each marker that is erased, or fails. */
     kvf_status (*watch)(void *connection);
@@ -59,6 +66,6 @@ struct store_driver {
 };
 
 extern const struct store_driver tcpstore_driver;
-KVF_API extern const struct store_driver kvf_etcd_driver_1; /* in the module */
+KVF_API extern const struct store_driver kvf_etcd_driver_2; /* in the module */
 
 #endif

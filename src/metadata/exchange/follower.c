@@ -8,6 +8,7 @@
 #include "sys/poller.h"
 #include "sys/thread.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,6 +24,15 @@ struct followed {
     bool excused;      /* the store was away, and may have lost the marker */
 };
 
+/* A removed peer is fenced on a thread of its own, since a dead one takes a second. */
+struct fencing {
+    struct list node;
+    kvf_agent *agent;
+    char name[KVF_MAX_NAME_BYTES + 1];
+    pthread_t thread;
+    atomic_bool has_ended;
+};
+
 struct follower {
     const struct store *store;
     kvf_agent *agent;
@@ -31,16 +41,73 @@ struct follower {
     void *connection;     /* the thread's */
     pthread_mutex_t lock; /* for all below, and for adding and removing the agent's peers */
     struct list peers;    /* only the thread takes any out */
+    struct list fencings;
     void *spares[MOST_SPARE_CONNECTIONS];
     size_t spare_count;
     bool has_thread;
 };
 
+static void *fence(void *argument)
+{
+    struct fencing *fencing = argument;
+    agent_fence_forgotten(fencing->agent, fencing->name);
+    atomic_store(&fencing->has_ended, true);
+    return NULL;
+}
+
+static void join_fencings(struct list *fencings)
+{
+    for (struct list *node; (node = list_pop(fencings));) {
+        struct fencing *fencing = CONTAINER_OF(node, struct fencing, node);
+        pthread_join(fencing->thread, NULL);
+        free(fencing);
+    }
+}
+
+/* Under the lock. Takes those that have ended, and those of `name`. */
+static void take_fencings(struct follower *follower, const char *name, struct list *taken)
+{
+    list_init(taken);
+    LIST_FOR_EACH (node, &follower->fencings) {
+        struct fencing *fencing = CONTAINER_OF(node, struct fencing, node);
+        if (atomic_load(&fencing->has_ended) || strcmp(fencing->name, name) == 0) {
+            list_remove(node);
+            list_append(taken, node);
+        }
+    }
+}
+
+static void await_fencings(struct follower *follower, const char *name)
+{
+    struct list taken;
+    pthread_mutex_lock(&follower->lock);
+    take_fencings(follower, name, &taken);
+    pthread_mutex_unlock(&follower->lock);
+    join_fencings(&taken);
+}
+
+/* Under the lock. */
 static void remove_peer(struct follower *follower, const struct followed *peer)
 {
-    if (agent_remove_instance(follower->agent, peer->name, peer->instance) == KVF_OK)
-        kvf_log(KVF_LOG_INFO, "removed peer '%s', whose metadata has left %s", peer->name,
-                follower->store->name);
+    if (agent_forget_instance(follower->agent, peer->name, peer->instance))
+        return;
+    kvf_log(KVF_LOG_INFO, "removed peer '%s', whose metadata has left %s", peer->name,
+            follower->store->name);
+    struct list ended;
+    take_fencings(follower, "", &ended);
+    join_fencings(&ended);
+
+    struct fencing *fencing = calloc(1, sizeof *fencing);
+    if (fencing) {
+        fencing->agent = follower->agent;
+        memcpy(fencing->name, peer->name, sizeof peer->name);
+    }
+    if (fencing && thread_start("kvf-fence", fence, fencing, &fencing->thread) == KVF_OK) {
+        list_append(&follower->fencings, &fencing->node);
+    } else {
+        free(fencing);
+        agent_fence_forgotten(follower->agent, peer->name);
+    }
 }
 
 static struct followed *first_due(struct follower *follower)
@@ -167,6 +234,7 @@ kvf_status follower_create(const struct store *store, kvf_agent *agent,
     follower->agent = agent;
     pthread_mutex_init(&follower->lock, NULL);
     list_init(&follower->peers);
+    list_init(&follower->fencings);
     *follower_out = follower;
     return KVF_OK;
 }
@@ -176,6 +244,7 @@ void follower_destroy(struct follower *follower)
     const struct store_driver *driver = follower->store->driver;
     if (follower->has_thread)
         pthread_join(follower->thread, NULL);
+    join_fencings(&follower->fencings);
     driver->close(follower->connection);
     for (size_t i = 0; i < follower->spare_count; i++)
         driver->close(follower->spares[i]);
@@ -278,6 +347,7 @@ kvf_status follower_fetch(struct follower *follower, const char *name, const cha
         *hopeless = status != KVF_OK;
     }
     while (!status) {
+        await_fencings(follower, name); /* a predecessor's bytes must not follow its successor's */
         pthread_mutex_lock(&follower->lock);
         status = admit(follower, &peer, bytes);
         pthread_mutex_unlock(&follower->lock);

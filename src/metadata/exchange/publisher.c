@@ -51,11 +51,12 @@ static void forget_entries(struct publisher *publisher)
     }
 }
 
-static kvf_status erase_entries(struct publisher *publisher, void *connection)
+static kvf_status erase_entries(struct publisher *publisher, void *connection, uint64_t token)
 {
     LIST_FOR_EACH (node, &publisher->entries) {
         kvf_status status = publisher->store->driver->erase(
-            connection, publisher->agent.text, CONTAINER_OF(node, struct entry, node)->label.text);
+            connection, publisher->agent.text, CONTAINER_OF(node, struct entry, node)->label.text,
+            token);
         if (status)
             return status;
     }
@@ -77,7 +78,7 @@ static kvf_status restore(struct publisher *publisher, uint64_t found)
     if (found != publisher->token) {
         publisher->incomplete = true;
         if (found)
-            status = driver->erase_marker(publisher->connection, publisher->agent.text);
+            status = driver->erase_marker(publisher->connection, publisher->agent.text, ANY_TOKEN);
         if (!status)
             status = driver->write_marker(publisher->connection, publisher->agent.text,
                                           publisher->token);
@@ -165,7 +166,7 @@ static void say_farewell(struct publisher *publisher)
         return;
     uint64_t found;
     if (driver->read_marker(connection, publisher->agent.text, &found) ||
-        (found == publisher->token && erase_entries(publisher, connection)))
+        (found == publisher->token && erase_entries(publisher, connection, found)))
         kvf_log(KVF_LOG_INFO, "cannot withdraw the metadata of '%s': %s", publisher->agent.text,
                 kvf_last_error());
     driver->close(connection);
@@ -225,7 +226,11 @@ static kvf_status check_name_is_free(struct publisher *publisher, uint64_t found
     struct writer blob = {0};
     kvf_status status = publisher->store->driver->read(publisher->connection, publisher->agent.text,
                                                        addresses_label.text, &blob);
-    if (!status && agent_probe_blob(publisher->owner, (struct kvf_bytes){blob.data, blob.length}))
+    bool is_alive = false;
+    if (!status)
+        status = agent_probe_blob(publisher->owner, (struct kvf_bytes){blob.data, blob.length},
+                                  &is_alive);
+    if (!status && is_alive)
         status = KVF_FAIL(KVF_ERR_NAME_TAKEN,
                           "another agent named '%s' has published in %s, and is still alive. "
                           "Give each agent its own name",
@@ -282,11 +287,13 @@ kvf_status publisher_send(struct publisher *publisher, const char *label, struct
 }
 
 /* An agent that has never held the name clears what an earlier run left, if that has ended. */
-static kvf_status look_for_holder(struct publisher *publisher, bool *exists_out)
+static kvf_status look_for_holder(struct publisher *publisher, uint64_t *found_out,
+                                  bool *exists_out)
 {
     uint64_t found = 0;
     kvf_status status =
         publisher->store->driver->read_marker(publisher->connection, publisher->agent.text, &found);
+    *found_out = found;
     *exists_out = found && found != publisher->marked_token && found != publisher->token;
     if (status || publisher->marked_token)
         return status;
@@ -300,18 +307,19 @@ kvf_status publisher_invalidate(struct publisher *publisher)
 {
     pthread_mutex_lock(&publisher->lock);
     bool is_replaced;
-    kvf_status status = look_for_holder(publisher, &is_replaced);
+    uint64_t found;
+    const struct store_driver *driver = publisher->store->driver;
+    kvf_status status = look_for_holder(publisher, &found, &is_replaced);
     publisher->token = 0;
     LIST_FOR_EACH (node, &publisher->entries) {
         empty_entry(CONTAINER_OF(node, struct entry, node));
     }
-    if (!status && !is_replaced)
-        status = erase_entries(publisher, publisher->connection);
+    if (!status && !is_replaced && !driver->has_transactions)
+        status = erase_entries(publisher, publisher->connection, found);
     if (!status)
         forget_entries(publisher);
     if (!status && !is_replaced)
-        status =
-            publisher->store->driver->erase_marker(publisher->connection, publisher->agent.text);
+        status = driver->erase_marker(publisher->connection, publisher->agent.text, found);
     pthread_mutex_unlock(&publisher->lock);
     return status;
 }

@@ -35,16 +35,11 @@ struct client {
     atomic_bool has_waited;
 };
 
-struct entrance {
-    struct kvf_watch watch;
-    struct server *server;
-};
-
 struct server {
     kvf_agent *agent;
     const char *secret;
     struct sockets sockets;
-    struct entrance entrances[MOST_SOCKETS];
+    struct kvf_watch entrance;
     struct poller poller;
     int stop_fd;
     pthread_t thread;
@@ -144,7 +139,7 @@ static bool start_waiting(struct server *server, struct client *client)
 {
     atomic_store(&client->has_waited, false);
     if (server->waiting_count == MAX_WAITING_CLIENTS ||
-        thread_start("kvf-probe", serve_waiting, client, &client->thread))
+        thread_start("kvf-client", serve_waiting, client, &client->thread))
         return false;
     poller_watch(&server->poller, &client->watch, 0);
     list_remove(&client->node);
@@ -163,7 +158,8 @@ static void end_waiting(struct server *server, struct client *client)
     list_append(&server->clients, &client->node);
     server->waiting_count--;
     server->client_count++;
-    if (poller_watch(&server->poller, &client->watch, EPOLLIN))
+    if (poller_watch(&server->poller, &client->watch,
+                     client->session.answering ? EPOLLOUT : EPOLLIN))
         drop_client(server, client);
 }
 
@@ -191,7 +187,8 @@ static bool serve_client(struct kvf_watch *watch, uint32_t events)
     if (client->must_wait && start_waiting(server, client))
         return true;
     if (client->must_wait)
-        run_command(client, true);
+        session_refuse_busy(&client->session);
+    client->must_wait = false;
     if (moved <= 0 ||
         poller_watch(&server->poller, watch, client->session.answering ? EPOLLOUT : EPOLLIN)) {
         drop_client(server, client);
@@ -208,21 +205,13 @@ static bool serve_client(struct kvf_watch *watch, uint32_t events)
     return true;
 }
 
-static kvf_status watch_entrances(struct server *server, uint32_t events)
-{
-    kvf_status status = KVF_OK;
-    for (size_t i = 0; !status && i < server->sockets.count; i++)
-        status = poller_watch(&server->poller, &server->entrances[i].watch, events);
-    return status;
-}
-
 static void pause_accepting(struct server *server)
 {
     if (!server->warned)
-        kvf_log(KVF_LOG_WARN, "the listener on port %d cannot accept: %s", server->sockets.port,
-                errno_text(errno));
+        kvf_log(KVF_LOG_WARN, "the listener on port %d cannot accept: %s",
+                server->sockets.service.port, errno_text(errno));
     server->warned = true;
-    watch_entrances(server, 0);
+    poller_watch(&server->poller, &server->entrance, 0);
     server->paused_until = clock_ns() + ACCEPT_PAUSE_NS;
 }
 
@@ -236,7 +225,7 @@ static bool trusts_at_once(struct server *server, int fd)
         return true;
     if (!server->warned_of_other_hosts)
         kvf_log(KVF_LOG_WARN, "the listener on port %d refused another host: " OWN_HOST_ONLY,
-                server->sockets.port);
+                server->sockets.service.port);
     server->warned_of_other_hosts = true;
     return false;
 }
@@ -244,8 +233,8 @@ static bool trusts_at_once(struct server *server, int fd)
 static bool accept_client(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
-    struct server *server = CONTAINER_OF(watch, struct entrance, watch)->server;
-    int fd = kvf_accept(watch->fd, NULL, NULL, SOCK_NONBLOCK);
+    struct server *server = CONTAINER_OF(watch, struct server, entrance);
+    int fd = service_accept(&server->sockets.service);
     if (fd < 0) {
         if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)
             pause_accepting(server);
@@ -276,7 +265,9 @@ static uint64_t run_timers(struct server *server)
 {
     uint64_t now = clock_ns();
     if (server->paused_until <= now)
-        server->paused_until = watch_entrances(server, EPOLLIN) ? now + ACCEPT_PAUSE_NS : NEVER;
+        server->paused_until = poller_watch(&server->poller, &server->entrance, EPOLLIN)
+                                   ? now + ACCEPT_PAUSE_NS
+                                   : NEVER;
     uint64_t due = server->paused_until;
     LIST_FOR_EACH (node, &server->clients) {
         struct client *client = CONTAINER_OF(node, struct client, node);
@@ -323,10 +314,9 @@ kvf_status server_start(kvf_agent *agent, const char *secret, const char *addres
     list_init(&server->clients);
     list_init(&server->waiting);
 
-    kvf_status status = sockets_open(&server->sockets, addresses, port);
-    for (size_t i = 0; i < server->sockets.count; i++)
-        server->entrances[i] =
-            (struct entrance){{.handle = accept_client, .fd = server->sockets.fds[i]}, server};
+    kvf_status status = sockets_open(&server->sockets, agent, addresses, port);
+    server->entrance =
+        (struct kvf_watch){.handle = accept_client, .fd = server->sockets.service.fd};
     if (!status)
         status = poller_open(&server->poller);
     if (!status)
@@ -347,7 +337,7 @@ kvf_status server_start(kvf_agent *agent, const char *secret, const char *addres
 
 int server_port(const struct server *server)
 {
-    return server->sockets.port;
+    return server->sockets.service.port;
 }
 
 void server_stop(struct server *server)

@@ -92,7 +92,8 @@ static void answer_proof(struct session *session)
         answer(session, "AUTH", &proof, sizeof proof);
 }
 
-static void answer_metadata(struct session *session)
+/* Returns false if it would have to wait. */
+static bool answer_metadata(struct session *session, bool may_wait)
 {
     void *blob;
     size_t length;
@@ -100,13 +101,17 @@ static void answer_metadata(struct session *session)
     if (!status)
         status = check_ready(session->agent);
     if (!status)
-        status = kvf_metadata_export(session->agent, NULL, &blob, &length);
+        status = may_wait ? kvf_metadata_export(session->agent, NULL, &blob, &length)
+                          : agent_export_at_once(session->agent, &blob, &length);
+    if (status == KVF_IN_PROGRESS)
+        return false;
     if (status) {
         answer_failure(session, status);
-        return;
+        return true;
     }
     answer(session, "LOAD", blob, length);
     kvf_free(blob);
+    return true;
 }
 
 static kvf_status add_peer(kvf_agent *agent, struct kvf_bytes blob, bool may_wait)
@@ -143,9 +148,11 @@ static kvf_status change_peers(const struct session *session, bool may_wait)
     if (status)
         return status;
     struct kvf_bytes payload = {session->buffer.data, session->buffer.length};
-    return frame_is(&session->head, "LOAD", KVF_MAX_METADATA_BYTES)
-               ? add_peer(session->agent, payload, may_wait)
-               : remove_peer(session->agent, payload, is_farewell(&session->head));
+    if (frame_is(&session->head, "LOAD", KVF_MAX_METADATA_BYTES))
+        return add_peer(session->agent, payload, may_wait);
+    /* Fencing a peer waits for its answer. */
+    return may_wait ? remove_peer(session->agent, payload, is_farewell(&session->head))
+                    : KVF_IN_PROGRESS;
 }
 
 static bool is_credentials(const struct frame_head *head)
@@ -158,11 +165,28 @@ bool session_keeps_payload(const struct session *session)
     return session->is_trusted || is_credentials(&session->head);
 }
 
+static void end_change(struct session *session, kvf_status status)
+{
+    set_outcome(session, status);
+    if (status)
+        kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", session->outcome + 1);
+    session_empty_buffer(session);
+}
+
+void session_refuse_busy(struct session *session)
+{
+    kvf_status status = KVF_FAIL(KVF_ERR_BUSY, "it has no thread to spare for the request");
+    if (frame_is(&session->head, "SEND", 0))
+        answer_failure(session, status);
+    else
+        end_change(session, status);
+}
+
 bool session_serve(struct session *session, bool may_wait)
 {
-    if (frame_is(&session->head, "SEND", 0)) {
-        answer_metadata(session);
-    } else if (frame_is(&session->head, "SYNC", 0)) {
+    if (frame_is(&session->head, "SEND", 0))
+        return answer_metadata(session, may_wait);
+    if (frame_is(&session->head, "SYNC", 0)) {
         answer_outcome(session);
     } else if (frame_is(&session->head, "HELO", 0)) {
         answer_challenge(session);
@@ -172,10 +196,7 @@ bool session_serve(struct session *session, bool may_wait)
         kvf_status status = change_peers(session, may_wait);
         if (status == KVF_IN_PROGRESS)
             return false;
-        set_outcome(session, status);
-        if (session->outcome[0])
-            kvf_log(KVF_LOG_INFO, "the listener refused a request: %s", session->outcome + 1);
-        session_empty_buffer(session);
+        end_change(session, status);
     }
     return true;
 }

@@ -27,6 +27,8 @@ bool session_keeps_payload(const struct session *session);
 /* Takes a whole request, and sets `answering` if it has an answer. Returns false, having done
  * nothing, for one that must wait for a peer unless `may_wait`. */
 bool session_serve(struct session *session, bool may_wait);
+/* Ends such a request with KVF_ERR_BUSY, after which clients try again. */
+void session_refuse_busy(struct session *session);
 
 void session_empty_buffer(struct session *session);
 

@@ -2,22 +2,16 @@
 #ifndef KVF_EXCHANGE_SOCKETS_H
 #define KVF_EXCHANGE_SOCKETS_H
 
-#include <kvferry/kvferry.h>
-
-#include <stdbool.h>
-
-#define MOST_SOCKETS 8
+#include "sys/listener.h"
 
 struct sockets {
-    int fds[MOST_SOCKETS];
-    size_t count;
-    int port;
+    struct service service;
     bool is_named; /* the user chose the addresses */
 };
 
-/* `addresses` is a comma-separated list; an empty one means every interface. Port 0 picks one.
- * On failure there is nothing to close. */
-kvf_status sockets_open(struct sockets *sockets, const char *addresses, int port);
+/* `addresses` is a comma-separated list; an empty one means the agent's interfaces and loopback.
+ * Port 0 picks one. Close them even on failure. */
+kvf_status sockets_open(struct sockets *sockets, kvf_agent *agent, const char *addresses, int port);
 void sockets_close(struct sockets *sockets);
 
 /* Whether an accepted connection comes from this network namespace. False if it cannot tell. */

@@ -246,8 +246,9 @@ static kvf_status write_marker(void *connection, const char *agent, uint64_t tok
     return set(&store->requests, marker_key(agent), value, strlen(value));
 }
 
-static kvf_status erase_marker(void *connection, const char *agent)
+static kvf_status erase_marker(void *connection, const char *agent, uint64_t token)
 {
+    (void)token;
     struct tcpstore *store = connection;
     uint64_t number;
     kvf_status status = delete_key(&store->requests, marker_key(agent));
@@ -275,8 +276,10 @@ static kvf_status write_entry(void *connection, const char *agent, const char *l
     return set(&store->requests, entry_key(agent, label), blob.data, blob.length);
 }
 
-static kvf_status erase_entry(void *connection, const char *agent, const char *label)
+static kvf_status erase_entry(void *connection, const char *agent, const char *label,
+                              uint64_t token)
 {
+    (void)token;
     struct tcpstore *store = connection;
     return delete_key(&store->requests, entry_key(agent, label));
 }
