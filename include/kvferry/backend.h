@@ -202,6 +202,12 @@ KVF_API uint64_t kvf_option_number(const kvf_options *options, const char *name)
 KVF_API int kvf_socket(int domain, int type, int protocol);
 KVF_API int kvf_accept(int listener, struct sockaddr *address, socklen_t *length, int flags);
 
+/* Call these around whatever opens RDMA devices. A forked child then gets neither their descriptors
+ * nor their mappings, which would keep this process's queue pairs and keys alive after its death.
+ */
+KVF_API void kvf_rdma_open_begin(void);
+KVF_API void kvf_rdma_open_end(void);
+
 /* Embed one in whatever owns the descriptor. The handler returns whether it did any work. */
 struct kvf_watch {
     bool (*handle)(struct kvf_watch *watch, uint32_t epoll_events);

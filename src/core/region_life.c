@@ -2,8 +2,8 @@
 #include "core/descriptor.h"
 #include "core/peer.h"
 #include "memory/cuda/pointer.h"
-#include "sys/backing.h"
 #include "sys/identity.h"
+#include "sys/pages.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -55,17 +55,7 @@ static kvf_status tell_backends(kvf_agent *agent, struct region *region, struct 
 static kvf_status admit_host_memory(kvf_agent *agent, struct region *region, struct kvf_desc desc,
                                     uint32_t backends)
 {
-    enum page_access access = probe_pages(desc.address, desc.length);
-    if (access == PAGES_UNUSABLE && is_device_pointer(desc.address))
-        return KVF_FAIL(KVF_ERR_INVALID, "it is GPU memory; register it as VRAM");
-    kvf_status status = reserve_backing(desc.address, desc.length, !region->read_only, &access);
-    if (status)
-        return status;
-    if (access == PAGES_UNUSABLE)
-        return KVF_FAIL(KVF_ERR_INVALID, "it is not mapped, readable host memory");
-    if (access == PAGES_READ_ONLY)
-        region->read_only = true;
-    else
+    if (!region->read_only || probe_pages(desc.address, desc.length) == PAGES_WRITABLE)
         region->pinned_by = pinning_context(desc.address, desc.length);
     return tell_backends(agent, region, desc, backends);
 }

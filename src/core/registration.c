@@ -1,8 +1,9 @@
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/descriptor.h"
+#include "memory/cuda/pointer.h"
+#include "sys/backing.h"
 #include "sys/clock.h"
-#include "sys/pages.h"
 
 #include <stdlib.h>
 
@@ -35,8 +36,22 @@ static kvf_status register_again(struct region *region, struct kvf_desc desc, bo
     return KVF_OK;
 }
 
+static kvf_status check_host_memory(struct backing_cache *cache, struct kvf_desc desc,
+                                    bool *read_only)
+{
+    enum page_access access = probe_pages(desc.address, desc.length);
+    if (access == PAGES_UNUSABLE && is_device_pointer(desc.address))
+        return KVF_FAIL(KVF_ERR_INVALID, "it is GPU memory; register it as VRAM");
+    kvf_status status = reserve_backing(cache, desc.address, desc.length, !*read_only, &access);
+    if (!status && access == PAGES_UNUSABLE)
+        return KVF_FAIL(KVF_ERR_INVALID, "it is not mapped, readable host memory");
+    *read_only |= access == PAGES_READ_ONLY;
+    return status;
+}
+
 static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               const char *name, uint32_t backends, bool read_only)
+                               const char *name, uint32_t backends, bool read_only,
+                               struct backing_cache *cache)
 {
     if (desc_wraps(desc))
         return KVF_FAIL(KVF_ERR_INVALID, "it overflows the address space");
@@ -45,9 +60,10 @@ static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_d
     struct region *region = is_file ? NULL : find_exact(agent, type, desc, backends);
     if (region)
         return register_again(region, desc, read_only);
-    kvf_status status = is_file
-                            ? agent_open_file(agent, type, desc, name, backends, &region)
-                            : agent_create_region(agent, type, desc, backends, read_only, &region);
+    kvf_status status = type == KVF_MEM_DRAM ? check_host_memory(cache, desc, &read_only) : KVF_OK;
+    if (!status)
+        status = is_file ? agent_open_file(agent, type, desc, name, backends, &region)
+                         : agent_create_region(agent, type, desc, backends, read_only, &region);
     if (status)
         return status;
     region->registrations = 1;
@@ -123,20 +139,21 @@ static kvf_status register_all(kvf_agent *agent, kvf_mem_type type, const struct
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "agent '%s' has no backend for %s memory",
                         agent->shared.name, mem_type_name(type));
 
-    for (size_t i = 0; i < count; i++) {
+    struct backing_cache cache = backing_cache_open(count);
+    for (size_t i = 0; !status && i < count; i++) {
         struct kvf_desc desc = with_end(type, descs[i]);
         const char *name = opts->names ? opts->names[i] : NULL;
         status = desc.length ? register_one(agent, type, desc, name, backends,
-                                            opts->flags & KVF_REGISTER_READ_ONLY)
+                                            opts->flags & KVF_REGISTER_READ_ONLY, &cache)
                              : KVF_OK;
         if (status) {
             kvf_set_error("cannot register region %zu " DESC_FORMAT ": %s", i,
                           DESC_FIELDS(descs[i]), kvf_last_error());
             undo_registrations(agent, type, descs, i, backends);
-            return status;
         }
     }
-    return KVF_OK;
+    backing_cache_close(&cache);
+    return status;
 }
 
 static void count_bytes(kvf_agent *agent, enum event event, const struct kvf_desc *descs,
@@ -306,4 +323,5 @@ void agent_deregister_all(kvf_agent *agent)
         remove_now(agent, region);
         agent_release_region(agent, region);
     }
+    backing_release_descriptor();
 }

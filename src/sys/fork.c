@@ -3,19 +3,31 @@
 #include "sys/fork.h"
 
 #include "base/util.h"
+#include "sys/mappings.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+#define RDMA_DEVICES "/dev/infiniband/"
+
+/* The program may open the same device under a number that was ours, so the inode is not enough.
+ * Our open files carry this as their F_SETSIG, which does nothing without O_ASYNC. */
+#define OUR_MARK SIGURG
 
 struct inode {
     dev_t device;
     ino_t number; /* zero for a descriptor that was never noted */
+    bool is_rdma;
+    bool is_programs; /* an RDMA device that was open before we began to open ours */
 };
 
 unsigned process_forks;
@@ -24,13 +36,17 @@ unsigned process_forks;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct inode *inodes; /* by descriptor */
 static size_t inode_count;
+static unsigned rdma_openers;
+/* Where the RDMA mappings start that were made while we had no device open. */
+static uint64_t *programs_mappings;
+static size_t programs_mapping_count;
 
-static void lock_descriptors(void)
+void hold_forks(void)
 {
     pthread_mutex_lock(&lock);
 }
 
-static void unlock_descriptors(void)
+void release_forks(void)
 {
     pthread_mutex_unlock(&lock);
 }
@@ -56,40 +72,40 @@ static int note_and_unlock(int fd)
     bool is_noted = fd >= 0 && make_room((size_t)fd) && fstat(fd, &file) == 0;
     int error = errno;
     if (is_noted) /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): make_room() has checked */
-        inodes[fd] = (struct inode){file.st_dev, file.st_ino};
+        inodes[fd] = (struct inode){.device = file.st_dev, .number = file.st_ino};
     else if (fd >= 0)
         close(fd);
-    unlock_descriptors();
+    release_forks();
     errno = error;
     return is_noted ? fd : -1;
 }
 
 int kvf_socket(int domain, int type, int protocol)
 {
-    lock_descriptors();
+    hold_forks();
     return note_and_unlock(socket(domain, type | SOCK_CLOEXEC, protocol));
 }
 
 int kvf_accept(int listener, struct sockaddr *address, socklen_t *length, int flags)
 {
-    lock_descriptors();
+    hold_forks();
     return note_and_unlock(accept4(listener, address, length, flags | SOCK_CLOEXEC));
 }
 
 int open_uninherited(int directory, const char *name, int flags, mode_t mode)
 {
-    lock_descriptors();
+    hold_forks();
     return note_and_unlock(openat(directory, name, flags | O_CLOEXEC, mode));
 }
 
 void *map_uninherited(int fd, size_t bytes)
 {
-    lock_descriptors();
+    hold_forks();
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     int error = errno;
     if (memory != MAP_FAILED)
         madvise(memory, bytes, MADV_DONTFORK);
-    unlock_descriptors();
+    release_forks();
     errno = error;
     return memory == MAP_FAILED ? NULL : memory;
 }
@@ -98,7 +114,123 @@ static bool is_noted(int fd)
 {
     struct stat file;
     return inodes[fd].number && fstat(fd, &file) == 0 && file.st_dev == inodes[fd].device &&
-           file.st_ino == inodes[fd].number;
+           file.st_ino == inodes[fd].number &&
+           (!inodes[fd].is_rdma || fcntl(fd, F_GETSIG) == OUR_MARK);
+}
+
+static bool is_rdma_path(const char *path)
+{
+    return strncmp(path, RDMA_DEVICES, strlen(RDMA_DEVICES)) == 0;
+}
+
+/* Finds the RDMA descriptors that nobody has yet, and gives them to us or to the program. */
+static void assign_rdma_descriptors(bool to_us)
+{
+    for (size_t fd = 0; !to_us && fd < inode_count; fd++)
+        inodes[fd].is_programs = false;
+    DIR *descriptors = access(RDMA_DEVICES, F_OK) ? NULL : opendir("/proc/thread-self/fd");
+    if (!descriptors)
+        return;
+    int folder = dirfd(descriptors);
+    for (const struct dirent *entry; (entry = readdir(descriptors));) {
+        char path[sizeof RDMA_DEVICES] = "";
+        struct stat file;
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (folder < 0 || readlinkat(folder, entry->d_name, path, sizeof path - 1) < 0 ||
+            !is_rdma_path(path) || fd < 0 || !make_room((size_t)fd) || is_noted(fd))
+            continue;
+        if (!to_us)
+            inodes[fd] = (struct inode){.is_programs = true};
+        else if (!inodes[fd].is_programs && !fstat(fd, &file) && !fcntl(fd, F_SETSIG, OUR_MARK))
+            inodes[fd] = (struct inode){file.st_dev, file.st_ino, .is_rdma = true};
+    }
+    closedir(descriptors);
+}
+
+/* Zero stands for any. */
+static bool has_rdma_device(ino_t number)
+{
+    for (int fd = 0; (size_t)fd < inode_count; fd++) {
+        if (inodes[fd].is_rdma && (!number || inodes[fd].number == number) && is_noted(fd))
+            return true;
+    }
+    return false;
+}
+
+/* A mapping names its device but not its descriptor, and drivers add them at any time. So on a
+ * device that we have open, all count as ours but those that were there first. */
+static bool is_our_mapping(const struct vma *vma)
+{
+    for (size_t i = 0; i < programs_mapping_count; i++) {
+        if (programs_mappings[i] == vma->start)
+            return false;
+    }
+    return has_rdma_device(vma->inode);
+}
+
+static const struct vma *next_rdma_mapping(struct mappings *mappings, const struct vma *vma)
+{
+    do
+        vma = mappings_open(mappings) ? mappings_next(mappings, vma ? vma->end : 0) : NULL;
+    while (vma && !is_rdma_path(vma->path));
+    return vma;
+}
+
+static void note_programs_mappings(void)
+{
+    struct mappings mappings = {0};
+    uint64_t *starts = NULL;
+    size_t count = 0;
+    bool has_any = false;
+    for (size_t fd = 0; fd < inode_count; fd++)
+        has_any |= inodes[fd].is_programs;
+    for (const struct vma *vma = has_any ? next_rdma_mapping(&mappings, NULL) : NULL; vma;
+         vma = next_rdma_mapping(&mappings, vma)) {
+        uint64_t *grown =
+            is_our_mapping(vma) ? NULL : reallocarray(starts, count + 1, sizeof *grown);
+        if (grown) {
+            starts = grown;
+            starts[count++] = vma->start;
+        }
+    }
+    mappings_close(&mappings);
+    free(programs_mappings);
+    programs_mappings = starts;
+    programs_mapping_count = count;
+}
+
+/* The lock is not held in between, where UCX opens sockets and loads libraries. */
+void kvf_rdma_open_begin(void)
+{
+    hold_forks();
+    if (!rdma_openers++) {
+        assign_rdma_descriptors(false);
+        note_programs_mappings();
+    }
+    release_forks();
+}
+
+void kvf_rdma_open_end(void)
+{
+    int error = errno;
+    hold_forks();
+    assign_rdma_descriptors(true);
+    rdma_openers--;
+    release_forks();
+    errno = error;
+}
+
+/* Doorbells and queues hold the device's file open as a descriptor does. Their addresses stay
+ * taken. The C library's mmap() may be UCX's, whose lock another thread may have held. */
+static void drop_rdma_mappings(void)
+{
+    struct mappings mappings = {0};
+    for (const struct vma *vma = NULL; (vma = next_rdma_mapping(&mappings, vma));) {
+        if (is_our_mapping(vma))
+            syscall(SYS_mmap, vma->start, vma->end - vma->start, PROT_NONE,
+                    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1L, 0L);
+    }
+    mappings_close(&mappings);
 }
 
 /* Only closes: shutdown(), epoll_ctl() or an option would reach the parent's socket too. The
@@ -106,6 +238,11 @@ static bool is_noted(int fd)
 static void drop_descriptors(void)
 {
     process_forks++;
+    if (rdma_openers)
+        assign_rdma_descriptors(true);
+    rdma_openers = 0;
+    if (has_rdma_device(0))
+        drop_rdma_mappings();
     int placeholder = -1;
     for (int fd = 0; (size_t)fd < inode_count; fd++) {
         if (!is_noted(fd))
@@ -118,10 +255,10 @@ static void drop_descriptors(void)
     }
     if (placeholder >= 0)
         close(placeholder);
-    unlock_descriptors();
+    release_forks();
 }
 
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(lock_descriptors, unlock_descriptors, drop_descriptors);
+    pthread_atfork(hold_forks, release_forks, drop_descriptors);
 }

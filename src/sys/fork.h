@@ -1,6 +1,6 @@
 /* What a child of fork() must not share with its parent. A socket that it kept would hide the
  * parent's death from peers, and a port or a file lock would stay taken. Sockets come from
- * kvf_socket() and kvf_accept(), in backend.h. */
+ * kvf_socket() and kvf_accept(), and RDMA devices from kvf_rdma_open_begin(), in backend.h. */
 #ifndef KVF_SYS_FORK_H
 #define KVF_SYS_FORK_H
 
@@ -12,6 +12,10 @@
 /* How many forks lie between the library's loading and this process. What was made at another count
  * is the parent's, and has none of its threads here. */
 extern unsigned process_forks;
+
+/* Other threads' fork() waits between these two. Open no descriptor meanwhile. */
+void hold_forks(void);
+void release_forks(void);
 
 /* As openat() with O_CLOEXEC, for a file that will be locked. A child does not get it. */
 int open_uninherited(int directory, const char *name, int flags, mode_t mode);

@@ -2,7 +2,6 @@
 #ifndef KVF_SYS_MAPPINGS_H
 #define KVF_SYS_MAPPINGS_H
 
-#include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -13,13 +12,24 @@ struct vma {
     bool readable, writable, shared;
     dev_t device; /* 0 for private anonymous memory */
     ino_t inode;
-    char path[PATH_MAX]; /* may be empty, name no file, or end in " (deleted)" */
+    char *path; /* may be empty, name no file, or end in " (deleted)" */
 };
 
-/* Returns NULL without /proc or a free descriptor. The caller closes it with fclose(). */
-FILE *mappings_open(void);
+/* Reads /proc at most once, and no further than needed, so it goes out of date. Start it at zero.
+ */
+struct mappings {
+    FILE *file;
+    bool is_text;     /* Linux before 6.11 answers no queries */
+    struct vma *vmas; /* by address: all that the text has listed so far, or the latest answer */
+    size_t count, capacity;
+};
 
-/* Finds the mapping that holds `address`. Addresses must rise from call to call. */
-bool mappings_find(FILE *mappings, uint64_t address, struct vma *vma);
+/* Fails without /proc or a free descriptor. It may be open already. */
+bool mappings_open(struct mappings *mappings);
+void mappings_close(struct mappings *mappings);
+
+/* The first mapping that ends after `address`, valid until the next call. Otherwise NULL, and errno
+ * is ENOENT if there is none. */
+const struct vma *mappings_next(struct mappings *mappings, uint64_t address);
 
 #endif

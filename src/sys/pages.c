@@ -1,5 +1,7 @@
 #include "sys/pages.h"
 
+#include "sys/fork.h"
+
 #include <errno.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -30,4 +32,23 @@ enum page_access probe_pages(uint64_t address, uint64_t length)
     enum page_access first = probe_word(address, true);
     enum page_access last = probe_word(address + length - 1, true);
     return first < last ? first : last;
+}
+
+/* Growing in place must fail, as the next page is taken: with EFAULT if there are several. */
+static bool is_one_mapping(uint64_t start, uint64_t end)
+{
+    return syscall(SYS_mremap, start, end - start, end - start + 1, 0) < 0 && errno == ENOMEM;
+}
+
+/* Only such memory takes MADV_WIPEONFORK. One page gets it, for a moment in which nobody forks. */
+bool is_private_anonymous(uint64_t start, uint64_t end)
+{
+    void *page = (void *)(uintptr_t)start;
+    hold_forks();
+    bool is_anonymous = is_one_mapping(start, end) && !madvise(page, 1, MADV_WIPEONFORK);
+    /* If that split nothing off, the program had given this advice itself. */
+    if (is_anonymous && !is_one_mapping(start, end))
+        madvise(page, 1, MADV_KEEPONFORK);
+    release_forks();
+    return is_anonymous;
 }

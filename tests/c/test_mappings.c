@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <linux/magic.h>
 #include <sched.h>
 #include <sys/ioctl.h>
@@ -13,6 +14,7 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define ROOM (4 * MIB)
@@ -21,6 +23,7 @@
 #define FIRST_NEW_ADVICE 22
 
 static bool is_old_kernel, has_small_tmpfs;
+static size_t mapping_queries, files_opened;
 static kvf_agent *agent;
 
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved. */
@@ -30,6 +33,7 @@ KVF_API int ioctl(int fd, unsigned long request, ...)
     va_start(arguments, request);
     void *argument = va_arg(arguments, void *);
     va_end(arguments);
+    mapping_queries += _IOC_TYPE(request) == 'f';
     errno = ENOTTY;
     return is_old_kernel && _IOC_TYPE(request) == 'f'
                ? -1
@@ -43,6 +47,14 @@ KVF_API int madvise(void *address, size_t length, int advice)
     return is_old_kernel && advice >= FIRST_NEW_ADVICE
                ? -1
                : (int)syscall(SYS_madvise, address, length, advice);
+}
+
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved. */
+KVF_API FILE *fopen(const char *path, const char *mode)
+{
+    files_opened++;
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    return fd < 0 ? NULL : fdopen(fd, mode);
 }
 
 struct file {
@@ -138,6 +150,7 @@ static void a_full_tmpfs_is_noticed_without_a_free_descriptor(void **state)
     (void)state;
     need_small_tmpfs();
     struct file file = map_sparse("/dev/shm", 2 * ROOM, READ_WRITE, MAP_SHARED);
+    kvf_agent_destroy(make_threadless_tcp_agent("gone")); /* with the descriptor that is kept */
     struct rlimit usual;
     require(!getrlimit(RLIMIT_NOFILE, &usual));
     require(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, usual.rlim_max}));
@@ -188,6 +201,103 @@ static void anonymous_memory_stays_untouched(void **state)
         assert_true(resident_bytes(bytes, HUGE_BYTES) < HUGE_BYTES / 4);
         munmap(bytes, HUGE_BYTES);
     }
+}
+
+static void an_allocated_file_is_not_rewritten_even_if_unlinked(void **state)
+{
+    (void)state;
+    struct statfs fs;
+    if (!statfs(".", &fs) && fs.f_type == TMPFS_MAGIC)
+        skip();
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct usual[2];
+    require(!syscall(SYS_capget, &header, usual));
+    struct __user_cap_data_struct none[2] = {usual[0], usual[1]};
+    none[0].effective = none[1].effective = 0;
+    for (int way = 0; way < 4; way++) {
+        bool is_allocated = way % 2;
+        struct file file =
+            map_sparse(".", is_allocated ? HUGE_BYTES / 4 : ROOM, READ_WRITE, MAP_SHARED);
+        unlink(file.path);
+        require(!madvise(file.bytes, file.length, MADV_RANDOM)); /* no readahead */
+        require(!is_allocated || !posix_fallocate(file.fd, 0, (off_t)file.length));
+        require(!syscall(SYS_capset, &header, way / 2 ? none : usual));
+        kvf_status status = try_registering(file.bytes, file.length, 0);
+        require(!syscall(SYS_capset, &header, usual));
+        expect_ok(status);
+        assert_true(allocated_bytes(&file) >= file.length);
+        assert_true(!is_allocated || resident_bytes(file.bytes, file.length) < file.length / 4);
+        discard(&file);
+    }
+}
+
+static char *map_anonymous(size_t length)
+{
+    char *bytes = mmap(NULL, length, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(bytes != MAP_FAILED);
+    return bytes;
+}
+
+static bool registers_new_memory(void)
+{
+    agent = make_threadless_tcp_agent("child");
+    return try_registering(map_anonymous(HUGE_BYTES / 16), HUGE_BYTES / 16, 0) == KVF_OK;
+}
+
+static void anonymous_memory_opens_nothing_and_forks_as_before(void **state)
+{
+    (void)state;
+    for (int is_wiped = 0; is_wiped < 2; is_wiped++) {
+        char *bytes = memset(map_anonymous(MIB), OURS, MIB);
+        require(!is_wiped || !madvise(bytes, MIB, MADV_WIPEONFORK));
+        expect_ok(try_registering(bytes, MIB, 0));
+        files_opened = 0;
+        for (size_t length = MIB - 2; length; length = length * 7 / 8)
+            expect_ok(try_registering(bytes + 1, length, 0));
+        assert_int_equal(files_opened, 0);
+        pid_t child = fork();
+        if (!child) /* whose mappings are its own */
+            _exit(count_bytes(bytes, MIB, is_wiped ? 0 : OURS) != MIB || !registers_new_memory());
+        int ending = -1;
+        require(child > 0 && waitpid(child, &ending, 0) == child);
+        assert_int_equal(ending, 0);
+        munmap(bytes, MIB);
+    }
+}
+
+static void a_guard_page_in_anonymous_memory_is_found(void **state)
+{
+    (void)state;
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    for (size_t length = 3 * page; length <= 6 * page; length += page) {
+        for (size_t start = page; start < length - page; start += page) {
+            for (size_t end = start + page; end < length; end += page) {
+                char *bytes = map_anonymous(length);
+                require(!mprotect(bytes + start, end - start, PROT_NONE));
+                expect_error(try_registering(bytes, length, 0), KVF_ERR_INVALID, "readable");
+                munmap(bytes, length);
+            }
+        }
+    }
+}
+
+static void a_list_in_any_order_shares_one_reading_of_proc(void **state)
+{
+    (void)state;
+    struct kvf_desc regions[200];
+    const size_t count = COUNT_OF(regions);
+    const size_t each = 256 * KIB;
+    struct file file = map_sparse(".", count * each, PROT_READ, MAP_SHARED);
+    for (size_t i = 0; i < count; i++)
+        regions[i] = block_at(file.bytes + (count - 1 - i) * each, each);
+    mapping_queries = 0;
+    expect_ok(kvf_memory_register(agent, KVF_MEM_DRAM, regions, count, NULL));
+    assert_int_equal(mapping_queries, 1);
+    expect_ok(kvf_memory_deregister(agent, KVF_MEM_DRAM, regions, count));
+    require(!mprotect(file.bytes + each + each / 4, each / 4, PROT_NONE));
+    expect_error(kvf_memory_register(agent, KVF_MEM_DRAM, regions, count, NULL), KVF_ERR_INVALID,
+                 "region 198");
+    discard(&file);
 }
 
 static void a_fault_in_the_middle_of_a_region_is_found(void **state)
@@ -243,6 +353,10 @@ int main(void)
         cmocka_unit_test(a_full_tmpfs_is_noticed_without_a_free_descriptor),
         cmocka_unit_test(a_sparse_file_on_disk_gets_its_blocks_only_for_writing),
         cmocka_unit_test(anonymous_memory_stays_untouched),
+        cmocka_unit_test(an_allocated_file_is_not_rewritten_even_if_unlinked),
+        cmocka_unit_test(anonymous_memory_opens_nothing_and_forks_as_before),
+        cmocka_unit_test(a_guard_page_in_anonymous_memory_is_found),
+        cmocka_unit_test(a_list_in_any_order_shares_one_reading_of_proc),
         cmocka_unit_test(a_fault_in_the_middle_of_a_region_is_found),
         cmocka_unit_test(huge_pages_that_the_pool_lacks_are_refused),
     };

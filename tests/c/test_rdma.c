@@ -3,7 +3,12 @@
 #include "support/neighbours.h"
 #include "support/pair.h"
 
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+#include <signal.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define COUNTERS "/sys/class/infiniband/rxe0/ports/1/hw_counters/"
 #define MTU 4096
@@ -90,6 +95,101 @@ static void a_death_under_puts_and_gets_is_an_error(void **state)
     }
 }
 
+/* How many of a kind, such as " qp ", the kernel has on the NIC. */
+static long resource_count(const char *summary, const char *kind)
+{
+    const char *at = strstr(summary, kind);
+    require(at);
+    return strtol(at + strlen(kind), NULL, 10);
+}
+
+static void summarise_resources(char summary[256])
+{
+    FILE *output =
+        popen("rdma resource show rxe0", "r"); /* NOLINT(*-env33-c,*-command-processor) */
+    require(output && fgets(summary, 256, output) && !pclose(output));
+}
+
+/* From the library that UCX has loaded, which may be newer than the system's. */
+#define FIND_VERB(name)                                                                            \
+    __typeof__(ibv_##name) *(name);                                                                \
+    *(void **)&(name) = dlsym(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD), "ibv_" #name)
+
+static struct ibv_context *open_nic(void)
+{
+    FIND_VERB(get_device_list);
+    FIND_VERB(open_device);
+    struct ibv_context *context = open_device(*get_device_list(NULL));
+    require(context);
+    return context;
+}
+
+static kvf_agent *agent_on_nic(const char *name, bool sprays)
+{
+    unsetenv("KVFERRY_SPRAY_DEVICES"); /* setup_agent() names those of another guest */
+    return sprays ? make_agent(name, NULL, "SPRAY", PARAMS({"wire", "rc"}, {"paths", "2"}))
+                  : setup_agent(pair_setup, name, PATIENCE_MS);
+}
+
+/* The child answers each byte with whether the program's own contexts and queue still work. */
+static void use_the_nic_and_fork(int control)
+{
+    /* The program's first context gets the number that this one's had. */
+    kvf_agent_destroy(agent_on_nic("gone", false));
+    FIND_VERB(create_cq);
+    FIND_VERB(alloc_pd);
+    struct ibv_context *early = open_nic();
+    struct ibv_cq *queue = create_cq(early, 1, NULL, NULL, 0);
+    require(queue);
+    for (int sprays = 0; sprays < 2; sprays++) {
+        struct neighbours both =
+            neighbours_open(agent_on_nic("a", sprays), agent_on_nic("b", sprays));
+        expect_ok(run_xfer(make_xfer(both.initiator, KVF_WRITE, block_at(both.ours, LARGE), "b",
+                                     block_at(both.theirs, LARGE))));
+    }
+    struct ibv_context *later = open_nic();
+    if (fork())
+        for (;;)
+            pause();
+    for (char byte; read(control, &byte, 1) == 1;) {
+        bool works =
+            alloc_pd(early) && alloc_pd(later) && ibv_poll_cq(queue, 1, &(struct ibv_wc){0}) == 0;
+        require(write(control, &works, 1) == 1);
+    }
+    _exit(0);
+}
+
+static void expect_child_to_work(int control)
+{
+    bool works = false;
+    require(write(control, "", 1) == 1 && read(control, &works, 1) == 1);
+    assert_true(works);
+}
+
+static void a_child_keeps_the_programs_contexts_but_none_of_our_queue_pairs_or_keys(void **state)
+{
+    (void)state;
+    char before[256];
+    char after[256];
+    int control[2];
+    summarise_resources(before);
+    require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, control) == 0);
+    pid_t parent = fork();
+    require(parent >= 0);
+    close(control[parent ? 1 : 0]);
+    if (!parent) {
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        use_the_nic_and_fork(control[1]);
+    }
+    expect_child_to_work(control[0]);
+    require(kill(parent, SIGKILL) == 0 && waitpid(parent, NULL, 0) == parent);
+    summarise_resources(after);
+    expect_child_to_work(control[0]);
+    close(control[0]);
+    assert_int_equal(resource_count(after, " qp "), resource_count(before, " qp "));
+    assert_int_equal(resource_count(after, " mr "), resource_count(before, " mr "));
+}
+
 static void a_low_limit_on_locked_memory_is_named(void **state)
 {
     (void)state;
@@ -171,6 +271,8 @@ int main(int argc, char **argv)
     target_serve_if_asked(argc, argv);
     pair_setup = setup_named("rdma");
     const struct CMUnitTest tests[] = {
+        /* This one forks, so it comes while there is one thread. */
+        cmocka_unit_test(a_child_keeps_the_programs_contexts_but_none_of_our_queue_pairs_or_keys),
         PAIR_TEST(large_blocks_cross_the_device_by_put_and_get),
         PAIR_TEST(small_blocks_cross_it_in_far_fewer_operations_than_blocks),
         PAIR_TEST(large_blocks_need_nothing_from_the_targets_process),

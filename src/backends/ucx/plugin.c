@@ -59,7 +59,9 @@ static kvf_status create_context(const kvf_options *options, unsigned absent,
             .features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
             .mt_workers_shared = 1,
         };
+        kvf_rdma_open_begin();
         result = ucp_init_version(1, OLDEST_MINOR, &params, config, &backend->context);
+        kvf_rdma_open_end();
         if (result != UCS_OK)
             status = FAIL_UCX(result, "start with these transports and devices");
     }

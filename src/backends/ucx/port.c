@@ -195,7 +195,9 @@ static kvf_status start_worker(struct ucx_port *port)
     ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_h worker;
+    kvf_rdma_open_begin();
     ucs_status_t result = ucp_worker_create(port->backend->context, &params, &worker);
+    kvf_rdma_open_end();
     if (result != UCS_OK)
         return FAIL_UCX(result, "create a worker");
     port->worker = worker;

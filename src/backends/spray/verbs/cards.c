@@ -69,7 +69,9 @@ static kvf_status open_card(struct card *card, struct ibv_device *device, unsign
     snprintf(card->name, sizeof card->name, "%s", device->name);
     if (device->transport_type != IBV_TRANSPORT_IB)
         return KVF_FAIL(KVF_ERR_BACKEND, "%s is neither InfiniBand nor RoCE", card->name);
+    kvf_rdma_open_begin();
     card->context = ibv.open_device(device);
+    kvf_rdma_open_end();
     card->domain = card->context ? ibv.alloc_pd(card->context) : NULL;
     if (!card->domain || fcntl(card->context->async_fd, F_SETFL, O_NONBLOCK))
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot open %s", card->name);
