@@ -46,6 +46,7 @@ struct kvf_agent {
     atomic_uint backend_count; /* publishes the entries below it */
     uint64_t last_serial;
     int epoll_fd;
+    struct service *services; /* listeners that follow the backends' interfaces */
 
     pthread_mutex_t peers_lock;
     struct list peers;

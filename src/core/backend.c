@@ -112,6 +112,8 @@ kvf_status agent_confine_service(kvf_agent *agent, struct service *service)
     kvf_status status =
         agent->closed ? agent_check_open(agent) : allowed_interfaces(agent, &allowed);
     int error = status ? 0 : service_confine(service, &allowed);
+    service->next = agent->services;
+    agent->services = service;
     pthread_mutex_unlock(&agent->setup_lock);
     if (error)
         return KVF_FAIL(KVF_ERR_BACKEND, "cannot listen on port %d: %s", service->port,
@@ -119,10 +121,21 @@ kvf_status agent_confine_service(kvf_agent *agent, struct service *service)
     return status;
 }
 
+void agent_release_service(kvf_agent *agent, const struct service *service)
+{
+    pthread_mutex_lock(&agent->setup_lock);
+    struct service **place = &agent->services;
+    while (*place && *place != service)
+        place = &(*place)->next;
+    if (*place)
+        *place = service->next;
+    pthread_mutex_unlock(&agent->setup_lock);
+}
+
 /* A new backend's options may confine ports that were open before it. */
 static void confine_services(kvf_agent *agent)
 {
-    if (!agent->telemetry)
+    if (!agent->telemetry && !agent->services)
         return;
     struct interfaces allowed;
     if (allowed_interfaces(agent, &allowed)) {
@@ -130,6 +143,12 @@ static void confine_services(kvf_agent *agent)
         return;
     }
     telemetry_confine(agent->telemetry, &allowed);
+    for (struct service *service = agent->services; service; service = service->next) {
+        int error = service_confine(service, &allowed);
+        if (error)
+            kvf_log(KVF_LOG_ERROR, "cannot listen on port %d of every allowed interface: %s",
+                    service->port, errno_text(error));
+    }
 }
 
 static kvf_status check_reachable(const struct backend *backend)

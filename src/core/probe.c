@@ -78,6 +78,7 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
     struct probe *probes = calloc((size_t)__builtin_popcount(backends), sizeof *probes);
     if (!probes)
         return FAIL_NO_MEMORY("a probe");
+    unsigned answers = atomic_load(&peer->shared.answered_hellos);
     bool was_broken = atomic_load(&peer->shared.broken);
     unsigned count = 0;
     for (; backends; backends &= backends - 1)
@@ -90,7 +91,7 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
         agent_pause(agent, deadline);
     for (unsigned i = 0; i < count; i++)
         probe_stop(&probes[i]);
-    *is_alive_out = status == KVF_OK;
+    *is_alive_out = status == KVF_OK || atomic_load(&peer->shared.answered_hellos) != answers;
     status = agent_check_open(agent);
     if (!status && !*is_alive_out)
         status = check_probes(probes, count);

@@ -25,8 +25,10 @@ kvf_status agent_export_at_once(kvf_agent *agent, void **blob_out, size_t *lengt
  * Fails if this process lacks the means to find out. */
 kvf_status agent_probe_blob(kvf_agent *agent, struct kvf_bytes blob, bool *is_alive_out);
 
-/* Has it listen on the interfaces that the agent may use, and on loopback. */
+/* Has it listen on the interfaces that the agent may use, and on loopback, also as backends are
+ * added. Release it before it is destroyed; one that was never confined is ignored. */
 struct service;
 kvf_status agent_confine_service(kvf_agent *agent, struct service *service);
+void agent_release_service(kvf_agent *agent, const struct service *service);
 
 #endif

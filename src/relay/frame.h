@@ -57,6 +57,7 @@ enum {
     FLAG_BYPASS_CACHE = 1U << 0, /* part of a request too large to stay in the cache */
     FLAG_MORE = 1U << 1,         /* more of the request follows, so the ACK may wait for company */
     FLAG_NOT_NOW = 1U << 2,      /* a refused lease says nothing about later ones */
+    FLAG_ALIVE = 1U << 2,        /* GOODBYE: the instance that HELLO named refuses, and lives on */
     FLAG_FIRST_LANE = 1U << 3,   /* HELLO: the link that standalone notifications take */
     FLAG_HARDWARE = 1U << 4,     /* HELLO: it may put and get. GOODBYE: so drain, and then close */
     FLAG_ALLOWANCE = 1U << 5,    /* WELCOME: with an allowance of NOTE_ALLOWANCE */

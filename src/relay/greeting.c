@@ -114,6 +114,7 @@ bool greeting_progress(kvf_link *link)
 
 static kvf_status take_challenge(kvf_link *link, const struct header *challenge)
 {
+    atomic_fetch_add(&link->out.peer->answered_hellos, 1);
     if (!link->relay->agent->secret)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the peer has a KVFERRY_SECRET, and this agent has none");
     link->challenge = token_of(challenge);

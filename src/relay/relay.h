@@ -49,6 +49,7 @@ struct relay_peer {
     char name[KVF_MAX_NAME_BYTES + 1];
     uint64_t instance;
     struct region_map *regions;
+    atomic_uint answered_hellos; /* by that very instance, even with a refusal */
     /* See fence.c. WRITE frames carry `epoch`. The target has confirmed that it drops all frames
      * older than `fenced_epoch`. */
     atomic_uint_least64_t epoch, fenced_epoch;

@@ -441,6 +441,8 @@ bool target_say_goodbye(kvf_link *link)
         return false;
     struct header goodbye = tally_header(&link->in.tally);
     goodbye.kind = MESSAGE_GOODBYE;
+    if (link->in.hello.kind == MESSAGE_HELLO && !link->in.is_admitted && !link->relay->is_closing)
+        goodbye.flags |= FLAG_ALIVE;
     goodbye.flags |= link->relay->is_closing ? FLAG_FINAL : 0;
     if (link_has_hardware(link))
         goodbye.flags |= FLAG_HARDWARE;

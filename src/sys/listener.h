@@ -23,6 +23,7 @@ void listening_close(int *fd);
 
 /* One port number on several addresses, which another thread may change. */
 struct service {
+    struct service *next; /* for its owner */
     pthread_mutex_t lock;
     int fd;               /* readable when a client waits */
     uint16_t port;        /* zero until the first socket picks one */

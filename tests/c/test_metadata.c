@@ -315,6 +315,29 @@ static void a_silent_predecessor_is_replaced(void **state)
     kvf_agent_destroy(silent);
 }
 
+static void a_peer_that_refuses_us_is_alive(void **state)
+{
+    (void)state;
+    for (int has_secret = 0; has_secret < 2; has_secret++) {
+        if (has_secret)
+            setenv("KVFERRY_SECRET", "a secret that the reader lacks", 1);
+        kvf_agent *known = make_agent("refuser", NULL, "TCP", NULL);
+        unsetenv("KVFERRY_SECRET");
+        if (!has_secret)
+            expect_ok(kvf_peer_revoke(known, "reader", 0));
+        introduce(known, reader);
+        kvf_agent *namesake = make_agent("refuser", NULL, "TCP", NULL);
+        void *blob;
+        size_t length;
+        expect_ok(kvf_metadata_export(namesake, NULL, &blob, &length));
+        expect_error(kvf_peer_add(reader, blob, length, NULL), KVF_ERR_NAME_TAKEN, "still alive");
+        kvf_agent_destroy(known);
+        expect_ok(kvf_peer_add(reader, blob, length, NULL));
+        kvf_free(blob);
+        kvf_agent_destroy(namesake);
+    }
+}
+
 static void a_peer_stays_when_we_lack_the_descriptors_to_ask_it(void **state)
 {
     (void)state;
@@ -356,6 +379,7 @@ int main(void)
         BLOB_TEST(an_older_instance_is_refused_even_when_its_successor_has_gone),
         BLOB_TEST(a_restart_on_a_host_whose_clock_is_behind_replaces_its_predecessor),
         BLOB_TEST(a_silent_predecessor_is_replaced),
+        BLOB_TEST(a_peer_that_refuses_us_is_alive),
         BLOB_TEST(a_peer_stays_when_we_lack_the_descriptors_to_ask_it),
         BLOB_TEST(a_peer_needs_a_backend_in_common),
     };

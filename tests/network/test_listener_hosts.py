@@ -10,6 +10,9 @@ SECRET = {"KVFERRY_SECRET": "0123456789abcdef0123456789abcdef"}
 V4, SECOND_V4, V6 = "10.0.1.2", "10.0.1.3", "fd00::2"
 OWN = 'kvferry.Agent("listener", backends=["TCP"], listen={})'
 NIXL = 'nixl.nixl_agent("listener", nixl.nixl_agent_config(True, True, 0, backends=["TCP"]))'
+LATER_BACKEND = (
+    NIXL.replace('["TCP"]', "[]") + '; agent.create_backend("TCP", {"interfaces": "far2"})'
+)
 LISTEN = """
 import sys, kvferry
 from kvferry import nixl
@@ -133,9 +136,10 @@ def with_options(backends):
             {},
             FIRST_CABLE | SECOND_CABLE,
         ),
+        (LATER_BACKEND, {}, SECOND_CABLE),
         (with_options(["POSIX"]), {"UCX_NET_DEVICES": "absent0:1"}, LOOPBACK),
     ],
-    ids=["free", "variable", "exclusion", "all", "option", "two options", "nothing left"],
+    ids=["free", "variable", "exclusion", "all", "option", "two options", "later", "nothing left"],
 )
 def test_an_excluded_interface_has_neither_listener_nor_metrics(
     network, initiator, target, agent, variables, expected

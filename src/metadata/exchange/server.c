@@ -290,7 +290,7 @@ static void *serve(void *argument)
 
 static void server_free(struct server *server)
 {
-    sockets_close(&server->sockets);
+    sockets_close(&server->sockets, server->agent);
     LIST_FOR_EACH (node, &server->waiting)
         end_waiting(server, CONTAINER_OF(node, struct client, node));
     while (server->client_count)

@@ -66,8 +66,10 @@ kvf_status sockets_open(struct sockets *sockets, kvf_agent *agent, const char *a
     return status || sockets->is_named ? status : agent_confine_service(agent, service);
 }
 
-void sockets_close(struct sockets *sockets)
+void sockets_close(struct sockets *sockets, kvf_agent *agent)
 {
+    if (!sockets->is_named)
+        agent_release_service(agent, &sockets->service);
     service_destroy(&sockets->service);
 }
 

@@ -12,7 +12,7 @@ struct sockets {
 /* `addresses` is a comma-separated list; an empty one means the agent's interfaces and loopback.
  * Port 0 picks one. Close them even on failure. */
 kvf_status sockets_open(struct sockets *sockets, kvf_agent *agent, const char *addresses, int port);
-void sockets_close(struct sockets *sockets);
+void sockets_close(struct sockets *sockets, kvf_agent *agent);
 
 /* Whether an accepted connection comes from this network namespace. False if it cannot tell. */
 bool socket_is_from_this_host(int fd);
