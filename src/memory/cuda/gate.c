@@ -67,7 +67,7 @@ static cuda_context context_of(const struct kvf_stream *stream, struct region_ma
 
 static kvf_status add_stream(struct gate *first, cuda_stream stream, cuda_context preferred)
 {
-    for (const struct gate *gate = first; gate && gate->event; gate = gate->next) {
+    for (const struct gate *gate = first->event ? first : NULL; gate; gate = gate->next) {
         if (gate->stream == stream &&
             ((uintptr_t)stream > LAST_DEFAULT_STREAM || gate->context == preferred))
             return KVF_OK;
