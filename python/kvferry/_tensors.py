@@ -96,7 +96,11 @@ def _moving_methods(storage: Any) -> tuple[str, ...]:
 
 def _await_sharing(storage: Any) -> None:
     """Queue.put() shares in another thread, which may be moving the storage just now."""
-    sys.modules["torch"].storage._share_memory_lock_protected(lambda _: None)(storage)
+    # Not by torch's own wrapper, whose global lock Ctrl-C could leave held.
+    sharing = sys.modules["torch"].storage._share_memory_map.get(storage._cdata)
+    if sharing is not None:
+        with sharing:
+            pass
 
 
 def _may_have_array(storage: Any) -> bool:
