@@ -16,7 +16,7 @@ KIB, MIB = 1 << 10, 1 << 20
 # Small heaps start in pages that are already resident, and arrays grow by doubling.
 SLACK_BYTES = 4 * MIB
 SO_RCVBUFFORCE = 33
-FILES_FOR_A_PEER = {"host": 4, "tcp": 8, "ucx": 4, "spray": 0}
+FILES_FOR_A_PEER = {"host": 4, "tcp": 10, "ucx": 4, "spray": 0}
 
 
 def sockets_may_hold(nbytes):
