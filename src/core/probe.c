@@ -62,11 +62,11 @@ static kvf_status combined_status(struct probe *probes, unsigned count)
     kvf_status combined = KVF_ERR_DISCONNECTED;
     for (unsigned i = 0; i < count; i++) {
         kvf_status status = atomic_load(&probes[i].status);
-        /* A peer that has too many connections to take ours is alive too. */
-        if (status == KVF_OK || status == KVF_ERR_LIMIT)
-            return KVF_OK;
+        /* A peer that refuses us, or has too many connections to take ours, is alive too. */
         if (status == KVF_IN_PROGRESS)
             combined = status;
+        else if (status == KVF_OK || status == KVF_ERR_LIMIT || probes[i].job.was_answered)
+            return KVF_OK;
     }
     return combined;
 }
@@ -78,7 +78,6 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
     struct probe *probes = calloc((size_t)__builtin_popcount(backends), sizeof *probes);
     if (!probes)
         return FAIL_NO_MEMORY("a probe");
-    unsigned answers = atomic_load(&peer->shared.answered_hellos);
     bool was_broken = atomic_load(&peer->shared.broken);
     unsigned count = 0;
     for (; backends; backends &= backends - 1)
@@ -86,13 +85,12 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
 
     uint64_t stall_ns = agent->shared.stall_ns;
     uint64_t deadline = clock_ns() + min_u64(PROBE_TIMEOUT_NS, stall_ns ? stall_ns : NEVER);
-    kvf_status status;
-    while ((status = combined_status(probes, count)) == KVF_IN_PROGRESS && clock_ns() < deadline)
+    while (combined_status(probes, count) == KVF_IN_PROGRESS && clock_ns() < deadline)
         agent_pause(agent, deadline);
     for (unsigned i = 0; i < count; i++)
         probe_stop(&probes[i]);
-    *is_alive_out = status == KVF_OK || atomic_load(&peer->shared.answered_hellos) != answers;
-    status = agent_check_open(agent);
+    *is_alive_out = combined_status(probes, count) == KVF_OK;
+    kvf_status status = agent_check_open(agent);
     if (!status && !*is_alive_out)
         status = check_probes(probes, count);
     if (!was_broken && is_our_failure(status))

@@ -112,9 +112,15 @@ bool greeting_progress(kvf_link *link)
     return true;
 }
 
+void greeting_mark_answered(kvf_link *link)
+{
+    LIST_FOR_EACH (node, &link->out.jobs)
+        CONTAINER_OF(node, struct job, node)->was_answered = true;
+}
+
 static kvf_status take_challenge(kvf_link *link, const struct header *challenge)
 {
-    atomic_fetch_add(&link->out.peer->answered_hellos, 1);
+    greeting_mark_answered(link);
     if (!link->relay->agent->secret)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the peer has a KVFERRY_SECRET, and this agent has none");
     link->challenge = token_of(challenge);

@@ -51,7 +51,8 @@ void initiator_receive(kvf_link *link, const struct header *header, struct reade
     struct initiator *out = &link->out;
     out->may_fall_back = false; /* it has been reached, and another route would answer the same */
     if (header->kind == MESSAGE_GOODBYE) {
-        atomic_fetch_add(&out->peer->answered_hellos, (header->flags & FLAG_ALIVE) != 0);
+        if (header->flags & FLAG_ALIVE)
+            greeting_mark_answered(link);
         receive_goodbye(link, header, body);
     } else if (header->kind == MESSAGE_PROBE) {
         probe_take(link, header); /* it may overtake WELCOME */

@@ -10,6 +10,7 @@ static void reset(struct job *job, kvf_link *link)
     job->link = link;
     job->status = KVF_OK;
     job->route = KVF_ROUTE_NONE;
+    job->was_answered = false;
     job->operations = 0;
     job->direct_bytes = 0;
     job->reason[0] = '\0';

@@ -319,6 +319,7 @@ bool probe_answer(kvf_link *link);
 
 /* greeting.c */
 bool greeting_progress(kvf_link *link);
+void greeting_mark_answered(kvf_link *link);
 void greeting_take_answer(kvf_link *link, const struct header *answer);
 void greeting_take_request(kvf_link *link, const struct header *request, struct reader *body);
 

@@ -49,7 +49,6 @@ struct relay_peer {
     char name[KVF_MAX_NAME_BYTES + 1];
     uint64_t instance;
     struct region_map *regions;
-    atomic_uint answered_hellos; /* by that very instance, even with a refusal */
     /* See fence.c. WRITE frames carry `epoch`. The target has confirmed that it drops all frames
      * older than `fenced_epoch`. */
     atomic_uint_least64_t epoch, fenced_epoch;
@@ -104,6 +103,7 @@ struct job {
     /* The result. */
     kvf_status status;
     kvf_route route;
+    bool was_answered; /* its connection's HELLO, by that very instance, even with a refusal */
     uint64_t operations, direct_bytes;
     uint64_t cancel_epoch; /* of the last post that left a WRITE on its way, or 0 */
     char reason[ROUTE_REASON_BYTES];

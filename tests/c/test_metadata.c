@@ -338,6 +338,29 @@ static void a_peer_that_refuses_us_is_alive(void **state)
     }
 }
 
+/* After one of these numbers of steps, the refusal has been sent and is still unread. */
+static void a_refusal_from_before_its_death_does_not_keep_the_name(void **state)
+{
+    (void)state;
+    for (int steps = 1; steps <= 8; steps++) {
+        kvf_agent *asker = make_threadless_tcp_agent("asker");
+        kvf_agent *known = make_threadless_tcp_agent("refuser");
+        expect_ok(kvf_peer_revoke(known, "asker", 0));
+        introduce(known, asker);
+        expect_ok(kvf_peer_connect(asker, "refuser", NULL));
+        for (int step = 0; step < steps; step++) {
+            kvf_agent_progress(asker);
+            for (int turn = 0; turn < 8; turn++)
+                kvf_agent_progress(known);
+        }
+        kvf_agent_destroy(known);
+        kvf_agent *successor = make_agent("refuser", NULL, "TCP", NULL);
+        introduce(successor, asker);
+        kvf_agent_destroy(successor);
+        kvf_agent_destroy(asker);
+    }
+}
+
 static void a_peer_stays_when_we_lack_the_descriptors_to_ask_it(void **state)
 {
     (void)state;
@@ -380,6 +403,7 @@ int main(void)
         BLOB_TEST(a_restart_on_a_host_whose_clock_is_behind_replaces_its_predecessor),
         BLOB_TEST(a_silent_predecessor_is_replaced),
         BLOB_TEST(a_peer_that_refuses_us_is_alive),
+        BLOB_TEST(a_refusal_from_before_its_death_does_not_keep_the_name),
         BLOB_TEST(a_peer_stays_when_we_lack_the_descriptors_to_ask_it),
         BLOB_TEST(a_peer_needs_a_backend_in_common),
     };
