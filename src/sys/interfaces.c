@@ -311,9 +311,9 @@ static void decide_binding(struct interfaces *found)
     }
 }
 
-kvf_status interfaces_choose(const char *backend, const char *ip_version,
-                             const struct interface_filter *own, size_t own_count,
-                             struct interfaces *found)
+static kvf_status choose(const char *backend, const char *ip_version,
+                         const struct interface_filter *own, size_t own_count,
+                         kvf_status if_none_is_up, struct interfaces *found)
 {
     int family = AF_UNSPEC;
     if (strcmp(ip_version, "any") != 0)
@@ -324,7 +324,7 @@ kvf_status interfaces_choose(const char *backend, const char *ip_version,
         status = check_own(backend, &own[i], &candidates);
     if (!status && !candidates.count)
         status =
-            KVF_FAIL(KVF_ERR_BACKEND, "no network interface is up with IP version %s", ip_version);
+            KVF_FAIL(if_none_is_up, "no network interface is up with IP version %s", ip_version);
     if (!status)
         status = narrow(backend, own, own_count, &candidates, &found->is_own_choice);
     if (candidates.lacked_memory)
@@ -343,6 +343,13 @@ kvf_status interfaces_choose(const char *backend, const char *ip_version,
     return status;
 }
 
+kvf_status interfaces_choose(const char *backend, const char *ip_version,
+                             const struct interface_filter *own, size_t own_count,
+                             struct interfaces *found)
+{
+    return choose(backend, ip_version, own, own_count, KVF_ERR_BACKEND, found);
+}
+
 kvf_status interfaces_for_service(const char *service, const struct interface_filter *own,
                                   struct interfaces *found)
 {
@@ -351,7 +358,8 @@ kvf_status interfaces_for_service(const char *service, const struct interface_fi
     *found = (struct interfaces){.is_own_choice = own->syntax == FILTER_OPTION && says_all(own)};
     if (!confines(own) && (found->is_own_choice || says_all(&tcp) || !read_shared(shared)))
         return KVF_OK;
-    kvf_status status = interfaces_choose(service, "any", own, 1, found);
+    /* An agent that only stores needs no interface, so its ports keep to loopback. */
+    kvf_status status = choose(service, "any", own, 1, KVF_ERR_UNSUPPORTED, found);
     found->is_confined |= status == KVF_ERR_UNSUPPORTED;
     return status == KVF_ERR_UNSUPPORTED ? KVF_OK : status;
 }

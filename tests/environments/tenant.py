@@ -51,16 +51,16 @@ def serve(route):
     return {"port": agent.listen_port, "metadata": agent.metadata().hex(), "rows": rows}
 
 
-def reach(agent, invitation):
-    """Returns the peer's name and blocks. Without an invitation they are those of a new file."""
+def reach(agent, invitation, file=None):
+    """Returns the peer's name and blocks. Without an invitation they are those of a file."""
     if invitation:
         if invitation["port"]:
             agent.fetch("target", at=("127.0.0.1", invitation["port"]))
         else:
             agent.add_peer(bytes.fromhex(invitation["metadata"]))
         return "target", kvferry.Blocks(invitation["rows"])
-    file = agent.register_file(os.memfd_create("cache"))
-    return agent.name, file.blocks(BLOCK_BYTES, POOL_BYTES // BLOCK_BYTES)
+    stored = agent.register_file(file or os.memfd_create("cache"))
+    return agent.name, stored.blocks(BLOCK_BYTES, POOL_BYTES // BLOCK_BYTES)
 
 
 def write_and_read_back(agent, pool, peer, theirs):
@@ -74,23 +74,25 @@ def write_and_read_back(agent, pool, peer, theirs):
     return {"route": request.report().route, "reason": request.report().route_reason}
 
 
-def move(route, invitation, options=None):
+def move(route, invitation, options=None, file=None):
     """Returns the route taken and its reason, or the error."""
     try:
         agent, pool = open_agent("initiator", route, **(options or {}))
         with agent:
-            return write_and_read_back(agent, pool, *reach(agent, invitation))
+            return write_and_read_back(agent, pool, *reach(agent, invitation, file))
     except kvferry.Error as error:
         return {"error": str(error)}
 
 
 def move_with_few_files(count, route, invitation):
     """Without a fetch, which would keep trying for seconds."""
+    file = os.memfd_create("cache")
     before = confinements.allow_more_files(count)
     try:
-        return move(route, invitation and invitation | {"port": None})
+        return move(route, invitation and invitation | {"port": None}, file=file)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+        os.close(file)
 
 
 def allow_more_files(count):

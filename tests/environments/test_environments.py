@@ -173,7 +173,7 @@ def test_too_few_files_name_the_limit(start, route):
     if route == "spray":
         counts = [*range(12), *range(64, 96)]  # between them it opens one socket after another
     else:
-        counts = range(1 if route == "posix" else 0, 96)  # the test's own file takes one
+        counts = range(96)
     for count in counts:
         outcome = initiator.move_with_few_files(count, route, invitation)
         if outcome.get("route") == ROUTES[route]:
