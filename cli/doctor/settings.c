@@ -16,7 +16,7 @@
 /* Backends declare their options, so only the others are listed. */
 static const char general_settings[] =
     "CPUS,CUDA_IPC,ETCD_LEASE_S,FILE_MODE,GPU_SMS,INBOX_MIB,LISTEN_ADDRESS,LOG_LEVEL,"
-    "MAX_CONNECTIONS,NUMA,PLUGIN_DIR,SAME_HOST,SECRET,STALL_TIMEOUT_MS,UCX";
+    "MAX_CONNECTIONS,NUMA,PLUGIN_DIR,PROMETHEUS_INTERFACES,SAME_HOST,SECRET,STALL_TIMEOUT_MS,UCX";
 
 bool list_has(const char *list, const char *word)
 {
