@@ -170,10 +170,8 @@ def test_too_few_files_name_the_limit(start, route):
     initiator, target = start(), start()
     invitation = target.invite(route)
     initiator.move(route, invitation)  # loads the plugin
-    if route == "spray":
-        counts = [*range(12), *range(64, 96)]  # between them it opens one socket after another
-    else:
-        counts = range(96)
+    # In the gap, SPRAY only opens one socket after another.
+    counts = [*range(12), *range(64, 96)] if route == "spray" else range(96)
     for count in counts:
         outcome = initiator.move_with_few_files(count, route, invitation)
         if outcome.get("route") == ROUTES[route]:
