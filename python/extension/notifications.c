@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "deadline.h"
+#include "peers.h"
 
 enum {
     /* Taking the GIL back can cost milliseconds, so it is done once for this many. */
@@ -47,17 +48,11 @@ PyObject *notification_flush(struct agent *agent, PyObject *args)
         return NULL;
     }
     PyObject *result = NULL;
-    do {
-        int64_t slice_ms = deadline_slice_ms(&deadline);
-        PyThreadState *thread = PyEval_SaveThread();
-        kvf_status status = kvf_notification_flush(agent->handle, peer.chars, slice_ms);
-        PyEval_RestoreThread(thread);
-        if (status != KVF_IN_PROGRESS || slice_ms == 0) {
-            result = status < KVF_OK ? agent_raise_last(agent, status)
-                                     : PyBool_FromLong(status == KVF_OK);
-            break;
-        }
-    } while (PyErr_CheckSignals() == 0);
+    kvf_status status;
+    if (peer_wait(agent, kvf_notification_flush, peer.chars, &deadline, KVF_IN_PROGRESS, &status)) {
+        result =
+            status < KVF_OK ? agent_raise_last(agent, status) : PyBool_FromLong(status == KVF_OK);
+    }
     text_release(&peer);
     return result;
 }

@@ -1,7 +1,6 @@
 #include "peers.h"
 
 #include "arguments.h"
-#include "deadline.h"
 #include "rows.h"
 
 PyObject *peer_add(struct agent *agent, PyObject *args)
@@ -36,6 +35,22 @@ PyObject *peer_remove(struct agent *agent, PyObject *name)
     return agent_result(agent, status);
 }
 
+bool peer_wait(struct agent *agent, kvf_status (*call)(kvf_agent *, const char *, int64_t),
+               const char *peer, const struct deadline *deadline, kvf_status pending,
+               kvf_status *status_out)
+{
+    do {
+        int64_t slice_ms = deadline_slice_ms(deadline);
+        PyThreadState *thread = PyEval_SaveThread();
+        *status_out = call(agent->handle, peer, slice_ms);
+        PyEval_RestoreThread(thread);
+        if (*status_out != pending || slice_ms == 0) {
+            return true;
+        }
+    } while (PyErr_CheckSignals() == 0);
+    return false;
+}
+
 PyObject *peer_revoke(struct agent *agent, PyObject *args)
 {
     PyObject *name = NULL;
@@ -47,16 +62,10 @@ PyObject *peer_revoke(struct agent *agent, PyObject *args)
         return NULL;
     }
     PyObject *result = NULL;
-    do {
-        int64_t slice_ms = deadline_slice_ms(&deadline);
-        PyThreadState *thread = PyEval_SaveThread();
-        kvf_status status = kvf_peer_revoke(agent->handle, peer.chars, slice_ms);
-        PyEval_RestoreThread(thread);
-        if (status != KVF_ERR_BUSY || slice_ms == 0) {
-            result = agent_result(agent, status);
-            break;
-        }
-    } while (PyErr_CheckSignals() == 0);
+    kvf_status status;
+    if (peer_wait(agent, kvf_peer_revoke, peer.chars, &deadline, KVF_ERR_BUSY, &status)) {
+        result = agent_result(agent, status);
+    }
     text_release(&peer);
     return result;
 }
