@@ -3,11 +3,9 @@
 #include "backends/ucx/ucx.h"
 #include "base/text.h"
 
-#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucs/sys/string.h>
-#include <unistd.h>
 
 #define TCP_SEGMENT "132K" /* a whole frame, so that it takes one system call */
 #define UCX_TCP_SEGMENT (64 * KIB)
@@ -190,19 +188,15 @@ static kvf_status read_device_list(const char *list, char **text_out)
     struct writer devices = {0};
     for (struct word name; next_word(&list, ',', &name) && !word_is(name, "all");) {
         const char *port = memchr(name.text, ':', (size_t)name.length);
-        char path[128];
-        int directory = snprintf(path, sizeof path, "/sys/class/infiniband/");
-        snprintf(path + directory, sizeof path - (size_t)directory, "%.*s",
-                 port ? (int)(port - name.text) : name.length, name.text);
-        bool is_rdma = access(path, F_OK) == 0;
-        if (!is_rdma && !if_nametoindex(path + directory) && errno == ENODEV) {
+        enum device_kind kind = ucx_device_kind(name);
+        if (kind == DEVICE_ABSENT) {
             free(devices.data);
             return KVF_FAIL(KVF_ERR_BACKEND, "device_list names '%.*s', which this host lacks",
                             name.length, name.text);
         }
         write_raw(&devices, ",", devices.length ? 1 : 0);
         write_raw(&devices, name.text, (size_t)name.length);
-        write_raw(&devices, ":1", is_rdma && !port ? 2 : 0);
+        write_raw(&devices, ":1", kind == DEVICE_NIC && !port ? 2 : 0);
     }
     return writer_take_text(&devices, text_out);
 }

@@ -2,7 +2,6 @@
  * where the user asks for them, or where a lane between GPUs has no other way to be set up. The
  * library's own TCP carries the rest. */
 #include "backends/ucx/ucx.h"
-#include "base/text.h"
 #include "sys/identity.h"
 #include "sys/interfaces.h"
 
@@ -10,26 +9,32 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-struct device_census ucx_count_devices(const char *list)
+enum device_kind ucx_device_kind(struct word name)
 {
-    struct device_census census = {0};
+    char path[128];
+    snprintf(path, sizeof path, RDMA_CARDS "/%.*s", name.length, name.text);
+    char *device = path + strlen(RDMA_CARDS "/");
+    device[strcspn(device, ":")] = '\0';
+    if (access(path, F_OK) == 0)
+        return DEVICE_NIC;
+    /* It takes a descriptor to ask. */
+    return if_nametoindex(device) || errno != ENODEV ? DEVICE_INTERFACE : DEVICE_ABSENT;
+}
+
+struct device_counts ucx_count_devices(const char *list)
+{
+    struct device_counts counts = {0};
     if (*list == '^')
-        return census;
+        return counts;
     for (struct word name; next_word(&list, ',', &name);) {
         if (word_is(name, "all"))
-            return (struct device_census){0};
-        char path[128];
-        snprintf(path, sizeof path, RDMA_CARDS "/%.*s", name.length, name.text);
-        char *device = path + strlen(RDMA_CARDS "/");
-        device[strcspn(device, ":")] = '\0';
-        if (access(path, F_OK) == 0)
-            census.nics++;
-        else if (if_nametoindex(device) || errno != ENODEV) /* it takes a descriptor to ask */
-            census.interfaces++;
-        else
-            census.absent++;
+            return (struct device_counts){0};
+        enum device_kind kind = ucx_device_kind(name);
+        counts.nics += kind == DEVICE_NIC;
+        counts.interfaces += kind == DEVICE_INTERFACE;
+        counts.absent += kind == DEVICE_ABSENT;
     }
-    return census;
+    return counts;
 }
 
 static void add_name(struct writer *list, struct word name)
@@ -66,7 +71,7 @@ kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char
 {
     const struct equipment *equipment = &backend->equipment;
     *devices_out = NULL;
-    struct device_census named = ucx_count_devices(backend->devices);
+    struct device_counts named = ucx_count_devices(backend->devices);
     if (named.absent && !named.interfaces && !named.nics && !has_nics(equipment)) {
         struct interfaces allowed; /* by another list */
         kvf_status status =

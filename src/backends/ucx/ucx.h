@@ -11,6 +11,7 @@
 #include "base/codec.h"
 #include "base/error.h"
 #include "base/list.h"
+#include "base/text.h"
 
 #include <stdatomic.h>
 #include <ucp/api/ucp.h>
@@ -148,11 +149,17 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char
                          struct ucx_backend *backend, ucp_config_t *config);
 
 /* sockets.c */
+enum device_kind {
+    DEVICE_ABSENT,
+    DEVICE_INTERFACE,
+    DEVICE_NIC,
+};
+enum device_kind ucx_device_kind(struct word name); /* as in eth0, mlx5_0 or mlx5_0:1 */
 /* What a list like UCX_NET_DEVICES names. All zero for "all", or for a list that excludes. */
-struct device_census {
+struct device_counts {
     unsigned interfaces, nics, absent;
 };
-struct device_census ucx_count_devices(const char *list);
+struct device_counts ucx_count_devices(const char *list);
 /* From a context without TCP and its printed resources: NULL, or ucx_configure()'s `tcp_devices`
  * for one with it, which the caller frees. */
 kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char **devices_out);
