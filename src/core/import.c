@@ -1,7 +1,6 @@
 /* Adding or updating a peer from its metadata blob. */
 #include "base/text.h"
 #include "core/peer.h"
-#include "core/revocation.h"
 #include "metadata/peers.h"
 
 #include <stdlib.h>

@@ -2,7 +2,6 @@
 #include "core/peer.h"
 
 #include "core/descriptor.h"
-#include "core/revocation.h"
 #include "metadata/peers.h"
 
 #include <stdlib.h>
@@ -188,11 +187,6 @@ kvf_status agent_forget_instance(kvf_agent *agent, const char *name, uint64_t in
         return unknown_peer(agent, name);
     peer_retire(peer, "was removed");
     return KVF_OK;
-}
-
-void agent_fence_forgotten(kvf_agent *agent, const char *name)
-{
-    agent_fence_peer(agent, name);
 }
 
 kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t instance)

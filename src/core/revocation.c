@@ -1,6 +1,6 @@
 /* Taking a peer's access away: to what it has in flight, or until it is given back. */
-#include "core/revocation.h"
-
+#include "core/agent.h"
+#include "metadata/peers.h"
 #include "sys/clock.h"
 
 #define PROBE_TIMEOUT_NS SECOND

@@ -7,9 +7,10 @@
 /* As kvf_peer_remove(), but a namesake from another process gives KVF_ERR_NOT_FOUND and stays.
  * `instance` is the one in the peer's blob; zero matches any. */
 kvf_status agent_remove_instance(kvf_agent *agent, const char *name, uint64_t instance);
-/* The same in two steps, of which only the second waits, for up to a second. */
+/* The same in two steps. Only the second waits, for up to a second; afterwards the peer's bytes
+ * land only if it is still alive. */
 kvf_status agent_forget_instance(kvf_agent *agent, const char *name, uint64_t instance);
-void agent_fence_forgotten(kvf_agent *agent, const char *name);
+void agent_fence_peer(kvf_agent *agent, const char *peer);
 
 /* An agent's start tells it from its namesakes. Unlike its instance, that gives no access to it. */
 uint64_t agent_started_ns(const kvf_agent *agent);

@@ -50,7 +50,7 @@ struct follower {
 static void *fence(void *argument)
 {
     struct fencing *fencing = argument;
-    agent_fence_forgotten(fencing->agent, fencing->name);
+    agent_fence_peer(fencing->agent, fencing->name);
     atomic_store(&fencing->has_ended, true);
     return NULL;
 }
@@ -106,7 +106,7 @@ static void remove_peer(struct follower *follower, const struct followed *peer)
         list_append(&follower->fencings, &fencing->node);
     } else {
         free(fencing);
-        agent_fence_forgotten(follower->agent, peer->name);
+        agent_fence_peer(follower->agent, peer->name);
     }
 }
 
