@@ -230,12 +230,11 @@ static int receive_batch(struct udp_listener *listener, size_t *bytes)
     if (count <= 0)
         return count;
 
-    struct timespec wall;
-    clock_gettime(CLOCK_REALTIME, &wall);
+    uint64_t wall_ns = wall_clock_ns();
     uint64_t now_ns = clock_ns();
     for (int i = 0; i < count; i++) {
         *bytes += messages[i].msg_len;
-        uint64_t at_ns = take_message(udp, &messages[i], &senders[i], now_ns, to_ns(wall));
+        uint64_t at_ns = take_message(udp, &messages[i], &senders[i], now_ns, wall_ns);
         if (i == UDP_BATCH - 1 && now_ns - at_ns >= SHORTEST_ARREARS_NS)
             listener->arrears_since_ns = at_ns;
     }
