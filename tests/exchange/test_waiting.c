@@ -4,7 +4,6 @@
 #include "party.h"
 #include "scripted/stage.h"
 
-#include <limits.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -153,13 +152,8 @@ static void a_fetch_that_waits_for_the_agent_holds_up_no_other_client(void **sta
 
 int main(int argc, char **argv)
 {
-    char plugin[PATH_MAX];
-    char directory[] = "/tmp/kvferry-plugins-XXXXXX";
-    char path[PATH_MAX];
-    require(argc == 2 && realpath(argv[1], plugin) && mkdtemp(directory));
-    snprintf(path, sizeof path, "%s/libkvferry_plugin_script.so", directory);
-    require(!symlink(plugin, path));
-    setenv("KVFERRY_PLUGIN_DIR", directory, 1);
+    require(argc == 2);
+    stage_install_plugin(argv[1]);
     setenv("KVFERRY_SAME_HOST", "0", 1);
     setenv("KVFERRY_LOG_LEVEL", "INFO", 1);
     offered_backend = &script_backend;
@@ -170,7 +164,6 @@ int main(int argc, char **argv)
         WITH_PEERS(a_fetch_that_waits_for_the_agent_holds_up_no_other_client),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    unlink(path);
-    rmdir(directory);
+    stage_remove_plugin();
     return failed;
 }

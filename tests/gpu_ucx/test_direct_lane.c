@@ -4,7 +4,6 @@
 #include "control.h"
 #include "scripted/stage.h"
 
-#include <limits.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -456,19 +455,13 @@ static int start_gpus(void **state)
 
 int main(int argc, char **argv)
 {
-    char plugin[PATH_MAX];
-    if (argc < 2 || !realpath(argv[1], plugin)) {
+    if (argc < 2) {
         fprintf(stderr, "usage: test_direct_lane PLUGIN_FILE [PATTERN]\n");
         return 2;
     }
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
-    char directory[] = "/tmp/kvferry-plugins-XXXXXX";
-    char path[PATH_MAX];
-    require(mkdtemp(directory));
-    snprintf(path, sizeof path, "%s/libkvferry_plugin_script.so", directory);
-    require(symlink(plugin, path) == 0);
-    setenv("KVFERRY_PLUGIN_DIR", directory, 1);
+    stage_install_plugin(argv[1]);
     setenv("KVFERRY_SAME_HOST", "0", 1);
     setenv("KVFERRY_LOG_LEVEL", "ERROR", 1);
 
@@ -491,7 +484,6 @@ int main(int argc, char **argv)
         LANE_TEST(a_broken_connection_stays_open_while_a_lease_is_in_use),
     };
     int failed = cmocka_run_group_tests(tests, start_gpus, NULL);
-    unlink(path);
-    rmdir(directory);
+    stage_remove_plugin();
     return failed != 0;
 }

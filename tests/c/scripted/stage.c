@@ -1,10 +1,29 @@
 #include "scripted/stage.h"
 
+#include <limits.h>
 #include <unistd.h>
 
 #define LONGER_THAN_A_REPLY_WAITS_US 250
 
 struct neighbours stage;
+
+static char plugin_folder[] = "/tmp/kvferry-plugins-XXXXXX";
+static char plugin_link[PATH_MAX];
+
+void stage_install_plugin(const char *file)
+{
+    char plugin[PATH_MAX];
+    require(realpath(file, plugin) && mkdtemp(plugin_folder));
+    snprintf(plugin_link, sizeof plugin_link, "%s/libkvferry_plugin_script.so", plugin_folder);
+    require(symlink(plugin, plugin_link) == 0);
+    setenv("KVFERRY_PLUGIN_DIR", plugin_folder, 1);
+}
+
+void stage_remove_plugin(void)
+{
+    unlink(plugin_link);
+    rmdir(plugin_folder);
+}
 
 kvf_agent *stage_agent(const char *name, const char *backend)
 {

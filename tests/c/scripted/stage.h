@@ -16,6 +16,10 @@ int stage_open(void **state);
 int stage_close(void **state);
 #define STAGE_TEST(test) cmocka_unit_test_setup_teardown(test, stage_open, stage_close)
 
+/* Installs the plugin's file as the backend SCRIPT, in a temporary folder. */
+void stage_install_plugin(const char *file);
+void stage_remove_plugin(void);
+
 kvf_agent *stage_agent(const char *name, const char *backend);
 
 /* Makes the initiator anew, with a stall timeout. It is not connected. */
