@@ -29,8 +29,8 @@ enum {
 struct kvf_exchange_opts {
     uint32_t size;
     uint32_t flags;
-    const char
-        *listen_address; /* NULL or "": KVFERRY_LISTEN_ADDRESS, else the agent's interfaces */
+    /* NULL or "": KVFERRY_LISTEN_ADDRESS, else the agent's interfaces. */
+    const char *listen_address;
     int32_t listen_port; /* 0: a free one */
     /* Also how long a send waits for the store. 0: 5000, or for a TCPStore its own setting. */
     uint32_t fetch_timeout_ms;

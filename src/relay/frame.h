@@ -49,8 +49,7 @@ enum message_kind {
     MESSAGE_ALLOW = 73, /* value: the allowance, counted from the ASK on; 0: the inbox is full */
     MESSAGE_TALLY = 74, /* tag: a link's ticket, value: the notifications that it has delivered. The
                            first shares WELCOME's frame */
-    MESSAGE_PROBE =
-        75, /* value: the link's new generation, which each removal of the peer raises */
+    MESSAGE_PROBE = 75, /* value: the link's generation, which each removal of the peer raises */
 };
 
 enum {
@@ -62,8 +61,9 @@ enum {
     FLAG_HARDWARE = 1U << 4,     /* HELLO: it may put and get. GOODBYE: so drain, and then close */
     FLAG_ALLOWANCE = 1U << 5,    /* WELCOME: with an allowance of NOTE_ALLOWANCE */
     FLAG_FINAL = 1U << 6, /* TALLY, GOODBYE: that link's other notifications must not come again */
-    FLAG_CANCELS = 1U << 7, /* WRITE: the table's first entry holds the slots that are cancelled.
- GOODBYE: nothing of this link's can land any more */
+    /* WRITE: the table's first entry holds the slots that are cancelled.
+     * GOODBYE: nothing of this link's can land any more. */
+    FLAG_CANCELS = 1U << 7,
 };
 
 enum rejection {
