@@ -1,4 +1,4 @@
-# The front door. Each target sets up what it needs under build/; see docs/development.md.
+# Each target sets up what it needs under build/; see docs/development.md.
 
 MODEL ?= distilbert/distilgpt2
 
@@ -28,7 +28,7 @@ MESON_SETUP := CC="ccache gcc" $(MESON) setup
 # Ninja may run Meson again, which must still find this Python.
 COMPILE := PATH="$(CURDIR)/$(BIN):$$PATH" nice ninja --quiet -C
 
-.PHONY: run demo test test-c test-python test-rdma test-rdma-ucx lint format clean
+.PHONY: run demo test test-c test-python test-rdma test-rdma-ucx lint check-cycles format clean
 .PHONY: c-test-setup python-test-setup rdma-test-setup
 .DELETE_ON_ERROR:
 # Only the tests' targets are safe with -j. Ninja would take make's job server for its own.
@@ -58,19 +58,23 @@ test-python: python-test-setup
 test-rdma: test-rdma-ucx
 
 test-rdma-ucx: rdma-test-setup
-	KVFERRY_SAME_HOST=0 UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/rdma/guest.sh \
-		sh -c 'build/rdma/tests/c/test_conformance rdma && build/rdma/tests/c/test_rdma'
+	KVFERRY_SAME_HOST=0 UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/support/guest/guest.sh \
+		sh -c 'build/rdma/tests/conformance/test_conformance rdma && build/rdma/tests/system/test_rdma'
 
-lint: build/lint/.configured
+lint: check-cycles
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_includes.py
-	$(BIN)/ninja -C build/lint build.ninja
 	$(BIN)/python scripts/compile_once.py build/lint build/lint/once
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
 		nice -n 19 xargs -n 4 -P "$$(nproc)" $(BIN)/clang-tidy --quiet -p build/lint/once
+
+check-cycles: build/lint/.configured
+	$(COMPILE) build/lint build.ninja
+	$(COMPILE) build/lint $$($(BIN)/ninja -C build/lint -t targets all | grep -o '^src/[^:]*\.o\b')
+	$(BIN)/python scripts/check_cycles.py build/lint
 
 format: $(VENV)/.tools
 	@$(BIN)/clang-format -i $(C_FILES)
@@ -91,9 +95,9 @@ python-test-setup: $(VENV)/.dev $(VENV)/.package $(PEER)/.installed
 
 rdma-test-setup: build/rdma/.built build/guest/kernel
 
-build/guest/kernel: tests/rdma/kernel.sh
+build/guest/kernel: tests/support/guest/kernel.sh
 	scripts/system-packages.sh guest
-	tests/rdma/kernel.sh $@
+	tests/support/guest/kernel.sh $@
 
 # This one is never made, since only ninja knows what is out of date.
 build/%/.built: build/%/.configured
@@ -136,10 +140,14 @@ build/lint/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Dpython=true
 build/sanitize/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Db_sanitize=address,undefined
 build/rcache/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Denable_rcache=true
 build/release/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Doptimization=3
+# Unoptimised code keeps every line, and threads count at once.
+build/coverage/.configured: OPTIONS = -Ducx_path="$(WHEEL_UCX)" -Doptimization=0 -Db_coverage=true \
+	-Dc_args=-fprofile-update=atomic
 build/rdma/.configured: OPTIONS = -Ducx_path="$(CURDIR)/$(VERBS_UCX)"
 build/rdma/.configured: $(VERBS_UCX)/.installed
 
-$(foreach name,lint sanitize rcache release rdma,build/$(name)/.configured): $(VENV)/.tools Makefile
+$(foreach name,lint sanitize rcache release coverage rdma,build/$(name)/.configured): \
+		$(VENV)/.tools Makefile
 	scripts/system-packages.sh test
 	rm -rf $(@D)
 	$(MESON_SETUP) $(@D) -Dbuildtype=debugoptimized -Dwerror=true -Dtests=true \

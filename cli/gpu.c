@@ -1,10 +1,9 @@
 #include "gpu.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "fail.h"
+#include "sys/dynlib.h"
 
 enum {
     PIN_PORTABLE = 1,
@@ -53,34 +52,17 @@ static void require_cuda(unsigned result, const char *action)
         fail("cannot %s: %s", action, error_name(result));
 }
 
-/* Returns NULL, or the loader's complaint. */
-static const char *load_driver(void)
-{
-    static const struct {
-        const char *symbol;
-        void *function;
-    } calls[] = {
-#define ENTRY(ours, symbol, parameters) {#symbol, (void *)&driver.ours},
-        DRIVER_CALLS(ENTRY)
+static const struct dynlib_symbol symbols[] = {
+#define ENTRY(ours, symbol, parameters) {#symbol, (void *)&driver.ours, false},
+    DRIVER_CALLS(ENTRY)
 #undef ENTRY
-    };
-
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return dlerror();
-    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
-        void *address = dlsym(library, calls[i].symbol);
-        if (!address)
-            return dlerror();
-        memcpy(calls[i].function, (void *)&address, sizeof address);
-    }
-    return NULL;
-}
+};
 
 const char *gpu_start(void)
 {
     static char reason[512];
-    const char *complaint = load_driver();
+    const char *complaint =
+        dynlib_load("libcuda.so.1", RTLD_NOW, symbols, sizeof symbols / sizeof *symbols);
     if (complaint) {
         snprintf(reason, sizeof reason, "the CUDA driver cannot be loaded: %s", complaint);
         return reason;

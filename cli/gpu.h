@@ -1,5 +1,5 @@
-/* The few calls of the CUDA driver that the command makes for itself. The driver is loaded at run
- * time, and works in no process that is forked after gpu_start(). */
+/* The CUDA calls that the command makes as an application: the library allocates no GPU memory and
+ * lists no GPUs. The driver works in no process that is forked after gpu_start(). */
 #ifndef CLI_GPU_H
 #define CLI_GPU_H
 

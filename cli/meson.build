@@ -9,6 +9,7 @@ executable(
   'info.c',
   doctor_sources,
   bench_sources,
+  include_directories: internal_includes,  # for the headers that check_includes.py allows
   dependencies: [kvferry_dep, dependency('dl'), dependency('threads')],
   install: true,
   install_dir: program_dir,

@@ -6,5 +6,4 @@ test(
   timeout: 120,
 )
 
-# Built here for the compiler's and the linter's sake. tests/python/test_manual.py runs it.
-shared_module('kvferry_plugin_unix', 'backend/unix.c', dependencies: kvferry_dep)
+example_backend = shared_module('kvferry_plugin_unix', 'backend/unix.c', dependencies: kvferry_dep)

@@ -1,22 +1,35 @@
-# The published benchmarks; see docs/performance.md.
+# The benchmarks; see docs/performance.md. BENCH_OPTIONS is passed to the runner.
 
 MOONCAKE := build/mooncake
-SPEED := PYTHONPATH=benchmarks $(BIN)/python -m speed
+BENCH := $(BIN)/python -m benchmarks
+# Only a complete run redraws the manual's plots.
+BENCH_RUN = $(or $(BENCH_OPTIONS),--plot docs/images)
+BENCH_SUITES := bench-speed bench-spray-loopback bench-storage bench-scale bench-fabric
 
-.PHONY: bench bench-speed
+.PHONY: bench $(BENCH_SUITES)
 
 bench:
-	MAKEFLAGS="$(MAKEFLAGS)" $(MAKE) --keep-going bench-speed bench-spray-loopback bench-storage \
-		bench-scale bench-fabric simulate
+	MAKEFLAGS="$(MAKEFLAGS)" $(MAKE) --keep-going $(BENCH_SUITES) simulate
 
-bench-speed: $(VENV)/.package $(VENV)/.plots $(PEER)/.installed $(MOONCAKE)/.installed \
-		build/release/.configured
+$(BENCH_SUITES): $(VENV)/.package
+
+bench-speed: $(VENV)/.plots $(PEER)/.installed $(MOONCAKE)/.installed build/release/.configured
 	scripts/system-packages.sh namespaces
 	$(MESON) compile -C build/release limits posting kvferry_ucx kvferry_plugin_ucx
-	rm -f build/bench.json
-	$(SPEED) measure --nixl $(PEER)/bin/python --mooncake $(MOONCAKE)/bin/python
-	$(SPEED) plot
-	$(SPEED) report
+	$(BENCH) speed --nixl $(PEER)/bin/python --mooncake $(MOONCAKE)/bin/python $(BENCH_RUN)
+
+bench-spray-loopback:
+	$(BENCH) spray $(BENCH_OPTIONS)
+
+bench-storage: $(PEER)/.installed build/release/.configured
+	$(MESON) compile -C build/release storage_limits
+	$(BENCH) storage --nixl $(PEER)/bin/python $(BENCH_OPTIONS)
+
+bench-scale:
+	$(BENCH) scale $(BENCH_OPTIONS)
+
+bench-fabric: fabric-tools $(VENV)/.demo $(VENV)/.plots $(PEER)/.installed
+	$(BENCH) fabric --nixl $(PEER)/bin/python --model "$(MODEL)" $(BENCH_RUN)
 
 # Set-up.
 
@@ -24,4 +37,9 @@ $(MOONCAKE)/.installed:
 	scripts/system-packages.sh build mooncake
 	scripts/venv.sh $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) mooncake-transfer-engine-non-cuda==0.3.13.post1 numpy
+	@touch $@
+
+$(VENV)/.plots: $(VENV)/.created pyproject.toml
+	$(BIN)/python scripts/requirements.py plots >$(VENV)/plots.txt
+	$(VENV_INSTALL) --requirement $(VENV)/plots.txt
 	@touch $@

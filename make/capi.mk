@@ -1,2 +1,2 @@
-# tests/capi compares our exports with those of the library in NIXL's wheel.
+# tests/system/capi compares our exports with those of the library in NIXL's wheel.
 python-test-setup: $(PEER)/.installed

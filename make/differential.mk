@@ -1,4 +1,4 @@
-# tests/differential runs NIXL itself beside kvferry, and the distribution in compat/nixl beside both.
+# tests/python/differential runs NIXL itself beside kvferry, and the distribution in compat/nixl beside both.
 
 python-test-setup: $(PEER)/.installed build/alias/.installed
 

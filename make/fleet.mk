@@ -9,12 +9,12 @@ SOAK_ROUTES ?= .
 
 soak: build/release/.configured
 	$(MESON) compile -C build/release
-	@routes=$$(grep -E '$(SOAK_ROUTES)' tests/chaos/routes.txt) || \
-		{ echo 'SOAK_ROUTES matches no line of tests/chaos/routes.txt' >&2; exit 2; }; \
+	@routes=$$(grep -E '$(SOAK_ROUTES)' tests/system/chaos/routes.txt) || \
+		{ echo 'SOAK_ROUTES matches no line of tests/system/chaos/routes.txt' >&2; exit 2; }; \
 	seconds=$$(( $(SOAK_SECONDS) / $$(echo "$$routes" | wc -l) )); \
 	echo "$$routes" | while read -r setup memory; do \
-		$(LOOPBACK) LD_LIBRARY_PATH=build/release/tests/standin \
-			build/release/tests/chaos/test_chaos $$setup --memory $$memory --seconds $$seconds \
+		$(LOOPBACK) LD_LIBRARY_PATH=build/release/tests/support/fake_cuda \
+			build/release/tests/system/chaos/test_chaos $$setup --memory $$memory --seconds $$seconds \
 			--seed $(SOAK_SEED) --pause-ms $(SOAK_PAUSE_MS) </dev/null || exit 1; \
 	done
 
@@ -22,12 +22,12 @@ soak: build/release/.configured
 soak-rdma: rdma-test-setup
 	for setup in rdma spray_uc spray_rc; do \
 		UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 GUEST_TIMEOUT=$$(( $(SOAK_SECONDS) + 300 )) \
-			tests/rdma/guest.sh tests/spray/rails.sh build/rdma/tests/chaos/test_chaos $$setup \
+			tests/support/guest/guest.sh tests/support/guest/rails.sh build/rdma/tests/system/chaos/test_chaos $$setup \
 			--seconds $$(( $(SOAK_SECONDS) / 3 )) --seed $(SOAK_SEED) --pause-ms 100 || exit 1; \
 	done
 
 test-rdma: test-rdma-fleet
 
 test-rdma-fleet: rdma-test-setup
-	UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/rdma/guest.sh \
-		build/rdma/tests/fleet/test_fleet rdma 'a_revoked*'
+	UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 tests/support/guest/guest.sh \
+		build/rdma/tests/system/fleet/test_fleet rdma 'a_revoked*'

@@ -1,6 +1,6 @@
 # libFuzzer on our own parsers; see docs/development.md.
 
-FUZZERS ?= metadata relay_frames spray_packets spray_engine listener_messages wire_replies \
+FUZZERS ?= metadata frames spray_packets spray_engine listener_messages wire_replies \
 	etcd_replies s3_replies options
 FUZZ_SECONDS ?= 60
 FUZZ_FLAGS ?=

@@ -1,8 +1,8 @@
-# The conformance suite on the stand-in's GPU memory, staged over Soft-RoCE.
+# The conformance suite on the fake driver's GPU memory, staged over Soft-RoCE.
 
 .PHONY: test-rdma-gpu
 
 test-rdma: test-rdma-gpu
 
 test-rdma-gpu: rdma-test-setup
-	tests/rdma/guest.sh tests/c/conformance/run-rdma.sh build/rdma
+	tests/support/guest/guest.sh tests/conformance/run-rdma.sh build/rdma

@@ -1,6 +1,6 @@
-# Records additions to the public interface in tests/interface/baselines. It refuses a break.
+# Records additions to the public interface in tests/python/interface/baselines. It refuses a break.
 
 .PHONY: baselines
 
 baselines: $(VENV)/.package $(VENV)/.dev
-	$(BIN)/python tests/interface/baselines.py
+	$(BIN)/python tests/python/interface/baselines.py

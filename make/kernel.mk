@@ -18,7 +18,7 @@ check-ptx: $(NVIDIA)/.installed
 
 check-cuda-h: $(NVIDIA)/.installed
 	gcc -fsyntax-only -Werror -Iinclude -Isrc -isystem $(NVIDIA)/nvidia/cu13/include \
-		-x c tests/standin/declarations.h tests/standin/cufile/declarations.h
+		-x c tests/support/fake_cuda/declarations.h tests/support/fake_cuda/cufile/declarations.h
 
 $(NVIDIA)/.installed: $(VENV)/.created make/kernel.mk
 	rm -rf $(@D)

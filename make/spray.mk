@@ -1,17 +1,14 @@
-# SPRAY in the simulator, in the Soft-RoCE guest and on loopback; see docs/spray.md.
+# SPRAY in the simulator and in the Soft-RoCE guest; see docs/spray.md.
 
-.PHONY: simulate bench-spray-loopback test-rdma-spray
+.PHONY: simulate test-rdma-spray
 
 simulate: build/release/.configured
-	$(BIN)/ninja -C build/release tests/spray/test_spray_control
-	build/release/tests/spray/test_spray_control
+	$(BIN)/ninja -C build/release tests/unit/spray/test_spray_control
+	build/release/tests/unit/spray/test_spray_control
 
 c-test-setup: fabric-tools
 
 test-rdma: test-rdma-spray
 
 test-rdma-spray: rdma-test-setup
-	tests/rdma/guest.sh tests/spray/rails.sh tests/spray/run-rdma.sh build/rdma
-
-bench-spray-loopback: $(VENV)/.package
-	$(BIN)/python benchmarks/spray_loopback.py
+	tests/support/guest/guest.sh tests/support/guest/rails.sh tests/system/run-spray-rdma.sh build/rdma

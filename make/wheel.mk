@@ -17,12 +17,12 @@ wheel: $(RELEASE)/venv/.installed $(RELEASE_LIBRARIES)/.installed
 
 test-packaging: wheel $(VENV)/.dev $(PEER)/.installed build/etcd/.installed
 	scripts/system-packages.sh test
-	$(BIN)/python -m pytest tests/packaging -m slow
+	$(BIN)/python -m pytest tests/system/packaging -m slow
 
 test-rdma: test-rdma-wheel
 
 test-rdma-wheel: wheel $(VENV)/.dev build/guest/kernel
-	$(BIN)/python -m pytest tests/packaging -m guest
+	$(BIN)/python -m pytest tests/system/packaging -m guest
 
 # Set-up.
 
@@ -34,5 +34,5 @@ $(RELEASE)/venv/.installed: pyproject.toml
 	@touch $@
 
 $(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh make/wheel.mk
-	scripts/conda-ucx.sh $(@D) jansson libsodium liburing xxhash
+	scripts/conda-ucx.sh $(@D) jansson liburing xxhash
 	@touch $@

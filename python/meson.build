@@ -28,6 +28,9 @@ py.extension_module(
   subdir: 'kvferry',
 )
 
+# For kvferry.get_include().
+install_subdir('../include/kvferry', install_dir: package_dir / 'include', install_tag: 'python-runtime')
+
 install_subdir(
   'kvferry',
   install_dir: package_dir,

@@ -8,48 +8,63 @@ from pathlib import Path
 
 USER_HEADERS = ("include/kvferry/kvferry.h", "include/kvferry/exchange.h")
 
-# What each part may include besides its own files. A name ending in a slash is a whole folder.
+# What each part may use besides its own files. A name ending in a slash is a whole folder.
+# check_cycles.py holds the linked symbols to the same table.
 BASE = ("include/", "src/base/")
 SYS = (*BASE, "src/sys/")
-MEMORY = (*SYS, "src/memory/")
-FILES = (*SYS, "src/storage/driver.h", "src/files/")
-BACKEND = (*MEMORY, *FILES, "src/relay/", "src/spray/", "src/backends/builtin.h")
+DEVICE = (*SYS, "src/device/device.h", "src/device/host/copy.h")
+MEMORY = (*DEVICE, "src/memory/")
+WORKER = (*MEMORY, "src/worker/")
+PROTO = (*WORKER, "src/conn/")
+BACKEND = (*SYS, "src/spray/", "src/backends/builtin.h", "src/backends/common/")
 ALLOWED = {
     "include/": (),
     "src/base/": BASE,
     "src/sys/": BASE,
-    "src/memory/": SYS,
+    "src/device/cuda/": DEVICE,
+    "src/device/host/": SYS,
+    "src/device/": SYS,
+    "src/memory/": DEVICE,
+    "src/worker/": MEMORY,
+    "src/conn/": WORKER,
+    "src/storage/": WORKER,
+    "src/proto/": PROTO,
+    # The exchange is a client of the agent, through metadata/peers.h. The core never calls it.
+    "src/metadata/exchange/": (*MEMORY, "src/metadata/", "src/core/"),
     "src/metadata/": MEMORY,
-    "src/relay/": MEMORY,
-    "src/storage/": MEMORY,
-    "src/files/": FILES,
-    "src/spray/": BASE,
-    "src/telemetry/": SYS,
+    "src/telemetry/": MEMORY,
+    "src/core/devices.c": ("src/core/devices.h", "src/device/"),
     "src/core/": (
-        *MEMORY,
-        "src/relay/",
+        *PROTO,
+        "src/proto/",
         "src/storage/",
         "src/metadata/",
         "src/telemetry/",
         "src/backends/builtin.h",
     ),
-    "cli/": USER_HEADERS,
+    "src/spray/": BASE,
+    "src/backends/ucx/": (*BACKEND, "src/device/cuda/driver.h"),
+    "src/backends/": BACKEND,
+    "cli/": (*USER_HEADERS, "src/base/text_file.h", "src/sys/dynlib.h"),
     "compat/": USER_HEADERS,
     "examples/backend/": ("include/",),
     "examples/": USER_HEADERS,
     "python/": USER_HEADERS,
 }
+# Each member of these is a subfolder, or a file with its header, and may not use another.
+INDEPENDENT_MEMBERS = ("src/proto/", "src/backends/")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 
 
 def permitted(source: Path) -> tuple[str, ...] | None:
-    """What a file may include, or None if no rule covers it."""
-    if source.parts[:2] == ("src", "backends"):
-        own_folder = (f"src/backends/{source.parts[2]}/",) if len(source.parts) > 3 else ()
-        return (*BACKEND, *own_folder)
+    """What a file may use, or None if no rule covers it."""
     for part, allowed in ALLOWED.items():
-        if source.is_relative_to(part):
-            return (part, *allowed)
+        if not source.is_relative_to(part):
+            continue
+        if part in INDEPENDENT_MEMBERS:
+            member = part + Path(source.relative_to(part).parts[0]).stem
+            return (f"{member}/", f"{member}.", *allowed)
+        return (part, *allowed)
     return None
 
 

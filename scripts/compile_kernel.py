@@ -5,7 +5,7 @@ import ctypes
 import sys
 from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent.parent / "src/memory/cuda"
+FOLDER = Path(__file__).resolve().parent.parent / "src/device/cuda"
 # The driver compiles this for any later GPU.
 OPTIONS = [b"--gpu-architecture=compute_60"]
 # NVRTC has no C library.

@@ -4,7 +4,7 @@
 source "$(dirname "$0")/common.sh"
 
 # Leaves room for the source tree within 64 MiB.
-most_mib=56
+max_mib=56
 
 (($# > 3)) || die "usage: gpu-bundle.sh MESON_BUILD SITE_PACKAGES BUNDLE BUILT_FILE..."
 built=$1 packages=$2 bundle=${3%/}
@@ -20,7 +20,7 @@ mkdir -p "$work/python/libucx/lib/ucx"
 for file in "$@"; do
     install -D "$built/$file" "$work/$file"
 done
-cp "$(ldd "$built/tests/gpu/test_gpu" | awk '/libcmocka/ { print $3 }')" "$work/src"
+cp "$(ldd "$built/tests/system/gpu/test_gpu" | awk '/libcmocka/ { print $3 }')" "$work/src"
 
 # The extension uses the stable ABI, so it suits the other machine's Python too.
 cp -r "$packages"/kvferry{,-*.dist-info} "$work/python"
@@ -33,7 +33,7 @@ find "$work" -name __pycache__ -prune -exec rm -r {} +
 
 "$root/scripts/gpu-sources.sh" >"$work/sources.sha256"
 mib=$(du -sm --apparent-size "$work" | cut -f1)
-((mib <= most_mib)) || die "the bundle takes $mib MiB, which is over $most_mib"
+((mib <= max_mib)) || die "the bundle takes $mib MiB, which is over $max_mib"
 rm -rf "$bundle"
 mv "$work" "$bundle"
 echo "$bundle: $mib MiB"

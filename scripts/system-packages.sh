@@ -33,7 +33,6 @@ for job in "$@"; do
         need pkg-config have pkg-config
         need libcurl4-openssl-dev pkg-config --exists libcurl
         need libjansson-dev pkg-config --exists jansson
-        need libsodium-dev pkg-config --exists libsodium
         need libibverbs-dev pkg-config --exists libibverbs
         need libxxhash-dev pkg-config --exists libxxhash
         need liburing-dev pkg-config --exists liburing

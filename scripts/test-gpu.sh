@@ -18,15 +18,15 @@ is_rehearsal=0
 if [[ ${GPU_REHEARSAL:-0} == 1 ]]; then
     is_rehearsal=1
     deadline_s=1800
-    export LD_LIBRARY_PATH=$bundle/tests/standin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-    subject="the stand-in driver. This rehearsal shows nothing about a GPU"
+    export LD_LIBRARY_PATH=$bundle/tests/support/fake_cuda${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    subject="the fake driver. This rehearsal shows nothing about a GPU"
 else
-    subject=$("$python" benchmarks/gpu_driver.py)
+    subject=$("$python" -m benchmarks.gpu.driver)
 fi
 echo "Running on $subject."
 
 libraries=$bundle/src:$bundle/python/libucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-in_c=(env "PATH=$bundle/cli:$bundle/tests/gpu:$PATH" "LD_LIBRARY_PATH=$libraries")
+in_c=(env "PATH=$bundle/cli:$bundle/tests/system/gpu:$PATH" "LD_LIBRARY_PATH=$libraries")
 in_python=(env "PYTHONPATH=$bundle/python${PYTHONPATH:+:$PYTHONPATH}")
 
 log=$(mktemp)
@@ -51,11 +51,11 @@ run_logged() {
     return "$status"
 }
 
-# Usage: step TITLE MOST_SECONDS COMMAND... The later steps run even if it fails.
+# Usage: step TITLE MAX_SECONDS COMMAND... The later steps run even if it fails.
 step() {
     local title=$1 limit=$2 start=$SECONDS status=0 verdict
     shift 2
-    # The stand-in is slow, and the steps' limits are a GPU's.
+    # The fake driver is slow, and the steps' limits are a GPU's.
     ((!is_rehearsal)) || limit=$deadline_s
     ((limit <= deadline_s - start)) || limit=$((deadline_s - start))
     printf '\n==== %s\n' "$title"
@@ -83,25 +83,25 @@ step "kvferry bench" 40 "${in_c[@]}" UCX_TLS=^cuda_ipc kvferry bench \
     --max_block_size=4096 --num_iter=100000
 step "Python package" 20 "${in_python[@]}" "$python" -m kvferry info
 if ((is_rehearsal)); then
-    summary+=("torch KV cache: SKIPPED, since torch cannot use the stand-in")
+    summary+=("torch KV cache: SKIPPED, since torch cannot use the fake driver")
 else
-    step "torch KV cache" 90 "${in_python[@]}" "$python" tests/gpu_python/torch_kv_cache.py
+    step "torch KV cache" 90 "${in_python[@]}" "$python" tests/python/gpu/torch_kv_cache.py
 fi
 # Side by side, because each test starts CUDA anew.
 step "GPU tests" 150 "${in_c[@]}" bash -c 'printf "%s\n" "$@" | xargs -P 0 -n 1 test_gpu' groups \
-    $(sed -n "/^gpu_groups = /,/]/p" tests/gpu/meson.build | grep -o "'[a-z_]*'" | tr -d "'")
-step "Conformance" 200 "${in_c[@]}" tests/c/conformance/run-gpu.sh \
-    "$bundle/tests/c/test_conformance"
+    $(sed -n "/^gpu_groups = /,/]/p" tests/system/gpu/meson.build | grep -o "'[a-z_]*'" | tr -d "'")
+step "Conformance" 200 "${in_c[@]}" tests/conformance/run-gpu.sh \
+    "$bundle/tests/conformance/test_conformance"
 # The runs above stage where there is no GPUDirect Storage. This one takes cuFile regardless.
 if "${in_c[@]}" kvferry info 2>&1 | grep 'libcufile.*cannot be loaded' >/dev/null; then
     summary+=("GDS through cuFile: SKIPPED, since libcufile.so.0 is not on the loader's path")
 else
     step "GDS through cuFile" 40 "${in_c[@]}" KVFERRY_GDS_CUFILE=always KVFERRY_GDS_MT_CUFILE=always \
         bash -c '"$0" gds --memory vram-file && "$0" gds_mt --memory vram-file' \
-        "$bundle/tests/c/test_conformance"
+        "$bundle/tests/conformance/test_conformance"
 fi
-step "Benchmarks" "$deadline_s" "$python" benchmarks/gpu_marks.py \
-    "$bundle/benchmarks/gpu_transfer" --library-path "$libraries" ${GPU_PEER:+--peer "$GPU_PEER"}
+step "Benchmarks" "$deadline_s" "$python" -m benchmarks gpu \
+    --programs "$bundle/benchmarks" --library-path "$libraries" ${GPU_PEER:+--nixl "$GPU_PEER"}
 
 printf '\n==== Summary, on %s\n' "$subject"
 printf '%s\n' "${summary[@]}"

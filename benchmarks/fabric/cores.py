@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-MOST_CORES = 8
-# It gives way to every other thread, and ends with its parent.
+MAX_CORES = 8
+# The spinner gives way to every other thread, and ends with its parent.
 SPINNER = """
 import os, sys
 os.sched_setaffinity(0, [int(sys.argv[1])])
@@ -24,7 +24,7 @@ while os.getppid() == int(sys.argv[2]):
 @contextmanager
 def cores_awake() -> Iterator[None]:
     with ExitStack() as stack:
-        for core in sorted(os.sched_getaffinity(0))[:MOST_CORES]:
+        for core in sorted(os.sched_getaffinity(0))[:MAX_CORES]:
             command = [sys.executable, "-c", SPINNER, str(core), str(os.getpid())]
             stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
         yield

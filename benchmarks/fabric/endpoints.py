@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 
-from fabric.contenders import Contender
+from benchmarks.runner.nixl_api import rows_of
+from benchmarks.runner.suite import Engine
 
 BLOCK_BYTES = 32 << 10
 METRICS_PORT = 9090
@@ -20,7 +21,7 @@ NIXL_IDLE_US = 100_000
 
 
 @dataclass(frozen=True)
-class Card:
+class PoolInfo:
     """What a peer must know to reach a pool."""
 
     name: str
@@ -29,10 +30,7 @@ class Card:
     blocks: int
 
     def rows(self) -> NDArray[np.uint64]:
-        rows = np.zeros((self.blocks, 3), np.uint64)
-        rows[:, 0] = self.address + BLOCK_BYTES * np.arange(self.blocks)
-        rows[:, 1] = BLOCK_BYTES
-        return rows
+        return rows_of(self.address, BLOCK_BYTES * np.arange(self.blocks), BLOCK_BYTES)
 
 
 @dataclass(frozen=True)
@@ -41,12 +39,14 @@ class Move:
     peer: str
     ours: list[int]
     theirs: list[int]
+    priority: Any = "normal"
+    """NIXL has none."""
 
 
 class Endpoint(Protocol):
-    card: Card
+    info: PoolInfo
 
-    def meet(self, peer: Card) -> None: ...
+    def add_peer(self, peer: PoolInfo) -> None: ...
 
     def post(self, move: Move) -> Any: ...
 
@@ -57,25 +57,25 @@ class Endpoint(Protocol):
 
 
 class KvferryEndpoint:
-    def __init__(self, name: str, contender: Contender, pool: NDArray[Any]) -> None:
+    def __init__(self, name: str, engine: Engine, pool: NDArray[Any]) -> None:
         # NIXL's interpreter has no kvferry.
         import kvferry
 
         self._blocks = kvferry.Blocks
-        backends = {contender.backend: contender.options}
+        backends = {engine.backend: engine.options}
         self._agent = kvferry.Agent(name, backends=backends, telemetry=True)
         self._agent.register(pool)
-        self.card = Card(name, self._agent.metadata(), pool.ctypes.data, len(pool))
-        self._local = self._agent.prepare(self._blocks(self.card.rows()))
+        self.info = PoolInfo(name, self._agent.metadata(), pool.ctypes.data, len(pool))
+        self._local = self._agent.prepare(self._blocks(self.info.rows()))
         self._remote: dict[str, kvferry.PreparedList] = {}
 
-    def meet(self, peer: Card) -> None:
+    def add_peer(self, peer: PoolInfo) -> None:
         name = self._agent.add_peer(peer.metadata)
         self._remote[name] = self._agent.prepare(self._blocks(peer.rows()), peer=name)
 
     def post(self, move: Move) -> Any:
         post = self._local.read if move.operation == "READ" else self._local.write
-        return post(move.ours, self._remote[move.peer], move.theirs)
+        return post(move.ours, self._remote[move.peer], move.theirs, priority=move.priority)
 
     def finish(self, request: Any, deadline: float) -> float | None:
         with request:
@@ -100,11 +100,11 @@ class KvferryEndpoint:
 
 
 class NixlEndpoint:
-    def __init__(self, name: str, contender: Contender, pool: NDArray[Any]) -> None:
+    def __init__(self, name: str, engine: Engine, pool: NDArray[Any]) -> None:
         # "import nixl" would insist on the build for torch's CUDA, though only host memory is used.
         builds = list(filter(importlib.util.find_spec, NIXL_BUILDS))
         if not builds:
-            raise ImportError(f"--peer has neither of {' and '.join(NIXL_BUILDS)}")
+            raise ImportError(f"--nixl has neither of {' and '.join(NIXL_BUILDS)}")
         api = importlib.import_module(f"{builds[0]}._api")
         bindings = api.nixlBind
         make_agent = bindings.nixlAgent
@@ -115,13 +115,13 @@ class NixlEndpoint:
             return make_agent(name, config)
 
         with mock.patch.object(bindings, "nixlAgent", make_sleeping_agent):
-            self._agent = api.nixl_agent(name, api.nixl_agent_config(backends=[contender.backend]))
+            self._agent = api.nixl_agent(name, api.nixl_agent_config(backends=[engine.backend]))
         self._agent.register_memory([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")
-        self.card = Card(name, self._agent.get_agent_metadata(), pool.ctypes.data, len(pool))
-        self._local = self._agent.prep_xfer_dlist("", self.card.rows(), "DRAM")
+        self.info = PoolInfo(name, self._agent.get_agent_metadata(), pool.ctypes.data, len(pool))
+        self._local = self._agent.prep_xfer_dlist("", self.info.rows(), "DRAM")
         self._remote: dict[str, Any] = {}
 
-    def meet(self, peer: Card) -> None:
+    def add_peer(self, peer: PoolInfo) -> None:
         self._agent.add_remote_agent(peer.metadata)
         self._remote[peer.name] = self._agent.prep_xfer_dlist(peer.name, peer.rows(), "DRAM")
 
@@ -148,6 +148,6 @@ class NixlEndpoint:
         return {}
 
 
-def open_endpoint(name: str, contender: Contender, pool: NDArray[Any]) -> Endpoint:
+def open_endpoint(name: str, engine: Engine, pool: NDArray[Any]) -> Endpoint:
     """`pool` has one row of BLOCK_BYTES for each block."""
-    return (NixlEndpoint if contender.is_nixl else KvferryEndpoint)(name, contender, pool)
+    return (NixlEndpoint if engine.library == "nixl" else KvferryEndpoint)(name, engine, pool)

@@ -10,22 +10,22 @@ import numpy as np
 import prefill_decode
 import torch
 
-from fabric.contenders import Contender
-from fabric.endpoints import BLOCK_BYTES, Card, Move, open_endpoint
+from benchmarks.fabric.endpoints import BLOCK_BYTES, Move, PoolInfo, open_endpoint
+from benchmarks.runner.suite import Engine
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 class ModelHost:
     def __init__(
         self,
         name: str,
-        contender: Contender,
+        engine: Engine,
         model: str,
         shapes: list[tuple[int, ...]],
-        borrowed_packages: list[str],
+        extra_packages: list[str],
     ) -> None:
-        sys.path.extend(borrowed_packages)
+        sys.path.extend(extra_packages)
         self._model = prefill_decode.load_model(model)
         sizes = [math.prod(shape) for shape in shapes]
         block_floats = BLOCK_BYTES // 4
@@ -34,13 +34,13 @@ class ModelHost:
         self._cache: list[Any] = [
             part.view(shape) for part, shape in zip(parts, shapes, strict=True)
         ]
-        self._endpoint = open_endpoint(name, contender, self._pool)
+        self._endpoint = open_endpoint(name, engine, self._pool)
 
-    def card(self) -> Card:
-        return self._endpoint.card
+    def info(self) -> PoolInfo:
+        return self._endpoint.info
 
-    def meet(self, peer: Card) -> None:
-        self._endpoint.meet(peer)
+    def add_peer(self, peer: PoolInfo) -> None:
+        self._endpoint.add_peer(peer)
 
     def clear(self) -> None:
         self._pool.fill(0)
@@ -55,9 +55,9 @@ class ModelHost:
         blocks = list(range(len(self._pool)))
         start = time.monotonic()
         request = self._endpoint.post(Move("READ", peer, blocks, blocks))
-        end = self._endpoint.finish(request, start + PATIENCE_S)
+        end = self._endpoint.finish(request, start + TIMEOUT_S)
         if end is None:
-            raise TimeoutError(f"the cache did not arrive in {PATIENCE_S} s")
+            raise TimeoutError(f"the cache did not arrive in {TIMEOUT_S} s")
         return end - start
 
     def decode(self, token: int, count: int) -> list[int]:

@@ -12,24 +12,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from benchmarks.runner.process import DEFAULT_LAUNCH, BenchError
+
 SPINES = ("s1", "s2", "s3", "s4")
 LEAVES = ("la", "lb")
 SPINE_MBIT = 250
 HOST_MBIT = 1000
 MTU = 9000
 SWITCH_QUEUE_BYTES = 128 << 10
-# A card holds its own host back instead of dropping its packets.
+# A NIC holds its own host back instead of dropping its packets.
 HOST_QUEUE_BYTES = 64 << 20
 BURST_BYTES = 32 << 10
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 _UNSHARE_USER = ["--user", "--map-root-user"] if os.geteuid() else []
 _ENTER_USER = ["--user", "--preserve-credentials"] if os.geteuid() else []
 _HOLD = "mount -t tmpfs run /run && mount -t tmpfs shm /dev/shm && echo ready && exec cat"
-
-
-class FabricError(Exception):
-    """The network could not be made, or something that ran on it failed."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +37,6 @@ class Queue:
     bytes: int
     packets: int
     drops: int
-
-
-def tool_environment() -> dict[str, str]:
-    return os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
 
 def _set(node: str, **settings: int | str) -> str:
@@ -143,15 +137,15 @@ class Fabric:
         try:
             result = subprocess.run(
                 [*self._enter, "sh", "-ec", "\n".join(lines)],
-                env=tool_environment(),
+                env=DEFAULT_LAUNCH.full_environment(),
                 capture_output=True,
                 text=True,
-                timeout=PATIENCE_S,
+                timeout=TIMEOUT_S,
             )
         except subprocess.TimeoutExpired:
-            raise FabricError(f"configuring the fabric took over {PATIENCE_S} s") from None
+            raise BenchError(f"configuring the fabric took over {TIMEOUT_S} s") from None
         if result.returncode != 0:
-            raise FabricError(f"cannot configure the fabric: {result.stderr.strip()}")
+            raise BenchError(f"cannot configure the fabric: {result.stderr.strip()}")
         return result.stdout
 
     def set_speed(self, spine: str, mbit: int) -> None:
@@ -171,9 +165,9 @@ class Fabric:
         nft = self._stack.enter_context(_started(command, "cannot run nft"))
 
         def kill_spine() -> None:
-            nft.communicate(_drop_rules(1), timeout=PATIENCE_S)
+            nft.communicate(_drop_rules(1), timeout=TIMEOUT_S)
             if nft.returncode != 0:
-                raise FabricError(f"nft could not make {spine} drop its packets")
+                raise BenchError(f"nft could not make {spine} drop its packets")
 
         return kill_spine
 
@@ -206,14 +200,19 @@ def _started(command: list[str], failure: str) -> Iterator[subprocess.Popen[str]
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=tool_environment()
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            text=True,
+            env=DEFAULT_LAUNCH.full_environment(),
         )
     except FileNotFoundError as error:
-        raise FabricError(f"{failure}: {error}") from None
+        raise BenchError(f"{failure}: {error}") from None
     with process:
         try:
             if not (process.stdout and process.stdout.readline()):
-                raise FabricError(f"{failure}: {process.communicate()[1].strip()}")
+                raise BenchError(f"{failure}: {process.communicate()[1].strip()}")
             yield process
         finally:
             process.kill()

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from fabric.contenders import Contender
-from fabric.endpoints import BLOCK_BYTES, Card, Move, open_endpoint
+from benchmarks.fabric.endpoints import BLOCK_BYTES, Move, PoolInfo, open_endpoint
+from benchmarks.runner.suite import Engine
 
 WORDS = BLOCK_BYTES // 8
 CHECK_BLOCKS = 16
@@ -23,9 +23,9 @@ def _contents(host: str, blocks: int) -> tuple[NDArray[np.uint64], NDArray[np.ui
 
 @contextmanager
 def _ahead_of_other_threads() -> Iterator[None]:
-    """Or the first hosts' traffic takes the cores, and the others start milliseconds late.
+    """Keeps the first hosts' traffic from taking the cores, which would delay the other posts.
 
-    Only root may. The report shows how far apart the starts were.
+    It works only for root. The report shows how far apart the starts were.
     """
     with suppress(PermissionError):
         os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
@@ -36,17 +36,17 @@ def _ahead_of_other_threads() -> Iterator[None]:
 
 
 class PoolHost:
-    def __init__(self, name: str, contender: Contender, blocks: int, is_sender: bool) -> None:
+    def __init__(self, name: str, engine: Engine, blocks: int, is_sender: bool) -> None:
         self._pool = np.full((blocks, WORDS), 0, np.uint64)
         if is_sender:
             np.bitwise_xor(*_contents(name, blocks), out=self._pool)
-        self._endpoint = open_endpoint(name, contender, self._pool)
+        self._endpoint = open_endpoint(name, engine, self._pool)
 
-    def card(self) -> Card:
-        return self._endpoint.card
+    def info(self) -> PoolInfo:
+        return self._endpoint.info
 
-    def meet(self, peer: Card) -> None:
-        self._endpoint.meet(peer)
+    def add_peer(self, peer: PoolInfo) -> None:
+        self._endpoint.add_peer(peer)
 
     def counters(self) -> dict[str, float]:
         return self._endpoint.counters()

@@ -1,21 +1,25 @@
 """Moves scattered blocks between several hosts at once, and checks every byte afterwards."""
 
 import random
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from fabric.contenders import Contender
-from fabric.endpoints import BLOCK_BYTES, Move
-from fabric.network import Fabric, FabricError
-from fabric.remote import Remote, start_remote
+from benchmarks.fabric.endpoints import BLOCK_BYTES, Move
+from benchmarks.fabric.hosts import start_host
+from benchmarks.fabric.network import Fabric
+from benchmarks.fabric.pool_host import PoolHost
+from benchmarks.runner.process import BenchError
+from benchmarks.runner.suite import Engine
+from benchmarks.runner.worker import Worker
 
-# Long enough for every initiator to have its orders, and to be asleep again.
+# Long enough for every initiator to have received its moves, and to be asleep again.
 LEAD_S = 0.01
 WARM_UP_BYTES = 2 << 20
-WARM_UP_PATIENCE_S = 30
+WARM_UP_TIMEOUT_S = 30
 
 Flow = tuple[str, str]
 """The host that data leaves, and the one that it reaches."""
@@ -41,7 +45,7 @@ def hosts_of(flows: list[Flow]) -> list[str]:
 
 class Traffic:
     def __init__(
-        self, hosts: dict[str, Remote], blocks: dict[str, int], flows: list[Flow], operation: str
+        self, hosts: dict[str, Worker], blocks: dict[str, int], flows: list[Flow], operation: str
     ) -> None:
         self._hosts = hosts
         self._blocks = blocks
@@ -50,7 +54,7 @@ class Traffic:
         self._random = random.Random(1)
         for sender, receiver in flows:
             initiator, target = self._by_role(sender, receiver)
-            hosts[initiator].call("meet", hosts[target].call("card"))
+            hosts[initiator].call("add_peer", hosts[target].call("info"))
 
     def _by_role(self, sender: str, receiver: str) -> tuple[str, str]:
         return (receiver, sender) if self._operation == "READ" else (sender, receiver)
@@ -65,7 +69,7 @@ class Traffic:
         ]
 
     def run(
-        self, flow_bytes: int, patience_s: float, interruption: Interruption | None = None
+        self, flow_bytes: int, timeout_s: float, interruption: Interruption | None = None
     ) -> Round:
         """One request for each flow. After a stall the pools are spoilt for further rounds."""
         moves, arrivals = defaultdict(list), defaultdict(list)
@@ -76,7 +80,7 @@ class Traffic:
 
         start = time.monotonic() + LEAD_S
         for host in moves:
-            self._hosts[host].ask("move", moves[host], start, start + patience_s)
+            self._hosts[host].ask("move", moves[host], start, start + timeout_s)
         if interruption:
             time.sleep(max(0, start + interruption.after_s - time.monotonic()))
             interruption.action()
@@ -103,11 +107,11 @@ class Traffic:
 @contextmanager
 def start_traffic(
     fabric: Fabric,
-    python: str,
-    contender: Contender,
+    engine: Engine,
     flows: list[Flow],
     operation: str,
     flow_bytes: int,
+    python: str = sys.executable,
 ) -> Iterator[Traffic]:
     """Starts an agent on each host, with twice the blocks that a round needs, and connects them."""
     flow_counts = Counter(host for flow in flows for host in flow)
@@ -116,13 +120,12 @@ def start_traffic(
     with ExitStack() as stack:
         hosts = {}
         for host, count in blocks.items():
-            arguments = host, contender, count, host in senders
-            remote = start_remote(fabric, host, python, "fabric.pool_host:PoolHost", *arguments)
-            hosts[host] = stack.enter_context(remote)
-        for started in hosts.values():
-            started.answer()
+            worker = start_host(
+                fabric, host, PoolHost, engine, count, host in senders, python=python
+            )
+            hosts[host] = stack.enter_context(worker)
         traffic = Traffic(hosts, blocks, flows, operation)
         for _ in range(2):
-            if traffic.run(min(flow_bytes, WARM_UP_BYTES), WARM_UP_PATIENCE_S).seconds is None:
-                raise FabricError(f"{contender.label} stalled on a healthy fabric")
+            if traffic.run(min(flow_bytes, WARM_UP_BYTES), WARM_UP_TIMEOUT_S).seconds is None:
+                raise BenchError(f"{engine.label} stalled on a healthy fabric")
         yield traffic

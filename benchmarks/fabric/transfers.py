@@ -1,14 +1,23 @@
-"""Measures one contender in one case."""
+"""Measures the engines in one case, and derives each one's figures from its samples."""
 
-from fabric.cases import CASES, Case
-from fabric.contenders import CONTENDERS
-from fabric.cores import cores_awake
-from fabric.network import SPINES, Fabric, Queue, build_fabric
-from fabric.results import Cell
-from fabric.traffic import Interruption, Traffic, hosts_of, start_traffic
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.fabric.cases import CASES, Case
+from benchmarks.fabric.cores import cores_awake
+from benchmarks.fabric.engines import ENGINES
+from benchmarks.fabric.network import SPINES, Fabric, build_fabric
+from benchmarks.fabric.traffic import Interruption, Traffic, hosts_of, start_traffic
+from benchmarks.runner.process import BenchError, Figures
+from benchmarks.runner.results import Samples
+from benchmarks.runner.suite import OPERATIONS, Options
 
 SENT = "kvferry_spray_sent_bytes_total"
-RESENT = "kvferry_spray_resent_bytes_total"
+RETRANSMITTED = "kvferry_spray_resent_bytes_total"
 FAULTY_SPINE = SPINES[0]
 
 
@@ -24,56 +33,124 @@ def _apply_fault(fabric: Fabric, case: Case) -> Interruption | None:
     return None
 
 
-def _totals(fabric: Fabric, case: Case) -> Queue:
-    """What the senders put on the wire, and what any queue dropped."""
+def _counters(fabric: Fabric, traffic: Traffic, case: Case) -> Figures:
+    """What the senders put on the wire, what any queue dropped, and SPRAY's own counts."""
     queues = fabric.queues()
     senders = [queues[sender, "eth0"] for sender, _ in case.flows]
-    return Queue(
-        sum(queue.bytes for queue in senders),
-        sum(queue.packets for queue in senders),
-        sum(queue.drops for queue in queues.values()),
-    )
+    counters: Figures = {
+        "wire bytes": sum(queue.bytes for queue in senders),
+        "wire packets": sum(queue.packets for queue in senders),
+        "queue drops": sum(queue.drops for queue in queues.values()),
+    }
+    for name, series in ("sent bytes", SENT), ("retransmitted bytes", RETRANSMITTED):
+        if (value := traffic.counter(series)) is not None:
+            counters[name] = value
+    return counters
 
 
-def _repeat(cell: Cell, fabric: Fabric, traffic: Traffic, requests: int | None) -> None:
-    case = CASES[cell.case]
+def _run_requests(
+    fabric: Fabric, traffic: Traffic, case: Case, requests: int | None
+) -> Iterator[Figures]:
+    """Yields the figures of each request, and then those of all together."""
     interruption = _apply_fault(fabric, case)
-    before = _totals(fabric, case)
-    sent_before, resent_before = traffic.counter(SENT), traffic.counter(RESENT)
-
+    before = _counters(fabric, traffic, case)
     seconds: list[float] = []
-    cell.seconds.append(seconds)
     # A spine can die only once under the same connections.
     for _ in range(1 if interruption else requests or case.requests):
-        outcome = traffic.run(case.flow_bytes, case.patience_s, interruption)
-        cell.skews_s.append(outcome.skew_s)
+        outcome = traffic.run(case.flow_bytes, case.timeout_s, interruption)
         if outcome.seconds is None:
-            cell.stalls += 1
+            yield {"stalls": 1}
             break
+        yield {"seconds": outcome.seconds, "skew s": outcome.skew_s}
         seconds.append(outcome.seconds)
         if requests is None and sum(seconds) > case.budget_s:
             break
-
-    after = _totals(fabric, case)
-    cell.wire_bytes += after.bytes - before.bytes
-    cell.wire_packets += after.packets - before.packets
-    cell.queue_drops += after.drops - before.drops
-    sent, resent = traffic.counter(SENT), traffic.counter(RESENT)
-    if sent is not None and resent is not None:
-        cell.sent_bytes = (cell.sent_bytes or 0) + sent - (sent_before or 0)
-        cell.resent_bytes = (cell.resent_bytes or 0) + resent - (resent_before or 0)
+    if seconds:
+        yield {"mean seconds": statistics.mean(seconds)}
+    after = _counters(fabric, traffic, case)
+    yield {name: value - before.get(name, 0) for name, value in after.items()}
 
 
-def measure(cell: Cell, python: str, repeats: int, requests: int | None) -> None:
-    """Each repeat has a new fabric and new agents, and so draws its paths afresh."""
-    case, contender = CASES[cell.case], CONTENDERS[cell.contender]
+def measure(case_name: str, options: Options, samples: Samples) -> None:
+    """Each round has a new fabric and new agents, and so draws its paths afresh."""
+    case = CASES[case_name].shrunk(options.shrink)
+    engines = options.chosen(ENGINES, "nixl", "tcp", "swift", "timely", "eqds")
     flows = list(case.flows)
-    for seed in range(1, repeats + 1):
-        with (
-            build_fabric(hosts_of(flows), case.spine_mbit, seed) as fabric,
-            start_traffic(
-                fabric, python, contender, flows, cell.operation, case.flow_bytes
-            ) as traffic,
-            cores_awake(),
-        ):
-            _repeat(cell, fabric, traffic, requests)
+
+    def take_turn(name: str, operation: str) -> Figures:
+        engine, python = engines[name], options.python(engines[name])
+        seed = 1 + len(samples.all(name, operation).get("seed", []))
+        try:
+            with (
+                build_fabric(hosts_of(flows), case.spine_mbit, seed) as fabric,
+                start_traffic(fabric, engine, flows, operation, case.flow_bytes, python) as traffic,
+                cores_awake(),
+            ):
+                for figures in _run_requests(fabric, traffic, case, options.requests):
+                    samples.add(name, operation, figures)
+        except BenchError as error:
+            raise BenchError(f"{operation} by {name}: {error}") from None
+        return {"seed": seed}
+
+    samples.take_turns(engines, options.operations, take_turn, options.rounds)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One engine in one case and direction."""
+
+    engine: str
+    case: Case
+    operation: str
+    values: dict[str, list[float]]
+
+    def total(self, figure: str) -> float:
+        return sum(self.values.get(figure, []))
+
+    @property
+    def seconds(self) -> list[float]:
+        return self.values.get("seconds", [])
+
+    @property
+    def stalled(self) -> str:
+        """In how many rounds, as text; empty if in none."""
+        stalls = self.total("stalls")
+        return f"stalled in {stalls:g} of {len(self.values['seed'])}" if stalls else ""
+
+    @property
+    def mbit(self) -> float:
+        """By mean time, since a median would hide timeouts and unlucky paths. 0 after a stall."""
+        if self.stalled:
+            return 0
+        return self.case.megabits / statistics.mean(self.values["mean seconds"])
+
+    @property
+    def share(self) -> float:
+        return self.mbit / self.case.ceiling_mbit
+
+    def percentile_s(self, percent: float) -> float:
+        return math.inf if self.stalled else float(np.percentile(self.seconds, percent))
+
+    @property
+    def dropped(self) -> float:
+        return self.total("queue drops") / self.total("wire packets")
+
+    @property
+    def wire_over_payload(self) -> float:
+        return self.total("wire bytes") * 8 / 1e6 / (len(self.seconds) * self.case.megabits)
+
+    @property
+    def retransmitted(self) -> float | None:
+        if "retransmitted bytes" not in self.values or not self.total("sent bytes"):
+            return None
+        return self.total("retransmitted bytes") / self.total("sent bytes")
+
+
+def cells_of(case_name: str, samples: Samples) -> list[Cell]:
+    case = CASES[case_name].shrunk(samples.shrink)
+    return [
+        Cell(engine, case, operation, values)
+        for operation in OPERATIONS
+        for engine in ENGINES
+        if (values := samples.all(engine, operation))
+    ]

@@ -9,7 +9,7 @@
 
 enum {
     SIDE = 8192,
-    STANDIN_SIDE = 256,
+    FAKE_CUDA_SIDE = 256,
     STEPS = 200, /* few enough for the driver to queue without waiting */
 };
 
@@ -79,13 +79,13 @@ static void create_matrices(void)
 
 void load_open(const char *cublas)
 {
-    size_t side = standin_is_loaded() ? STANDIN_SIDE : SIDE;
+    size_t side = fake_cuda_is_loaded() ? FAKE_CUDA_SIDE : SIDE;
     matrix_bytes = side * side * sizeof(uint16_t);
     create_matrices();
     require_cuda(app.stream_create_plain(&stream, STREAM_NON_BLOCKING), "create a stream");
     require_cuda(app.event_create(&started, 0), "create an event");
     require_cuda(app.event_create(&ended, 0), "create an event");
-    if (!standin_is_loaded())
+    if (!fake_cuda_is_loaded())
         open_cublas(cublas);
 }
 
@@ -104,7 +104,7 @@ static void queue_step(void)
 {
     static const float one = 1;
     static const float zero = 0;
-    if (standin_is_loaded())
+    if (fake_cuda_is_loaded())
         require_cuda(app.fill_async(matrices[2], 0, matrix_bytes, stream), "fill a matrix");
     else
         require_blas(blas.multiply(blas.handle, NOT_TRANSPOSED, NOT_TRANSPOSED, SIDE, SIDE, SIDE,

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-/* `cublas` is the library's file. The stand-in driver cannot run it, and fills memory instead. */
+/* `cublas` is the library's file. The fake driver cannot run it, and fills memory instead. */
 void load_open(const char *cublas);
 void load_close(void);
 

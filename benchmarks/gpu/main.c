@@ -1,17 +1,17 @@
 /* Times one kind of transfer of shuffled blocks between two processes, checks every byte, and
- * prints a name and a value to a line, speeds in GB/s. benchmarks/gpu_marks.py runs it. */
+ * prints each figure as a line of JSON, speeds in GB/s. suite.py runs it. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "baseline.h"
 #include "load.h"
 #include "pair.h"
-#include "yardstick.h"
 
 #define USAGE                                                                                      \
-    "usage: gpu_transfer BACKEND READ|WRITE LOCAL REMOTE MIB [yardsticks | beside CUBLAS]\n"       \
+    "usage: gpu_transfer BACKEND READ|WRITE LOCAL REMOTE MIB [baselines | beside CUBLAS]\n"        \
     "LOCAL and REMOTE are vram, pinned or pageable"
-#define MOST_MIB 65536
+#define MAX_MIB 65536
 
 static enum memory parse_memory(const char *text)
 {
@@ -30,8 +30,8 @@ static struct plan parse_plan(char **words)
         fail("'%s' is not READ or WRITE", words[1]);
     char *end;
     long mib = strtol(words[4], &end, 10);
-    if (*end || mib < 1 || mib > MOST_MIB)
-        fail("'%s' is not a number of MiB from 1 to %d", words[4], MOST_MIB);
+    if (*end || mib < 1 || mib > MAX_MIB)
+        fail("'%s' is not a number of MiB from 1 to %d", words[4], MAX_MIB);
     return (struct plan){
         .backend = words[0],
         .op = strcmp(words[1], "READ") == 0 ? KVF_READ : KVF_WRITE,
@@ -43,7 +43,7 @@ static struct plan parse_plan(char **words)
 
 static void print_speed(const char *name, const struct plan *plan, double seconds)
 {
-    printf("%s %g\n", name, (double)(plan->blocks * BLOCK_BYTES) / seconds / 1e9);
+    printf("{\"%s\": %g}\n", name, (double)(plan->blocks * BLOCK_BYTES) / seconds / 1e9);
 }
 
 /* The first request connects and maps. Its bytes are wiped, so that only later ones can pass. */
@@ -78,15 +78,14 @@ static void measure_transfers(struct pair *pair)
 }
 
 /* Host memory is always pinned here, which is the best that the driver can do. */
-static void measure_yardsticks(const struct plan *plan)
+static void measure_baselines(const struct plan *plan)
 {
     enum memory local = plan->local == VRAM ? VRAM : PINNED;
     enum memory remote = plan->remote == VRAM ? VRAM : PINNED;
-    struct yardstick yardstick = plan->op == KVF_READ
-                                     ? yardstick_measure(remote, local, plan->blocks)
-                                     : yardstick_measure(local, remote, plan->blocks);
-    print_speed("contiguous", plan, yardstick.contiguous);
-    print_speed("each_block", plan, yardstick.each_block);
+    struct baseline baseline = plan->op == KVF_READ ? baseline_measure(remote, local, plan->blocks)
+                                                    : baseline_measure(local, remote, plan->blocks);
+    print_speed("contiguous", plan, baseline.contiguous);
+    print_speed("each_block", plan, baseline.each_block);
 }
 
 static double time_load_alone(void)
@@ -119,24 +118,24 @@ static void measure_beside_load(struct pair *pair, const char *cublas)
     pair_verify(pair);
     load_close();
     print_speed("beside_load", pair->plan, seconds_each);
-    printf("slowdown %g\n", together / ((before + after) / 2));
+    printf("{\"slowdown\": %g}\n", together / ((before + after) / 2));
 }
 
 int main(int argc, char **argv)
 {
-    bool wants_yardsticks = argc == 7 && strcmp(argv[6], "yardsticks") == 0;
+    bool wants_baselines = argc == 7 && strcmp(argv[6], "baselines") == 0;
     bool wants_load = argc == 8 && strcmp(argv[6], "beside") == 0;
-    if (argc != 6 && !wants_yardsticks && !wants_load)
+    if (argc != 6 && !wants_baselines && !wants_load)
         fail(USAGE);
     struct plan plan = parse_plan(argv + 1);
 
     struct pair pair = pair_open(&plan);
-    printf("route %s\n", kvf_route_name(warm_up(&pair)));
+    printf("{\"route\": \"%s\"}\n", kvf_route_name(warm_up(&pair)));
     measure_transfers(&pair);
     if (wants_load)
         measure_beside_load(&pair, argv[7]);
     pair_close(&pair);
-    if (wants_yardsticks)
-        measure_yardsticks(&plan);
+    if (wants_baselines)
+        measure_baselines(&plan);
     return 0;
 }

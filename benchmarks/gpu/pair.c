@@ -16,7 +16,7 @@ enum command {
 };
 
 /* The target sends this, and then its metadata. */
-struct introduction {
+struct target_info {
     uint64_t address;
     size_t metadata_length;
 };
@@ -51,11 +51,10 @@ static void serve(const struct plan *plan, int socket)
     kvf_agent *agent = open_agent("target", plan->backend, &pool);
 
     void *metadata;
-    struct introduction introduction = {.address = pool.address};
-    require(kvf_metadata_export(agent, NULL, &metadata, &introduction.metadata_length),
-            "export metadata");
-    send_all(socket, &introduction, sizeof introduction);
-    send_all(socket, metadata, introduction.metadata_length);
+    struct target_info info = {.address = pool.address};
+    require(kvf_metadata_export(agent, NULL, &metadata, &info.metadata_length), "export metadata");
+    send_all(socket, &info, sizeof info);
+    send_all(socket, metadata, info.metadata_length);
     kvf_free(metadata);
 
     enum command command;
@@ -92,14 +91,13 @@ static void start_target(struct pair *pair)
 /* Returns the address of the target's pool. */
 static uint64_t add_target(const struct pair *pair)
 {
-    struct introduction introduction;
-    receive_all(pair->socket, &introduction, sizeof introduction);
-    void *metadata = allocate(introduction.metadata_length);
-    receive_all(pair->socket, metadata, introduction.metadata_length);
-    require(kvf_peer_add(pair->agent, metadata, introduction.metadata_length, NULL),
-            "add the target");
+    struct target_info info;
+    receive_all(pair->socket, &info, sizeof info);
+    void *metadata = allocate(info.metadata_length);
+    receive_all(pair->socket, metadata, info.metadata_length);
+    require(kvf_peer_add(pair->agent, metadata, info.metadata_length, NULL), "add the target");
     free(metadata);
-    return introduction.address;
+    return info.address;
 }
 
 static kvf_list *prepare(const struct pair *pair, const char *peer, enum memory memory,

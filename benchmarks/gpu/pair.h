@@ -33,7 +33,7 @@ void pair_close(struct pair *pair);
 kvf_xfer *pair_request(const struct pair *pair);
 void post_and_poll(kvf_xfer *xfer);
 
-/* These act on the destination, whichever process has it. */
+/* Clearing and verifying act on the destination, whichever process has it. */
 void pair_clear(struct pair *pair);
 void pair_verify(struct pair *pair);
 

@@ -33,7 +33,7 @@ int64_t *shuffled_order(size_t blocks, bool is_source);
 struct pool pool_create(enum memory memory, size_t blocks, bool is_source);
 void pool_destroy(struct pool *pool);
 
-/* These two do nothing to a source. */
+/* Clearing and verifying do nothing to a source. */
 void pool_clear(struct pool *pool);
 void pool_verify(struct pool *pool);
 

@@ -1,1 +1,1 @@
-"""Workloads at the largest sizes that kvferry promises, for the benchmark and for tests/scale."""
+"""How time grows with size, and a small request's latency beside a bulk one."""

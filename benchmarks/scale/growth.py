@@ -1,4 +1,4 @@
-"""Workloads that take a size, check each byte, and tell their cost. Each wants a new process."""
+"""Workloads that take a size, check each byte, and tell their cost. Each needs a new process."""
 
 import contextlib
 import gc
@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 
 import kvferry
-from scale import hosts
-from scale.hosts import expect_equal, finish, open_agent, rows_of, source_for, touched_words
-from usage import resident_bytes
+from benchmarks.runner.machine import resident_bytes
+from benchmarks.runner.nixl_api import rows_of
+from benchmarks.runner.worker import Worker
+from benchmarks.scale import hosts
+from benchmarks.scale.hosts import expect_equal, finish, open_agent, source_for, touched_words
 
-PEERS_IN_A_PROCESS = 48  # SPRAY's sockets then fit the usual hard limit of 4096 files
+PEERS_PER_PROCESS = 48  # SPRAY's sockets then fit the usual hard limit of 4096 files
 PEER_WORDS = 64 << 10
 
 
@@ -58,30 +60,29 @@ def peers(route: str, count: int, at_once: int | None = None) -> Cost:
     """A hub reads from its peers, by default from all at once, and then each reads from the hub."""
     cost = Cost()
     with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(hosts.new_process()) for _ in range(0, count, PEERS_IN_A_PROCESS)
+        workers = [
+            stack.enter_context(Worker("the peers", launch=hosts.LAUNCH))
+            for _ in range(0, count, PEERS_PER_PROCESS)
         ]
-        openings = [
-            processes[i % len(processes)].submit(hosts.serve, f"peer {i}", route, PEER_WORDS)
-            for i in range(count)
-        ]
+        worker_of_peer = [workers[i % len(workers)] for i in range(count)]
+        for i, worker in enumerate(worker_of_peer):
+            worker.ask(hosts.serve, f"peer {i}", route, PEER_WORDS)
         hub = stack.enter_context(open_agent("hub", route))
         words = np.arange(PEER_WORDS, dtype=np.uint64)
         offered, arrived = words + 1, touched_words(count * PEER_WORDS).reshape(count, -1)
         hub.register(offered, arrived)
-        others = [opening.result() for opening in openings]
+        others = [worker.answer() for worker in worker_of_peer]
         with cost.counting():
             running: list[kvferry.Request] = []
-            for row, (metadata, address, _) in zip(arrived, others, strict=True):
+            for row, (metadata, address) in zip(arrived, others, strict=True):
                 if len(running) == at_once:
                     finish(running.pop(0), route)
                 theirs = kvferry.Blocks([(address, row.nbytes, 0)])
                 running.append(hub.read(row, hub.add_peer(metadata), theirs))
             while running:
                 finish(running.pop(), route)
-            for process in processes:
-                blocks = kvferry.Blocks.of(offered)
-                process.submit(read_from_hub, route, hub.metadata(), blocks).result()
+            for worker in workers:
+                worker.call(read_from_hub, route, hub.metadata(), kvferry.Blocks.of(offered))
         expect_equal(arrived, words)
     return cost
 
@@ -146,6 +147,6 @@ def descriptors(route: str, count: int) -> Cost:
 WORKLOADS: dict[str, tuple[Callable[[str, int], Cost], int, list[str]]] = {
     "peers": (peers, 256, ["host", *hosts.NETWORK_ROUTES]),
     "registrations": (registrations, 100_000, ["host", *hosts.NETWORK_ROUTES]),
-    "requests": (requests, 10_000, list(hosts.ROUTES)),
+    "requests": (requests, 10_000, hosts.ALL_ROUTES),
     "descriptors": (descriptors, 10_000_000, ["tcp", "posix"]),
 }

@@ -2,55 +2,43 @@
 
 import contextlib
 import mmap
-import multiprocessing
 import os
 import resource
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kvferry
+from benchmarks.runner.nixl_api import rows_of
+from benchmarks.runner.process import Launch
+from benchmarks.runner.routes import ROUTES
+from benchmarks.runner.worker import Worker, run_in_worker
 
-PATIENCE = 300
-# The backend, and the route that its requests must report.
-ROUTES = {
-    "host": ("TCP", "shared_memory"),
-    "tcp": ("TCP", "relay"),
-    "ucx": ("UCX", "relay"),
-    "spray": ("SPRAY", "relay"),
-    "posix": ("POSIX", "storage"),
-}
+TIMEOUT_S = 300
+LAUNCH = Launch(timeout_s=4 * TIMEOUT_S)
 NETWORK_ROUTES = ["tcp", "ucx", "spray"]
-LOOPBACK = {
-    "UCX_NET_DEVICES": "lo",
-    "UCX_TLS": "tcp",
-    "KVFERRY_UCX_OWN_TCP": "0",  # Or it would be the TCP route again.
-    "KVFERRY_TCP_INTERFACES": "lo",
-    "KVFERRY_SPRAY_INTERFACES": "lo",
-    "KVFERRY_SPRAY_WIRE": "udp",
-    "OPENBLAS_NUM_THREADS": "1",
-}
+ALL_ROUTES = ["host", *NETWORK_ROUTES, "posix"]
 
 Result = TypeVar("Result")
 Words = NDArray[np.uint64]
 
 
 def open_agent(name: str, route: str) -> kvferry.Agent:
-    os.environ.update(LOOPBACK, KVFERRY_SAME_HOST="1" if route == "host" else "0")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    return kvferry.Agent(name, backends=[ROUTES[route][0]], stall_timeout=PATIENCE)
+    """Changes this process's settings and limits, so it belongs in a worker."""
+    os.environ.update(ROUTES[route].environment)
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    return kvferry.Agent(name, backends=[ROUTES[route].backend], stall_timeout=TIMEOUT_S)
 
 
 def finish(request: kvferry.Request, route: str) -> None:
-    request.wait(PATIENCE)
-    if (taken := request.report().route) != ROUTES[route][1]:
-        raise RuntimeError(f"a request took the route {taken}")
+    request.wait(TIMEOUT_S)
+    report = request.report()
+    ROUTES[route].check(report.route, report.route_reason)
 
 
 def expect_equal(got: Words, wanted: Words | int) -> None:
@@ -58,24 +46,19 @@ def expect_equal(got: Words, wanted: Words | int) -> None:
         raise RuntimeError("wrong bytes have arrived")
 
 
-def new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
-    with new_process() as process:
-        return process.submit(function, *arguments).result()
+def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
+    return run_in_worker(function, *arguments, launch=LAUNCH)
 
 
 served: list[tuple[kvferry.Agent, Words]] = []
 
 
-def serve(name: str, route: str, words: int) -> tuple[bytes, int, int]:
-    """Opens an agent whose word N holds N. Returns its metadata, address and process."""
+def serve(name: str, route: str, words: int) -> tuple[bytes, int]:
+    """Opens an agent whose word N holds N. Returns its metadata and address."""
     agent, memory = open_agent(name, route), np.arange(words, dtype=np.uint64)
     agent.register(memory)
     served.append((agent, memory))
-    return agent.metadata(), memory.ctypes.data, os.getpid()
+    return agent.metadata(), memory.ctypes.data
 
 
 @dataclass(frozen=True)
@@ -93,7 +76,7 @@ class Source:
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
-        """A file goes on."""
+        """Stops the peer's process meanwhile. Does nothing for a file."""
         if self.process:
             os.kill(self.process, signal.SIGSTOP)
             os.waitid(os.P_PID, self.process, os.WSTOPPED)
@@ -104,13 +87,6 @@ class Source:
                 os.kill(self.process, signal.SIGCONT)
 
 
-def rows_of(address: int, offsets: Words | list[int], length: int, device: int = 0) -> Words:
-    rows = np.empty((len(offsets), 3), np.uint64)
-    rows[:] = address, length, device
-    rows[:, 0] += np.asarray(offsets, np.uint64)
-    return rows
-
-
 @contextlib.contextmanager
 def source_for(agent: kvferry.Agent, route: str, words: int) -> Iterator[Source]:
     if route == "posix":
@@ -119,9 +95,9 @@ def source_for(agent: kvferry.Agent, route: str, words: int) -> Iterator[Source]
             with agent.register_file(file) as stored:
                 yield Source(agent.name, 0, stored.id, None)
         return
-    with new_process() as process:
-        metadata, address, pid = process.submit(serve, "source", route, words).result()
-        yield Source(agent.add_peer(metadata), address, 0, pid)
+    with Worker("the source", launch=LAUNCH) as worker:
+        metadata, address = worker.call(serve, "source", route, words)
+        yield Source(agent.add_peer(metadata), address, 0, worker.pid)
 
 
 def touched_words(count: int) -> Words:

@@ -1,1 +1,1 @@
-"""kvferry beside NIXL, Mooncake and the machine's limits; see docs/performance.md."""
+"""kvferry beside NIXL, Mooncake and the machine's limits, on one host and over TCP."""

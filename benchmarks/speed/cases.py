@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-KIB, MIB = 1 << 10, 1 << 20
+from benchmarks.runner.suite import KIB, MIB, OPERATIONS
+
 POOL_BYTES = 512 * MIB
-OPERATIONS = ("READ", "WRITE")
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Shape:
     label: str
     lengths: tuple[int, ...]
     request_bytes: int = 128 * MIB
-    most_blocks: int = 65536
+    max_blocks: int = 65536
     local_offset: int = 0
     remote_offset: int = 0
     one_at_a_time: bool = False
@@ -27,12 +27,12 @@ class Shape:
     @property
     def blocks(self) -> int:
         return max(
-            len(self.lengths), min(self.most_blocks, int(self.request_bytes / self.mean_length))
+            len(self.lengths), min(self.max_blocks, int(self.request_bytes / self.mean_length))
         )
 
     def shrunk(self, times: int) -> "Shape":
         return replace(
-            self, request_bytes=self.request_bytes // times, most_blocks=self.most_blocks // times
+            self, request_bytes=self.request_bytes // times, max_blocks=self.max_blocks // times
         )
 
 
@@ -65,5 +65,5 @@ OTHER_SHAPES = (
     Shape("mixed sizes", (1152, 4 * KIB, 18 * KIB, 72 * KIB)),
     *(Shape(f"{size} MiB of 32 KiB", (32 * KIB,), size * MIB) for size in (1, 4, 16)),
 )
-LATENCY = Case("READ", Shape("one 4 KiB block", (4 * KIB,), most_blocks=3000, one_at_a_time=True))
+LATENCY = Case("READ", Shape("one 4 KiB block", (4 * KIB,), max_blocks=3000, one_at_a_time=True))
 STANDARD_CASES = (LATENCY, *in_both_directions(SIZES))

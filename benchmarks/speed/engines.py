@@ -1,119 +1,65 @@
-"""Each library behind the same few calls."""
+"""The libraries that are compared, and their settings."""
 
-import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from speed.contenders import Contender
-from speed.pool import Numbers, Pool
-
-Request = Callable[[], None]
+from benchmarks.runner.routes import ROUTES
+from benchmarks.runner.suite import Engine
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where each block of the two pools begins, and its length."""
-
-    local: Numbers
-    remote: Numbers
-    lengths: Numbers
-
-
-class Nixl:
-    """NIXL's Python interface, on NIXL or on kvferry, called as vLLM calls it."""
-
-    def __init__(self, contender: Contender, role: str, pool: Pool) -> None:
-        module = "nixl._api" if contender.library == "nixl" else "kvferry.nixl"
-        api = importlib.import_module(module)
-        has_thread = role in contender.progress_threads
-        self.needs_driving = not has_thread
-        self._agent = api.nixl_agent(role, api.nixl_agent_config(has_thread, backends=[]))
-        self._agent.create_backend(contender.backend, {})
-        self._agent.register_memory([(pool.address, pool.size, 0, "")], "DRAM")
-        self._lists: list[Any] = []
-        self._notifications = 0
-
-    def introduction(self) -> Any:
-        return self._agent.get_agent_metadata()
-
-    def meet(self, introduction: Any) -> None:
-        self._agent.add_remote_agent(introduction)
-
-    def prepare(self, layout: Layout) -> None:
-        while self._lists:
-            self._agent.release_dlist_handle(self._lists.pop())
-        for owner, starts in (("NIXL_INIT_AGENT", layout.local), ("target", layout.remote)):
-            rows = np.column_stack([starts, layout.lengths, np.zeros_like(starts)])
-            self._lists.append(self._agent.prep_xfer_dlist(owner, rows.astype(np.uint64), "DRAM"))
-
-    def request(self, operation: str, local: Numbers, remote: Numbers) -> Request:
-        agent, (our_list, their_list) = self._agent, self._lists
-        ours, theirs = local.astype(np.int32), remote.astype(np.int32)
-
-        def run() -> None:
-            handle = agent.make_prepped_xfer(operation, our_list, ours, their_list, theirs, b"sent")
-            state = agent.transfer(handle)
-            while state == "PROC":
-                state = agent.check_xfer_state(handle)
-            if state != "DONE":
-                raise RuntimeError(f"a {operation} ended as {state}")
-            agent.release_xfer_handle(handle)
-
-        return run
-
-    def drive(self) -> None:
-        for messages in self._agent.get_new_notifs().values():
-            self._notifications += len(messages)
-
-    def await_notifications(self, count: int) -> None:
-        self.drive()
-        while self._notifications < count:
-            self.drive()
-        if self._notifications != count:
-            raise RuntimeError(f"{count} requests gave {self._notifications} notifications")
-        self._notifications = 0
+class SpeedEngine(Engine):
+    progress_threads: tuple[str, ...] = ("initiator", "target")
+    pinned: bool = False
+    """One core for each process."""
+    max_blocks: int = 65536
 
 
-class Mooncake:
-    """The Transfer Engine's batch calls. It is spared the notification."""
+def kvferry_on(label: str, route: str) -> SpeedEngine:
+    return SpeedEngine(label, backend=ROUTES[route].backend, environment=ROUTES[route].environment)
 
-    needs_driving = False
 
-    def __init__(self, contender: Contender, role: str, pool: Pool) -> None:
-        self._engine = importlib.import_module("mooncake.engine").TransferEngine()
-        if self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", contender.backend, ""):
-            raise RuntimeError(f"Mooncake's {role} did not start")
-        if self._engine.register_memory(pool.address, pool.size):
-            raise RuntimeError(f"Mooncake's {role} did not register its pool")
+_OVER_TCP = {"UCX_TLS": "tcp"}
+_NIXL_BEST_ON_HOST = {
+    "UCX_TLS": "posix,self",
+    "UCX_MM_ERROR_HANDLING": "y",
+    "UCX_MM_SEG_SIZE": "32896",
+    "UCX_MM_FIFO_SIZE": "64",
+}
+_NIXL_BEST_OVER_TCP = _OVER_TCP | {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
+_MOONCAKE_BEST = {
+    "MC_FORCE_TCP": "1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_SLICE_SIZE": str(2 << 20),
+    "MC_TCP_LANES_PER_PEER": "4",
+    # By default a batch of more than 2,048 blocks overflows its queues.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_LOG_LEVEL": "ERROR",
+    "GLOG_minloglevel": "2",
+}
 
-    def introduction(self) -> Any:
-        return f"127.0.0.1:{self._engine.get_rpc_port()}"
-
-    def meet(self, introduction: Any) -> None:
-        self._target = introduction
-
-    def prepare(self, layout: Layout) -> None:
-        self._layout = layout
-
-    def request(self, operation: str, local: Numbers, remote: Numbers) -> Request:
-        layout, call = (
-            self._layout,
-            getattr(self._engine, f"batch_transfer_sync_{operation.lower()}"),
-        )
-        columns = layout.local[local], layout.remote[remote], layout.lengths[local]
-        arguments = self._target, *(column.tolist() for column in columns)
-
-        def run() -> None:
-            if status := call(*arguments):
-                raise RuntimeError(f"a {operation} ended with status {status}")
-
-        return run
-
-    def drive(self) -> None:
-        pass
-
-    def await_notifications(self, count: int) -> None:
-        pass
+ON_HOST = {
+    "kvferry": kvferry_on("kvferry", "ucx-host"),
+    "nixl": SpeedEngine("NIXL, defaults", "nixl"),
+    "nixl-best": SpeedEngine(
+        "NIXL at its best", "nixl", environment=_NIXL_BEST_ON_HOST, progress_threads=(), pinned=True
+    ),
+    "limit": SpeedEngine("Limit: a copy by two threads", "baseline", "copy"),
+    "read-limit": SpeedEngine("Limit: one thread reading", "baseline", "read"),
+}
+OVER_TCP = {
+    "kvferry": kvferry_on("kvferry, UCX backend", "ucx-tcp"),
+    "kvferry-tcp": kvferry_on("kvferry, TCP backend", "tcp"),
+    "nixl": SpeedEngine("NIXL, defaults", "nixl", environment=_OVER_TCP),
+    "nixl-best": SpeedEngine(
+        "NIXL at its best",
+        "nixl",
+        environment=_NIXL_BEST_OVER_TCP,
+        progress_threads=("target",),
+        pinned=True,
+    ),
+    # Mooncake waits one RTT for each block, so a full request of small ones would take seconds.
+    "mooncake": SpeedEngine(
+        "Mooncake", "mooncake", "tcp", environment=_MOONCAKE_BEST, max_blocks=4096
+    ),
+    "limit": SpeedEngine("Limit: a bare socket", "baseline", "socket"),
+}

@@ -2,9 +2,9 @@
  * or a bare loopback socket.
  *
  * Usage: limits copy|read|socket POOL_BYTES. Each line of input holds a block size and a count,
- * and is answered with the GB/s of each way, as JSON. */
+ * and is answered with the GB/s of each method, as JSON. */
 #include "base/util.h"
-#include "limit_ways.h"
+#include "limit_methods.h"
 #include "support.h"
 #include "sys/clock.h"
 
@@ -16,7 +16,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define MOST_POOL_BYTES (512 * MIB)
+#define MAX_POOL_BYTES (512 * MIB)
 #define TIMED_REQUESTS 3
 
 static struct request request;
@@ -38,7 +38,7 @@ static char *new_pool(void)
 
 static void pick_blocks(char *pool, char **blocks)
 {
-    static uint32_t order[MOST_POOL_BYTES / SHORTEST_BLOCK];
+    static uint32_t order[MAX_POOL_BYTES / MIN_BLOCK_BYTES];
     size_t total = pool_bytes / request.block;
     for (size_t i = 0; i < total; i++)
         order[i] = (uint32_t)i;
@@ -51,29 +51,30 @@ static void pick_blocks(char *pool, char **blocks)
 
 static void *run_second_thread(void *argument)
 {
-    const struct way *way = argument;
-    meet(&arrivals);
+    const struct method *method = argument;
+    barrier_wait(&arrivals);
     second_start = clock_ns();
-    way->run(&request, 1);
-    meet(&arrivals);
+    method->run(&request, 1);
+    barrier_wait(&arrivals);
     return NULL;
 }
 
-static uint64_t time_request(const struct way *way, char *pools[2])
+static uint64_t time_request(const struct method *method, char *pools[2])
 {
     pick_blocks(pools[0], request.from);
     pick_blocks(pools[1], request.to);
     request.claimed_bytes = 0;
-    const bool has_second = way->has_destination;
+    const bool has_second = method->has_destination;
     pthread_t second;
     if (has_second) {
-        require(!pthread_create(&second, NULL, run_second_thread, (void *)way), "start a thread");
-        meet(&arrivals);
+        require(!pthread_create(&second, NULL, run_second_thread, (void *)method),
+                "start a thread");
+        barrier_wait(&arrivals);
     }
     uint64_t start = clock_ns();
-    way->run(&request, 0);
+    method->run(&request, 0);
     if (has_second) {
-        meet(&arrivals);
+        barrier_wait(&arrivals);
         start = min_u64(start, second_start);
     }
     uint64_t elapsed = clock_ns() - start;
@@ -82,12 +83,12 @@ static uint64_t time_request(const struct way *way, char *pools[2])
     return elapsed;
 }
 
-static double gigabytes_per_second(const struct way *way, char *pools[2])
+static double gigabytes_per_second(const struct method *method, char *pools[2])
 {
     uint64_t times[TIMED_REQUESTS];
     for (size_t i = 0; i < TIMED_REQUESTS; i++)
-        times[i] = time_request(way, pools);
-    for (size_t i = 0; way->has_destination && i < request.count; i++)
+        times[i] = time_request(method, pools);
+    for (size_t i = 0; method->has_destination && i < request.count; i++)
         require(!memcmp(request.to[i], request.from[i], request.block), "find the bytes moved");
     return (double)(request.count * request.block) / (double)median_of(times, TIMED_REQUESTS);
 }
@@ -120,14 +121,14 @@ static void answer(const char *limit, const char *question, char *pools[2])
     char *rest;
     request.block = strtoull(question, &rest, 10);
     request.count = strtoull(rest, NULL, 10);
-    require(request.block && request.block % SHORTEST_BLOCK == 0 && request.count &&
-                request.count <= min_u64(MOST_BLOCKS, pool_bytes / request.block),
+    require(request.block && request.block % MIN_BLOCK_BYTES == 0 && request.count &&
+                request.count <= min_u64(MAX_BLOCKS, pool_bytes / request.block),
             "take that request: it needs blocks of a multiple of 512 bytes that fit the pool");
     const char *separator = "";
-    for (const struct way *way = ways; way->limit; way++) {
-        if (strcmp(way->limit, limit) != 0)
+    for (const struct method *method = methods; method->limit; method++) {
+        if (strcmp(method->limit, limit) != 0)
             continue;
-        printf("%s\"GB/s %s\": %g", separator, way->name, gigabytes_per_second(way, pools));
+        printf("%s\"GB/s %s\": %g", separator, method->name, gigabytes_per_second(method, pools));
         separator = ", ";
     }
     require(*separator, "measure that limit: there are copy, read and socket");
@@ -136,12 +137,12 @@ static void answer(const char *limit, const char *question, char *pools[2])
 int main(int argc, char **argv)
 {
     pool_bytes = argc == 3 ? strtoull(argv[2], NULL, 10) : 0;
-    require(pool_bytes && pool_bytes <= MOST_POOL_BYTES,
+    require(pool_bytes && pool_bytes <= MAX_POOL_BYTES,
             "start without the name of a limit, and a pool's bytes up to 512 MiB");
     char *pools[2] = {new_pool(), new_pool()};
     connect_over_loopback(request.sockets);
     for (char line[64]; fgets(line, sizeof line, stdin);) {
-        alarm(PATIENCE_S);
+        alarm(TIMEOUT_S);
         printf("{");
         if (*line != '\n')
             answer(argv[1], line, pools);

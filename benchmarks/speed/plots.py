@@ -1,15 +1,15 @@
 """Draws bandwidth by block size, on one host and over TCP."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from plotting import INK, save_all
-from speed.cases import SIZES, Case
-from speed.parts import COMPARISONS
-from speed.results import BenchError, Results
+from benchmarks.runner.plots import INK
+from benchmarks.runner.process import BenchError
+from benchmarks.runner.results import Results
+from benchmarks.speed.cases import SIZES, Case
+from benchmarks.speed.comparisons import COMPARISONS, medians
 
 _OURS = {"linewidth": 2.5, "marker": "o", "markersize": 4, "zorder": 3}
 LINES: dict[str, dict[str, Any]] = {
@@ -27,8 +27,8 @@ def _bandwidth(results: Results, paths: list[str], operation: str) -> Any:
     cases, labels = [Case(operation, size).name for size in SIZES], [size.label for size in SIZES]
     for axes, path in zip(figure.subplots(1, len(paths), squeeze=False)[0], paths, strict=True):
         for name, line in LINES.items():
-            if name in results[path].samples:
-                speeds = [results[path].figures(name, case)["GB/s"] for case in cases]
+            if name in results[path].values:
+                speeds = [medians(results[path], name, case)["GB/s"] for case in cases]
                 (handles[name],) = axes.plot(labels, speeds, **line)
         title = f"{COMPARISONS[path].title}: {operation} of scattered blocks"
         axes.set(title=title, ylabel="GB/s", ylim=(0, None))
@@ -37,13 +37,9 @@ def _bandwidth(results: Results, paths: list[str], operation: str) -> Any:
     return figure
 
 
-def _figures(results: Results) -> Iterator[tuple[str, Any]]:
+def figures(results: Results) -> Iterator[tuple[str, Any]]:
     paths: list[str] = [path for path in ("host", "tcp") if path in results]
     if not paths:
         raise BenchError("there is nothing to draw; measure host or tcp first")
     yield "speed", _bandwidth(results, paths, "READ")
     yield "speed-write", _bandwidth(results, paths, "WRITE")
-
-
-def draw(results: Results, folder: Path) -> None:
-    save_all(_figures(results), folder)

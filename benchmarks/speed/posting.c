@@ -14,11 +14,11 @@
 
 #define BLOCK_BYTES 4096
 #define BURST 64
-#define BURSTS_A_TURN 20
+#define BURSTS_PER_TURN 20
 #define WANTED_BURSTS 500
-#define FEWEST_CROSSINGS 3
-#define MOST_NS (2 * SECOND)
-#define MOST_METADATA_BYTES 65536
+#define MIN_CROSSINGS 3
+#define MAX_RUN_NS (2 * SECOND)
+#define MAX_METADATA_BYTES 65536
 
 /* The peers are forked, so theirs is at the same address. */
 static char pool[2][BURST][BLOCK_BYTES];
@@ -28,7 +28,7 @@ static atomic_uint arrivals;
 
 struct poster {
     kvf_xfer *xfers[BURST];
-    uint64_t stamps[BURSTS_A_TURN][BURST + 1];
+    uint64_t stamps[BURSTS_PER_TURN][BURST + 1];
     bool has_company;
 };
 
@@ -79,7 +79,7 @@ static int fork_peer(const char *name)
 
 static void add_peer(int socket, kvf_agent *agents[2])
 {
-    static char metadata[MOST_METADATA_BYTES];
+    static char metadata[MAX_METADATA_BYTES];
     ssize_t length = recv(socket, metadata, sizeof metadata, 0);
     require(length > 0, "receive a peer's metadata");
     for (size_t i = 0; i < 2; i++)
@@ -98,9 +98,9 @@ static void make_requests(struct poster *poster, kvf_agent *agent, size_t peer)
 static void *post_bursts(void *argument)
 {
     struct poster *poster = argument;
-    for (size_t burst = 0; burst < BURSTS_A_TURN; burst++) {
+    for (size_t burst = 0; burst < BURSTS_PER_TURN; burst++) {
         if (poster->has_company)
-            meet(&arrivals);
+            barrier_wait(&arrivals);
         poster->stamps[burst][0] = clock_ns();
         for (size_t i = 0; i < BURST; i++) {
             kvf_status status = kvf_xfer_post(poster->xfers[i]);
@@ -123,7 +123,7 @@ static bool are_interleaved(const uint64_t *ours, const uint64_t *theirs)
             other++;
         crossings += theirs[other] >= ours[i] && theirs[other] < ours[i + 1];
     }
-    return crossings >= FEWEST_CROSSINGS;
+    return crossings >= MIN_CROSSINGS;
 }
 
 static void take_turn(struct arrangement *arrangement)
@@ -138,7 +138,7 @@ static void take_turn(struct arrangement *arrangement)
     post_bursts(first);
     if (second)
         pthread_join(thread, NULL);
-    for (size_t burst = 0; burst < BURSTS_A_TURN && arrangement->count < WANTED_BURSTS; burst++) {
+    for (size_t burst = 0; burst < BURSTS_PER_TURN && arrangement->count < WANTED_BURSTS; burst++) {
         const uint64_t *stamps = first->stamps[burst];
         if (!second || are_interleaved(stamps, second->stamps[burst]))
             arrangement->times[arrangement->count++] = (stamps[BURST] - stamps[0]) / BURST;
@@ -152,7 +152,7 @@ int main(int argc, char **argv)
     int sockets[2];
     for (size_t peer = 0; peer < 2; peer++)
         sockets[peer] = fork_peer(peer_names[peer]);
-    alarm(PATIENCE_S);
+    alarm(TIMEOUT_S);
     kvf_agent *agents[2] = {start_agent("poster"), start_agent("apart")};
     for (size_t peer = 0; peer < 2; peer++)
         add_peer(sockets[peer], agents);
@@ -167,7 +167,7 @@ int main(int argc, char **argv)
         {.name = "two agents", .posters = {&first, &apart}},
     };
     bool wants_more = true;
-    for (uint64_t end = clock_ns() + MOST_NS; wants_more && clock_ns() < end;) {
+    for (uint64_t end = clock_ns() + MAX_RUN_NS; wants_more && clock_ns() < end;) {
         wants_more = false;
         for (struct arrangement *each = arrangements; each < arrangements + 3; each++) {
             take_turn(each);

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 
 /* A program that takes longer over one answer is ended by SIGALRM. */
-#define PATIENCE_S 120
+#define TIMEOUT_S 120
 
 static inline void require(bool condition, const char *action)
 {
@@ -26,7 +26,7 @@ static inline int compare_times(const void *left, const void *right)
     return (*a > *b) - (*a < *b);
 }
 
-/* Sorts them. */
+/* Sorts `times`. */
 static inline uint64_t median_of(uint64_t *times, size_t count)
 {
     qsort(times, count, sizeof *times, compare_times);
@@ -34,7 +34,7 @@ static inline uint64_t median_of(uint64_t *times, size_t count)
 }
 
 /* A barrier for two threads. It spins, so that both leave it at once and on cores of their own. */
-static inline void meet(atomic_uint *arrivals)
+static inline void barrier_wait(atomic_uint *arrivals)
 {
     unsigned both = (atomic_fetch_add(arrivals, 1) | 1) + 1;
     while (atomic_load(arrivals) < both)

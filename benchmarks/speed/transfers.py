@@ -1,16 +1,8 @@
-"""Times one contender's requests between two processes. It runs in that contender's Python.
-
-Usage: python -m speed.transfers CONTENDER POOL_BYTES. Each line of input is an operation and a
-shape, and is answered with its figures. All of them, and the contender, are JSON.
-"""
+"""Times one engine's requests between two processes. It runs in that engine's Python."""
 
 import ctypes
-import faulthandler
-import json
-import multiprocessing
 import os
 import statistics
-import sys
 import time
 from multiprocessing.connection import Connection
 from operator import attrgetter
@@ -18,46 +10,38 @@ from typing import Any
 
 import numpy as np
 
-from speed.cases import Shape
-from speed.contenders import Contender
-from speed.engines import Layout, Mooncake, Nixl, Request
-from speed.pool import Numbers, Pool
+from benchmarks.runner.process import Figures
+from benchmarks.runner.worker import Worker
+from benchmarks.speed.cases import Shape
+from benchmarks.speed.engines import SpeedEngine
+from benchmarks.speed.libraries import Layout, Mooncake, Nixl, Request
+from benchmarks.speed.pool import Numbers, Pool
 
-PATIENCE_S = 120
 # A turn has as many timed requests as fit into this time, within these bounds.
-TURN_S, FEWEST_REQUESTS, MOST_REQUESTS = 0.15, 3, 25
-DRIVES_BETWEEN_LOOKS = 256
+TURN_S, MIN_REQUESTS, MAX_REQUESTS = 0.15, 3, 25
+POLLS_PER_PIPE_CHECK = 256
 
 
 class Side:
-    def __init__(self, contender: Contender, role: str, pool_bytes: int) -> None:
-        if contender.pinned:
+    def __init__(self, engine: SpeedEngine, role: str, pool_bytes: int) -> None:
+        if engine.pinned:
             choose = min if role == "initiator" else max
             os.sched_setaffinity(0, [choose(os.sched_getaffinity(0))])
         self.pool = Pool(pool_bytes)
-        kind = Mooncake if contender.library == "mooncake" else Nixl
-        self.engine = kind(contender, role, self.pool)
+        kind = Mooncake if engine.library == "mooncake" else Nixl
+        self.library = kind(engine, role, self.pool)
 
-    def introduce(self) -> tuple[Any, int]:
-        return self.engine.introduction(), self.pool.address
+    def describe(self) -> tuple[Any, int]:
+        return self.library.metadata(), self.pool.address
 
     def call(self, method: str, *arguments: Any) -> Any:
         return attrgetter(method)(self)(*arguments)
 
-    def receive(self, pipe: Connection) -> Any:
-        while self.engine.needs_driving and not pipe.poll():
-            for _ in range(DRIVES_BETWEEN_LOOKS):
-                self.engine.drive()
-        return pipe.recv()
-
-
-def serve(pipe: Connection, contender: Contender, pool_bytes: int) -> None:
-    side = Side(contender, "target", pool_bytes)
-    try:
-        while True:
-            pipe.send(side.call(*side.receive(pipe)))
-    except (EOFError, ConnectionError):
-        os._exit(0)
+    def poll_until(self, pipe: Connection) -> None:
+        """Makes progress for a library that has no thread of its own, until `pipe` is readable."""
+        while self.library.needs_polling and not pipe.poll():
+            for _ in range(POLLS_PER_PIPE_CHECK):
+                self.library.poll()
 
 
 def cpu_clock_of(pid: int) -> int:
@@ -74,23 +58,19 @@ def seconds_of(request: Request) -> float:
 
 
 class Initiator:
-    def __init__(self, contender: Contender, pool_bytes: int) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
-        target = multiprocessing.get_context("spawn").Process(
-            target=serve, args=(theirs, contender, pool_bytes), daemon=True
-        )
-        target.start()
-        theirs.close()
-        assert target.pid
-        self.cpu_clocks = time.CLOCK_PROCESS_CPUTIME_ID, cpu_clock_of(target.pid)
-        self.side = Side(contender, "initiator", pool_bytes)
-        self.engine, self.random = self.side.engine, np.random.default_rng(1)
-        introduction, self.target_address = self.call_target("introduce")
-        self.engine.meet(introduction)
+    def __init__(self, engine: SpeedEngine, pool_bytes: int) -> None:
+        # The target shares this process's group, and so is stopped and killed with it.
+        self.target = Worker("the target", Side, engine, "target", pool_bytes)
+        self.cpu_clocks = time.CLOCK_PROCESS_CPUTIME_ID, cpu_clock_of(self.target.pid)
+        self.side = Side(engine, "initiator", pool_bytes)
+        self.library, self.random = self.side.library, np.random.default_rng(1)
+        metadata, self.target_address = self.call_target("describe")
+        self.library.add_peer(metadata)
 
-    def call_target(self, *call: Any) -> Any:
-        self.pipe.send(call)
-        return self.side.receive(self.pipe)
+    def call_target(self, method: str, *arguments: object) -> Any:
+        self.target.ask(method, *arguments)
+        self.side.poll_until(self.target.pipe)
+        return self.target.answer()
 
     def cpu_seconds(self) -> float:
         return sum(map(time.clock_gettime, self.cpu_clocks))
@@ -127,51 +107,33 @@ class Initiator:
         (destination, starts), (source, sources) = ends if operation == "READ" else ends[::-1]
         pieces = len(local) if shape.one_at_a_time else 1
         pairs = zip(local.reshape(pieces, -1), remote.reshape(pieces, -1), strict=True)
-        requests = [self.engine.request(operation, *pair) for pair in pairs]
+        requests = [self.library.request(operation, *pair) for pair in pairs]
         source("pool.fill")
         destination("pool.clear")
         times = [seconds_of(request) for request in requests]
-        self.call_target("engine.await_notifications", pieces)
+        self.call_target("library.await_notifications", pieces)
         if not destination("pool.holds_only", starts, sources, layout.lengths[local]):
             raise RuntimeError(f"wrong bytes after a {operation} of {shape.label}")
         return times
 
-    def measure(self, operation: str, shape: Shape) -> dict[str, float]:
+    def measure(self, operation: str, shape: Shape) -> Figures:
         layout = self.lay_out(shape)
-        self.engine.prepare(layout)
+        self.library.prepare(layout)
         first = self.run_checked(operation, shape, layout)
         if shape.one_at_a_time:
             median, p99 = 1e6 * np.percentile(first[len(first) // 10 :], [50, 99])
             return {"median us": median, "p99 us": p99}
 
-        count = min(max(round(TURN_S / first[0]), FEWEST_REQUESTS), MOST_REQUESTS)
+        count = min(max(round(TURN_S / first[0]), MIN_REQUESTS), MAX_REQUESTS)
         picks = [self.pick(shape, layout) for _ in range(count)]
-        requests = [self.engine.request(operation, *pair) for pair in picks]
+        requests = [self.library.request(operation, *pair) for pair in picks]
         # The kernel updates a running thread's time only at a tick, so one span covers them all.
         before = self.cpu_seconds()
         times = [seconds_of(request) for request in requests]
         cpu = self.cpu_seconds() - before
-        self.call_target("engine.await_notifications", count)
+        self.call_target("library.await_notifications", count)
         size = int(layout.lengths[picks[0][0]].sum())
         return {
             "GB/s": size / statistics.median(times) / 1e9,
             "CPU ms/GB": 1e12 * cpu / (count * size),
         }
-
-
-def main(contender: str, pool_bytes: str) -> None:
-    faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
-    initiator = Initiator(Contender(**json.loads(contender)), int(pool_bytes))
-    for line in sys.stdin:
-        faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
-        figures = {}
-        if line.strip():
-            operation, shape = json.loads(line)
-            figures = initiator.measure(operation, Shape(**shape))
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(figures), flush=True)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -2,19 +2,19 @@
 
 #include <stdlib.h>
 
-/* Describes some slots of one lane; with NULL for `slots`, the first ones. */
-static void describe_slots(const struct batch *batch, enum role role, uint64_t link,
+/* Describes some slots of one partition; with NULL for `slots`, the first ones. */
+static void describe_slots(const struct batch *batch, enum role role, uint64_t flow,
                            const int64_t *slots, size_t count, struct kvf_desc *blocks)
 {
     const struct side *side = batch->side;
     const struct layout *layout = &side->layouts[role];
-    struct kvf_desc region = role == TARGET ? side->far_regions[link] : side->buffers[link].region;
-    uint64_t start = region.address + batch->thread * sweep_lane_size(side->flags);
-    uint64_t lane = link * side->flags->num_threads + batch->thread;
+    struct kvf_desc region = role == TARGET ? side->far_regions[flow] : side->buffers[flow].region;
+    uint64_t start = region.address + batch->thread * sweep_partition_size(side->flags);
+    uint64_t partition = flow * side->flags->num_threads + batch->thread;
     for (size_t i = 0; i < count; i++) {
         uint64_t slot = slots ? (uint64_t)slots[i] : i;
         if (role == TARGET && side->store)
-            blocks[i] = store_block(side->store, side->row, lane * layout->slot_count + slot);
+            blocks[i] = store_block(side->store, side->row, partition * layout->slot_count + slot);
         else
             blocks[i] = (struct kvf_desc){start + slot * layout->stride, side->row->block_size,
                                           region.device};
@@ -24,13 +24,13 @@ static void describe_slots(const struct batch *batch, enum role role, uint64_t l
 static void prepare_list(struct batch *batch, uint64_t peer, enum role role)
 {
     const struct side *side = batch->side;
-    uint64_t links = links_per_request(side->flags);
+    uint64_t flows = flows_per_request(side->flags);
     uint64_t slots = side->layouts[role].slot_count;
-    struct kvf_desc *blocks = allocate(links * slots, sizeof *blocks);
-    for (uint64_t i = 0; i < links; i++)
-        describe_slots(batch, role, peer * links + i, NULL, slots, blocks + i * slots);
+    struct kvf_desc *blocks = allocate(flows * slots, sizeof *blocks);
+    for (uint64_t i = 0; i < flows; i++)
+        describe_slots(batch, role, peer * flows + i, NULL, slots, blocks + i * slots);
     require(kvf_list_prepare(side->agent, role == TARGET ? side->peers[peer] : NULL,
-                             side->flags->types[role], blocks, links * slots,
+                             side->flags->types[role], blocks, flows * slots,
                              &batch->lists[peer][role]),
             "prepare a list");
     free(blocks);
@@ -40,7 +40,7 @@ struct batch batch_create(const struct side *side, uint64_t thread)
 {
     const struct flags *flags = side->flags;
     struct batch batch = {
-        .side = side, .thread = thread, .count = links_per_request(flags) * side->row->batch_size};
+        .side = side, .thread = thread, .count = flows_per_request(flags) * side->row->batch_size};
     for (enum role role = INITIATOR; role < ROLE_COUNT; role++) {
         batch.indices[role] = allocate(batch.count, sizeof(int64_t));
         batch.blocks[role] = allocate(batch.count, sizeof(struct kvf_desc));
@@ -65,16 +65,16 @@ static void choose_blocks(struct batch *batch, enum role role, uint64_t peer, ui
 {
     const struct flags *flags = batch->side->flags;
     const struct layout *layout = &batch->side->layouts[role];
-    uint64_t links = links_per_request(flags);
+    uint64_t flows = flows_per_request(flags);
     size_t size = layout->batch_size;
     int64_t *slots = batch->indices[role];
     layout_pick(layout, turn, slots);
-    for (uint64_t link = 0; link < links; link++) {
+    for (uint64_t flow = 0; flow < flows; flow++) {
         if (!flags->prepared_xfer)
-            describe_slots(batch, role, peer * links + link, slots, size,
-                           batch->blocks[role] + link * size);
-        for (size_t i = 0; flags->prepared_xfer && link > 0 && i < size; i++)
-            slots[link * size + i] = slots[i] + (int64_t)(link * layout->slot_count);
+            describe_slots(batch, role, peer * flows + flow, slots, size,
+                           batch->blocks[role] + flow * size);
+        for (size_t i = 0; flags->prepared_xfer && flow > 0 && i < size; i++)
+            slots[flow * size + i] = slots[i] + (int64_t)(flow * layout->slot_count);
     }
 }
 

@@ -9,9 +9,9 @@ static void run_in_group(struct flags *flags)
 {
     struct group group = {.flags = flags};
     if (flags->runtime == RUNTIME_ETCD)
-        group_meet_by_etcd(&group);
+        group_join_by_etcd(&group);
     else if (flags->runtime == RUNTIME_ASIO)
-        group_meet_by_asio(&group);
+        group_join_by_asio(&group);
     else
         group_fork(&group);
     group_start(&group);

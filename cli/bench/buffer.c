@@ -36,17 +36,17 @@ void pages_free(const struct flags *flags, unsigned char *bytes, size_t size)
     munmap(bytes, mapped_size(flags, size));
 }
 
-struct buffer buffer_create(const struct flags *flags, enum role role, uint64_t link, bool pins)
+struct buffer buffer_create(const struct flags *flags, enum role role, uint64_t flow, bool pins)
 {
-    size_t size = sweep_lane_size(flags) * flags->num_threads;
+    size_t size = sweep_partition_size(flags) * flags->num_threads;
     struct buffer buffer = {.flags = flags,
-                            .link = link,
+                            .flow = flow,
                             .type = flags->types[role],
                             .bytes = pages_allocate(flags, size)};
     buffer.region = (struct kvf_desc){(uintptr_t)buffer.bytes, size, 0};
 
     if (buffer.type == KVF_MEM_VRAM) {
-        buffer.region.device = device_of(flags, role, link);
+        buffer.region.device = device_of(flags, role, flow);
         if (buffer.region.device >= (uint64_t)gpu_count())
             refuse("--num_%s_dev is %" PRIu64 ", and this host has %d GPU(s)", role_name(role),
                    device_count(flags, role), gpu_count());
@@ -78,26 +78,27 @@ static unsigned char pattern(uint64_t key, uint64_t offset)
     return (unsigned char)((key + offset * 0x9e3779b97f4a7c15U) >> 56);
 }
 
-static void apply_to_lane(const struct buffer *buffer, const struct row *row,
-                          const struct layout *layout, enum pattern_step step, uint64_t thread,
-                          unsigned char *lane)
+static void apply_to_partition(const struct buffer *buffer, const struct row *row,
+                               const struct layout *layout, enum pattern_step step, uint64_t thread,
+                               unsigned char *partition)
 {
-    uint64_t seed = seeded_random(row->number, buffer->link * buffer->flags->num_threads + thread);
+    uint64_t seed = seeded_random(row->number, buffer->flow * buffer->flags->num_threads + thread);
     uint64_t length = row->block_size;
     unsigned char flip = step == FILL_DESTINATION ? 0xff : 0;
     int64_t *slots = allocate(row->batch_size, sizeof *slots);
     for (uint64_t number = 0; number < layout->turns_used * row->batch_size; number++) {
         if (number % row->batch_size == 0)
             layout_pick(layout, number / row->batch_size, slots);
-        unsigned char *block = lane + (uint64_t)slots[number % row->batch_size] * layout->stride;
+        unsigned char *block =
+            partition + (uint64_t)slots[number % row->batch_size] * layout->stride;
         uint64_t key = seeded_random(seed, number);
         for (uint64_t i = 0; step != VERIFY && i < length; i++)
             block[i] = pattern(key, i) ^ flip;
         for (uint64_t i = 0; step == VERIFY && i < length; i++) {
             if (block[i] != pattern(key, i))
                 fail("consistency check failed: thread %" PRIu64 ", block %" PRIu64
-                     ", byte %" PRIu64 " is 0x%02x instead of 0x%02x, on link %" PRIu64,
-                     thread, number, i, block[i], pattern(key, i), buffer->link);
+                     ", byte %" PRIu64 " is 0x%02x instead of 0x%02x, on flow %" PRIu64,
+                     thread, number, i, block[i], pattern(key, i), buffer->flow);
         }
     }
     free(slots);
@@ -111,10 +112,10 @@ void buffer_apply(struct buffer *buffer, const struct row *row, const struct lay
     if (is_vram)
         gpu_enter((int)buffer->region.device);
     for (uint64_t thread = 0; thread < buffer->flags->num_threads; thread++) {
-        uint64_t start = thread * sweep_lane_size(buffer->flags);
+        uint64_t start = thread * sweep_partition_size(buffer->flags);
         if (is_vram && step == VERIFY)
             gpu_download(buffer->bytes + start, buffer->region.address + start, used);
-        apply_to_lane(buffer, row, layout, step, thread, buffer->bytes + start);
+        apply_to_partition(buffer, row, layout, step, thread, buffer->bytes + start);
         if (is_vram && step != VERIFY)
             gpu_upload(buffer->region.address + start, buffer->bytes + start, used);
     }

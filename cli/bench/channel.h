@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* These give false and set errno: to ECONNRESET when the other end has closed, and to ETIMEDOUT
- * when no byte comes within the timeout. A negative one means no limit. */
+/* On failure both return false and set errno: to ECONNRESET when the other end has closed, and to
+ * ETIMEDOUT when no byte comes within the timeout. A negative one means no limit. */
 bool channel_send(int fd, const void *bytes, size_t length);
 bool channel_receive(int fd, void *bytes, size_t length, int timeout_ms);
 

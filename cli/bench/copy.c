@@ -6,7 +6,7 @@
 
 #define LINE 64
 
-/* Has the pages' translations fetched early, which the hardware cannot guess. */
+/* Prefetches a later piece to warm the TLB, since the hardware cannot guess its address. */
 static inline void look_ahead(const struct piece *piece)
 {
     __builtin_prefetch(piece[PIECES_AHEAD].from);

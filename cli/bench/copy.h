@@ -1,13 +1,13 @@
-/* The ways of copying that a limit is the best of. They share nothing with the library's, so that
- * a slow loop there does not lower the limit too. */
+/* The copy methods, of which the fastest is the limit. They share nothing with the library's, so
+ * that a slow loop there does not lower the limit too. */
 #ifndef CLI_BENCH_COPY_H
 #define CLI_BENCH_COPY_H
 
 #include <stddef.h>
 
-#define LONGEST_PIECE 4096
+#define MAX_PIECE_BYTES 4096
 
-/* So many entries past the end of a list are read, to prefetch them. */
+/* Prefetching reads this many entries past the end of a list. */
 #define PIECES_AHEAD 16
 
 struct piece {

@@ -40,8 +40,8 @@ static uint64_t count_items(const char *list)
     return count;
 }
 
-/* With a backend for storage, that is the target. Asking the library would load the network
- * backends, which must wait until after the fork. */
+/* With a storage backend, the target is a file or an object. Asking the library would load the
+ * network backends, which must wait until after the fork. */
 static void settle_target(struct flags *flags)
 {
     bool has_files =

@@ -179,7 +179,7 @@ static int parse_flag(struct flags *flags, char *argument, char *next)
 }
 
 /* TOML may write 4096 as +4_096. */
-static void drop_number_marks(char *text)
+static void drop_digit_separators(char *text)
 {
     char *kept = text;
     for (const char *at = text + (*text == '+'); *at; at++) {
@@ -189,7 +189,7 @@ static void drop_number_marks(char *text)
     *kept = '\0';
 }
 
-/* Gives the flags that the command line did not. */
+/* Sets each flag from the file that the command line did not set. */
 static void read_config_file(struct flags *flags, const char *path)
 {
     struct kvf_param *entries;
@@ -210,7 +210,7 @@ static void read_config_file(struct flags *flags, const char *path)
             continue;
         give(flags, flag, entry->value);
         if (flag->kind == NUMBER)
-            drop_number_marks(flags->given[index]);
+            drop_digit_separators(flags->given[index]);
     }
     kvf_free(entries);
 }

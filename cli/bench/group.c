@@ -10,13 +10,13 @@
 
 #include "bench/channel.h"
 
-#define PULSES_PER_S 4
-#define LONGEST_MESSAGE (KVF_MAX_METADATA_BYTES + MIB)
+#define HEARTBEATS_PER_S 4
+#define MAX_MESSAGE_BYTES (KVF_MAX_METADATA_BYTES + MIB)
 
 /* Ample for a target's longest step, which is to register or check its whole buffer. */
-#define SHORTEST_PATIENCE_S 120
+#define MIN_TIMEOUT_S 120
 
-static bool is_tied(const struct group *group, uint64_t rank)
+static bool is_connected(const struct group *group, uint64_t rank)
 {
     return (group->rank == 0) != (rank == 0);
 }
@@ -32,34 +32,34 @@ void group_lose(const struct group *group, uint64_t rank)
          strerror(errno));
 }
 
-/* Returns how many pulses in a row the rank has now missed. */
-static uint64_t swap_pulses(const struct group *group, uint64_t rank, uint64_t missed)
+/* Returns how many heartbeats in a row the rank has now missed. */
+static uint64_t exchange_heartbeats(const struct group *group, uint64_t rank, uint64_t missed)
 {
-    char pulses[256] = "";
-    int fd = group->ties[rank].pulse;
-    ssize_t heard = recv(fd, pulses, sizeof pulses, MSG_DONTWAIT);
-    if (heard == 0)
+    char heartbeats[256] = "";
+    int fd = group->sockets[rank].heartbeat;
+    ssize_t received = recv(fd, heartbeats, sizeof heartbeats, MSG_DONTWAIT);
+    if (received == 0)
         errno = ECONNRESET;
-    if (heard <= 0 && errno != EAGAIN)
+    if (received <= 0 && errno != EAGAIN)
         group_lose(group, rank);
-    send(fd, pulses, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (heard <= 0 && missed >= group->flags->peer_timeout * PULSES_PER_S)
+    send(fd, heartbeats, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (received <= 0 && missed >= group->flags->peer_timeout * HEARTBEATS_PER_S)
         fail("the %s process of rank %" PRIu64 " has been silent for %" PRIu64
              " s (--peer_timeout)",
              name_of(group, rank), rank, group->flags->peer_timeout);
-    return heard > 0 ? 0 : missed + 1;
+    return received > 0 ? 0 : missed + 1;
 }
 
-/* On a thread of its own, so that a loss ends the run whatever that is waiting for. It counts
- * pulses, not time, so that a run which was suspended as a whole goes on. */
+/* Runs on its own thread, so that a lost rank ends the run whatever the others wait for. It counts
+ * heartbeats, not time, so that a run which was suspended as a whole goes on. */
 static void *watch(void *argument)
 {
     const struct group *group = argument;
     uint64_t missed[MAX_RANKS] = {0};
-    while (!channel_is_ready(group->stop_fd, 1000 / PULSES_PER_S)) {
+    while (!channel_is_ready(group->stop_fd, 1000 / HEARTBEATS_PER_S)) {
         for (uint64_t rank = 0; rank < group->size; rank++) {
-            if (is_tied(group, rank))
-                missed[rank] = swap_pulses(group, rank, missed[rank]);
+            if (is_connected(group, rank))
+                missed[rank] = exchange_heartbeats(group, rank, missed[rank]);
         }
     }
     return NULL;
@@ -68,37 +68,37 @@ static void *watch(void *argument)
 static void send_message(const struct group *group, uint64_t rank, struct message message)
 {
     uint64_t length = message.length;
-    int fd = group->ties[rank].talk;
+    int fd = group->sockets[rank].control;
     if (!channel_send(fd, &length, sizeof length) || !channel_send(fd, message.bytes, length))
         group_lose(group, rank);
 }
 
 static void await_message(const struct group *group, uint64_t rank, const char *awaited)
 {
-    /* Initiators may post for any time. Targets are asked after them, and have little left. */
-    uint64_t patience_s = larger(SHORTEST_PATIENCE_S, group->flags->peer_timeout);
+    /* Initiators may post for any time. Targets are awaited after them, and so need little. */
+    uint64_t timeout_s = larger(MIN_TIMEOUT_S, group->flags->peer_timeout);
     bool is_bounded = role_of(group->flags, rank) == TARGET || group->stop_fd < 0;
-    uint64_t deadline = now_ns() + patience_s * SECOND_NS;
-    while (!channel_is_ready(group->ties[rank].talk, group->idle_agent ? 1 : 1000)) {
+    uint64_t deadline = now_ns() + timeout_s * SECOND_NS;
+    while (!channel_is_ready(group->sockets[rank].control, group->idle_agent ? 1 : 1000)) {
         if (group->idle_agent)
             kvf_agent_progress(group->idle_agent);
         if (is_bounded && now_ns() > deadline)
             fail("the %s process of rank %" PRIu64 " did not %s within %" PRIu64 " s",
-                 name_of(group, rank), rank, awaited, patience_s);
+                 name_of(group, rank), rank, awaited, timeout_s);
     }
 }
 
 static struct message receive_message(const struct group *group, uint64_t rank, const char *awaited)
 {
     uint64_t length;
-    int fd = group->ties[rank].talk;
+    int fd = group->sockets[rank].control;
     await_message(group, rank, awaited);
-    if (!channel_receive(fd, &length, sizeof length, SHORTEST_PATIENCE_S * 1000))
+    if (!channel_receive(fd, &length, sizeof length, MIN_TIMEOUT_S * 1000))
         group_lose(group, rank);
-    if (length > LONGEST_MESSAGE)
+    if (length > MAX_MESSAGE_BYTES)
         fail("the process of rank %" PRIu64 " sent a damaged message", rank);
     struct message message = {allocate(length + 1, 1), length};
-    if (!channel_receive(fd, message.bytes, length, SHORTEST_PATIENCE_S * 1000))
+    if (!channel_receive(fd, message.bytes, length, MIN_TIMEOUT_S * 1000))
         group_lose(group, rank);
     return message;
 }
@@ -130,7 +130,7 @@ void group_free_messages(const struct group *group, struct message *messages)
     free(messages);
 }
 
-void group_meet(const struct group *group, const char *awaited)
+void group_barrier(const struct group *group, const char *awaited)
 {
     group_free_messages(group, group_share(group, "", 0, awaited));
 }
@@ -178,13 +178,13 @@ void group_start(struct group *group)
 
 void group_finish(struct group *group)
 {
-    /* Nobody leaves while another still watches. */
-    group_meet(group, "finish");
+    /* The second barrier keeps every rank alive until all have stopped their heartbeats. */
+    group_barrier(group, "finish");
     eventfd_write(group->stop_fd, 1);
     pthread_join(group->watcher, NULL);
     close(group->stop_fd);
     group->stop_fd = -1;
-    group_meet(group, "finish");
+    group_barrier(group, "finish");
     if (group->has_children)
         pthread_join(group->reaper, NULL);
 }

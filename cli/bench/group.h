@@ -1,5 +1,5 @@
-/* The processes of a run. Rank 0 has sockets to each of the others, by which they all swap
- * metadata and keep in step. Once the group has started, the loss of one ends them all. */
+/* The processes of a run. Rank 0 has sockets to each of the others, for exchanging
+ * metadata and for barriers. Once the group has started, the loss of one ends them all. */
 #ifndef CLI_BENCH_GROUP_H
 #define CLI_BENCH_GROUP_H
 
@@ -7,17 +7,17 @@
 
 #define MAX_RANKS (2 * MAX_DEVICES)
 
-struct tie {
-    int talk;
-    int pulse; /* carries only signs of life */
+struct rank_sockets {
+    int control;
+    int heartbeat; /* carries only heartbeats */
 };
 
 struct group {
     const struct flags *flags;
     uint64_t rank;
     uint64_t size;
-    struct tie ties[MAX_RANKS]; /* by the rank at the other end */
-    kvf_agent *idle_agent;      /* NULL, or one without threads, to drive while waiting */
+    struct rank_sockets sockets[MAX_RANKS]; /* by the rank at the other end */
+    kvf_agent *idle_agent; /* NULL, or one without threads, to progress while waiting */
 
     pthread_t watcher;
     int stop_fd;
@@ -25,12 +25,13 @@ struct group {
     bool has_children;
 };
 
-/* These set rank, size and ties, or fail. The first returns in each process that it starts. */
+/* Each sets rank, size and sockets, or fails. group_fork() returns in each process that it starts.
+ */
 void group_fork(struct group *group);
-void group_meet_by_asio(struct group *group);
-void group_meet_by_etcd(struct group *group);
+void group_join_by_asio(struct group *group);
+void group_join_by_etcd(struct group *group);
 
-/* Refuses to go on unless all have the same flags. */
+/* Starts the heartbeats. Exits unless all ranks have the same flags. */
 void group_start(struct group *group);
 void group_finish(struct group *group);
 
@@ -39,17 +40,17 @@ struct message {
     size_t length;
 };
 
-/* All call these together. `awaited` says, for an error, what the others were to do. The first
- * returns every rank's message. */
+/* Collective calls, which every rank makes. `awaited` says, for an error, what the others were to
+ * do. group_share() returns every rank's message. */
 struct message *group_share(const struct group *group, const void *bytes, size_t length,
                             const char *awaited);
 void group_free_messages(const struct group *group, struct message *messages);
-void group_meet(const struct group *group, const char *awaited);
+void group_barrier(const struct group *group, const char *awaited);
 
 /* As group_share(), for a struct. The caller frees the array. */
 void *group_gather(const struct group *group, const void *item, size_t size, const char *awaited);
 
-/* Fails, with errno as the reason. */
+/* Exits because that rank is lost, with errno as the reason. */
 _Noreturn void group_lose(const struct group *group, uint64_t rank);
 
 #endif

@@ -1,9 +1,9 @@
 /* Any number of processes meet through etcd, by the library's metadata exchange.
  *
- * One agent, the host, is published under the group's name. Whoever sends it its own metadata gets
- * an invitation to its process's door. A process that finds no host, or one that does not answer,
- * as after a crash, publishes its own. When several do so at once one stays in etcd, and the
- * others see that when they ask again. */
+ * One agent, the leader, is published under the group's name. It answers any agent's metadata with
+ * a rendezvous message, which names its listener. A process that finds no leader, or one that does
+ * not answer, as after a crash, publishes its own. If several do so at once, one stays in etcd, and
+ * the others find it at their next attempt. */
 #include <errno.h>
 #include <inttypes.h>
 #include <kvferry/exchange.h>
@@ -12,57 +12,57 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "bench/invitation.h"
+#include "bench/rendezvous.h"
 
 #define NAME_PREFIX "kvferry-bench:"
 #define FETCH_MS 500
 #define ANSWER_MS 3000
 #define STEP_MS 50
-#define ADMIT_MS 1000
+#define ACCEPT_MS 1000
 
-struct caller {
+struct etcd_agent {
     kvf_agent *agent;
     kvf_exchange *exchange;
 };
 
-struct host {
-    struct caller caller; /* all NULL while we are not the host */
-    struct door door;
-    struct invitation invitation;
+struct leader {
+    struct etcd_agent etcd; /* all NULL while we are not the leader */
+    struct listener listener;
+    struct rendezvous rendezvous;
     pthread_t thread;
     atomic_bool is_stopping;
 };
 
-static struct caller caller_open(const char *name)
+static struct etcd_agent etcd_agent_open(const char *name)
 {
-    struct caller caller;
+    struct etcd_agent etcd;
     struct kvf_agent_opts opts = {.size = sizeof opts, .flags = KVF_AGENT_NO_BACKENDS};
-    require(kvf_agent_create(name, &opts, &caller.agent), "create an agent");
-    require(kvf_agent_add_backend(caller.agent, "TCP", NULL, 0), "start the TCP backend");
-    if (kvf_exchange_create(caller.agent, NULL, &caller.exchange) != KVF_OK)
+    require(kvf_agent_create(name, &opts, &etcd.agent), "create an agent");
+    require(kvf_agent_add_backend(etcd.agent, "TCP", NULL, 0), "start the TCP backend");
+    if (kvf_exchange_create(etcd.agent, NULL, &etcd.exchange) != KVF_OK)
         refuse("cannot use --etcd_endpoints: %s", kvf_last_error());
-    return caller;
+    return etcd;
 }
 
-static void caller_close(struct caller *caller)
+static void etcd_agent_close(struct etcd_agent *etcd)
 {
-    kvf_exchange_destroy(caller->exchange);
-    kvf_agent_destroy(caller->agent);
-    *caller = (struct caller){0};
+    kvf_exchange_destroy(etcd->exchange);
+    kvf_agent_destroy(etcd->agent);
+    *etcd = (struct etcd_agent){0};
 }
 
-static void *hand_out_invitations(void *argument)
+static void *answer_clients(void *argument)
 {
-    struct host *host = argument;
-    kvf_agent *agent = host->caller.agent;
-    while (!atomic_load(&host->is_stopping)) {
+    struct leader *leader = argument;
+    kvf_agent *agent = leader->etcd.agent;
+    while (!atomic_load(&leader->is_stopping)) {
         struct kvf_notification *request;
         if (kvf_notification_receive(agent, STEP_MS, &request) != KVF_OK)
             continue;
-        /* Whoever gets no answer asks again. */
+        /* Errors are ignored, since a client that gets no answer asks again. */
         if (kvf_peer_add(agent, request->message, request->length, NULL) == KVF_OK) {
-            kvf_notification_send(agent, request->sender, &host->invitation,
-                                  sizeof host->invitation, NULL);
+            kvf_notification_send(agent, request->sender, &leader->rendezvous,
+                                  sizeof leader->rendezvous, NULL);
             kvf_peer_remove(agent, request->sender);
         }
         kvf_free(request);
@@ -70,88 +70,89 @@ static void *hand_out_invitations(void *argument)
     return NULL;
 }
 
-static void start_hosting(struct host *host, const struct flags *flags, const char *name)
+static void start_leading(struct leader *leader, const struct flags *flags, const char *name)
 {
-    host->invitation = invitation_open_door(flags, &host->door);
-    host->caller = caller_open(name);
-    atomic_store(&host->is_stopping, false);
-    host->thread = start_thread(hand_out_invitations, host);
+    leader->rendezvous = rendezvous_listen(flags, &leader->listener);
+    leader->etcd = etcd_agent_open(name);
+    atomic_store(&leader->is_stopping, false);
+    leader->thread = start_thread(answer_clients, leader);
 }
 
-static void stop_hosting(struct host *host)
+static void stop_leading(struct leader *leader)
 {
-    if (!host->caller.agent)
+    if (!leader->etcd.agent)
         return;
-    atomic_store(&host->is_stopping, true);
-    pthread_join(host->thread, NULL);
-    caller_close(&host->caller);
-    door_close(&host->door);
+    atomic_store(&leader->is_stopping, true);
+    pthread_join(leader->thread, NULL);
+    etcd_agent_close(&leader->etcd);
+    listener_close(&leader->listener);
 }
 
-static bool await_invitation(kvf_agent *agent, const char *host, struct invitation *invitation)
+static bool await_rendezvous(kvf_agent *agent, const char *leader, struct rendezvous *rendezvous)
 {
     for (int waited_ms = 0; waited_ms < ANSWER_MS; waited_ms += STEP_MS) {
         struct kvf_notification *answer;
         if (kvf_notification_receive(agent, STEP_MS, &answer) == KVF_OK) {
-            bool is_whole = answer->length == sizeof *invitation;
+            bool is_whole = answer->length == sizeof *rendezvous;
             if (is_whole)
-                memcpy(invitation, answer->message, sizeof *invitation);
+                memcpy(rendezvous, answer->message, sizeof *rendezvous);
             kvf_free(answer);
             return is_whole;
         }
-        if (kvf_peer_check(agent, host, KVF_MEM_DRAM, NULL, 0) != KVF_OK)
+        if (kvf_peer_check(agent, leader, KVF_MEM_DRAM, NULL, 0) != KVF_OK)
             break;
     }
     return false;
 }
 
-enum finding {
-    NO_HOST,
-    SILENT_HOST,
-    INVITED,
+enum reply {
+    NO_LEADER,
+    SILENT_LEADER,
+    ANSWERED,
 };
 
-static enum finding ask_host(const char *host, struct invitation *invitation)
+static enum reply ask_leader(const char *leader, struct rendezvous *rendezvous)
 {
     char name[40];
-    snprintf(name, sizeof name, "kvferry-bench-guest-%" PRIx64, unguessable_number());
-    struct caller guest = caller_open(name);
-    enum finding finding = NO_HOST;
-    require(kvf_exchange_fetch(guest.exchange, host, NULL, 0, NULL), "ask etcd");
-    if (kvf_exchange_wait(guest.exchange, host, FETCH_MS) == KVF_OK) {
+    snprintf(name, sizeof name, "kvferry-bench-client-%" PRIx64, secure_random());
+    struct etcd_agent client = etcd_agent_open(name);
+    enum reply reply = NO_LEADER;
+    require(kvf_exchange_fetch(client.exchange, leader, NULL, 0, NULL), "ask etcd");
+    if (kvf_exchange_wait(client.exchange, leader, FETCH_MS) == KVF_OK) {
         void *metadata;
         size_t length;
-        require(kvf_metadata_export(guest.agent, NULL, &metadata, &length), "export metadata");
-        bool is_sent = kvf_notification_send(guest.agent, host, metadata, length, NULL) == KVF_OK;
-        finding =
-            is_sent && await_invitation(guest.agent, host, invitation) ? INVITED : SILENT_HOST;
+        require(kvf_metadata_export(client.agent, NULL, &metadata, &length), "export metadata");
+        bool is_sent =
+            kvf_notification_send(client.agent, leader, metadata, length, NULL) == KVF_OK;
+        reply = is_sent && await_rendezvous(client.agent, leader, rendezvous) ? ANSWERED
+                                                                              : SILENT_LEADER;
         kvf_free(metadata);
     }
-    caller_close(&guest);
-    return finding;
+    etcd_agent_close(&client);
+    return reply;
 }
 
 /* Returns whether the group is complete. */
-static bool take_turn_as_host(struct host *host, struct group *group, const char *name,
-                              bool is_published)
+static bool try_as_leader(struct leader *leader, struct group *group, const char *name,
+                          bool is_published)
 {
-    if (!host->caller.agent)
-        start_hosting(host, group->flags, name);
+    if (!leader->etcd.agent)
+        start_leading(leader, group->flags, name);
     kvf_status status =
-        is_published ? KVF_OK : kvf_exchange_send(host->caller.exchange, NULL, 0, NULL, NULL);
+        is_published ? KVF_OK : kvf_exchange_send(leader->etcd.exchange, NULL, 0, NULL, NULL);
     if (status == KVF_ERR_NAME_TAKEN)
         return false;
     require(status, "use --etcd_endpoints");
-    if (!door_admit(&host->door, group, ADMIT_MS))
+    if (!listener_accept(&leader->listener, group, ACCEPT_MS))
         return false;
-    /* Should this fail, the entry is only a stale one to the next run. */
-    kvf_exchange_invalidate(host->caller.exchange, NULL, 0);
-    door_assign_ranks(&host->door, group);
-    stop_hosting(host);
+    /* If invalidating fails, the next run finds a silent leader and replaces it. */
+    kvf_exchange_invalidate(leader->etcd.exchange, NULL, 0);
+    listener_assign_ranks(&leader->listener, group);
+    stop_leading(leader);
     return true;
 }
 
-void group_meet_by_etcd(struct group *group)
+void group_join_by_etcd(struct group *group)
 {
     const struct flags *flags = group->flags;
     char name[KVF_MAX_NAME_BYTES + 1];
@@ -160,34 +161,34 @@ void group_meet_by_etcd(struct group *group)
     setenv("NIXL_ETCD_ENDPOINTS", flags->etcd_endpoints, 1);
     setenv("NIXL_TCPSTORE_ENDPOINT", "", 1);
 
-    struct host host = {0};
+    struct leader leader = {0};
     const char *hint = "";
-    bool has_spoken = false;
+    bool has_reported = false;
     uint64_t deadline_ns = now_ns() + flags->peer_timeout * SECOND_NS;
     do {
-        struct invitation invitation = {0};
-        enum finding finding = ask_host(name, &invitation);
-        if (finding == SILENT_HOST)
+        struct rendezvous rendezvous = {0};
+        enum reply reply = ask_leader(name, &rendezvous);
+        if (reply == SILENT_LEADER)
             hint =
                 "; one that was listed there did not answer, so it has ended or cannot be reached";
-        if (finding == INVITED && invitation.password != host.invitation.password) {
-            stop_hosting(&host);
-            if (invitation_follow(&invitation, deadline_ns, group))
+        if (reply == ANSWERED && rendezvous.password != leader.rendezvous.password) {
+            stop_leading(&leader);
+            if (rendezvous_join(&rendezvous, deadline_ns, group))
                 return;
             if (errno != EINPROGRESS)
                 hint = "; the first of them has ended, or its port cannot be reached";
             usleep(STEP_MS * 1000);
-        } else if (take_turn_as_host(&host, group, name, finding == INVITED)) {
+        } else if (try_as_leader(&leader, group, name, reply == ANSWERED)) {
             return;
-        } else if (!has_spoken) {
+        } else if (!has_reported) {
             fprintf(stderr, "kvferry: waiting for %" PRIu64 " processes in all, in group '%s'\n",
                     rank_count(flags), flags->benchmark_group);
-            has_spoken = true;
+            has_reported = true;
         }
     } while (now_ns() < deadline_ns);
 
-    if (host.caller.agent)
-        kvf_exchange_invalidate(host.caller.exchange, NULL, 0);
+    if (leader.etcd.agent)
+        kvf_exchange_invalidate(leader.etcd.exchange, NULL, 0);
     fail("the %" PRIu64
          " processes of --benchmark_group '%s' did not all come to %s within %" PRIu64
          " s (--peer_timeout)%s",

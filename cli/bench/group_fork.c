@@ -1,4 +1,4 @@
-/* Starts all of a run's processes on this host, and ties their lives together. */
+/* Starts all of a run's processes on this host, so that they all end if one dies. */
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "bench/door.h"
+#include "bench/listener.h"
 
 static pid_t children[MAX_RANKS];
 
@@ -50,30 +50,31 @@ static void make_pair(int fds[2])
 void group_fork(struct group *group)
 {
     const struct flags *flags = group->flags;
-    /* If our caller ignored this signal, the children's statuses would be thrown away. */
+    /* If our caller ignored SIGCHLD, the children's statuses would be thrown away. */
     signal(SIGCHLD, SIG_DFL);
     pid_t parent = getpid();
     group->size = rank_count(flags);
     for (uint64_t rank = 1; rank < group->size; rank++) {
-        int talk[2];
-        int pulse[2];
+        int control[2];
+        int heartbeat[2];
         /* The network's limit is measured on the socket to the first target. */
         bool wants_tcp = rank == process_count(flags, INITIATOR) && flags->output != FORMAT_TABLE;
-        if (!wants_tcp || !door_make_loopback_pair(talk))
-            make_pair(talk);
-        make_pair(pulse);
+        if (!wants_tcp || !listener_make_loopback_pair(control))
+            make_pair(control);
+        make_pair(heartbeat);
 
-        /* Both keep both ends open, so that a death is reported once, and with its cause. */
+        /* Parent and child keep both ends open, so that a death is reported once, and with its
+         * cause. */
         children[rank] = fork();
         if (children[rank] < 0)
             fail("cannot start a process: %s", strerror(errno));
         if (children[rank] == 0) {
             die_with_parent(parent);
             group->rank = rank;
-            group->ties[0] = (struct tie){talk[1], pulse[1]};
+            group->sockets[0] = (struct rank_sockets){control[1], heartbeat[1]};
             return;
         }
-        group->ties[rank] = (struct tie){talk[0], pulse[0]};
+        group->sockets[rank] = (struct rank_sockets){control[0], heartbeat[0]};
     }
     group->has_children = true;
     group->reaper = start_thread(reap, group);

@@ -5,7 +5,7 @@
 #include "bench/util.h"
 
 /* Tiny blocks are spread out, so that the table of their order stays small. */
-#define PLENTY_OF_SLOTS ((uint64_t)1 << 20)
+#define ENOUGH_SLOTS ((uint64_t)1 << 20)
 
 static uint32_t *shuffled(uint64_t count, uint64_t seed)
 {
@@ -35,10 +35,10 @@ struct layout layout_create(const struct flags *flags, const struct row *row, en
             layout.order = shuffled(layout.slot_count, seed);
         return layout;
     }
-    uint64_t lane_size = sweep_lane_size(flags);
-    uint64_t enough = larger(PLENTY_OF_SLOTS, 2 * layout.slot_count);
-    layout.stride = larger(row->block_size, lane_size / enough);
-    layout.slot_count = smaller(lane_size / layout.stride, enough);
+    uint64_t partition_size = sweep_partition_size(flags);
+    uint64_t enough = larger(ENOUGH_SLOTS, 2 * layout.slot_count);
+    layout.stride = larger(row->block_size, partition_size / enough);
+    layout.slot_count = smaller(partition_size / layout.stride, enough);
     layout.period = layout.slot_count / 2 / row->batch_size * 2;
     layout.turns_used = smaller(layout.period, row->warmup_posts + row->timed_posts);
     layout.order = shuffled(layout.slot_count / 2, seed);

@@ -1,7 +1,8 @@
-/* Where a row's blocks lie in a lane. Every process works it out alike, so none has to be told.
+/* Where a row's blocks lie in a partition. Every process works it out alike, so none has to be
+ * told.
  *
- * A lane is a run of slots. Each request is a turn, and takes its own slots until the turns come
- * round again. */
+ * A partition is a run of slots. Each request is a turn, and takes its own slots until the turns
+ * come round again. */
 #ifndef CLI_BENCH_LAYOUT_H
 #define CLI_BENCH_LAYOUT_H
 

@@ -1,4 +1,4 @@
-/* Each way of moving the blocks runs a few rounds. The limit is the best of their medians. */
+/* Each method of moving the blocks runs a few rounds. The limit is the best of their medians. */
 #include "bench/limit.h"
 
 #include <errno.h>
@@ -14,9 +14,9 @@
 #define ROUND_US 50000 /* at the row's own speed */
 #define LARGEST_ROUND (128 * MIB)
 #define CHUNK_BYTES ((size_t)256 << 10)
-#define MOST_SPANS 1024
+#define MAX_SPANS 1024
 
-struct trial {
+struct baseline {
     struct workload workload;
     uint64_t repeats; /* of the list, in a round */
     int method;
@@ -39,14 +39,15 @@ static int compare(const void *left, const void *right)
 }
 
 /* The methods take turns, so that a slow spell of the machine falls on all alike. */
-static double best_median(struct trial *trial, int methods, uint64_t (*time_round)(struct trial *))
+static double best_median(struct baseline *baseline, int methods,
+                          uint64_t (*time_round)(struct baseline *))
 {
     double rates[COPY_METHOD_COUNT][ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
-        for (trial->method = 0; trial->method < methods; trial->method++) {
-            workload_advance(&trial->workload);
-            double bytes = (double)(trial->workload.bytes * trial->repeats);
-            rates[trial->method][round] = bytes / (double)larger(time_round(trial), 1);
+        for (baseline->method = 0; baseline->method < methods; baseline->method++) {
+            workload_advance(&baseline->workload);
+            double bytes = (double)(baseline->workload.bytes * baseline->repeats);
+            rates[baseline->method][round] = bytes / (double)larger(time_round(baseline), 1);
         }
     }
     double best = 0;
@@ -55,39 +56,40 @@ static double best_median(struct trial *trial, int methods, uint64_t (*time_roun
         if (rates[method][ROUNDS / 2] > best)
             best = rates[method][ROUNDS / 2];
     }
-    workload_destroy(&trial->workload);
+    workload_destroy(&baseline->workload);
     return best;
 }
 
 /* ---- One copy, by two threads ---- */
 
-static void copy_half(struct trial *trial, size_t half)
+static void copy_half(struct baseline *baseline, size_t half)
 {
-    size_t first = half * trial->workload.count / 2;
-    size_t end = (half + 1) * trial->workload.count / 2;
-    atomic_fetch_add(&trial->arrived, 1);
-    while (atomic_load(&trial->arrived) < 2) {
+    size_t first = half * baseline->workload.count / 2;
+    size_t end = (half + 1) * baseline->workload.count / 2;
+    atomic_fetch_add(&baseline->arrived, 1);
+    while (atomic_load(&baseline->arrived) < 2) {
     }
-    trial->start_ns[half] = now_ns();
-    for (uint64_t i = 0; i < trial->repeats; i++)
-        copy_pieces(trial->workload.pieces + first, end - first, (enum copy_method)trial->method);
-    trial->end_ns[half] = now_ns();
+    baseline->start_ns[half] = now_ns();
+    for (uint64_t i = 0; i < baseline->repeats; i++)
+        copy_pieces(baseline->workload.pieces + first, end - first,
+                    (enum copy_method)baseline->method);
+    baseline->end_ns[half] = now_ns();
 }
 
-static void *copy_second_half(void *trial)
+static void *copy_second_half(void *baseline)
 {
-    copy_half(trial, 1);
+    copy_half(baseline, 1);
     return NULL;
 }
 
-static uint64_t time_copy(struct trial *trial)
+static uint64_t time_copy(struct baseline *baseline)
 {
-    atomic_store(&trial->arrived, 0);
-    pthread_t thread = start_thread(copy_second_half, trial);
-    copy_half(trial, 0);
+    atomic_store(&baseline->arrived, 0);
+    pthread_t thread = start_thread(copy_second_half, baseline);
+    copy_half(baseline, 0);
     pthread_join(thread, NULL);
-    return larger(trial->end_ns[0], trial->end_ns[1]) -
-           smaller(trial->start_ns[0], trial->start_ns[1]);
+    return larger(baseline->end_ns[0], baseline->end_ns[1]) -
+           smaller(baseline->start_ns[0], baseline->start_ns[1]);
 }
 
 static struct limit measure_copy(const struct side *side, uint64_t bytes)
@@ -96,11 +98,11 @@ static struct limit measure_copy(const struct side *side, uint64_t bytes)
     uint64_t affordable = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 4;
     if (workload_cycle_bytes(side) > affordable)
         return (struct limit){0};
-    struct trial trial = {
+    struct baseline baseline = {
         .workload = workload_create(side, smaller(bytes, workload_cycle_bytes(side)), true)};
-    bool is_cycle = trial.workload.bytes == workload_cycle_bytes(side);
-    trial.repeats = is_cycle ? smaller(bytes / trial.workload.bytes, 1 << 16) : 1;
-    return (struct limit){"copy", best_median(&trial, COPY_METHOD_COUNT, time_copy)};
+    bool is_cycle = baseline.workload.bytes == workload_cycle_bytes(side);
+    baseline.repeats = is_cycle ? smaller(bytes / baseline.workload.bytes, 1 << 16) : 1;
+    return (struct limit){"copy", best_median(&baseline, COPY_METHOD_COUNT, time_copy)};
 }
 
 /* ---- One TCP connection, with a thread at each end ---- */
@@ -113,31 +115,31 @@ enum socket_method {
 };
 
 /* Points each piece at its place in a chunk, in the direction of this end's copy. */
-static void aim_at_chunk(const struct trial *trial, bool sends)
+static void aim_at_chunk(const struct baseline *baseline, bool sends)
 {
     size_t used = 0;
-    for (size_t i = 0; i < trial->workload.count; i++) {
-        struct piece *piece = &trial->workload.pieces[i];
+    for (size_t i = 0; i < baseline->workload.count; i++) {
+        struct piece *piece = &baseline->workload.pieces[i];
         if (used + piece->length > CHUNK_BYTES)
             used = 0;
-        piece->to = sends ? trial->chunk + used : piece->from;
-        piece->from = sends ? piece->from : trial->chunk + used;
+        piece->to = sends ? baseline->chunk + used : piece->from;
+        piece->from = sends ? piece->from : baseline->chunk + used;
         used += piece->length;
     }
 }
 
-static bool move_packed(const struct trial *trial, bool sends)
+static bool move_packed(const struct baseline *baseline, bool sends)
 {
-    const struct workload *workload = &trial->workload;
+    const struct workload *workload = &baseline->workload;
     for (size_t first = 0, end = 0; first < workload->count; first = end) {
         size_t bytes = 0;
         while (end < workload->count && bytes + workload->pieces[end].length <= CHUNK_BYTES)
             bytes += workload->pieces[end++].length;
-        if (!sends && !channel_receive(trial->fd, trial->chunk, bytes, -1))
+        if (!sends && !channel_receive(baseline->fd, baseline->chunk, bytes, -1))
             return false;
-        bool streams = !sends && trial->method == PACKED_STREAMING;
+        bool streams = !sends && baseline->method == PACKED_STREAMING;
         copy_pieces(workload->pieces + first, end - first, streams ? COPY_STREAMING : COPY_CACHED);
-        if (sends && !channel_send(trial->fd, trial->chunk, bytes))
+        if (sends && !channel_send(baseline->fd, baseline->chunk, bytes))
             return false;
     }
     return true;
@@ -162,62 +164,62 @@ static bool move_spans(int fd, struct iovec *spans, size_t count, bool sends)
     return true;
 }
 
-static bool move_vectored(const struct trial *trial, bool sends)
+static bool move_vectored(const struct baseline *baseline, bool sends)
 {
-    const struct piece *piece = trial->workload.pieces;
-    const struct piece *end = piece + trial->workload.count;
+    const struct piece *piece = baseline->workload.pieces;
+    const struct piece *end = piece + baseline->workload.count;
     while (piece < end) {
-        struct iovec spans[MOST_SPANS];
+        struct iovec spans[MAX_SPANS];
         size_t count = 0;
-        for (size_t bytes = 0; piece < end && count < MOST_SPANS && bytes < 4 * CHUNK_BYTES;
+        for (size_t bytes = 0; piece < end && count < MAX_SPANS && bytes < 4 * CHUNK_BYTES;
              bytes += piece++->length) {
             if (count > 0 && piece[-1].from + piece[-1].length == piece->from)
                 spans[count - 1].iov_len += piece->length;
             else
                 spans[count++] = (struct iovec){piece->from, piece->length};
         }
-        if (!move_spans(trial->fd, spans, count, sends))
+        if (!move_spans(baseline->fd, spans, count, sends))
             return false;
     }
     return true;
 }
 
-/* Rank 0 times from its word to start until the other end's word that it is done. */
-static uint64_t time_socket(struct trial *trial)
+/* Rank 0 times from its start message until the other end's done message. */
+static uint64_t time_socket(struct baseline *baseline)
 {
-    const struct side *side = trial->workload.side;
+    const struct side *side = baseline->workload.side;
     bool sends = side_is_source(side);
     bool leads = side->role == INITIATOR;
-    if (trial->method != VECTORED)
-        aim_at_chunk(trial, sends);
+    if (baseline->method != VECTORED)
+        aim_at_chunk(baseline, sends);
     char word = 0;
-    int fd = trial->fd;
+    int fd = baseline->fd;
     bool is_well = leads ? channel_receive(fd, &word, 1, -1) : channel_send(fd, &word, 1);
     uint64_t start_ns = now_ns();
     is_well = is_well && (leads ? channel_send(fd, &word, 1) : channel_receive(fd, &word, 1, -1)) &&
-              (trial->method == VECTORED ? move_vectored : move_packed)(trial, sends) &&
+              (baseline->method == VECTORED ? move_vectored : move_packed)(baseline, sends) &&
               (leads ? channel_receive(fd, &word, 1, -1) : channel_send(fd, &word, 1));
     if (!is_well)
-        group_lose(side->group, trial->other_rank);
+        group_lose(side->group, baseline->other_rank);
     return now_ns() - start_ns;
 }
 
 static struct limit measure_socket(const struct side *side, uint64_t bytes)
 {
     uint64_t other_rank = side->role == INITIATOR ? process_count(side->flags, INITIATOR) : 0;
-    int fd = side->group->ties[other_rank].talk;
+    int fd = side->group->sockets[other_rank].control;
     int domain = AF_UNIX;
     getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
     if (domain == AF_UNIX)
         return (struct limit){0};
 
-    _Alignas(LONGEST_PIECE) static unsigned char chunk[CHUNK_BYTES];
-    struct trial trial = {.workload = workload_create(side, bytes, false),
-                          .repeats = 1,
-                          .other_rank = other_rank,
-                          .fd = fd,
-                          .chunk = chunk};
-    return (struct limit){"socket", best_median(&trial, SOCKET_METHOD_COUNT, time_socket)};
+    _Alignas(MAX_PIECE_BYTES) static unsigned char chunk[CHUNK_BYTES];
+    struct baseline baseline = {.workload = workload_create(side, bytes, false),
+                                .repeats = 1,
+                                .other_rank = other_rank,
+                                .fd = fd,
+                                .chunk = chunk};
+    return (struct limit){"socket", best_median(&baseline, SOCKET_METHOD_COUNT, time_socket)};
 }
 
 struct limit limit_measure(const struct side *side, const struct measurement *first)
@@ -233,6 +235,6 @@ struct limit limit_measure(const struct side *side, const struct measurement *fi
         (rank == 0 || rank == process_count(side->flags, INITIATOR)))
         limit = measure_socket(side, larger(bytes, 4 * MIB));
     /* Keeps the others from filling their buffers meanwhile. */
-    group_meet(side->group, "measure the limit");
+    group_barrier(side->group, "measure the limit");
     return limit;
 }

@@ -6,8 +6,8 @@
 #include "bench/pipeline.h"
 #include "bench/progress.h"
 
-/* Where the posters and the main thread meet: when all are warm, and when the timing starts. */
-struct crew {
+/* The posting threads, and their barriers: after the warm-up, and when the timing starts. */
+struct poster_group {
     const struct side *side;
     pthread_barrier_t barrier;
     struct poster *posters;
@@ -15,7 +15,7 @@ struct crew {
 
 struct poster {
     pthread_t thread;
-    struct crew *crew;
+    struct poster_group *group;
     struct pipeline pipeline;
     struct timings timings;
     uint64_t start_ns;
@@ -25,10 +25,10 @@ struct poster {
 static void *poster_main(void *argument)
 {
     struct poster *poster = argument;
-    const struct row *row = poster->crew->side->row;
+    const struct row *row = poster->group->side->row;
     pipeline_run(&poster->pipeline, row->warmup_posts);
-    pthread_barrier_wait(&poster->crew->barrier);
-    pthread_barrier_wait(&poster->crew->barrier);
+    pthread_barrier_wait(&poster->group->barrier);
+    pthread_barrier_wait(&poster->group->barrier);
     poster->pipeline.timings = poster->timings;
     poster->start_ns = now_ns();
     pipeline_run(&poster->pipeline, row->timed_posts);
@@ -38,46 +38,46 @@ static void *poster_main(void *argument)
 
 static double fraction_done(const void *argument)
 {
-    const struct crew *crew = argument;
-    const struct side *side = crew->side;
+    const struct poster_group *group = argument;
+    const struct side *side = group->side;
     uint64_t threads = side->flags->num_threads;
     uint64_t ended = 0;
     for (uint64_t i = 0; i < threads; i++)
-        ended += atomic_load_explicit(&crew->posters[i].pipeline.ended, memory_order_relaxed);
+        ended += atomic_load_explicit(&group->posters[i].pipeline.ended, memory_order_relaxed);
     return (double)ended / (double)(threads * (side->row->warmup_posts + side->row->timed_posts));
 }
 
 /* Returns the times of the timed phase. */
-static struct measurement run_crew(struct crew *crew)
+static struct measurement run_posters(struct poster_group *group)
 {
-    const struct side *side = crew->side;
+    const struct side *side = group->side;
     size_t count = side->flags->num_threads;
     struct progress progress = {.row = side->row->number,
                                 .row_count = sweep_row_count(side->flags),
                                 .fraction_done = fraction_done,
-                                .context = crew};
+                                .context = group};
     if (!side->group || side->group->rank == 0)
         progress_show(&progress);
-    pthread_barrier_init(&crew->barrier, NULL, (unsigned)count + 1);
+    pthread_barrier_init(&group->barrier, NULL, (unsigned)count + 1);
     for (size_t i = 0; i < count; i++)
-        crew->posters[i].thread = start_thread(poster_main, &crew->posters[i]);
+        group->posters[i].thread = start_thread(poster_main, &group->posters[i]);
 
-    pthread_barrier_wait(&crew->barrier);
+    pthread_barrier_wait(&group->barrier);
     if (side->group)
-        group_meet(side->group, "warm up");
+        group_barrier(side->group, "warm up");
     uint64_t cpu_start_ns = cpu_time_ns();
-    pthread_barrier_wait(&crew->barrier);
+    pthread_barrier_wait(&group->barrier);
 
     uint64_t start_ns = UINT64_MAX;
     uint64_t end_ns = 0;
     for (size_t i = 0; i < count; i++) {
-        pthread_join(crew->posters[i].thread, NULL);
-        start_ns = smaller(start_ns, crew->posters[i].start_ns);
-        end_ns = larger(end_ns, crew->posters[i].end_ns);
+        pthread_join(group->posters[i].thread, NULL);
+        start_ns = smaller(start_ns, group->posters[i].start_ns);
+        end_ns = larger(end_ns, group->posters[i].end_ns);
     }
     struct measurement measurement = {.cpu_ns = cpu_time_ns() - cpu_start_ns,
                                       .wall_us = (double)(end_ns - start_ns) / 1000};
-    pthread_barrier_destroy(&crew->barrier);
+    pthread_barrier_destroy(&group->barrier);
     progress_hide(&progress);
     return measurement;
 }
@@ -94,17 +94,17 @@ struct measurement measure_row(const struct side *side)
         .transfer_us = allocate(threads * posts, sizeof(uint64_t)),
     };
     struct poster *posters = allocate(threads, sizeof *posters);
-    struct crew crew = {.side = side, .posters = posters};
+    struct poster_group group = {.side = side, .posters = posters};
     for (size_t i = 0; i < threads; i++) {
-        posters[i].crew = &crew;
+        posters[i].group = &group;
         posters[i].pipeline.batch = batch_create(side, i);
         posters[i].timings = (struct timings){all.prepare_us + i * requests,
                                               all.post_us + i * posts, all.transfer_us + i * posts};
     }
 
-    struct measurement measurement = run_crew(&crew);
+    struct measurement measurement = run_posters(&group);
     measurement.bytes =
-        (double)(threads * posts) * (double)(side->link_count * row->batch_size * row->block_size);
+        (double)(threads * posts) * (double)(side->flow_count * row->batch_size * row->block_size);
     measurement.prepare = samples_summarise(all.prepare_us, threads * requests);
     measurement.post = samples_summarise(all.post_us, threads * posts);
     measurement.transfer = samples_summarise(all.transfer_us, threads * posts);

@@ -1,4 +1,4 @@
-/* One process's part in one row. All warm up, meet, and then time the rest. */
+/* One process's part in one row. All warm up, pass a barrier, and then time the rest. */
 #ifndef CLI_BENCH_MEASURE_H
 #define CLI_BENCH_MEASURE_H
 
@@ -8,7 +8,7 @@
 struct measurement {
     uint64_t cpu_ns; /* of the whole process. The rest is an initiator's */
     double wall_us;  /* from the first thread's first request to the last one's release */
-    double bytes;    /* over all its links */
+    double bytes;    /* over all its flows */
     struct summary prepare;
     struct summary post;
     struct summary transfer;
@@ -16,7 +16,7 @@ struct measurement {
     bool wants_limit;
 };
 
-/* For an initiator, and for a target. */
+/* An initiator calls measure_row(), and a target serve_row(). */
 struct measurement measure_row(const struct side *side);
 struct measurement serve_row(const struct side *side);
 

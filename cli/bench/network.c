@@ -6,13 +6,13 @@
 #include "bench/limit.h"
 #include "bench/report.h"
 
-/* Tells each initiator where its links end. */
-static void introduce(struct side *side)
+/* Tells each initiator where its flows end. */
+static void exchange_regions(struct side *side)
 {
     const struct flags *flags = side->flags;
     const struct group *group = side->group;
     struct kvf_desc regions[MAX_DEVICES] = {0};
-    for (uint64_t i = 0; i < side->link_count; i++)
+    for (uint64_t i = 0; i < side->flow_count; i++)
         regions[i] = side->buffers[i].region;
     struct kvf_desc *all = group_gather(group, regions, sizeof regions, "start its agent");
 
@@ -24,16 +24,16 @@ static void introduce(struct side *side)
         group_share(group, metadata ? metadata : "", length, "send its metadata");
     kvf_free(metadata);
 
-    for (uint64_t i = 0; side->role == INITIATOR && i < side->link_count; i++) {
-        uint64_t link = side->buffers[i].link;
-        uint64_t rank = process_count(flags, INITIATOR) + link / links_per_process(flags, TARGET);
-        side->far_regions[i] = all[rank * MAX_DEVICES + link - first_link_of(flags, rank)];
-        if (i % links_per_request(flags) != 0)
+    for (uint64_t i = 0; side->role == INITIATOR && i < side->flow_count; i++) {
+        uint64_t flow = side->buffers[i].flow;
+        uint64_t rank = process_count(flags, INITIATOR) + flow / flows_per_process(flags, TARGET);
+        side->far_regions[i] = all[rank * MAX_DEVICES + flow - first_flow_of(flags, rank)];
+        if (i % flows_per_request(flags) != 0)
             continue;
         char *name;
         require(kvf_peer_add(side->agent, blobs[rank].bytes, blobs[rank].length, &name),
                 "add the target");
-        snprintf(side->peers[i / links_per_request(flags)], sizeof *side->peers, "%s", name);
+        snprintf(side->peers[i / flows_per_request(flags)], sizeof *side->peers, "%s", name);
         kvf_free(name);
     }
     group_free_messages(group, blobs);
@@ -44,12 +44,12 @@ static void run_row(struct side *side, struct report *report)
 {
     const struct group *group = side->group;
     side_apply_pattern(side, side_is_source(side) ? FILL_SOURCE : FILL_DESTINATION);
-    group_meet(group, "fill its buffer");
+    group_barrier(group, "fill its buffer");
     struct measurement own = side->role == INITIATOR ? measure_row(side) : serve_row(side);
     struct measurement *all = group_gather(group, &own, sizeof own, "confirm the transfers");
     if (!side_is_source(side))
         side_apply_pattern(side, VERIFY);
-    group_meet(group, "check its buffer");
+    group_barrier(group, "check its buffer");
 
     struct limit limit = limit_measure(side, &all[0]);
     if (group->rank == 0)
@@ -61,7 +61,8 @@ static void warn_of_small_pool(const struct flags *flags)
 {
 #ifdef _SC_LEVEL3_CACHE_SIZE
     long cache_size = sysconf(_SC_LEVEL3_CACHE_SIZE);
-    uint64_t pool_size = sweep_lane_size(flags) * flags->num_threads * links_per_request(flags);
+    uint64_t pool_size =
+        sweep_partition_size(flags) * flags->num_threads * flows_per_request(flags);
     if (flags->scattered && cache_size > 0 && pool_size <= (uint64_t)cache_size)
         fprintf(stderr, "kvferry: the pool fits in the cache of %ld bytes; raise --pool_size\n",
                 cache_size);
@@ -75,12 +76,12 @@ void network_run(struct flags *flags, struct group *group)
     /* Rank 0 opens first, so that a bad backend or option is reported once. */
     struct side side;
     if (group->rank != 0)
-        group_meet(group, "start its agent");
+        group_barrier(group, "start its agent");
     side_open(&side, flags, group);
     if (group->rank == 0)
-        group_meet(group, "start");
+        group_barrier(group, "start");
     group->idle_agent = flags->enable_pt ? NULL : side.agent;
-    introduce(&side);
+    exchange_regions(&side);
 
     struct report report = {.flags = flags};
     if (group->rank == 0) {

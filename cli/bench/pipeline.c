@@ -16,14 +16,14 @@ struct run {
     struct pipeline *pipeline;
     const struct flags *flags;
     uint64_t peers;
-    uint64_t mark_us; /* the clock's latest reading */
+    uint64_t clock_us; /* the clock's latest reading */
 };
 
 static void take_sample(struct run *run, uint64_t **samples, uint64_t since_us)
 {
-    run->mark_us = now_ns() / 1000;
+    run->clock_us = now_ns() / 1000;
     if (*samples)
-        *(*samples)++ = run->mark_us - since_us;
+        *(*samples)++ = run->clock_us - since_us;
 }
 
 static void launch(struct run *run, struct stage *stage, uint64_t number)
@@ -42,8 +42,8 @@ static void launch(struct run *run, struct stage *stage, uint64_t number)
         if (status != KVF_IN_PROGRESS)
             require(status, "transfer");
     }
-    take_sample(run, &pipeline->timings.post_us, run->mark_us);
-    stage->posted_us = run->mark_us;
+    take_sample(run, &pipeline->timings.post_us, run->clock_us);
+    stage->posted_us = run->clock_us;
     stage->peers_done = 0;
     stage->is_running = true;
     pipeline->issued++;

@@ -17,7 +17,7 @@ struct pipeline {
     struct batch batch;
     struct timings timings;
     uint64_t issued;            /* iterations, over all runs */
-    atomic_uint_fast64_t ended; /* likewise; any thread may read it */
+    atomic_uint_fast64_t ended; /* iterations, over all runs; any thread may read it */
     kvf_route route;            /* of the latest run's last request to the first peer */
 };
 

@@ -34,7 +34,7 @@ static struct field *add_real(struct record *record, const char *key, double rea
                                       .decimals = decimals});
 }
 
-/* Makes it a column of the table, unless the heading is NULL. */
+/* Makes the field a column of the table, unless the heading is NULL. */
 static void show(struct field *field, const char *heading, int width)
 {
     field->heading = heading;
@@ -79,9 +79,9 @@ static void add_times(struct record *record, const struct measurement *first)
 struct record record_create(const struct flags *flags, const struct row *row,
                             const struct measurement *all, size_t ranks, struct limit limit)
 {
-    /* nixlbench counts a process's several links only when they are pairs. */
-    double links = (double)links_per_process(flags, INITIATOR);
-    double counted = flags->is_pairwise ? links : 1;
+    /* nixlbench counts a process's several flows only when they are pairs. */
+    double flows = (double)flows_per_process(flags, INITIATOR);
+    double counted = flags->is_pairwise ? flows : 1;
 
     double total_gb_per_s = 0;
     double bytes = 0;
@@ -95,7 +95,7 @@ struct record record_create(const struct flags *flags, const struct row *row,
     bool has_aggregate =
         flags->is_pairwise && flags->has_process_per_device && rank_count(flags) > 2;
     double aggregate = has_aggregate ? total_gb_per_s : NAN;
-    double most = limit.kind ? limit.gb_per_s : NAN;
+    double limit_gb_per_s = limit.kind ? limit.gb_per_s : NAN;
     bool is_wide = flags->output == FORMAT_WIDE;
 
     struct record record = {.count = 0};
@@ -103,7 +103,7 @@ struct record record_create(const struct flags *flags, const struct row *row,
     add_count(&record, "iterations", row->timed_posts * flags->num_threads);
     show(add_count(&record, "block_size", row->block_size), "Block Size (B)", 20);
     show(add_count(&record, "batch_size", row->batch_size), "Batch Size", WIDTH);
-    show(add_real(&record, "gb_per_s", gb_per_s(all) / links * counted, 6), "B/W (GB/Sec)", WIDTH);
+    show(add_real(&record, "gb_per_s", gb_per_s(all) / flows * counted, 6), "B/W (GB/Sec)", WIDTH);
     show(add_real(&record, "aggregate_gb_per_s", aggregate, 6),
          has_aggregate ? "Aggregate B/W (GB/Sec)" : NULL, 25);
     show(add_real(&record, "network_util_percent",
@@ -115,8 +115,9 @@ struct record record_create(const struct flags *flags, const struct row *row,
     show(add_real(&record, "total_gb_per_s", total_gb_per_s, 6),
          is_wide && !flags->is_pairwise ? "Total (GB/Sec)" : NULL, 16);
     show(add_real(&record, "cpu_s_per_gb", cpu_ns / bytes, 3), is_wide ? "CPU (s/GB)" : NULL, 12);
-    show(add_real(&record, "limit_gb_per_s", most, 2), is_wide ? "Limit (GB/Sec)" : NULL, 16);
-    show(add_real(&record, "percent_of_limit", gb_per_s(all) / most * 100, 1),
+    show(add_real(&record, "limit_gb_per_s", limit_gb_per_s, 2), is_wide ? "Limit (GB/Sec)" : NULL,
+         16);
+    show(add_real(&record, "percent_of_limit", gb_per_s(all) / limit_gb_per_s * 100, 1),
          is_wide ? "Of Limit (%)" : NULL, 14);
     add_text(&record, "limit_kind", limit.kind);
     show(add_text(&record, "route", kvf_route_name(all->route)), "Route", 0);

@@ -12,7 +12,7 @@ static void print_title(const struct flags *flags)
            " thread(s), consistency check %s",
            kvf_version(), flags->op_type, flags->backend, flags->initiator_seg_type,
            flags->target_seg_type, flags->num_threads, flags->check_consistency ? "on" : "off");
-    if (link_count(flags) > 1)
+    if (flow_count(flags) > 1)
         printf(", %s %s from %" PRIu64 " to %" PRIu64 " device(s)", flags->scheme, flags->mode,
                flags->num_initiator_dev, flags->num_target_dev);
     if (flags->scattered)
@@ -57,7 +57,7 @@ static void print_table_row(const struct record *record)
 static void print_csv_text(const char *text)
 {
     putchar('"');
-    /* A spreadsheet would take it for a formula. */
+    /* A spreadsheet would take such text for a formula. */
     if (strspn(text + strspn(text, " "), "=+-@\t\r\n") > 0)
         putchar('\'');
     for (; *text; text++) {

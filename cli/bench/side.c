@@ -29,13 +29,13 @@ static const char *device_option(const char *backend, const char *device)
     return if_nametoindex(first) ? "interfaces" : "devices";
 }
 
-static void add_backend(kvf_agent *agent, struct flags *flags, uint64_t first_link)
+static void add_backend(kvf_agent *agent, struct flags *flags, uint64_t first_flow)
 {
-    /* A process with one link takes that link's device from a list, and any other the list. */
+    /* A process with one flow takes that flow's device from the list. Others take all of it. */
     const char *device = flags->device_list;
     size_t length = strlen(device);
     if (flags->has_process_per_device && strchr(device, ',')) {
-        for (uint64_t i = 0; i < first_link; i++)
+        for (uint64_t i = 0; i < first_flow; i++)
             device += strcspn(device, ",") + 1;
         length = strcspn(device, ",");
     }
@@ -52,7 +52,7 @@ void side_open(struct side *side, struct flags *flags, const struct group *group
     uint64_t rank = group ? group->rank : 0;
     enum role role = role_of(flags, rank);
     *side = (struct side){
-        .flags = flags, .group = group, .role = role, .link_count = links_per_process(flags, role)};
+        .flags = flags, .group = group, .role = role, .flow_count = flows_per_process(flags, role)};
     bool has_gpu = start_gpu(flags, role);
 
     char name[32];
@@ -64,11 +64,11 @@ void side_open(struct side *side, struct flags *flags, const struct group *group
                                   .flags = KVF_AGENT_NO_BACKENDS |
                                            (flags->enable_pt ? 0 : KVF_AGENT_NO_THREADS)};
     require(kvf_agent_create(name, &opts, &side->agent), "create an agent");
-    add_backend(side->agent, flags, first_link_of(flags, rank));
+    add_backend(side->agent, flags, first_flow_of(flags, rank));
 
-    for (uint64_t i = 0; i < side->link_count; i++) {
+    for (uint64_t i = 0; i < side->flow_count; i++) {
         struct buffer *buffer = &side->buffers[i];
-        *buffer = buffer_create(flags, role, first_link_of(flags, rank) + i, has_gpu);
+        *buffer = buffer_create(flags, role, first_flow_of(flags, rank) + i, has_gpu);
         if (role == TARGET || !flags->reregister_mem)
             require(kvf_memory_register(side->agent, buffer->type, &buffer->region, 1, NULL),
                     "register the buffer");
@@ -78,7 +78,7 @@ void side_open(struct side *side, struct flags *flags, const struct group *group
 void side_close(struct side *side)
 {
     kvf_agent_destroy(side->agent);
-    for (uint64_t i = 0; i < side->link_count; i++)
+    for (uint64_t i = 0; i < side->flow_count; i++)
         buffer_destroy(&side->buffers[i]);
 }
 
@@ -97,6 +97,6 @@ void side_end_row(struct side *side)
 
 void side_apply_pattern(struct side *side, enum pattern_step step)
 {
-    for (uint64_t i = 0; side->flags->check_consistency && i < side->link_count; i++)
+    for (uint64_t i = 0; side->flags->check_consistency && i < side->flow_count; i++)
         buffer_apply(&side->buffers[i], side->row, &side->layouts[side->role], step);
 }

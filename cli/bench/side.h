@@ -1,4 +1,4 @@
-/* What initiators and targets have in common: an agent, and a buffer for each of their links. */
+/* What initiators and targets have in common: an agent, and a buffer for each of their flows. */
 #ifndef CLI_BENCH_SIDE_H
 #define CLI_BENCH_SIDE_H
 
@@ -11,11 +11,11 @@ struct side {
     const struct group *group; /* NULL where the target is storage */
     const struct store *store; /* NULL where it is not */
     enum role role;
-    uint64_t link_count;
+    uint64_t flow_count;
     kvf_agent *agent;
     struct buffer buffers[MAX_DEVICES];
 
-    /* An initiator's: the far end of each link, and the agents that have them. */
+    /* An initiator's: the far end of each flow, and the agents that have them. */
     struct kvf_desc far_regions[MAX_DEVICES];
     char peers[MAX_DEVICES][KVF_MAX_NAME_BYTES + 1];
 

@@ -12,7 +12,7 @@
 #include "bench/topology.h"
 #include "fail.h"
 
-/* It loses its name at once, so that it goes however the run ends. */
+/* Makes a file and unlinks it at once, so that it is deleted however the run ends. */
 static int make_file(const struct flags *flags)
 {
     char path[PATH_MAX];
@@ -40,7 +40,7 @@ static int open_named_file(const char **names)
 
 static uint64_t block_count(const struct flags *flags, uint64_t batch_size)
 {
-    return link_count(flags) * flags->num_threads * flags->pipeline_depth * batch_size;
+    return flow_count(flags) * flags->num_threads * flags->pipeline_depth * batch_size;
 }
 
 static void register_objects(const struct flags *flags, kvf_agent *agent)

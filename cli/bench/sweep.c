@@ -22,7 +22,7 @@ static uint64_t largest_block(const struct flags *flags)
 }
 
 /* Scattered blocks leave a gap beside each. */
-static uint64_t requests_per_lane(const struct flags *flags)
+static uint64_t requests_per_partition(const struct flags *flags)
 {
     return flags->pipeline_depth * (flags->scattered ? 2 : 1);
 }
@@ -41,26 +41,27 @@ void sweep_check(const struct flags *flags)
 
     uint64_t block_size = largest_block(flags);
     uint64_t batch_size = sweep_largest_batch(flags);
-    uint64_t lanes = flags->num_threads *
-                     larger(links_per_process(flags, INITIATOR), links_per_process(flags, TARGET));
-    uint64_t room = flags->total_buffer_size / lanes;
-    if (block_size > room / requests_per_lane(flags) / batch_size)
+    uint64_t partitions = flags->num_threads * larger(flows_per_process(flags, INITIATOR),
+                                                      flows_per_process(flags, TARGET));
+    uint64_t room = flags->total_buffer_size / partitions;
+    if (block_size > room / requests_per_partition(flags) / batch_size)
         refuse("block size %" PRIu64 " x batch size %" PRIu64 " x room for %" PRIu64
                " request(s) exceeds --total_buffer_size (%" PRIu64 ")",
-               block_size, batch_size, lanes * requests_per_lane(flags), flags->total_buffer_size);
-    if (sweep_lane_size(flags) > room)
+               block_size, batch_size, partitions * requests_per_partition(flags),
+               flags->total_buffer_size);
+    if (sweep_partition_size(flags) > room)
         refuse("--pool_size (%" PRIu64 ") does not fit in --total_buffer_size (%" PRIu64 ")",
                flags->pool_size, flags->total_buffer_size);
     if (batch_size * flags->pipeline_depth > INT32_MAX)
         refuse("--max_batch_size x --pipeline_depth exceeds %d", INT32_MAX);
 
     bool is_alone = flags->runtime != OWN_PROCESSES || flags_name_storage(flags);
-    uint64_t local_lanes = is_alone ? lanes : 2 * link_count(flags) * flags->num_threads;
+    uint64_t local_partitions = is_alone ? partitions : 2 * flow_count(flags) * flags->num_threads;
     uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    if (sweep_lane_size(flags) > installed / local_lanes)
+    if (sweep_partition_size(flags) > installed / local_partitions)
         refuse("the buffers need %" PRIu64 " x %" PRIu64 " bytes, and this machine has %" PRIu64
                "; lower --max_block_size, --max_batch_size, --num_threads or --pool_size",
-               local_lanes, sweep_lane_size(flags), installed);
+               local_partitions, sweep_partition_size(flags), installed);
 }
 
 uint64_t sweep_largest_batch(const struct flags *flags)
@@ -68,12 +69,13 @@ uint64_t sweep_largest_batch(const struct flags *flags)
     return last_doubling(flags->start_batch_size, flags->max_batch_size);
 }
 
-uint64_t sweep_lane_size(const struct flags *flags)
+uint64_t sweep_partition_size(const struct flags *flags)
 {
-    uint64_t needed = largest_block(flags) * sweep_largest_batch(flags) * requests_per_lane(flags);
+    uint64_t needed =
+        largest_block(flags) * sweep_largest_batch(flags) * requests_per_partition(flags);
     if (!flags->scattered)
         return needed;
-    uint64_t share = flags->pool_size / flags->num_threads / links_per_request(flags);
+    uint64_t share = flags->pool_size / flags->num_threads / flows_per_request(flags);
     return larger(needed, share - share % PAGE_BYTES);
 }
 

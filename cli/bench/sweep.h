@@ -15,8 +15,8 @@ struct row {
 /* Refuses a sweep that is empty or does not fit. The other calls rely on it. */
 void sweep_check(const struct flags *flags);
 
-/* The bytes in a lane, which is one thread's part of one buffer. */
-uint64_t sweep_lane_size(const struct flags *flags);
+/* The bytes in a partition, which is one thread's part of one buffer. */
+uint64_t sweep_partition_size(const struct flags *flags);
 
 uint64_t sweep_row_count(const struct flags *flags);
 uint64_t sweep_largest_batch(const struct flags *flags);

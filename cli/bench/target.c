@@ -3,7 +3,7 @@
 
 #include "bench/measure.h"
 
-/* If one never comes, rank 0 gives up waiting for the end of the row. */
+/* If a notification never comes, rank 0 times out waiting for the end of the row. */
 static void count_notifications(const struct side *side, uint64_t posts)
 {
     const struct flags *flags = side->flags;
@@ -27,7 +27,7 @@ static void count_notifications(const struct side *side, uint64_t posts)
 struct measurement serve_row(const struct side *side)
 {
     count_notifications(side, side->row->warmup_posts);
-    group_meet(side->group, "warm up");
+    group_barrier(side->group, "warm up");
     uint64_t start_ns = cpu_time_ns();
     count_notifications(side, side->row->timed_posts);
     return (struct measurement){.cpu_ns = cpu_time_ns() - start_ns};

@@ -1,13 +1,13 @@
-/* Who talks to whom. A link joins one device of the initiators to one of the targets, and has a
- * buffer at each end. In every scheme there is a link for each device of the side that has more,
- * and both sides deal the links to their devices and processes in equal runs. */
+/* Who talks to whom. A flow joins one device of the initiators to one of the targets, and has a
+ * buffer at each end. In every scheme there is a flow for each device of the side that has more,
+ * and both sides deal the flows to their devices and processes in equal runs. */
 #ifndef CLI_BENCH_TOPOLOGY_H
 #define CLI_BENCH_TOPOLOGY_H
 
 #include "bench/flags.h"
 #include "bench/util.h"
 
-static inline uint64_t link_count(const struct flags *flags)
+static inline uint64_t flow_count(const struct flags *flags)
 {
     return larger(flags->num_initiator_dev, flags->num_target_dev);
 }
@@ -17,9 +17,9 @@ static inline uint64_t device_count(const struct flags *flags, enum role role)
     return role == INITIATOR ? flags->num_initiator_dev : flags->num_target_dev;
 }
 
-static inline uint64_t device_of(const struct flags *flags, enum role role, uint64_t link)
+static inline uint64_t device_of(const struct flags *flags, enum role role, uint64_t flow)
 {
-    return link * device_count(flags, role) / link_count(flags);
+    return flow * device_count(flags, role) / flow_count(flags);
 }
 
 /* Ranks count the initiators first. */
@@ -43,27 +43,27 @@ static inline const char *role_name(enum role role)
     return role == INITIATOR ? "initiator" : "target";
 }
 
-static inline uint64_t links_per_process(const struct flags *flags, enum role role)
+static inline uint64_t flows_per_process(const struct flags *flags, enum role role)
 {
-    return link_count(flags) / process_count(flags, role);
+    return flow_count(flags) / process_count(flags, role);
 }
 
-static inline uint64_t first_link_of(const struct flags *flags, uint64_t rank)
+static inline uint64_t first_flow_of(const struct flags *flags, uint64_t rank)
 {
     enum role role = role_of(flags, rank);
     uint64_t index = role == INITIATOR ? rank : rank - process_count(flags, INITIATOR);
-    return index * links_per_process(flags, role);
+    return index * flows_per_process(flags, role);
 }
 
-/* One request covers all the links between two processes. */
-static inline uint64_t links_per_request(const struct flags *flags)
+/* One request covers all the flows between two processes. */
+static inline uint64_t flows_per_request(const struct flags *flags)
 {
-    return flags->has_process_per_device ? 1 : link_count(flags);
+    return flags->has_process_per_device ? 1 : flow_count(flags);
 }
 
 static inline uint64_t peer_count(const struct flags *flags, enum role role)
 {
-    return links_per_process(flags, role) / links_per_request(flags);
+    return flows_per_process(flags, role) / flows_per_request(flags);
 }
 
 #endif

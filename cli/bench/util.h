@@ -48,7 +48,7 @@ static inline uint64_t seeded_random(uint64_t seed, uint64_t index)
     return bits ^ (bits >> 32);
 }
 
-static inline uint64_t unguessable_number(void)
+static inline uint64_t secure_random(void)
 {
     uint64_t number;
     if (getrandom(&number, sizeof number, 0) != sizeof number)

@@ -7,7 +7,7 @@
 
 struct workload {
     const struct side *side;
-    unsigned char *twin; /* NULL, or memory that stands in for the other side's lanes */
+    unsigned char *twin; /* NULL, or memory that replaces the other side's partitions */
     uint64_t bytes;      /* in a list */
     struct piece *pieces;
     size_t count;

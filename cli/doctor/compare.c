@@ -6,35 +6,36 @@
 #include <unistd.h>
 
 #include "doctor/checks.h"
+#include "doctor/endpoint.h"
 #include "doctor/network.h"
-#include "doctor/station.h"
 
 #define VALUE_BYTES 256
 
-void describe_this_host(char *card, const char *dialled)
+void describe_this_host(char *host_info, const char *dialled)
 {
     char name[VALUE_BYTES] = "";
     gethostname(name, sizeof name - 1);
-    card_add(card, "host", "%s", name);
-    card_add(card, "kvferry", "%s", kvf_version());
+    host_info_add(host_info, "host", "%s", name);
+    host_info_add(host_info, "kvferry", "%s", kvf_version());
     struct kvf_backend_info backend;
     for (size_t i = 0; describe_backend(i, &backend); i++) {
         if (strcmp(backend.name, "UCX") == 0 && !backend.unavailable)
-            card_add(card, "UCX", "%.*s", (int)strcspn(backend.version, " "), backend.version);
+            host_info_add(host_info, "UCX", "%.*s", (int)strcspn(backend.version, " "),
+                          backend.version);
     }
-    card_add(card, "cards", "%zu", count_active_cards());
+    host_info_add(host_info, "nics", "%zu", count_active_nics());
 
-    struct interface way;
+    struct interface route;
     char address[INET6_ADDRSTRLEN];
-    if (dialled && find_way(dialled, &way, address)) {
-        card_add(card, "dialled_from", "%s", way.address);
-        card_add(card, "dialled", "%s", address);
+    if (dialled && find_route(dialled, &route, address)) {
+        host_info_add(host_info, "dialled_from", "%s", route.address);
+        host_info_add(host_info, "dialled", "%s", address);
     }
-    struct interface interfaces[MOST_INTERFACES];
+    struct interface interfaces[MAX_INTERFACES];
     size_t count = list_interfaces(interfaces);
     for (const struct interface *one = interfaces; one < interfaces + count; one++) {
         if (one->has_carrier)
-            card_add(card, "interface", "%s %s %d", one->address, one->name, one->mtu);
+            host_info_add(host_info, "interface", "%s %s %d", one->address, one->name, one->mtu);
     }
 }
 
@@ -42,8 +43,8 @@ static void compare_versions(const char *ours, const char *theirs, const char *p
 {
     char here[VALUE_BYTES];
     char there[VALUE_BYTES];
-    if (!card_find(ours, part, 0, here, sizeof here) ||
-        !card_find(theirs, part, 0, there, sizeof there))
+    if (!host_info_find(ours, part, 0, here, sizeof here) ||
+        !host_info_find(theirs, part, 0, there, sizeof there))
         return;
     if (strcmp(here, there) == 0) {
         report(FINE, "both hosts have %s %s", part, here);
@@ -53,15 +54,15 @@ static void compare_versions(const char *ours, const char *theirs, const char *p
     }
 }
 
-static bool card_says(const char *card, const char *key, const char *expected)
+static bool host_info_says(const char *host_info, const char *key, const char *expected)
 {
     char value[VALUE_BYTES];
-    return card_find(card, key, 0, value, sizeof value) && strcmp(value, expected) == 0;
+    return host_info_find(host_info, key, 0, value, sizeof value) && strcmp(value, expected) == 0;
 }
 
 static bool is_beside_us(const char *address)
 {
-    struct interface interfaces[MOST_INTERFACES];
+    struct interface interfaces[MAX_INTERFACES];
     for (size_t i = list_interfaces(interfaces); i--;) {
         if (is_neighbour(&interfaces[i], address))
             return true;
@@ -73,26 +74,26 @@ static bool is_beside_us(const char *address)
 static void compare_mtus(const char *ours, const char *theirs)
 {
     char line[VALUE_BYTES];
-    for (size_t i = 0; card_find(theirs, "interface", i, line, sizeof line); i++) {
+    for (size_t i = 0; host_info_find(theirs, "interface", i, line, sizeof line); i++) {
         char *rest = line;
         const char *address = strsep(&rest, " ");
         const char *name = strsep(&rest, " ");
         long mtu = rest ? strtol(rest, NULL, 10) : 0;
-        /* Or the other host could make us look any name up. */
+        /* Only numeric addresses count, so the other host cannot make us look a name up. */
         bool is_numeric =
             !address[strspn(address, strchr(address, ':') ? "0123456789abcdef:." : "0123456789.")];
-        struct interface way;
+        struct interface route;
         char resolved[INET6_ADDRSTRLEN];
         if (mtu <= 0 || !is_numeric ||
-            !(is_beside_us(address) || card_says(ours, "dialled", address) ||
-              card_says(theirs, "dialled_from", address)) ||
-            !find_way(address, &way, resolved))
+            !(is_beside_us(address) || host_info_says(ours, "dialled", address) ||
+              host_info_says(theirs, "dialled_from", address)) ||
+            !find_route(address, &route, resolved))
             continue;
-        if (way.mtu == mtu) {
-            report(FINE, "the MTU is %ld at both ends, from %s to %s", mtu, way.name, address);
+        if (route.mtu == mtu) {
+            report(FINE, "the MTU is %ld at both ends, from %s to %s", mtu, route.name, address);
             continue;
         }
-        report(WARNING, "the MTU is %d from %s to %s, but %ld on its %s", way.mtu, way.name,
+        report(WARNING, "the MTU is %d from %s to %s, but %ld on its %s", route.mtu, route.name,
                address, mtu, name);
         advise("Give both ends the same, and every switch between them as much. TCP and SPRAY "
                "adapt to the smaller, but RoCE may not");
@@ -103,10 +104,10 @@ void compare_hosts(const char *ours, const char *theirs)
 {
     compare_versions(ours, theirs, "kvferry");
     compare_versions(ours, theirs, "UCX");
-    bool only_theirs = card_says(ours, "cards", "0");
-    if (only_theirs != card_says(theirs, "cards", "0")) {
-        report(WARNING, "only %s host has an active RDMA card", only_theirs ? "the other" : "this");
-        advise("RDMA needs one on both; see the section on RDMA cards of the host without");
+    bool only_theirs = host_info_says(ours, "nics", "0");
+    if (only_theirs != host_info_says(theirs, "nics", "0")) {
+        report(WARNING, "only %s host has an active RDMA NIC", only_theirs ? "the other" : "this");
+        advise("RDMA needs one on both; see the section on RDMA NICs of the host without");
     }
     compare_mtus(ours, theirs);
 }

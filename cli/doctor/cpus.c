@@ -1,4 +1,4 @@
-/* The cores that this process may use, and how near they are to the cards and GPUs. */
+/* The cores that this process may use, and how near they are to the NICs and GPUs. */
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/text_file.h"
 #include "doctor/checks.h"
 #include "doctor/findings.h"
 #include "doctor/kernel.h"
@@ -48,22 +49,18 @@ static void walk_groups(const char *root, const char *group, struct quota *least
 
 static void find_quota(struct quota *least)
 {
-    FILE *groups = fopen("/proc/self/cgroup", "re");
-    if (!groups)
-        return;
-    for (char line[PATH_MAX / 2]; fgets(line, sizeof line, groups);) {
-        char *group = line;
+    char groups[4 * PATH_MAX];
+    read_text_file(groups, sizeof groups, "/proc/self/cgroup");
+    for (char *rest = groups, *group; (group = strsep(&rest, "\n"));) {
         strsep(&group, ":");
         const char *controllers = strsep(&group, ":");
         if (!group)
             continue;
-        group[strcspn(group, "\n")] = '\0';
         if (!*controllers)
             walk_groups("/sys/fs/cgroup", group, least);
         else if (list_has(controllers, "cpu"))
             walk_groups("/sys/fs/cgroup/cpu", group, least);
     }
-    fclose(groups);
 }
 
 static double statistic(const char *folder, const char *key)
@@ -127,14 +124,14 @@ static void check_distance(const char *kind, const char *folder, long long node,
 
 static void check_numa(const cpu_set_t *allowed)
 {
-    glob_t cards = find_active_cards();
+    glob_t nics = find_active_nics();
     glob_t gpus = find_gpus();
     glob_t interfaces = find_paths("/sys/class/net/*");
-    for (size_t i = 0; i < cards.gl_pathc; i++) {
-        const char *card = cards.gl_pathv[i];
-        check_distance("card", card, read_number("%s/device/numa_node", card), allowed);
+    for (size_t i = 0; i < nics.gl_pathc; i++) {
+        const char *nic = nics.gl_pathv[i];
+        check_distance("NIC", nic, read_number("%s/device/numa_node", nic), allowed);
     }
-    for (size_t i = 0; !cards.gl_pathc && i < interfaces.gl_pathc; i++) {
+    for (size_t i = 0; !nics.gl_pathc && i < interfaces.gl_pathc; i++) {
         const char *interface = interfaces.gl_pathv[i];
         if (read_number("%s/carrier", interface) == 1)
             check_distance("interface", interface, read_number("%s/device/numa_node", interface),
@@ -143,28 +140,28 @@ static void check_numa(const cpu_set_t *allowed)
     for (size_t i = 0; i < gpus.gl_pathc; i++) {
         long long node = read_number("%s/numa_node", gpus.gl_pathv[i]);
         check_distance("GPU", gpus.gl_pathv[i], node, allowed);
-        bool is_served = node < 0 || !cards.gl_pathc;
-        for (size_t j = 0; !is_served && j < cards.gl_pathc; j++) {
-            long long card_node = read_number("%s/device/numa_node", cards.gl_pathv[j]);
-            is_served = card_node < 0 || card_node == node;
+        bool is_served = node < 0 || !nics.gl_pathc;
+        for (size_t j = 0; !is_served && j < nics.gl_pathc; j++) {
+            long long nic_node = read_number("%s/device/numa_node", nics.gl_pathv[j]);
+            is_served = nic_node < 0 || nic_node == node;
         }
         if (!is_served) {
-            report(WARNING, "GPU %s has no active RDMA card on its NUMA node",
+            report(WARNING, "GPU %s has no active RDMA NIC on its NUMA node",
                    basename(gpus.gl_pathv[i]));
             advise("Its data crosses between the sockets. Prefer the GPUs that `nvidia-smi topo "
-                   "-m` shows beside a card");
+                   "-m` shows beside a NIC");
         }
     }
     globfree(&interfaces);
     globfree(&gpus);
-    globfree(&cards);
+    globfree(&nics);
 }
 
 void check_cpus(void)
 {
     cpu_set_t allowed;
     long online = sysconf(_SC_NPROCESSORS_ONLN);
-    /* It fails where the kernel has more CPUs than a set holds. */
+    /* The call fails where the kernel has more CPUs than a set holds. */
     bool is_known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
     long usable = is_known ? CPU_COUNT(&allowed) : online;
     report(usable < 2 ? WARNING : FINE, "this process may use %ld of %ld cores", usable, online);

@@ -18,7 +18,7 @@ static const struct section {
     void (*check)(void);
 } sections[] = {
     {"settings", "Settings", check_settings}, {"ucx", "UCX", check_ucx},
-    {"rdma", "RDMA cards", check_rdma},       {"gpu", "GPUs", check_gpus},
+    {"rdma", "RDMA NICs", check_rdma},        {"gpu", "GPUs", check_gpus},
     {"cpu", "Cores and NUMA", check_cpus},    {"network", "Network", check_network},
     {"limits", "Limits", check_limits},
 };
@@ -63,7 +63,7 @@ static void try_routes(double limit_s)
 {
     bool meets = plan->listens || plan->host;
     findings_heading(meets ? "Routes to the other host" : "Routes on this host");
-    /* The trials must not show up in a running server's metrics. */
+    /* The tests must not show up in a running server's metrics. */
     setenv("NIXL_TELEMETRY_ENABLE", "n", 1);
     if (!*plan->backends)
         isolate("loading the backends", limit_s, find_backends, NULL);

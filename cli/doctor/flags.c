@@ -58,12 +58,12 @@ static char *value_of(const char *flag)
     return optarg;
 }
 
-static int parse_whole(const char *name, const char *text, long least, long most)
+static int parse_whole(const char *name, const char *text, long min, long max)
 {
     char *end;
     long number = strtol(text, &end, 10);
-    if (!isdigit((unsigned char)*text) || *end || number < least || number > most)
-        refuse("%s must be a whole number from %ld to %ld, not '%s'", name, least, most, text);
+    if (!isdigit((unsigned char)*text) || *end || number < min || number > max)
+        refuse("%s must be a whole number from %ld to %ld, not '%s'", name, min, max, text);
     return (int)number;
 }
 

@@ -1,4 +1,4 @@
-/* NVIDIA's driver, and what lets a card reach GPU memory. */
+/* NVIDIA's driver, and what lets a NIC reach GPU memory. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,7 +70,7 @@ static void check_driver(void)
         report(FINE, "GPU %d: %s", index, name);
         has_dma_buf &= gpu_has_dma_buf(index);
     }
-    if (count_active_cards() > 0)
+    if (count_active_nics() > 0)
         check_gpudirect(has_dma_buf);
     check_gdrcopy();
 }

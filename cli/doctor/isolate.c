@@ -22,7 +22,7 @@ double seconds_now(void)
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
-void pause_ms(unsigned milliseconds)
+void sleep_ms(unsigned milliseconds)
 {
     poll(NULL, 0, (int)milliseconds);
 }
@@ -50,7 +50,7 @@ pid_t fork_dependent(void)
 
 static bool ends_within(pid_t child, double limit_s, int *status_out)
 {
-    for (double deadline = seconds_now() + limit_s; seconds_now() < deadline; pause_ms(5)) {
+    for (double deadline = seconds_now() + limit_s; seconds_now() < deadline; sleep_ms(5)) {
         if (waitpid(child, status_out, WNOHANG) == child)
             return true;
     }

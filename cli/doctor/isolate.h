@@ -16,6 +16,6 @@ pid_t fork_dependent(void);
 void *allocate_shared(size_t size);
 
 double seconds_now(void);
-void pause_ms(unsigned milliseconds);
+void sleep_ms(unsigned milliseconds);
 
 #endif

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/text_file.h"
 #include "doctor/findings.h"
 
 #define EXPAND_PATH(name, format)                                                                  \
@@ -19,18 +20,16 @@
 struct line read_field(const char *key, const char *path)
 {
     struct line found = {""};
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return found;
-    for (struct line line; fgets(line.text, sizeof line.text, file);) {
-        if (strncmp(line.text, key, strlen(key)) != 0)
+    char text[16 << 10];
+    read_text_file(text, sizeof text, "%s", path);
+    for (char *rest = text, *line; (line = strsep(&rest, "\n"));) {
+        if (strncmp(line, key, strlen(key)) != 0)
             continue;
-        const char *value = line.text + strlen(key);
-        value += strspn(value, " \t");
-        memcpy(found.text, value, strcspn(value, "\n"));
+        line += strlen(key);
+        snprintf(found.text, sizeof found.text, "%.*s", (int)sizeof found.text - 1,
+                 line + strspn(line, " \t"));
         break;
     }
-    fclose(file);
     return found;
 }
 
@@ -75,10 +74,11 @@ bool has_capability(unsigned number)
 void check_pcie_link(const char *name, const char *folder)
 {
     long long lanes = read_number("%s/current_link_width", folder);
-    long long most = read_number("%s/max_link_width", folder);
+    long long max_lanes = read_number("%s/max_link_width", folder);
     /* A virtual function tells 0, and an unknown width is 255. */
-    if (lanes > 0 && lanes < most && most <= 32) {
-        report(WARNING, "%s has a PCIe link of x%lld, and could have x%lld", name, lanes, most);
+    if (lanes > 0 && lanes < max_lanes && max_lanes <= 32) {
+        report(WARNING, "%s has a PCIe link of x%lld, and could have x%lld", name, lanes,
+               max_lanes);
         advise("Reseat it, or move it to a slot with all lanes");
     }
 }

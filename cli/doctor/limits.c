@@ -22,7 +22,7 @@ static void check_locked_memory(void)
     unsigned long long kib = limit.rlim_cur >> 10;
     if (limit.rlim_cur == RLIM_INFINITY || has_capability(CAP_IPC_LOCK)) {
         report(FINE, "locked memory is unlimited");
-    } else if (!count_active_cards()) {
+    } else if (!count_active_nics()) {
         report(FINE, "locked memory is limited to %llu KiB, which only RDMA would mind", kib);
     } else {
         report(WARNING,
@@ -48,7 +48,7 @@ static void check_open_files(void)
 
 static void check_tcp_buffer(const char *name)
 {
-    /* The least, the first and the largest size. */
+    /* The minimum, the default and the maximum. */
     struct line sizes = read_line("/proc/sys/net/ipv4/%s", name);
     const char *last = strrchr(sizes.text, '\t');
     if (!last)

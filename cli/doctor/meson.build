@@ -2,6 +2,7 @@ doctor_sources = files(
   'compare.c',
   'cpus.c',
   'doctor.c',
+  'endpoint.c',
   'findings.c',
   'flags.c',
   'gpus.c',
@@ -12,9 +13,8 @@ doctor_sources = files(
   'network.c',
   'pair.c',
   'rdma.c',
+  'route_test.c',
   'settings.c',
-  'station.c',
-  'trial.c',
   'ucx.c',
   'verbs.c',
 )

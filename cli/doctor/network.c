@@ -37,13 +37,13 @@ static void print_address(const struct in6_addr *bits, char text[INET6_ADDRSTRLE
         inet_ntop(AF_INET6, bits, text, INET6_ADDRSTRLEN);
 }
 
-size_t list_interfaces(struct interface interfaces[MOST_INTERFACES])
+size_t list_interfaces(struct interface interfaces[MAX_INTERFACES])
 {
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return 0;
     size_t count = 0;
-    for (const struct ifaddrs *one = all; one && count < MOST_INTERFACES; one = one->ifa_next) {
+    for (const struct ifaddrs *one = all; one && count < MAX_INTERFACES; one = one->ifa_next) {
         int family = one->ifa_addr && one->ifa_netmask ? one->ifa_addr->sa_family : AF_UNSPEC;
         if ((family != AF_INET && family != AF_INET6) ||
             (one->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
@@ -97,7 +97,7 @@ static bool ask_route(const struct addrinfo *to, struct in6_addr *source_out, in
     return routed;
 }
 
-bool find_way(const char *host, struct interface *way_out, char address_out[INET6_ADDRSTRLEN])
+bool find_route(const char *host, struct interface *route_out, char address_out[INET6_ADDRSTRLEN])
 {
     struct addrinfo *to;
     if (getaddrinfo(host, "9", &(struct addrinfo){.ai_socktype = SOCK_DGRAM}, &to) != 0)
@@ -108,11 +108,11 @@ bool find_way(const char *host, struct interface *way_out, char address_out[INET
     bool routed = ask_route(to, &source, &mtu) && !IN6_ARE_ADDR_EQUAL(&source, &destination);
     freeaddrinfo(to);
 
-    struct interface ours[MOST_INTERFACES];
+    struct interface ours[MAX_INTERFACES];
     for (size_t i = routed ? list_interfaces(ours) : 0; i--;) {
         if (IN6_ARE_ADDR_EQUAL(&ours[i].bits, &source)) {
-            *way_out = ours[i];
-            way_out->mtu = mtu;
+            *route_out = ours[i];
+            route_out->mtu = mtu;
             print_address(&destination, address_out);
             return true;
         }
@@ -165,7 +165,7 @@ static void check_shared_subnets(const struct interface *interfaces, size_t coun
 
 void check_network(void)
 {
-    struct interface interfaces[MOST_INTERFACES];
+    struct interface interfaces[MAX_INTERFACES];
     size_t count = list_interfaces(interfaces);
     bool any_works = false;
     for (size_t i = 0; i < count; i++) {

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#define MOST_INTERFACES 64
+#define MAX_INTERFACES 64
 
 /* One address of an interface that is up. Loopback and link-local ones are left out. */
 struct interface {
@@ -18,13 +18,13 @@ struct interface {
     bool has_carrier;
 };
 
-size_t list_interfaces(struct interface interfaces[MOST_INTERFACES]);
+size_t list_interfaces(struct interface interfaces[MAX_INTERFACES]);
 
 /* Whether the address is another host's, on the interface's subnet. */
 bool is_neighbour(const struct interface *interface, const char *address);
 
-/* The interface on the way to a host, with the route's MTU, and the host's address. It sends
+/* The interface of the route to a host, with the route's MTU, and the host's address. It sends
  * nothing to the host. False if there is no route, or it is loopback. */
-bool find_way(const char *host, struct interface *way_out, char address_out[INET6_ADDRSTRLEN]);
+bool find_route(const char *host, struct interface *route_out, char address_out[INET6_ADDRSTRLEN]);
 
 #endif

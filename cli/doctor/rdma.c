@@ -1,4 +1,4 @@
-/* RDMA cards and their ports. */
+/* RDMA NICs and their ports. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,13 +10,13 @@
 #include "doctor/kernel.h"
 #include "doctor/verbs.h"
 
-#define CARDS "/sys/class/infiniband"
+#define NICS "/sys/class/infiniband"
 #define MELLANOX 0x15b3
 #define BEST_MTU 4096
 #define ROCE_HEADER_BYTES 96 /* what the kernel sets aside of an interface's MTU */
 
 struct port {
-    const char *folder, *card;
+    const char *folder, *nic;
     unsigned number;
     char name[96]; /* as in mlx5_0:1 */
 };
@@ -27,51 +27,51 @@ static bool is_active(const char *port_folder)
     return strstr(state.text, "ACTIVE");
 }
 
-glob_t find_active_cards(void)
+glob_t find_active_nics(void)
 {
-    glob_t cards = find_paths(CARDS "/*");
+    glob_t nics = find_paths(NICS "/*");
     size_t kept = 0;
-    for (size_t i = 0; i < cards.gl_pathc; i++) {
-        glob_t ports = find_paths("%s/ports/*", cards.gl_pathv[i]);
+    for (size_t i = 0; i < nics.gl_pathc; i++) {
+        glob_t ports = find_paths("%s/ports/*", nics.gl_pathv[i]);
         bool active = false;
         for (size_t j = 0; j < ports.gl_pathc; j++)
             active |= is_active(ports.gl_pathv[j]);
         globfree(&ports);
         if (active)
-            cards.gl_pathv[kept++] = cards.gl_pathv[i];
+            nics.gl_pathv[kept++] = nics.gl_pathv[i];
         else
-            free(cards.gl_pathv[i]);
+            free(nics.gl_pathv[i]);
     }
-    cards.gl_pathc = kept;
-    return cards;
+    nics.gl_pathc = kept;
+    return nics;
 }
 
-size_t count_active_cards(void)
+size_t count_active_nics(void)
 {
-    glob_t cards = find_active_cards();
-    size_t count = cards.gl_pathc;
-    globfree(&cards);
+    glob_t nics = find_active_nics();
+    size_t count = nics.gl_pathc;
+    globfree(&nics);
     return count;
 }
 
-static void check_device_file(const char *card)
+static void check_device_file(const char *nic)
 {
     glob_t files = find_paths("/sys/class/infiniband_verbs/uverbs*");
     char path[128] = "";
     for (size_t i = 0; i < files.gl_pathc; i++) {
         struct line owner = read_line("%s/ibdev", files.gl_pathv[i]);
-        if (strcmp(owner.text, card) == 0)
+        if (strcmp(owner.text, nic) == 0)
             snprintf(path, sizeof path, "/dev/infiniband/%s", basename(files.gl_pathv[i]));
     }
     globfree(&files);
     if (!*path) {
-        report(WARNING, "%s has no verbs device, so no program can use it", card);
+        report(WARNING, "%s has no verbs device, so no program can use it", nic);
         advise("On the host, run `modprobe ib_uverbs`");
     } else if (access(path, R_OK | W_OK) != 0) {
         int error = errno;
-        report(WARNING, "%s cannot be used: %s: %s", card, path, strerror(error));
+        report(WARNING, "%s cannot be used: %s: %s", nic, path, strerror(error));
         if (error == ENOENT)
-            advise("Give the container the card: `--device /dev/infiniband` in Docker, or a "
+            advise("Give the container the NIC: `--device /dev/infiniband` in Docker, or a "
                    "resource of an RDMA device plugin in Kubernetes");
         else
             advise("Let this user read and write it, as rdma-core's udev rules do");
@@ -138,10 +138,10 @@ static void check_chosen_gids(const struct port *port)
     }
 }
 
-/* Where the card cannot be asked, RoCE's MTU follows from its interface's. */
+/* Where the NIC cannot be asked, RoCE's MTU follows from its interface's. */
 static void check_mtu(const struct port *port, const char *interface)
 {
-    unsigned mtu = verbs_active_mtu(port->card, port->number);
+    unsigned mtu = verbs_active_mtu(port->nic, port->number);
     long long room = read_number("/sys/class/net/%s/mtu", interface) - ROCE_HEADER_BYTES;
     for (unsigned size = BEST_MTU; !mtu && size >= 256; size /= 2)
         mtu = size <= room ? size : 0;
@@ -160,7 +160,7 @@ static void report_inactive(const struct port *port, bool others_work)
     struct line state = read_line("%s/state", port->folder);
     struct line physical = read_line("%s/phys_state", port->folder);
     bool has_link = strstr(physical.text, "LinkUp");
-    /* Many cards have a second port with no cable. */
+    /* Many NICs have a second port with no cable. */
     report(others_work && !has_link ? NOTE : WARNING, "%s is not active (%s; %s)", port->name,
            state.text, physical.text);
     if (strstr(state.text, "INIT"))
@@ -169,11 +169,11 @@ static void report_inactive(const struct port *port, bool others_work)
         advise("To use it, check its cable and switch port, and bring its interface up");
 }
 
-/* Returns its rate in Gbit/s, or 0 if it is not active. */
-static double check_port(const char *card, const char *folder, bool any_works)
+/* Returns the port's rate in Gbit/s, or 0 if it is not active. */
+static double check_port(const char *nic, const char *folder, bool any_works)
 {
-    struct port port = {folder, card, (unsigned)strtoul(basename(folder), NULL, 10), ""};
-    snprintf(port.name, sizeof port.name, "%s:%u", card, port.number);
+    struct port port = {folder, nic, (unsigned)strtoul(basename(folder), NULL, 10), ""};
+    snprintf(port.name, sizeof port.name, "%s:%u", nic, port.number);
     if (!is_active(folder)) {
         report_inactive(&port, any_works);
         return 0;
@@ -191,7 +191,7 @@ static double check_port(const char *card, const char *folder, bool any_works)
     return strtod(rate.text, NULL);
 }
 
-static void report_no_cards(void)
+static void report_no_nics(void)
 {
     glob_t devices = find_paths("/sys/bus/pci/devices/*");
     const char *unserved = NULL;
@@ -202,29 +202,29 @@ static void report_no_cards(void)
             unserved = basename(device);
     }
     if (unserved) {
-        report(WARNING, "the Mellanox card at %s has no RDMA device here", unserved);
+        report(WARNING, "the Mellanox NIC at %s has no RDMA device here", unserved);
         advise("On the host, run `modprobe mlx5_ib`. If `rdma system` says exclusive, move the "
                "device into this network namespace");
     } else {
-        report(NOTE, "no RDMA card, so the CPU moves the data between hosts");
+        report(NOTE, "no RDMA NIC, so the CPU moves the data between hosts");
     }
     globfree(&devices);
 }
 
 void check_rdma(void)
 {
-    glob_t cards = find_paths(CARDS "/*");
-    if (!cards.gl_pathc)
-        report_no_cards();
-    bool any_works = count_active_cards() > 0;
+    glob_t nics = find_paths(NICS "/*");
+    if (!nics.gl_pathc)
+        report_no_nics();
+    bool any_works = count_active_nics() > 0;
     double slowest = 0;
     double fastest = 0;
-    for (size_t i = 0; i < cards.gl_pathc; i++) {
-        const char *card = basename(cards.gl_pathv[i]);
-        glob_t ports = find_paths("%s/ports/*", cards.gl_pathv[i]);
+    for (size_t i = 0; i < nics.gl_pathc; i++) {
+        const char *nic = basename(nics.gl_pathv[i]);
+        glob_t ports = find_paths("%s/ports/*", nics.gl_pathv[i]);
         bool works = false;
         for (size_t j = 0; j < ports.gl_pathc; j++) {
-            double rate = check_port(card, ports.gl_pathv[j], any_works);
+            double rate = check_port(nic, ports.gl_pathv[j], any_works);
             works |= rate > 0;
             slowest = rate > 0 && (slowest == 0 || rate < slowest) ? rate : slowest;
             fastest = rate > fastest ? rate : fastest;
@@ -232,12 +232,12 @@ void check_rdma(void)
         globfree(&ports);
         if (works) {
             char device[128];
-            snprintf(device, sizeof device, CARDS "/%s/device", card);
-            check_device_file(card);
-            check_pcie_link(card, device);
+            snprintf(device, sizeof device, NICS "/%s/device", nic);
+            check_device_file(nic);
+            check_pcie_link(nic, device);
         }
     }
-    globfree(&cards);
+    globfree(&nics);
     if (slowest < fastest) {
         report(NOTE, "the active ports' rates differ, from %g to %g Gbit/s", slowest, fastest);
         advise("Check the slow ones' cables, or name only the fast ones in UCX_NET_DEVICES");

@@ -1,4 +1,4 @@
-/* Trials of each route: within this host, or to a doctor on another. */
+/* Tests of each route: within this host, or to a doctor on another. */
 #ifndef CLI_DOCTOR_ROUTES_H
 #define CLI_DOCTOR_ROUTES_H
 

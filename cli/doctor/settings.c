@@ -11,12 +11,7 @@
 #include "doctor/findings.h"
 
 #define PREFIX "KVFERRY_"
-#define STORE_PATIENCE_MS 1500
-
-/* Backends declare their options, so only the others are listed. */
-static const char general_settings[] =
-    "CPUS,CUDA_IPC,ETCD_LEASE_S,FILE_MODE,GPU_SMS,INBOX_MIB,LISTEN_ADDRESS,LOG_LEVEL,"
-    "MAX_CONNECTIONS,NUMA,PLUGIN_DIR,PROMETHEUS_INTERFACES,SAME_HOST,SECRET,STALL_TIMEOUT_MS,UCX";
+#define STORE_TIMEOUT_MS 1500
 
 bool list_has(const char *list, const char *word)
 {
@@ -33,6 +28,16 @@ bool describe_backend(size_t index, struct kvf_backend_info *info)
 {
     *info = (struct kvf_backend_info){.size = sizeof *info};
     return kvf_backend_describe(index, info) == KVF_OK;
+}
+
+static bool is_setting(const char *name)
+{
+    struct kvf_option_info setting = {.size = sizeof setting};
+    for (size_t i = 0; kvf_setting_describe(i, &setting) == KVF_OK; i++) {
+        if (strcmp(name, setting.name) == 0)
+            return true;
+    }
+    return false;
 }
 
 static bool is_backend_option(const char *name)
@@ -70,7 +75,7 @@ static void check_variable(const char *entry)
     snprintf(name, sizeof name, "%.*s", (int)(sign - entry), entry);
     const char *rest = name + strlen(PREFIX);
     if (is_ours && (strpbrk(rest, "abcdefghijklmnopqrstuvwxyz") ||
-                    !(list_has(general_settings, rest) || is_backend_option(rest)))) {
+                    !(is_setting(name) || is_backend_option(rest)))) {
         report(WARNING, "%s is set, but kvferry has no such setting", name);
         advise("Check its spelling; `kvferry info` lists the backends' options");
     } else {
@@ -78,33 +83,31 @@ static void check_variable(const char *entry)
     }
 }
 
-/* With no `values`, whether it has any. */
-static bool setting_is(const char *name, const char *values)
+bool is_set(const char *name)
 {
     char *value = NULL;
-    bool matches = kvf_setting(name, &value) == KVF_OK && value && *value &&
-                   (!values || list_has(values, value));
+    bool has_value = kvf_setting(name, &value) == KVF_OK && value && *value;
     kvf_free(value);
-    return matches;
+    return has_value;
 }
 
 static void check_costly_settings(void)
 {
-    static const char no[] = "0,n,no,off,false,disable";
     static const struct {
-        const char *name, *values, *effect;
+        const char *name, *effect; /* of no, or 0 */
     } costly[] = {
-        {"KVFERRY_SAME_HOST", no, "sends transfers within this host through the network"},
-        {"KVFERRY_CUDA_IPC", no, "sends GPU memory within this host through host memory"},
-        {"KVFERRY_STALL_TIMEOUT_MS", "0", "lets a request to a frozen peer wait for ever"},
+        {"KVFERRY_SAME_HOST", "sends transfers within this host through the network"},
+        {"KVFERRY_CUDA_IPC", "sends GPU memory within this host through host memory"},
+        {"KVFERRY_STALL_TIMEOUT_MS", "lets a request to a frozen peer wait for ever"},
     };
     for (size_t i = 0; i < sizeof costly / sizeof *costly; i++) {
-        if (setting_is(costly[i].name, costly[i].values)) {
+        uint64_t value = 0;
+        if (kvf_setting_number(costly[i].name, &value) == KVF_OK && !value) {
             report(WARNING, "%s %s", costly[i].name, costly[i].effect);
             advise("Unset it, unless that is meant");
         }
     }
-    if (!setting_is("KVFERRY_SECRET", NULL)) {
+    if (!is_set("KVFERRY_SECRET")) {
         report(NOTE, "no secret is set, so whoever gets an agent's metadata can use its memory");
         advise("On a shared network, give every agent the same KVFERRY_SECRET");
     }
@@ -115,8 +118,8 @@ static void check_store(kvf_exchange *exchange)
 {
     static const char nobody[] = "kvferry-doctor-nobody";
     const char *variable =
-        setting_is("NIXL_ETCD_ENDPOINTS", NULL) ? "NIXL_ETCD_ENDPOINTS" : "NIXL_TCPSTORE_ENDPOINT";
-    if (!setting_is(variable, NULL))
+        is_set("NIXL_ETCD_ENDPOINTS") ? "NIXL_ETCD_ENDPOINTS" : "NIXL_TCPSTORE_ENDPOINT";
+    if (!is_set(variable))
         return;
     kvf_status status = kvf_exchange_fetch(exchange, nobody, NULL, 0, NULL);
     if (status == KVF_OK)
@@ -138,7 +141,7 @@ void check_settings(void)
     kvf_agent *agent = NULL;
     kvf_exchange *exchange = NULL;
     struct kvf_agent_opts agent_opts = {.size = sizeof agent_opts, .flags = KVF_AGENT_NO_BACKENDS};
-    struct kvf_exchange_opts opts = {.size = sizeof opts, .fetch_timeout_ms = STORE_PATIENCE_MS};
+    struct kvf_exchange_opts opts = {.size = sizeof opts, .fetch_timeout_ms = STORE_TIMEOUT_MS};
     if (kvf_agent_create("kvferry-doctor", &agent_opts, &agent) == KVF_OK &&
         kvf_exchange_create(agent, &opts, &exchange) == KVF_OK) {
         report(FINE, "an agent starts with these settings");

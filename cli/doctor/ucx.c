@@ -1,5 +1,5 @@
 /* Which UCX is loaded, what it can drive, and the UCX_* variables that hurt. The library itself
- * logs each card that this UCX cannot drive. */
+ * logs each NIC that this UCX cannot drive. */
 #include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,7 +48,7 @@ static bool tls_allows(const char *tls, const char *enough, const char *barring)
     return !*tls || list_has(tls, "all") || lists_meet(tls, enough);
 }
 
-static void check_tls(bool has_cards, bool has_gpus)
+static void check_tls(bool has_nics, bool has_gpus)
 {
     const char *tls = getenv("UCX_TLS");
     if (!tls)
@@ -58,9 +58,9 @@ static void check_tls(bool has_cards, bool has_gpus)
         bool is_lost;
         const char *what, *name;
     } needs[] = {
-        {has_cards && !tls_allows(tls, rdma, "ib"), "RDMA, so the cards go unused", "ib"},
-        {!has_cards && !tls_allows(tls, "tcp", "tcp"),
-         "TCP, and with no RDMA card UCX reaches no other host", "tcp"},
+        {has_nics && !tls_allows(tls, rdma, "ib"), "RDMA, so the NICs go unused", "ib"},
+        {!has_nics && !tls_allows(tls, "tcp", "tcp"),
+         "TCP, and with no RDMA NIC UCX reaches no other host", "tcp"},
         {has_gpus && !tls_allows(tls, "cuda,cuda_copy", "cuda,cuda_copy"),
          "cuda_copy, so GPU memory is staged between hosts", "cuda_copy"},
         {has_gpus && !tls_allows(tls, "cuda,cuda_ipc", "cuda,cuda_ipc"),
@@ -76,27 +76,27 @@ static void check_tls(bool has_cards, bool has_gpus)
     }
 }
 
-static void check_net_devices(bool has_cards)
+static void check_net_devices(bool has_nics)
 {
     const char *chosen = getenv("UCX_NET_DEVICES");
     if (!chosen || !*chosen || *chosen == '^' || list_has(chosen, "all"))
         return;
     char names[1024];
     snprintf(names, sizeof names, "%s", chosen);
-    bool names_card = false;
+    bool names_nic = false;
     char *rest;
     for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
         int length = (int)strcspn(name, ":");
-        bool is_card = path_exists("/sys/class/infiniband/%.*s", length, name);
-        names_card |= is_card;
-        if (!is_card && !if_nametoindex(name)) {
+        bool is_nic = path_exists("/sys/class/infiniband/%.*s", length, name);
+        names_nic |= is_nic;
+        if (!is_nic && !if_nametoindex(name)) {
             report(WARNING, "UCX_NET_DEVICES names %s, which this host lacks", name);
             advise("Name devices that `kvferry info` lists, or unset it");
         }
     }
-    if (has_cards && !names_card) {
-        report(WARNING, "UCX_NET_DEVICES names no RDMA card, so UCX uses TCP");
-        advise("Unset it, or name ports of cards, as in mlx5_0:1");
+    if (has_nics && !names_nic) {
+        report(WARNING, "UCX_NET_DEVICES names no RDMA NIC, so UCX uses TCP");
+        advise("Unset it, or name ports of NICs, as in mlx5_0:1");
     } else if (strcmp(chosen, "lo") == 0) {
         report(WARNING, "UCX_NET_DEVICES names only loopback, which no other host can reach");
         advise("Unset it, or name the interface that leads to the other hosts");
@@ -109,11 +109,11 @@ static const char *harm_of(const char *name, const char *value)
         const char *name, *values, *harm;
     } harmful[] = {
         {"UCX_LOG_LEVEL", "debug,trace,req,data,async,func,poll", "slows UCX down"},
-        {"UCX_MAX_RMA_RAILS", "1", "keeps each request on one card"},
-        {"UCX_IB_GPU_DIRECT_RDMA", NO, "keeps the cards from GPU memory, which is then staged"},
-        {"UCX_IB_PCI_RELAXED_ORDERING", "off,no,n", "slows the cards' writes on many CPUs"},
+        {"UCX_MAX_RMA_RAILS", "1", "keeps each request on one NIC"},
+        {"UCX_IB_GPU_DIRECT_RDMA", NO, "keeps the NICs from GPU memory, which is then staged"},
+        {"UCX_IB_PCI_RELAXED_ORDERING", "off,no,n", "slows the NICs' writes on many CPUs"},
         {"UCX_PROTO_EMULATION_ENABLE", YES, "allows emulated put and get, which check no address"},
-        {"UCX_RCACHE_ENABLE", YES, "lets a card's key outlive deregistration, and gains nothing"},
+        {"UCX_RCACHE_ENABLE", YES, "lets a NIC's key outlive deregistration, and gains nothing"},
         {"UCX_TCP_CONN_NB", NO, "lets one silent peer block the others"},
         {"UCX_TCP_TX_SEG_SIZE", NULL, "replaces a size that was chosen to fit kvferry's frames"},
         {"UCX_TCP_RX_SEG_SIZE", NULL, "replaces a size that was chosen to fit kvferry's frames"},
@@ -151,7 +151,7 @@ static void check_own_tcp(void)
     }
 }
 
-static void check_transports(bool has_cards, bool has_gpus)
+static void check_transports(bool has_nics, bool has_gpus)
 {
     char *devices;
     if (kvf_backend_devices("UCX", &devices) != KVF_OK) {
@@ -165,7 +165,7 @@ static void check_transports(bool has_cards, bool has_gpus)
     report(FINE, "transports: %s", transports);
     findings_take_log();
 
-    if (!has_gpus || !has_cards || !lists_meet(transports, rdma_transports))
+    if (!has_gpus || !has_nics || !lists_meet(transports, rdma_transports))
         return;
     if (!list_has(transports, "cuda_copy")) {
         report(WARNING, "this UCX has no CUDA transport, so GPU memory is staged between hosts");
@@ -179,10 +179,10 @@ void check_ucx(void)
     size_t index = 0;
     while (describe_backend(index, &ucx) && strcmp(ucx.name, "UCX") != 0)
         index++;
-    bool has_cards = count_active_cards() > 0;
+    bool has_nics = count_active_nics() > 0;
     if (!ucx.name || ucx.unavailable) {
         const char *chosen = getenv("KVFERRY_UCX");
-        enum verdict verdict = has_cards ? WARNING : NOTE;
+        enum verdict verdict = has_nics ? WARNING : NOTE;
         report(chosen && *chosen ? FAILURE : verdict, "UCX is unavailable, so agents use TCP: %s",
                ucx.name ? ucx.unavailable : "this build has no plugin for it");
         advise("For RDMA, install the release wheel, or set KVFERRY_UCX to a UCX's prefix");
@@ -191,10 +191,10 @@ void check_ucx(void)
 
     glob_t gpus = find_gpus();
     report(FINE, "UCX %s", ucx.version);
-    check_transports(has_cards, gpus.gl_pathc > 0);
+    check_transports(has_nics, gpus.gl_pathc > 0);
     check_variables();
     check_own_tcp();
-    check_tls(has_cards, gpus.gl_pathc > 0);
-    check_net_devices(has_cards);
+    check_tls(has_nics, gpus.gl_pathc > 0);
+    check_net_devices(has_nics);
     globfree(&gpus);
 }

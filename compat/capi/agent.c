@@ -88,7 +88,8 @@ capi_status nixl_capi_register_mem(struct capi_agent *agent, const struct capi_d
 capi_status nixl_capi_deregister_mem(struct capi_agent *agent, const struct capi_descs *regions,
                                      const struct capi_options *options)
 {
-    (void)options; /* It leaves every backend, so that no peer can reach it afterwards. */
+    (void)options; /* The memory is deregistered from every backend, so that no peer can reach it
+                      afterwards. */
     REQUIRE(agent, regions);
     return REPORT(kvf_memory_deregister(agent->core, regions->type, regions->descs.items,
                                         regions->descs.count));

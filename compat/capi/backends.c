@@ -121,8 +121,8 @@ capi_status nixl_capi_get_backend_params(struct capi_agent *agent,
     return describe(__func__, backend, types_out, params_out);
 }
 
-/* Keeps from kvferry what it would take amiss. NIXL accepts any key, and callers hand back all the
- * defaults that they were given, which must not override the environment. */
+/* Returns whether to pass a parameter on to kvferry. NIXL accepts any key, and callers hand back
+ * all the defaults that they were given, which must not override the environment. */
 static bool is_choice(const char *call, const char *backend, const struct param *param)
 {
     struct kvf_option_info option;

@@ -10,7 +10,7 @@
 #include <string.h>
 
 /* Lists are indexed with int. */
-#define MOST_DESCRIPTORS INT_MAX
+#define MAX_DESCRIPTORS INT_MAX
 
 static const char *const type_names[] = {"DRAM", "VRAM", "BLOCK", "OBJECT", "FILE", "UNKNOWN"};
 
@@ -44,7 +44,7 @@ static capi_status create(const char *call, capi_mem_type type, struct capi_desc
     return CAPI_OK;
 }
 
-/* There must be room for them. */
+/* The caller has reserved room for the names. */
 static void resize_names(struct capi_descs *list, size_t count)
 {
     while (list->names.count > count)
@@ -66,9 +66,9 @@ static capi_status destroy(const char *call, struct capi_descs *list)
 static capi_status resize(const char *call, struct capi_descs *list, size_t count)
 {
     REQUIRE_IN(call, list);
-    if (count > MOST_DESCRIPTORS)
+    if (count > MAX_DESCRIPTORS)
         return FAIL_IN(call, CAPI_FAILED, "%zu descriptors are over the limit of %d", count,
-                       MOST_DESCRIPTORS);
+                       MAX_DESCRIPTORS);
     bool has_names = list->type > KVF_MEM_VRAM;
     if (!RESERVE(list->descs, count) || (has_names && !RESERVE(list->names, count)))
         return NO_MEMORY_IN(call);

@@ -19,7 +19,8 @@ struct capi_params {
     ARRAY(struct param) entries;
 };
 
-/* The agent owns these, because the Rust crate does not destroy every one that it is given. */
+/* The agent owns its backends' handles, because the Rust crate does not destroy every one that it
+ * is given. */
 struct capi_backend {
     struct capi_backend *next;
     const char *name; /* static */

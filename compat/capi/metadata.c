@@ -77,7 +77,8 @@ capi_status nixl_capi_invalidate_remote_md(struct capi_agent *agent, const char 
     return status == KVF_ERR_NOT_FOUND ? CAPI_NOT_FOUND : REPORT(status);
 }
 
-/* Callers poll this after a fetch. So "no" is not logged, but a fetch that failed is reported. */
+/* Callers poll this call after a fetch. So "no" is not logged, but a fetch that failed is reported.
+ */
 capi_status nixl_capi_check_remote_md(struct capi_agent *agent, const char *peer,
                                       const struct capi_descs *descs)
 {

@@ -23,7 +23,7 @@ typedef enum capi_status {
     CAPI_NOT_FOUND = -6,
 } capi_status;
 
-/* These two count as kvf_mem_type and kvf_op do. */
+/* The next two enums have the values of kvf_mem_type and kvf_op. */
 typedef enum capi_mem_type {
     CAPI_DRAM,
     CAPI_VRAM,
@@ -201,7 +201,7 @@ capi_status nixl_capi_invalidate_remote_md(struct capi_agent *agent, const char 
 capi_status nixl_capi_check_remote_md(struct capi_agent *agent, const char *peer,
                                       const struct capi_descs *descs);
 
-/* With the listener that the options name, or else with the store. */
+/* The next calls use the listener that the options name, or else the store. */
 capi_status nixl_capi_send_local_md(struct capi_agent *agent, const struct capi_options *options);
 capi_status nixl_capi_send_local_partial_md(struct capi_agent *agent,
                                             const struct capi_descs *regions,

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* So that a peer that never stops sending cannot hold the caller. */
-#define MOST_PER_CALL 65536
+/* Bounds one call, so that a peer that never stops sending cannot hold the caller. */
+#define MAX_NOTIFICATIONS_PER_CALL 65536
 
 /* One queue for each sender, and none of them empty. */
 struct capi_notifs {
@@ -56,7 +56,7 @@ static bool file_under_sender(struct capi_notifs *map, struct kvf_notification *
 static capi_status fill_inbox(const char *call, struct capi_agent *agent)
 {
     struct notifications *inbox = &agent->inbox;
-    for (unsigned taken = 0; taken < MOST_PER_CALL; taken++) {
+    for (unsigned taken = 0; taken < MAX_NOTIFICATIONS_PER_CALL; taken++) {
         if (!RESERVE_ONE_MORE(*inbox))
             return NO_MEMORY_IN(call);
         kvf_status status = kvf_notification_receive(agent->core, 0, &inbox->items[inbox->count]);
@@ -67,9 +67,9 @@ static capi_status fill_inbox(const char *call, struct capi_agent *agent)
     return CAPI_OK;
 }
 
-/* What is not wanted, or finds no memory, stays in the inbox in its order. */
-static bool hand_over(struct notifications *inbox, const struct capi_options *options,
-                      struct capi_notifs *map)
+/* Notifications of other backends, or for which memory runs out, stay in the inbox in order. */
+static bool move_to_map(struct notifications *inbox, const struct capi_options *options,
+                        struct capi_notifs *map)
 {
     bool fits = true;
     size_t kept = 0;
@@ -91,7 +91,7 @@ capi_status nixl_capi_get_notifs(struct capi_agent *agent, struct capi_notifs *m
     REQUIRE(agent, map);
     pthread_mutex_lock(&agent->inbox_lock);
     capi_status status = fill_inbox(__func__, agent);
-    bool fits = hand_over(&agent->inbox, options, map);
+    bool fits = move_to_map(&agent->inbox, options, map);
     pthread_mutex_unlock(&agent->inbox_lock);
     return fits ? status : NO_MEMORY();
 }

@@ -144,7 +144,8 @@ capi_status nixl_capi_create_xfer_req(struct capi_agent *agent, capi_op op,
     if (local->descs.count != remote->descs.count)
         return FAIL(CAPI_FAILED, "%zu local descriptors cannot pair with %zu remote ones",
                     local->descs.count, remote->descs.count);
-    struct kvf_xfer_opts opts = {sizeof opts, KVF_XFER_NO_MERGE, backends_of(options)};
+    struct kvf_xfer_opts opts = {
+        .size = sizeof opts, .flags = KVF_XFER_NO_MERGE, .backends = backends_of(options)};
     kvf_xfer *xfer;
     if (REPORT(kvf_xfer_create(agent->core, (kvf_op)op, local->type, local->descs.items, peer,
                                remote->type, remote->descs.items, local->descs.count, &opts,
@@ -288,7 +289,8 @@ capi_status nixl_capi_release_xfer_req(struct capi_agent *agent, struct capi_req
     if (status)
         return status;
     bool unpolled = request->unpolled;
-    /* NIXL lets such a request finish, so a program that was written for it may expect the data. */
+    /* NIXL lets an unpolled request finish, so a program that was written for it may expect the
+     * data. */
     if (request->end_unseen && test(__func__, agent, request) == CAPI_IN_PROGRESS && unpolled)
         log_warning(__func__,
                     "the running request to peer '%s' was never polled, and releasing cancels it "

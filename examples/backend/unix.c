@@ -28,7 +28,7 @@ struct port {
 struct channel {
     struct kvf_watch socket;
     struct port *port;
-    kvf_link *link;
+    kvf_link *conn;
     size_t unsent; /* the length of a frame that found the socket full */
     char outgoing[FRAME_BYTES];
 };
@@ -36,7 +36,7 @@ struct channel {
 static void watch_or_break(struct channel *channel, uint32_t events)
 {
     if (kvf_port_watch(channel->port->host, &channel->socket, events) != KVF_OK)
-        kvf_link_break(channel->link, KVF_ERR_BACKEND, "%s", kvf_last_error());
+        kvf_link_break(channel->conn, KVF_ERR_BACKEND, "%s", kvf_last_error());
 }
 
 static void *frame_begin(void *state, size_t capacity, bool ordered)
@@ -52,7 +52,7 @@ static void frame_send(void *state, size_t length)
     struct channel *channel = state;
     bool sent = send(channel->socket.fd, channel->outgoing, length, MSG_NOSIGNAL) >= 0;
     if (!sent && errno != EAGAIN)
-        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "cannot send: %s", strerror(errno));
+        kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "cannot send: %s", strerror(errno));
     channel->unsent = sent ? 0 : length;
     watch_or_break(channel, sent ? EPOLLIN : EPOLLIN | EPOLLOUT);
 }
@@ -65,11 +65,11 @@ static bool socket_ready(struct kvf_watch *watch, uint32_t events)
     char *frame = channel->port->incoming;
     ssize_t length = recv(watch->fd, frame, FRAME_BYTES, MSG_TRUNC);
     if (length > (ssize_t)FRAME_BYTES)
-        kvf_link_break(channel->link, KVF_ERR_MISMATCH, "a frame is too long");
+        kvf_link_break(channel->conn, KVF_ERR_MISMATCH, "a frame is too long");
     else if (length > 0)
-        kvf_link_receive(channel->link, frame, (size_t)length);
+        kvf_link_receive(channel->conn, frame, (size_t)length);
     else if (length == 0 || errno != EAGAIN)
-        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "the peer has closed or died");
+        kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "the peer has closed or died");
     return true;
 }
 
@@ -92,7 +92,7 @@ static void channel_start(struct channel *channel)
                                         .payload_bytes = PAYLOAD_BYTES,
                                         .window = channel->port->window,
                                         .description = "a Unix socket"};
-    kvf_link_ready(channel->link, &traits);
+    kvf_link_ready(channel->conn, &traits);
     watch_or_break(channel, EPOLLIN);
 }
 
@@ -110,7 +110,7 @@ static int open_socket(void)
     return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 }
 
-static kvf_status connect_to(void *state, struct kvf_bytes address, kvf_link *link,
+static kvf_status connect_to(void *state, struct kvf_bytes address, kvf_link *conn,
                              void **channel_out)
 {
     /* A name that starts with a zero is abstract, so a peer cannot point us at a file. */
@@ -127,13 +127,13 @@ static kvf_status connect_to(void *state, struct kvf_bytes address, kvf_link *li
             disconnect(channel, true);
         return KVF_ERR_DISCONNECTED;
     }
-    channel->link = link;
+    channel->conn = conn;
     *channel_out = channel;
     channel_start(channel);
     return KVF_OK;
 }
 
-static bool peer_knocks(struct kvf_watch *watch, uint32_t events)
+static bool accept_peer(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
     struct port *port = (struct port *)watch;
@@ -141,7 +141,7 @@ static bool peer_knocks(struct kvf_watch *watch, uint32_t events)
         channel_new(port, accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!channel)
         return false;
-    if (kvf_port_accept(port->host, channel, &channel->link) == KVF_OK)
+    if (kvf_port_accept(port->host, channel, &channel->conn) == KVF_OK)
         channel_start(channel);
     else
         disconnect(channel, true);
@@ -164,7 +164,7 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     if (!port)
         return KVF_FAIL(KVF_ERR_NO_MEMORY, "out of memory for a port");
     int fd = open_socket();
-    port->listener = (struct kvf_watch){.handle = peer_knocks, .fd = fd};
+    port->listener = (struct kvf_watch){.handle = accept_peer, .fd = fd};
     port->host = host;
     port->window = (uint32_t)kvf_option_number(backend, "window");
 
@@ -206,8 +206,8 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         {"window", "16", "1 to 64", "Frames in flight"},
         {NULL, NULL, NULL, NULL},
     };
-    static const struct kvf_carrier_ops carrier = {
-        .size = sizeof carrier,
+    static const struct kvf_carrier_ops transport = {
+        .size = sizeof transport,
         .port_open = port_open,
         .port_close = port_close,
         .connect = connect_to,
@@ -221,7 +221,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .name = "UNIX",
         .summary = "Unix sockets, as an example",
         .options = options,
-        .carrier = &carrier,
+        .carrier = &transport,
         .open = open_backend,
         .close = close_backend,
     };

@@ -1,7 +1,7 @@
 /* The interface between kvferry and its backends.
  *
- * A network backend is a carrier: it moves opaque frames, and the library's relay does the rest.
- * Where its hardware can put and get, it may offer that too.
+ * A network backend is a transport, or carrier: it moves opaque frames, and the library does the
+ * rest. Where its NIC can put and get, it may offer that too.
  *
  *   backend  one for each agent that added it; holds registrations
  *   port     one for each worker of the backend; has an address, which travels in the metadata
@@ -32,6 +32,8 @@ extern "C" {
 #define KVF_FRAME_BYTES(payload) ((payload) + (payload) / 16 + 128)
 #define KVF_MIN_PAYLOAD ((size_t)4 << 10)
 #define KVF_MAX_PAYLOAD ((size_t)256 << 10)
+/* Up to this size a frame is short: it is written through the cache, and latency matters most. */
+#define KVF_SHORT_FRAME_BYTES ((size_t)16 << 10)
 #define KVF_MAX_WINDOW 64
 #define KVF_MAX_DIRECT_BLOCKS 64
 
@@ -58,7 +60,14 @@ struct kvf_memory {
     kvf_mem_type type;
     bool read_only;
     struct kvf_desc desc;
+    const void *owner; /* the library's */
 };
+
+/* Call it only within memory_register. Exports device memory as a dma-buf, in which the memory
+ * begins at *offset_out. The caller closes the descriptor. Fails for host memory, and where the
+ * device or its driver has no dma-buf. */
+KVF_API kvf_status kvf_memory_export_dmabuf(const struct kvf_memory *memory, int *fd_out,
+                                            uint64_t *offset_out);
 
 struct kvf_channel_traits {
     uint32_t size;
@@ -71,6 +80,39 @@ struct kvf_channel_traits {
      * memory_deregister cannot revoke. The library then posts only while the peer leases the region
      * to it. Such a put must have landed by kvf_direct_done(), and must end without disconnect. */
     uint64_t direct_mapped_types;
+    bool direct_stoppable; /* after disconnect, the peer's hardware can reach no memory of ours */
+};
+
+struct kvf_link_info {
+    uint32_t size;
+    bool is_established;
+    bool is_waiting;        /* for the handshake, a request or a notification */
+    bool has_leases;        /* the peer may have memory of ours mapped */
+    const char *peer_name;  /* "" until an initiator has named itself; lives as long as the link */
+    uint64_t peer_instance; /* random for each agent; 0 on a link that was accepted */
+};
+
+/* For the telemetry of a multipath transport. */
+enum kvf_path_metric {
+    /* Counts since the last report. Bytes are payload, and the sent include the retransmitted. */
+    KVF_PATH_SENT_BYTES,
+    KVF_PATH_RETRANSMITTED_BYTES,
+    KVF_PATH_RDMA_WRITE_BYTES,
+    KVF_PATH_LOST_PACKETS,
+    /* The present state. */
+    KVF_PATH_RTT_NS,
+    KVF_PATH_USABLE,
+    KVF_PATH_METRICS
+};
+
+enum kvf_drop_reason {
+    KVF_DROP_NONE,
+    KVF_DROP_STRAY,   /* not of this protocol, or not meant for this port */
+    KVF_DROP_DAMAGED, /* a wrong checksum, or fields that do not fit together */
+    KVF_DROP_STALE,   /* of a connection that has ended */
+    KVF_DROP_DUPLICATE,
+    KVF_DROP_NO_MEMORY,
+    KVF_DROP_REASONS
 };
 
 /* Puts or gets between one local and one remote region. It stays valid until kvf_direct_done(),
@@ -126,6 +168,16 @@ struct kvf_carrier_ops {
     /* Optional, with tcp_interfaces. Whether to connect to this address, which may be empty, and
      * not by the library's TCP. With `is_fallback` the connection is unlikely to be needed. */
     bool (*reaches)(void *state, struct kvf_bytes address, bool is_fallback);
+
+    /* Optional, all three, for a transport within one host. Peers then map each other's GPU memory.
+     * take_fd returns the descriptor that was sent before the current frame, or -1. */
+    bool (*send_fd)(void *channel, int fd);
+    int (*take_fd)(void *channel);
+    bool (*is_this_process)(void *channel);
+
+    /* With port_progress: watched descriptors need polling only every 40 us while the worker is
+     * awake, since port_progress finds the urgent work, or calls kvf_port_poll(). */
+    bool polls_itself;
 };
 
 struct kvf_backend_ops {
@@ -159,12 +211,11 @@ struct kvf_backend_ops {
     /* Optional. As same_host_veto, for CUDA IPC alone. */
     const char *(*cuda_ipc_veto)(void *backend);
 
-    /* In place of a carrier, for the storage backends that come with the library. Leave it NULL. */
+    /* In place of a carrier, for a backend that stores files or objects. See storage.h. */
     const struct kvf_storage_ops *storage;
 
-    /* Optional. The network interfaces or RDMA cards that the options confine it to, with commas,
-     * or
-     * "" for all. Its workers start on their NUMA node. */
+    /* Optional. The network interfaces or RDMA NICs that the options confine it to, with commas,
+     * or "" for all. Its workers start on their NUMA node. */
     const char *(*chosen_devices)(const kvf_options *options);
 
     /* Optional. Asks for the library's TCP beside the carrier: the interfaces or RDMA NICs, with
@@ -219,6 +270,14 @@ struct kvf_watch {
  * before the descriptor is closed. */
 KVF_API kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events);
 KVF_API void kvf_port_request_tick(kvf_port *port);
+/* For port_progress. Calls the handlers of ready watches, and returns whether any did work. */
+KVF_API bool kvf_port_poll(kvf_port *port);
+/* CLOCK_MONOTONIC as the worker's present round began. */
+KVF_API uint64_t kvf_port_now_ns(const kvf_port *port);
+/* How long a connection that was accepted may take to authenticate. */
+KVF_API uint64_t kvf_port_handshake_timeout_ns(const kvf_port *port);
+/* Adds `count` counters, indexed by enum kvf_drop_reason, to the telemetry. */
+KVF_API void kvf_port_count_drops(kvf_port *port, const uint64_t *drops, size_t count);
 
 /* Makes a link for a channel that a peer opened. kvf_link_ready() must follow. */
 KVF_API kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out);
@@ -229,6 +288,13 @@ KVF_API void kvf_link_receive(kvf_link *link, const void *frame, size_t length);
 /* The library disconnects the channel soon after. Only the first reason counts. */
 KVF_API void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     KVF_PRINTF(3);
+KVF_API kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info);
+/* For frames that are read where they were written. A reader that shares no cache with this core
+ * gets large frames five times faster through memory, so they are then written past the cache. */
+KVF_API void kvf_link_set_reader_distant(kvf_link *link, bool is_distant);
+/* Adds `count` metrics of one path, indexed by enum kvf_path_metric, to the telemetry. */
+KVF_API void kvf_link_count_path(kvf_link *link, unsigned path, const uint64_t *metrics,
+                                 size_t count);
 /* On failure, kvf_last_error() must hold the reason. */
 KVF_API void kvf_direct_done(struct kvf_direct_batch *batch, kvf_status status);
 

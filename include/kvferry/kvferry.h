@@ -66,10 +66,10 @@ typedef enum kvf_op {
 typedef enum kvf_route {
     KVF_ROUTE_NONE = 0,          /* no connection was made */
     KVF_ROUTE_SELF = 1,          /* a copy inside one agent */
-    KVF_ROUTE_SHARED_MEMORY = 2, /* the relay through a ring on one host */
-    KVF_ROUTE_RELAY = 3,         /* the relay over the backend's network */
-    KVF_ROUTE_DIRECT = 4,        /* hardware put or get, for at least one block */
-    KVF_ROUTE_CUDA_IPC = 5,      /* a GPU's copy to or from the peer's mapped memory, likewise */
+    KVF_ROUTE_SHARED_MEMORY = 2, /* frames through a ring on one host */
+    KVF_ROUTE_RELAY = 3,         /* frames over the backend's network */
+    KVF_ROUTE_DIRECT = 4,        /* RMA put or get, for at least one block */
+    KVF_ROUTE_CUDA_IPC = 5,      /* a GPU's copy of mapped memory, for at least one block */
     KVF_ROUTE_STORAGE = 6,       /* to or from a file or an object */
 } kvf_route;
 
@@ -96,7 +96,7 @@ struct kvf_strided_desc {
 
 /* ---- The library ---- */
 
-/* These return static strings. */
+/* The next three return static strings. */
 KVF_API const char *kvf_version(void);
 KVF_API const char *kvf_status_name(kvf_status status); /* "KVF_ERR_INVALID" */
 KVF_API const char *kvf_route_name(kvf_route route);    /* "shared_memory" */
@@ -111,18 +111,24 @@ KVF_API void kvf_free(void *output);
  * frees *value_out, which is NULL when neither has it. KVF_ERR_INVALID: the file is malformed. */
 KVF_API kvf_status kvf_setting(const char *name, char **value_out);
 
+/* Looks up and checks a number or a boolean. Where it is unset or empty, *value gets the
+ * default, or stays if there is none. KVF_ERR_INVALID: a bad value. KVF_ERR_NOT_FOUND: there is no
+ * such setting, or it is text. Any thread. */
+KVF_API kvf_status kvf_setting_number(const char *name, uint64_t *value);
+
 struct kvf_param {
     const char *name;
     const char *value;
 };
 
-/* Reads any file with the syntax of that one. The entries are in order, named "table.key" under a
- * table, and end with a NULL name. One kvf_free() frees them all. Any thread. */
+/* Reads any file with the syntax of the configuration file. The entries are in order, named
+ * "table.key" under a table, and end with a NULL name. One kvf_free() frees them all. Any thread.
+ */
 KVF_API kvf_status kvf_settings_read(const char *path, struct kvf_param **entries_out);
 
 /* ---- Backends ---- */
 
-/* The strings in these two live as long as the process. */
+/* The strings in the next two structs live as long as the process. */
 struct kvf_backend_info {
     uint32_t size;
     uint32_t mem_types; /* bit N: kvf_mem_type N */
@@ -136,7 +142,7 @@ struct kvf_option_info {
     uint32_t size;
     const char *name;
     const char *default_value;
-    const char *accepts; /* "1 to 64", "peer|none" or "text" */
+    const char *accepts; /* "1 to 64", "peer|none", "boolean", "mode" (a file's) or "text" */
     const char *help;
 };
 
@@ -144,6 +150,9 @@ struct kvf_option_info {
 KVF_API kvf_status kvf_backend_describe(size_t index, struct kvf_backend_info *info);
 KVF_API kvf_status kvf_backend_option(const char *backend, size_t index,
                                       struct kvf_option_info *info);
+
+/* As kvf_backend_option(), for the settings that belong to no backend. Any thread. */
+KVF_API kvf_status kvf_setting_describe(size_t index, struct kvf_option_info *info);
 
 /* The devices that the backend can use, one to a line. The caller frees *text_out. */
 KVF_API kvf_status kvf_backend_devices(const char *backend, char **text_out);
@@ -175,7 +184,7 @@ KVF_API kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opt
 KVF_API kvf_status kvf_agent_add_backend(kvf_agent *agent, const char *backend,
                                          const struct kvf_param *params, size_t param_count);
 
-/* It lives as long as the agent. */
+/* The string lives as long as the agent. */
 KVF_API const char *kvf_agent_name(const kvf_agent *agent);
 
 /* The flags in force: KVF_AGENT_TELEMETRY also follows NIXL_TELEMETRY_ENABLE. */
@@ -206,7 +215,7 @@ KVF_API void kvf_agent_destroy(kvf_agent *agent);
 /* ---- Registration ---- */
 
 enum {
-    /* No request may write it, ours or a peer's. Host pages that are not writable are so anyway. */
+    /* No request may write it, ours or a peer's. Implied for host pages that are not writable. */
     KVF_REGISTER_READ_ONLY = 1U << 0,
 };
 
@@ -290,8 +299,8 @@ KVF_API kvf_status kvf_peer_add(kvf_agent *agent, const void *blob, size_t lengt
 
 /* Fails the peer's running requests. Its lists and requests give KVF_ERR_NOT_FOUND from then on.
  * Notifications that were already sent still leave. What the peer has in flight to us lands later
- * only if it is alive, in which case its requests go on. One that can put into our memory or has it
- * mapped gets a second to show that. */
+ * only if it is alive, in which case its requests go on. A peer that has RMA or IPC access to our
+ * memory gets a second to answer. */
 KVF_API kvf_status kvf_peer_remove(kvf_agent *agent, const char *peer);
 
 /* KVF_OK when the peer is known and its metadata covers all `count` descriptors.
@@ -304,7 +313,7 @@ KVF_API kvf_status kvf_peer_connect(kvf_agent *agent, const char *peer, const ch
 
 /* Fails the running requests of initiators of that name, which we need not have added, and refuses
  * them from now on. After KVF_OK none of their reads or writes can reach our memory.
- * KVF_ERR_BUSY: they are refused, but one has our memory mapped or can put into it, and has neither
+ * KVF_ERR_BUSY: they are refused, but one has RMA or IPC access to our memory, and has neither
  * answered nor gone within the timeout. Call again, or deregister the memory. */
 KVF_API kvf_status kvf_peer_revoke(kvf_agent *agent, const char *peer, int64_t timeout_ms);
 
@@ -337,10 +346,19 @@ enum {
     KVF_XFER_NO_MERGE = 1U << 0, /* keep blocks apart that are neighbours on both sides */
 };
 
+/* Among the requests that share a connection or a storage backend, those of one priority get equal
+ * shares, and a lower priority gets a sixteenth while a higher one has work. */
+typedef enum kvf_priority {
+    KVF_PRIORITY_LOW = -1,
+    KVF_PRIORITY_NORMAL = 0,
+    KVF_PRIORITY_HIGH = 1,
+} kvf_priority;
+
 struct kvf_xfer_opts {
     uint32_t size;
     uint32_t flags;
     const char *backends;
+    int64_t priority; /* a kvf_priority */
 };
 
 /* Pairs block local_indices[i] of `local` with block remote_indices[i] of `remote`.
@@ -365,14 +383,14 @@ KVF_API kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type loc
  * KVF_ERR_BACKEND: it is a request to storage, where nobody could receive it. */
 KVF_API kvf_status kvf_xfer_set_notification(kvf_xfer *xfer, const void *message, size_t length);
 
-/* Each later post that has not ended so long after it began ends as KVF_ERR_STALLED, as if it had
+/* Each later post that has not ended within `timeout_ms` ends as KVF_ERR_STALLED, as if it had
  * been cancelled, within about 100 ms and with no call from us. Negative removes the deadline.
  * Storage first finishes what it cannot stop. KVF_ERR_ACTIVE: the request is running. */
 KVF_API kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms);
 
 /* Starts the request, or starts it again once it has ended, and returns without waiting. Returns
- * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. What goes
- * wrong in storage is left for that call to tell. */
+ * what kvf_xfer_test() would, or KVF_ERR_ACTIVE when the request was already running. A storage
+ * error is reported only by testing or waiting. */
 KVF_API kvf_status kvf_xfer_post(kvf_xfer *xfer);
 
 /* As kvf_xfer_post(), but the request starts only after the work that is now queued on a CUDA
@@ -434,15 +452,15 @@ struct kvf_xfer_info {
     kvf_route route;
     /* Nonzero when no post of the request can change the peer's memory any more. After
      * a WRITE failed or was cancelled it is zero until the peer has confirmed, which the library
-     * sees to once the peer can be reached. */
+     * asks it to do once it can be reached. */
     uint32_t fenced;
     char route_reason[160];
 };
 
 KVF_API kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info);
 
-/* How long the request should take, and by how much that may be off. It goes by earlier requests
- * to the same peer, and before the first by what is usual for the route. */
+/* How long the request should take, and by how much that may be off. The estimate comes from
+ * earlier requests to the peer, or else from the route's typical speed. */
 KVF_API kvf_status kvf_xfer_estimate(kvf_xfer *xfer, uint64_t *duration_ns_out,
                                      uint64_t *margin_ns_out);
 

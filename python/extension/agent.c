@@ -19,7 +19,8 @@ static struct agent *agents;
 
 PyObject *agent_raise(const struct agent *agent, kvf_status status, const char *text)
 {
-    /* Decoded first: running Python code may call the library, which overwrites its last error. */
+    /* The text is decoded first: running Python code may call the library, which overwrites its
+     * last error. */
     PyObject *reason = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
     if (!reason) {
         return NULL;
@@ -115,7 +116,7 @@ static void agent_dealloc(struct agent *agent)
         if (!agent_is_inherited(agent)) {
             exchange_stop(agent);
             if (!agent->closed) {
-                pins_recall(agent);
+                pins_deregister_gpu(agent);
             }
             PyThreadState *thread = PyEval_SaveThread();
             kvf_agent_destroy(agent->handle);
@@ -136,12 +137,12 @@ static void stop(struct agent *agent)
     agent->closed = true;
     exchange_stop(agent);
     if (first) {
-        pins_recall(agent);
+        pins_deregister_gpu(agent);
     }
     PyThreadState *thread = PyEval_SaveThread();
     kvf_agent_close(agent->handle);
     PyEval_RestoreThread(thread);
-    /* Only the first caller knows that peers are through with the buffers. */
+    /* Only the caller that closed the agent knows that peers have stopped using the buffers. */
     if (first) {
         PyDict_Clear(agent->pinned);
     }
@@ -285,7 +286,8 @@ static PyGetSetDef attributes[] = {
     {0},
 };
 
-/* Not tracked by the collector, which would otherwise clear `pinned` before the agent closed. */
+/* The type is not tracked by the collector, which would otherwise clear `pinned` before the agent
+ * closed. */
 bool agent_type_add(PyObject *module)
 {
     PyType_Slot slots[] = {

@@ -1,4 +1,4 @@
-/* _core.Agent. Its methods are spread over the files that their subjects belong to. */
+/* _core.Agent. Its methods are in one file for each subject. */
 #ifndef KVFERRY_PYTHON_AGENT_H
 #define KVFERRY_PYTHON_AGENT_H
 

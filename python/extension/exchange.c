@@ -45,15 +45,15 @@ PyObject *exchange_start(struct agent *agent, PyObject *args)
 
 void exchange_stop(struct agent *agent)
 {
-    if (!guard_claim(&agent->exchange_guard)) {
+    if (!guard_lock(&agent->exchange_guard)) {
         return;
     }
     PyThreadState *thread = PyEval_SaveThread();
     while (guard_in_use(&agent->exchange_guard)) {
-        guard_pause();
+        guard_backoff();
     }
     kvf_exchange_destroy(agent->exchange);
-    guard_settle(&agent->exchange_guard, true);
+    guard_unlock(&agent->exchange_guard, true);
     PyEval_RestoreThread(thread);
 }
 

@@ -3,15 +3,15 @@
 #include <time.h>
 
 enum {
-    PAUSE_NS = 20000
+    BACKOFF_NS = 20000
 };
 
-void guard_pause(void)
+void guard_backoff(void)
 {
-    nanosleep(&(struct timespec){.tv_nsec = PAUSE_NS}, NULL);
+    nanosleep(&(struct timespec){.tv_nsec = BACKOFF_NS}, NULL);
 }
 
-bool guard_claim(struct guard *guard)
+bool guard_lock(struct guard *guard)
 {
     int state = GUARD_OPEN;
     while (!atomic_compare_exchange_strong(&guard->state, &state, GUARD_CLAIMED)) {
@@ -19,7 +19,7 @@ bool guard_claim(struct guard *guard)
             return false;
         }
         PyThreadState *thread = PyEval_SaveThread();
-        guard_pause();
+        guard_backoff();
         PyEval_RestoreThread(thread);
         state = GUARD_OPEN;
     }

@@ -1,6 +1,6 @@
 /* Keeps a library handle from being destroyed while another thread is inside a call on it.
  *
- * guard_enter() and guard_claim() need the GIL, which orders them. The others must not wait for
+ * guard_enter() and guard_lock() need the GIL, which orders them. The others must not wait for
  * it: at exit, a daemon thread never gets it back. */
 #ifndef KVFERRY_PYTHON_GUARD_H
 #define KVFERRY_PYTHON_GUARD_H
@@ -47,16 +47,16 @@ static inline bool guard_in_use(struct guard *guard)
 }
 
 /* Turns new users away and makes the caller the one to destroy the handle. False when it is
- * already destroyed. Waits while another thread holds the claim. */
-bool guard_claim(struct guard *guard);
+ * already destroyed. Waits while another thread holds the lock. */
+bool guard_lock(struct guard *guard);
 
-/* Ends a claim. A handle that was not destroyed is open again. */
-static inline void guard_settle(struct guard *guard, bool destroyed)
+/* Ends guard_lock(). A handle that was not destroyed is open again. */
+static inline void guard_unlock(struct guard *guard, bool destroyed)
 {
     atomic_store(&guard->state, destroyed ? GUARD_DESTROYED : GUARD_OPEN);
 }
 
-/* Lets the threads that are being waited for run. Call it without the GIL. */
-void guard_pause(void);
+/* Sleeps briefly, so that the handle's other users can leave. Call it without the GIL. */
+void guard_backoff(void);
 
 #endif

@@ -56,15 +56,15 @@ PyObject *list_prepare(struct agent *agent, PyObject *args)
 
 static void destroy(struct list *list)
 {
-    if (agent_is_inherited(list->agent) || !guard_claim(&list->guard)) {
+    if (agent_is_inherited(list->agent) || !guard_lock(&list->guard)) {
         return;
     }
     PyThreadState *thread = PyEval_SaveThread();
     while (guard_in_use(&list->guard)) {
-        guard_pause();
+        guard_backoff();
     }
     kvf_list_destroy(list->handle);
-    guard_settle(&list->guard, true);
+    guard_unlock(&list->guard, true);
     PyEval_RestoreThread(thread);
 }
 

@@ -158,7 +158,7 @@ static PyObject *table_make(struct table *table, PyObject *const *args, Py_ssize
     return number;
 }
 
-/* Takes over both references. */
+/* Converts `is_done` to NIXL's status. Steals the references to it and to `xfer`. */
 static PyObject *to_status(const struct table *table, PyObject *xfer, PyObject *is_done)
 {
     Py_DECREF(xfer);
@@ -199,7 +199,8 @@ static PyObject *release(struct table *table, PyObject *number, PyTypeObject *ty
     if (!entry) {
         return NULL;
     }
-    /* NIXL lets such a request finish, so a program that was written for it may expect the data. */
+    /* NIXL lets an unpolled request finish, so a program that was written for it may expect the
+     * data. */
     bool unpolled = type == xfer_type && xfer_runs_unpolled((struct xfer *)entry);
     PyObject *result = type == xfer_type ? xfer_release((struct xfer *)entry, NULL)
                                          : list_release((struct list *)entry, NULL);

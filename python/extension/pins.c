@@ -27,7 +27,8 @@ PyObject *pins_keys(kvf_mem_type type, const struct rows *rows)
 
 static bool add_pin(PyObject *pinned, PyObject *key, PyObject *owner, PyObject *token)
 {
-    /* Both are made before the lookup, since making them can run the collector's finalizers. */
+    /* The pin and its list are made before the lookup, since making them can run the collector's
+     * finalizers. */
     PyObject *pin = PyTuple_Pack(2, token, owner);
     PyObject *first = pin ? Py_BuildValue("[O]", pin) : NULL;
     PyObject *pins = PyDict_GetItem(pinned, key);
@@ -85,7 +86,7 @@ void pins_remove(struct agent *agent, PyObject *keys, PyObject *token)
         if (position < 0) {
             continue;
         }
-        /* Dropped last, because the owner's finalizer may register or deregister. */
+        /* The pin is dropped last, because the owner's finalizer may register or deregister. */
         PyObject *pin = Py_NewRef(PyList_GetItem(pins, position));
         if ((PyList_Size(pins) == 1 ? PyDict_DelItem(agent->pinned, key)
                                     : PySequence_DelItem(pins, position)) != 0) {
@@ -121,7 +122,7 @@ static bool next_on_gpu(PyObject *pinned, Py_ssize_t *position, PyObject **key, 
     return false;
 }
 
-/* Counts their registrations, and lists them unless `regions` is NULL. */
+/* Counts the pinned GPU buffers' registrations, and lists them unless `regions` is NULL. */
 static size_t list_regions(PyObject *pinned, struct kvf_desc *regions)
 {
     size_t count = 0;
@@ -146,7 +147,7 @@ static void leak_owners(PyObject *pinned)
     }
 }
 
-void pins_recall(struct agent *agent)
+void pins_deregister_gpu(struct agent *agent)
 {
     size_t count = list_regions(agent->pinned, NULL);
     if (count == 0) {

@@ -22,8 +22,8 @@ bool pins_exist(const struct agent *agent, PyObject *keys, PyObject *token);
  * Dropping an owner can run Python code. */
 void pins_remove(struct agent *agent, PyObject *keys, PyObject *token);
 
-/* Call it before closing, which does not wait for peers that have mapped GPU memory. Deregisters
- * the pinned GPU buffers or, failing that, keeps them alive for good. It never raises. */
-void pins_recall(struct agent *agent);
+/* Deregisters the pinned GPU buffers or, failing that, keeps them alive for good. It never raises.
+ * Call it before closing, which does not wait for peers that have mapped GPU memory. */
+void pins_deregister_gpu(struct agent *agent);
 
 #endif

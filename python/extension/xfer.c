@@ -147,7 +147,7 @@ static PyObject *xfer_wait(struct xfer *xfer, PyObject *timeout)
     if (!deadline_read(timeout, &deadline)) {
         return NULL;
     }
-    /* Handlers run outside the guard, so that one of them may release this request. */
+    /* Signal handlers run outside the guard, so that one of them may release this request. */
     do {
         int64_t slice_ms = deadline_slice_ms(&deadline);
         PyThreadState *thread = begin_call(xfer);
@@ -252,17 +252,17 @@ static PyObject *xfer_failures(struct xfer *xfer, PyObject *Py_UNUSED(unused))
 
 static kvf_status destroy(struct xfer *xfer)
 {
-    if (agent_is_inherited(xfer->agent) || !guard_claim(&xfer->guard)) {
+    if (agent_is_inherited(xfer->agent) || !guard_lock(&xfer->guard)) {
         return KVF_OK;
     }
     PyThreadState *thread = PyEval_SaveThread();
     /* Cancelling wakes a waiter. It is repeated because another user may be about to post. */
     while (guard_in_use(&xfer->guard)) {
         (void)kvf_xfer_cancel(xfer->handle);
-        guard_pause();
+        guard_backoff();
     }
     kvf_status status = kvf_xfer_destroy(xfer->handle);
-    guard_settle(&xfer->guard, status == KVF_OK);
+    guard_unlock(&xfer->guard, status == KVF_OK);
     PyEval_RestoreThread(thread);
     return status;
 }

@@ -16,7 +16,7 @@ PyObject *xfer_post(struct xfer *xfer, PyObject *message_object);
 PyObject *xfer_test(struct xfer *xfer, PyObject *unused);
 PyObject *xfer_release(struct xfer *xfer, PyObject *unused);
 
-/* Whether it is running, and has not been polled since its post. This counts as a poll. */
+/* Whether the request is running, and has not been polled since its post. This counts as a poll. */
 bool xfer_runs_unpolled(struct xfer *xfer);
 
 /* For deallocators: neither raises. */

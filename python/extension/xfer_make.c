@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-/* What both ways have in common. */
+/* The arguments that xfer_pick() and xfer_create() share. */
 struct plan {
     kvf_op op;
     struct kvf_xfer_opts opts;
@@ -23,6 +23,37 @@ static bool check_paired(const struct agent *agent, const char *what, size_t loc
         agent_raise(agent, KVF_ERR_INVALID, text);
     }
     return local == remote;
+}
+
+/* `name` is NULL for NIXL's interface, which has no priorities. */
+static bool priority_read(const struct agent *agent, PyObject *name, int64_t *priority)
+{
+    static const struct {
+        const char *name;
+        kvf_priority value;
+    } priorities[] = {
+        {"normal", KVF_PRIORITY_NORMAL},
+        {"high", KVF_PRIORITY_HIGH},
+        {"low", KVF_PRIORITY_LOW},
+    };
+    if (!name) {
+        return true;
+    }
+    bool is_str = PyUnicode_Check(name);
+    for (size_t i = 0; is_str && i < sizeof(priorities) / sizeof(priorities[0]); i++) {
+        if (PyUnicode_CompareWithASCIIString(name, priorities[i].name) == 0) {
+            *priority = priorities[i].value;
+            return true;
+        }
+    }
+    PyObject *text =
+        PyUnicode_FromFormat("priority must be 'high', 'normal' or 'low', not %R", name);
+    const char *chars = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
+    if (chars) {
+        agent_raise(agent, KVF_ERR_INVALID, chars);
+    }
+    Py_XDECREF(text);
+    return false;
 }
 
 static kvf_status attach_message(kvf_xfer *handle, const struct plan *plan)
@@ -101,6 +132,7 @@ static bool pick_plan_read(const struct list *local, PyObject *const *args, stru
         .flags = no_merge ? KVF_XFER_NO_MERGE : 0,
     };
     return no_merge >= 0 && backends_read(chosen_backends(local, args), &plan->opts.backends) &&
+           priority_read(local->agent, args[PICK_PRIORITY], &plan->opts.priority) &&
            message_read(args[PICK_MESSAGE], &plan->message);
 }
 
@@ -165,10 +197,12 @@ PyObject *xfer_create(struct agent *agent, PyObject *args)
     int no_merge = 0;
     PyObject *name = NULL;
     PyObject *message = NULL;
+    PyObject *priority = NULL;
     if (!agent_check_usable(agent) ||
-        !PyArg_ParseTuple(args, "iiOOiOOzp", &op, &local.type, &local.rows_object, &name,
+        !PyArg_ParseTuple(args, "iiOOiOOzp|O", &op, &local.type, &local.rows_object, &name,
                           &remote.type, &remote.rows_object, &message, &plan.opts.backends,
-                          &no_merge)) {
+                          &no_merge, &priority) ||
+        !priority_read(agent, priority, &plan.opts.priority)) {
         return NULL;
     }
     plan.op = (kvf_op)op;

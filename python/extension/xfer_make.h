@@ -1,4 +1,4 @@
-/* The two ways to make a request. */
+/* Creates requests, from prepared lists or from descriptors. */
 #ifndef KVFERRY_PYTHON_XFER_MAKE_H
 #define KVFERRY_PYTHON_XFER_MAKE_H
 
@@ -13,6 +13,7 @@ enum pick_argument {
     PICK_MESSAGE,
     PICK_BACKENDS,
     PICK_NO_MERGE,
+    PICK_PRIORITY,
     PICK_ARGUMENTS,
 };
 

@@ -4,7 +4,7 @@ import atexit
 
 from kvferry import _core
 from kvferry._agent import Agent, Notification
-from kvferry._backends import Backend, BackendOption, backends
+from kvferry._backends import Backend, BackendOption, backends, get_include
 from kvferry._blocks import Blocks
 from kvferry._errors import (
     BackendError,
@@ -22,7 +22,7 @@ from kvferry._errors import (
 )
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration
-from kvferry._request import Report, Request
+from kvferry._request import Priority, Report, Request
 from kvferry._storage import Stored, StoredInfo
 from kvferry._streams import NO_WAIT
 
@@ -44,6 +44,7 @@ __all__ = [
     "NotFoundError",
     "Notification",
     "PreparedList",
+    "Priority",
     "Registration",
     "Report",
     "Request",
@@ -52,6 +53,7 @@ __all__ = [
     "StoredInfo",
     "UnsupportedError",
     "backends",
+    "get_include",
 ]
 
 __version__ = _core.VERSION

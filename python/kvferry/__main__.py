@@ -23,7 +23,7 @@ def main() -> NoReturn:
     if sys.argv[1:2] == ["info"]:
         _say_which_nixl()
     program = str(resources.files("kvferry") / "kvferry")
-    # Python ignores these, and the program would inherit that.
+    # Python ignores these signals, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:

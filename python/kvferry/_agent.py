@@ -13,7 +13,7 @@ from kvferry._errors import InvalidError, make_error
 from kvferry._gpu_buffers import BuffersBehind, RegisteredGpuBuffers
 from kvferry._prepared import PreparedList
 from kvferry._registration import Registration, select
-from kvferry._request import Request
+from kvferry._request import Priority, Request
 from kvferry._storage import (
     FileMode,
     HasFileno,
@@ -176,7 +176,7 @@ class Agent:
         self._exchange().exchange_invalidate(*_destination(at))
 
     def _exchange(self) -> _core.Agent:
-        # Started late, so that an agent which uses no store does not depend on one.
+        # The exchange starts on first use, so that an agent without a store does not need one.
         with self._exchange_lock:
             if not self._has_exchange:
                 self._core.exchange_start(False, "", 0)
@@ -203,6 +203,7 @@ class Agent:
         backend: str | None = None,
         after: object = None,
         deadline: float | None = None,
+        priority: Priority = "normal",
     ) -> Request:
         """Starts copying each of the peer's `remote` blocks to the `local` one in its position.
 
@@ -211,8 +212,11 @@ class Agent:
         The copy waits for the work that is queued on the streams of our GPU buffers, or else on
         `after`: a CUDA stream, an event, or NO_WAIT. The call itself does not wait.
         A request that has not ended `deadline` seconds after its post fails with StalledError.
+        `priority` sets its share of a connection or storage backend that other requests use too.
         """
-        return self._start(_core.READ, local, peer, remote, notify, backend, after, deadline)
+        return self._start(
+            _core.READ, local, peer, remote, notify, backend, after, deadline, priority
+        )
 
     def write(
         self,
@@ -224,9 +228,12 @@ class Agent:
         backend: str | None = None,
         after: object = None,
         deadline: float | None = None,
+        priority: Priority = "normal",
     ) -> Request:
         """As `read()`, in the other direction."""
-        return self._start(_core.WRITE, local, peer, remote, notify, backend, after, deadline)
+        return self._start(
+            _core.WRITE, local, peer, remote, notify, backend, after, deadline, priority
+        )
 
     def _start(
         self,
@@ -238,12 +245,13 @@ class Agent:
         backend: str | None,
         after: object,
         deadline: float | None,
+        priority: Priority,
     ) -> Request:
         _require_blocks("remote", remote)
         near = local if isinstance(local, Blocks) else one_block(local, is_written=op == _core.READ)
         ours, theirs = plain_rows(near), plain_rows(remote)
         xfer = self._core.create_xfer(
-            op, near._type, ours, peer, remote._type, theirs, notify, backend, False
+            op, near._type, ours, peer, remote._type, theirs, notify, backend, False, priority
         )
         gpu_buffers = self._behind(near) if near._type == _core.VRAM else ()
         if remote._type == _core.VRAM and peer == self._name:

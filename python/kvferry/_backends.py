@@ -1,8 +1,9 @@
-"""Lists the backends of this installation."""
+"""Lists the backends of this installation, and locates the headers for building another."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from kvferry import _core
@@ -47,3 +48,8 @@ def backends() -> list[Backend]:
         Backend(name, summary, version, unavailable, options_of(name))
         for name, summary, version, unavailable, _ in until_none(_core.backend_describe)
     ]
+
+
+def get_include() -> str:
+    """The folder for a C compiler's `-I`. `libkvferry.so.0` lies in its parent."""
+    return str(Path(_core.__file__).with_name("include"))

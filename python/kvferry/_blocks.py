@@ -47,7 +47,7 @@ class Blocks:
                 f"mem_type must be 'DRAM', 'VRAM', 'FILE' or 'OBJ', not {mem_type!r}"
             )
         self._type = MEMORY_TYPES[mem_type]
-        # Those that it was made of, which may be views with another stream than what is registered.
+        # The source buffers, which may be views with another stream than the registered ones.
         self._gpu_buffers: Groups = {}
         self._rows = _from_array(rows) if isinstance(rows, np.ndarray) else _from_sequence(rows)
 

@@ -99,6 +99,7 @@ class List:
         message: _Message,
         backends: str | None,
         no_merge: bool,
+        priority: str,
         /,
     ) -> Xfer: ...
     def length(self) -> int: ...
@@ -188,6 +189,7 @@ class Agent:
         message: _Message,
         backends: str | None,
         no_merge: bool,
+        priority: str = "normal",
         /,
     ) -> Xfer: ...
     def send(self, peer: _Name, message: _Message, backends: str | None, /) -> None: ...

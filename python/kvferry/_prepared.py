@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kvferry import _core
 from kvferry._gpu_buffers import BuffersBehind
-from kvferry._request import Request
+from kvferry._request import Priority, Request
 from kvferry._watcher import Watcher
 
 Indices: TypeAlias = Sequence[int] | NDArray[Any]
@@ -35,6 +35,7 @@ class PreparedList:
         backend: str | None = None,
         after: object = None,
         deadline: float | None = None,
+        priority: Priority = "normal",
     ) -> Request:
         """Starts copying block `remote_indices[i]` of `remote` to our block `local_indices[i]`.
 
@@ -42,9 +43,18 @@ class PreparedList:
         The copy waits for the work that is queued on the streams of our GPU buffers in the lists,
         or else on `after`: a CUDA stream, an event, or NO_WAIT. The call itself does not wait.
         A request that has not ended `deadline` seconds after its post fails with StalledError.
+        `priority` sets its share of a connection or storage backend that other requests use too.
         """
         return self._start(
-            _core.READ, local_indices, remote, remote_indices, notify, backend, after, deadline
+            _core.READ,
+            local_indices,
+            remote,
+            remote_indices,
+            notify,
+            backend,
+            after,
+            deadline,
+            priority,
         )
 
     def write(
@@ -57,10 +67,19 @@ class PreparedList:
         backend: str | None = None,
         after: object = None,
         deadline: float | None = None,
+        priority: Priority = "normal",
     ) -> Request:
         """As `read()`, in the other direction."""
         return self._start(
-            _core.WRITE, local_indices, remote, remote_indices, notify, backend, after, deadline
+            _core.WRITE,
+            local_indices,
+            remote,
+            remote_indices,
+            notify,
+            backend,
+            after,
+            deadline,
+            priority,
         )
 
     def _start(
@@ -73,11 +92,12 @@ class PreparedList:
         backend: str | None,
         after: object,
         deadline: float | None,
+        priority: Priority,
     ) -> Request:
         if not isinstance(remote, PreparedList):
             raise TypeError(f"remote must be a PreparedList, not {type(remote).__name__}")
         xfer = self._list.pick(
-            op, local_indices, remote._list, remote_indices, notify, backend, False
+            op, local_indices, remote._list, remote_indices, notify, backend, False, priority
         )
         return Request(
             xfer, self._watcher, after, deadline, self._gpu_buffers + remote._gpu_buffers

@@ -23,7 +23,7 @@ class Registration:
     ) -> None:
         self._core = core
         self._rows_by_type: dict[int, list[Row]] = {}
-        # The extension knows by this whether the rows are still registered. Our own record could
+        # This token tells the extension whether the rows are still registered. Our record could
         # be left wrong by Ctrl-C.
         self._token = object()
         self._lock = threading.RLock()

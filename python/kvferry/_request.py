@@ -3,13 +3,15 @@
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from kvferry import _core
 from kvferry._errors import InvalidError, make_error
 from kvferry._gpu_buffers import BuffersBehind
 from kvferry._streams import post
 from kvferry._watcher import Watcher
+
+Priority: TypeAlias = Literal["high", "normal", "low"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Request:
     def __await__(self) -> Generator[Any, None, None]:
         return self._watcher.until_done(self._xfer).__await__()
 
-    # With these two, asyncio takes the request for a coroutine. It wraps any other awaitable in
+    # send() and throw() make the request a coroutine to asyncio. It wraps any other awaitable in
     # a coroutine of its own, which swallows a cancellation that comes before its first step.
 
     def send(self, value: None, /) -> object:
@@ -84,7 +86,7 @@ class Request:
         return self._watcher.step(self._xfer, error() if isinstance(error, type) else error)
 
     def repost(self, *, after: object = None) -> None:
-        """Runs an ended request again, with its notification and deadline but not its `after`."""
+        """Runs an ended request again, with all its options except `after`."""
         if after is None and not self._gpu_buffers:
             self._xfer.post(b"")
         else:

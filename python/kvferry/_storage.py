@@ -21,7 +21,7 @@ FileMode: TypeAlias = Literal["read", "write", "create"]
 StorageType: TypeAlias = Literal["FILE", "OBJ"]
 
 _ACCESS = {"read": b"ro", "write": b"rw", "create": b"rw,create"}
-# Above any descriptor, which is its own id.
+# Ids start above every file descriptor, since an open file's id is its descriptor.
 _ids = itertools.count(1 << 32)
 
 

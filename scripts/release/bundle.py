@@ -101,7 +101,7 @@ def add_libraries(tree: Path, prefix: Prefix, work: Path) -> set[Package]:
     for library in ours:
         bundle.bind(library)
 
-    # libibverbs reads its driver configuration from one fixed path, and only for a card that no
+    # libibverbs reads its driver configuration from one fixed path, and only for a NIC that no
     # provider has claimed. Providers register when they are loaded, so the verbs module loads them.
     verbs = bundle.copies["libuct_ib.so.0"]
     for provider in providers:

@@ -2,26 +2,39 @@
 #ifndef KVF_BACKENDS_BUILTIN_H
 #define KVF_BACKENDS_BUILTIN_H
 
-#include "relay/relay.h"
 #include "sys/interfaces.h"
+#include "sys/poller.h"
 
 extern const struct kvf_backend_ops tcp_backend, spray_backend;
 
 /* Lets the library narrow a backend's interfaces to those that another backend was given. */
 struct interface_ops {
     struct interfaces *(*of_backend)(void *backend);
-    /* Closes what listens on any other, and returns the port's address as it is then. */
+    /* Closes the sockets on all other interfaces, and returns the port's new address. */
     struct kvf_bytes (*confine_port)(void *state);
 };
 extern const struct interface_ops tcp_interface_ops, spray_interface_ops;
 
-/* Opens TCP for a backend that has it carry its frames. `devices` narrows the interfaces, and
- * `port_range` stands for UCX_TCP_PORT_RANGE. tcp_backend.close() ends it. */
+/* Opens TCP to carry another backend's frames. `devices` narrows the interfaces, and `port_range`
+ * replaces UCX_TCP_PORT_RANGE. Close it with tcp_backend.close(). */
 kvf_status tcp_open_for(const char *backend, const struct interface_filter *devices,
                         const char *port_range, void **state_out);
 
-/* No backend of its own: it runs beside the carrier of each network backend. */
-extern const struct kvf_carrier_ops same_host_carrier;
-extern const struct descriptor_ops same_host_descriptors;
+/* The shared-memory transport is no backend: it runs beside each network backend's own. */
+extern const struct kvf_carrier_ops same_host_transport;
+
+static inline struct kvf_link_info link_info(const kvf_link *conn)
+{
+    struct kvf_link_info info = {.size = sizeof info};
+    (void)kvf_link_describe(conn, &info); /* fails only for a wrong size */
+    return info;
+}
+
+/* Ends the watch and closes its descriptor, if it has one. */
+static inline void watch_close(kvf_port *port, struct kvf_watch *watch)
+{
+    kvf_port_watch(port, watch, 0);
+    close_fd(&watch->fd);
+}
 
 #endif

@@ -5,6 +5,7 @@
 #include <kvferry/backend.h>
 
 #include <endian.h>
+#include <stdlib.h>
 #include <string.h>
 
 static inline uint32_t load_u32(const void *from)
@@ -50,6 +51,13 @@ struct writer {
     bool failed;
 };
 
+/* Frees the data, and leaves an empty writer. */
+static inline void writer_reset(struct writer *writer)
+{
+    free(writer->data);
+    *writer = (struct writer){0};
+}
+
 bool writer_reserve(struct writer *writer, size_t length); /* so that writing it cannot fail */
 void write_raw(struct writer *writer, const void *data, size_t length);
 void write_u32(struct writer *writer, uint32_t value);
@@ -65,7 +73,7 @@ struct reader {
     bool failed;
 };
 
-/* Past the end these give NULL, zero or nothing. */
+/* Reading past the end fails the reader, and returns NULL, zero or empty bytes. */
 const uint8_t *read_raw(struct reader *reader, size_t length);
 uint32_t read_u32(struct reader *reader);
 uint64_t read_u64(struct reader *reader);

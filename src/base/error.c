@@ -13,29 +13,23 @@ const char *kvf_last_error(void)
     return last_error;
 }
 
-static void set_error(const char *cause, const char *format, va_list arguments)
-{
-    char text[ERROR_TEXT_BYTES]; /* an argument may be last_error itself */
-    int length = vsnprintf(text, sizeof text, format, arguments);
-    if (cause && length >= 0 && (size_t)length < sizeof text)
-        snprintf(text + length, sizeof text - (size_t)length, ": %s", cause);
-    memcpy(last_error, text, strlen(text) + 1);
-}
-
 void kvf_set_error(const char *format, ...)
 {
+    char text[ERROR_TEXT_BYTES]; /* an argument may be last_error itself */
+    int error = errno;           /* for FAIL_ERRNO() */
     va_list arguments;
     va_start(arguments, format);
-    set_error(NULL, format, arguments);
+    vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    memcpy(last_error, text, strlen(text) + 1);
+    errno = error;
 }
 
-void set_errno_error(const char *format, ...)
+const char *kvf_route_name(kvf_route route)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    set_error(errno_text(errno), format, arguments);
-    va_end(arguments);
+    static const char *const names[] = {"none",   "self",     "shared_memory", "relay",
+                                        "direct", "cuda_ipc", "storage"};
+    return (size_t)route < COUNT_OF(names) ? names[route] : "unknown";
 }
 
 const char *kvf_status_name(kvf_status status)

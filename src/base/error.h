@@ -8,9 +8,6 @@
 
 #define ERROR_TEXT_BYTES 640
 
-/* As kvf_set_error(), followed by the text of errno. */
-void set_errno_error(const char *format, ...) KVF_PRINTF(1);
-
 /* The system's words for an errno value, and the cure if it has but one. They last until the
  * thread's next call. Plugins use it too. */
 static inline const char *errno_text(int number)
@@ -21,7 +18,9 @@ static inline const char *errno_text(int number)
     return strerror_r(number, text, sizeof text);
 }
 
-#define FAIL_ERRNO(status, ...) (set_errno_error(__VA_ARGS__), (status))
+/* As KVF_FAIL(), followed by the text of errno. */
+#define FAIL_ERRNO(status, ...)                                                                    \
+    (kvf_set_error(__VA_ARGS__), KVF_FAIL(status, "%s: %s", kvf_last_error(), errno_text(errno)))
 #define FAIL_NO_MEMORY(what) KVF_FAIL(KVF_ERR_NO_MEMORY, "out of memory for %s", what)
 #define FAIL_NULL(argument) KVF_FAIL(KVF_ERR_INVALID, "%s is NULL", #argument)
 

@@ -48,7 +48,7 @@ static inline void list_remove(struct list *node)
     list_init(node);
 }
 
-/* NULL when the list is empty. */
+/* Removes and returns the first node, or NULL if the list is empty. */
 static inline struct list *list_pop(struct list *head)
 {
     struct list *first = head->next;

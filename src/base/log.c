@@ -8,7 +8,9 @@
 #include <stdlib.h>
 #include <strings.h>
 
-static const char *const level_names[] = {"ERROR", "WARN", "INFO", "DEBUG"};
+static const struct {
+    const char *name, *alias;
+} levels[] = {{"ERROR", "FATAL"}, {"WARN", "WARNING"}, {"INFO", "INFO"}, {"DEBUG", "TRACE"}};
 static kvf_log_level most_verbose = KVF_LOG_WARN;
 
 static void read_level(void)
@@ -20,17 +22,9 @@ static void read_level(void)
     if (!wanted || !*wanted)
         return;
 
-    static const struct {
-        const char *name;
-        kvf_log_level level;
-    } spellings[] = {
-        {"FATAL", KVF_LOG_ERROR},  {"ERROR", KVF_LOG_ERROR}, {"WARN", KVF_LOG_WARN},
-        {"WARNING", KVF_LOG_WARN}, {"INFO", KVF_LOG_INFO},   {"DEBUG", KVF_LOG_DEBUG},
-        {"TRACE", KVF_LOG_DEBUG},
-    };
-    for (size_t i = 0; i < COUNT_OF(spellings); i++) {
-        if (strcasecmp(wanted, spellings[i].name) == 0) {
-            most_verbose = spellings[i].level;
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        if (strcasecmp(wanted, levels[i].name) == 0 || strcasecmp(wanted, levels[i].alias) == 0) {
+            most_verbose = (kvf_log_level)i;
             return;
         }
     }
@@ -54,5 +48,5 @@ void kvf_log(kvf_log_level level, const char *format, ...)
         if ((unsigned char)*at < ' ' || *at == '\x7f')
             *at = '?';
     }
-    fprintf(stderr, "kvferry %s: %s\n", level_names[level], line);
+    fprintf(stderr, "kvferry %s: %s\n", levels[level].name, line);
 }

@@ -1,4 +1,5 @@
 #include "base/options.h"
+#include "base/sized.h"
 
 #include "base/error.h"
 #include "base/text.h"
@@ -17,7 +18,7 @@ struct option_value {
 
 struct kvf_options {
     size_t count;
-    struct option_value values[];
+    struct option_value values[]; /* and a spare one, where an undeclared name leads */
 };
 
 const struct kvf_option_spec *option_at(struct option_tables tables, size_t index)
@@ -32,29 +33,13 @@ const struct kvf_option_spec *option_at(struct option_tables tables, size_t inde
     return NULL;
 }
 
-static bool find_choice(const char *choices, const char *text, struct word *choice_out)
+kvf_status option_describe(struct option_tables tables, size_t index, struct kvf_option_info *info)
 {
-    while (next_word(&choices, '|', choice_out)) {
-        if (word_is(*choice_out, text))
-            return true;
-    }
-    return false;
-}
-
-static bool is_accepted(const char *accepts, const char *text, struct word *spelling,
-                        uint64_t *number_out)
-{
-    if (strchr(accepts, '|'))
-        return find_choice(accepts, text, spelling);
-    if (strcmp(accepts, "boolean") == 0) {
-        bool value = false;
-        bool parsed = parse_boolean(text, &value);
-        *number_out = value;
-        return parsed;
-    }
-    const char *to = strstr(accepts, " to ");
-    return !to || (parse_number(text, number_out) && *number_out >= strtoull(accepts, NULL, 10) &&
-                   *number_out <= strtoull(to + strlen(" to "), NULL, 10));
+    const struct kvf_option_spec *spec = option_at(tables, index);
+    if (!spec)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "there is no option number %zu", index);
+    struct kvf_option_info ours = {0, spec->name, spec->default_value, spec->accepts, spec->help};
+    return sized_write(info, &ours, sizeof ours);
 }
 
 static kvf_status resolve(const char *backend, const struct kvf_option_spec *spec,
@@ -85,7 +70,7 @@ static kvf_status resolve(const char *backend, const struct kvf_option_spec *spe
         return status;
 
     struct word spelling = {text, (int)strlen(text)};
-    if (!is_accepted(spec->accepts, text, &spelling, &value->number))
+    if (!parse_value(spec->accepts, text, &spelling, &value->number))
         return KVF_FAIL(KVF_ERR_BACKEND, "option %s of backend %s is '%s'; it takes %s", source,
                         backend, text, spec->accepts);
     value->name = spec->name;
@@ -113,29 +98,23 @@ kvf_status options_parse(const char *backend, struct option_tables tables,
                          const struct kvf_param *params, size_t param_count,
                          kvf_options **options_out)
 {
-    for (size_t i = 0; i < param_count; i++) {
-        kvf_status status = check_declared(backend, tables, &params[i]);
-        if (status)
-            return status;
-    }
-
+    kvf_status status = KVF_OK;
+    for (size_t i = 0; !status && i < param_count; i++)
+        status = check_declared(backend, tables, &params[i]);
     size_t count = 0;
     while (option_at(tables, count))
         count++;
-    kvf_options *options = calloc(1, sizeof *options + count * sizeof options->values[0]);
+    kvf_options *options = calloc(1, sizeof *options + (count + 1) * sizeof options->values[0]);
     if (!options)
         return FAIL_NO_MEMORY("options");
     options->count = count;
-    for (size_t i = 0; i < count; i++) {
-        kvf_status status =
-            resolve(backend, option_at(tables, i), params, param_count, &options->values[i]);
-        if (status) {
-            options_free(options);
-            return status;
-        }
-    }
-    *options_out = options;
-    return KVF_OK;
+    for (size_t i = 0; !status && i < count; i++)
+        status = resolve(backend, option_at(tables, i), params, param_count, &options->values[i]);
+    if (status)
+        options_free(options);
+    else
+        *options_out = options;
+    return status;
 }
 
 void options_free(kvf_options *options)
@@ -145,30 +124,30 @@ void options_free(kvf_options *options)
     free(options);
 }
 
+static size_t index_of(const kvf_options *options, const char *name)
+{
+    size_t index = 0;
+    while (index < options->count && strcmp(options->values[index].name, name) != 0)
+        index++;
+    return index;
+}
+
 bool option_was_given(const kvf_options *options, const char *name)
 {
-    for (size_t i = 0; i < options->count; i++) {
-        if (strcmp(options->values[i].name, name) == 0)
-            return options->values[i].was_given;
-    }
-    return false;
+    return options->values[index_of(options, name)].was_given;
 }
 
 void option_set_number(kvf_options *options, const char *name, uint64_t number)
 {
-    for (size_t i = 0; i < options->count; i++) {
-        if (strcmp(options->values[i].name, name) == 0)
-            options->values[i].number = number;
-    }
+    options->values[index_of(options, name)].number = number;
 }
 
 static const struct option_value *find_value(const kvf_options *options, const char *name)
 {
     static const struct option_value undeclared = {.text = ""};
-    for (size_t i = 0; i < options->count; i++) {
-        if (strcmp(options->values[i].name, name) == 0)
-            return &options->values[i];
-    }
+    size_t index = index_of(options, name);
+    if (index < options->count)
+        return &options->values[index];
     kvf_log(KVF_LOG_ERROR, "a backend read the option '%s', which it does not declare", name);
     return &undeclared;
 }

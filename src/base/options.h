@@ -9,8 +9,11 @@ struct option_tables {
     const struct kvf_option_spec *own, *common;
 };
 
-/* NULL past the end. */
+/* Counts through both tables. Returns NULL past the last option. */
 const struct kvf_option_spec *option_at(struct option_tables tables, size_t index);
+
+/* KVF_ERR_NOT_FOUND: the index is past the last option. */
+kvf_status option_describe(struct option_tables tables, size_t index, struct kvf_option_info *info);
 
 /* KVF_ERR_BACKEND: an unknown name or a bad value. */
 kvf_status options_parse(const char *backend, struct option_tables tables,
@@ -18,10 +21,10 @@ kvf_status options_parse(const char *backend, struct option_tables tables,
                          kvf_options **options_out);
 void options_free(kvf_options *options);
 
-/* By a parameter or a variable. False for one that is not declared. */
+/* Returns whether a parameter or a variable set the option. False if it is not declared. */
 bool option_was_given(const kvf_options *options, const char *name);
 
-/* What kvf_option_number() gives from now on. The text stays as it was given. */
+/* Sets what kvf_option_number() returns. The text stays as it was given. */
 void option_set_number(kvf_options *options, const char *name, uint64_t number);
 
 #endif

@@ -1,81 +1,30 @@
 /* Settings, from the environment or from NIXL's configuration file. */
 #include "base/settings.h"
+#include "base/text_file.h"
 
 #include "base/error.h"
 #include "base/toml.h"
 #include "base/util.h"
 
-#include <fcntl.h>
+#include <assert.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define LONGEST_FILE MIB
+#define MAX_FILE_BYTES MIB
+#define MAX_SETTINGS 64
+#define DECIMAL_BYTES 24
 #define ONLY_IN_THE_ENVIRONMENT "can be set only in the environment"
-
-enum kind {
-    TEXT,
-    BOOLEAN,
-    NUMBER,
-    PORT,
-    ENVIRONMENT_ONLY
-};
-
-/* The file's values are checked here, where the line is still known. */
-static const struct known {
-    const char *name;
-    enum kind kind;
-} known[] = {
-    {"AWS_DEFAULT_BUCKET", TEXT},
-    {"AWS_ENDPOINT_OVERRIDE", TEXT},
-    {"KVFERRY_CPUS", NUMBER},
-    {"KVFERRY_CUDA_IPC", BOOLEAN},
-    {"KVFERRY_ETCD_LEASE_S", NUMBER},
-    {"KVFERRY_FILE_MODE", TEXT},
-    {"KVFERRY_GPU_SMS", NUMBER},
-    {"KVFERRY_INBOX_MIB", NUMBER},
-    {"KVFERRY_LISTEN_ADDRESS", TEXT},
-    {"KVFERRY_LOG_LEVEL", ENVIRONMENT_ONLY},
-    {"KVFERRY_MAX_CONNECTIONS", NUMBER},
-    {"KVFERRY_NUMA", BOOLEAN},
-    {"KVFERRY_PLUGIN_DIR", ENVIRONMENT_ONLY},
-    {"KVFERRY_PROMETHEUS_INTERFACES", ENVIRONMENT_ONLY},
-    {"KVFERRY_SAME_HOST", BOOLEAN},
-    {"KVFERRY_SECRET", TEXT},
-    {"KVFERRY_STALL_TIMEOUT_MS", NUMBER},
-    {"KVFERRY_UCX", ENVIRONMENT_ONLY},
-    {"NIXL_CONFIG_FILE", ENVIRONMENT_ONLY},
-    {"NIXL_DEBUG_LOGGING", ENVIRONMENT_ONLY},
-    {"NIXL_ETCD_ENDPOINTS", TEXT},
-    {"NIXL_ETCD_NAMESPACE", TEXT},
-    {"NIXL_LOG_LEVEL", ENVIRONMENT_ONLY},
-    {"NIXL_TCPSTORE_ENDPOINT", TEXT},
-    {"NIXL_TCPSTORE_OP_TIMEOUT_MS", NUMBER},
-    {"NIXL_TCPSTORE_TIMEOUT_MS", NUMBER},
-    {"NIXL_TELEMETRY_BUFFER_SIZE", NUMBER},
-    {"NIXL_TELEMETRY_DIR", TEXT},
-    {"NIXL_TELEMETRY_ENABLE", BOOLEAN},
-    {"NIXL_TELEMETRY_ENABLED_METRICS", TEXT},
-    {"NIXL_TELEMETRY_EXPORTER", TEXT},
-    {"NIXL_TELEMETRY_HISTOGRAM_BUCKETS_US", TEXT},
-    {"NIXL_TELEMETRY_MP_STALE_TTL", NUMBER},
-    {"NIXL_TELEMETRY_MULTIPROC_DIR", TEXT},
-    {"NIXL_TELEMETRY_PROMETHEUS_LOCAL", BOOLEAN},
-    {"NIXL_TELEMETRY_PROMETHEUS_PORT", PORT},
-    {"NIXL_TELEMETRY_RANK_ENV", TEXT},
-    {"NIXL_TELEMETRY_RUN_INTERVAL", NUMBER},
-    {"NIXL_UCX_WARNING_TIMEOUT", NUMBER},
-};
 
 struct lookup {
     const char *name;
     char path[PATH_MAX];
     bool warn;
-    unsigned known_lines[COUNT_OF(known)];
+    unsigned lines[MAX_SETTINGS]; /* where the file sets each of the table's settings */
     char *value;
     unsigned line;
 };
@@ -91,17 +40,19 @@ static bool find_file(char path[PATH_MAX])
     return snprintf(path, PATH_MAX, "/etc/nixl.cfg") > 0 && access(path, F_OK) == 0;
 }
 
-static kvf_status read_text(int fd, char **text_out)
+static kvf_status read_file(const char *path, char **text_out)
 {
     struct stat file;
-    if (fstat(fd, &file) || !(S_ISREG(file.st_mode) || S_ISCHR(file.st_mode)))
+    if (stat(path, &file))
+        return KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno));
+    if (!S_ISREG(file.st_mode) && !S_ISCHR(file.st_mode))
         return KVF_FAIL(KVF_ERR_INVALID, "it is not a regular file");
-    if ((size_t)file.st_size > LONGEST_FILE)
-        return KVF_FAIL(KVF_ERR_LIMIT, "it has over %zu bytes", LONGEST_FILE);
-    char *text = *text_out = calloc((size_t)file.st_size + 1, 1);
+    if ((size_t)file.st_size > MAX_FILE_BYTES)
+        return KVF_FAIL(KVF_ERR_LIMIT, "it has over %zu bytes", MAX_FILE_BYTES);
+    char *text = *text_out = malloc((size_t)file.st_size + 1);
     if (!text)
         return FAIL_NO_MEMORY("it");
-    ssize_t length = read(fd, text, (size_t)file.st_size);
+    ssize_t length = read_text_file(text, (size_t)file.st_size + 1, "%s", path);
     if (length < 0)
         return KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno));
     if (strlen(text) != (size_t)length)
@@ -109,24 +60,32 @@ static kvf_status read_text(int fd, char **text_out)
     return KVF_OK;
 }
 
-static kvf_status check_value(const struct known *setting, struct writer *value)
+static const struct kvf_option_spec *find_setting(struct word name, size_t *index)
 {
-    const char *text = (const char *)value->data;
-    bool yes;
-    if (setting->kind == BOOLEAN && !parse_boolean(text, &yes))
-        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes true or false", setting->name, text);
-    if (setting->kind != NUMBER && setting->kind != PORT)
-        return KVF_OK;
+    const struct kvf_option_spec *spec;
+    for (*index = 0; (spec = option_at(setting_tables, *index)); ++*index) {
+        if (word_is(name, spec->name))
+            break;
+    }
+    return spec;
+}
 
-    uint64_t number;
-    if (!parse_setting_number(text, &number) || (setting->kind == PORT && number > UINT16_MAX))
-        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes %s", setting->name, text,
-                        setting->kind == PORT ? "a port, up to 65535" : "a whole number");
-    char decimal[24];
-    value->length = 0;
-    write_raw(value, decimal,
-              (size_t)snprintf(decimal, sizeof decimal, "%llu", (unsigned long long)number) + 1);
-    return value->failed ? FAIL_NO_MEMORY("a setting") : KVF_OK;
+/* Empty text leaves *number alone. A number in any of TOML's notations is also put in `decimal`. */
+static kvf_status check_value(const struct kvf_option_spec *spec, const char *text,
+                              char decimal[DECIMAL_BYTES], uint64_t *number)
+{
+    bool is_range = strstr(spec->accepts, " to ");
+    if (is_range && parse_setting_number(text, number))
+        snprintf(decimal, DECIMAL_BYTES, "%" PRIu64, *number);
+    if (!*text || parse_value(spec->accepts, *decimal ? decimal : text, &(struct word){0}, number))
+        return KVF_OK;
+    if (is_range)
+        return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a %s from %s", spec->name, text,
+                        strstr(spec->name, "_PORT") ? "port" : "whole number", spec->accepts);
+    return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes %s", spec->name, text,
+                    strcmp(spec->accepts, "boolean") == 0
+                        ? "yes or no, or 1 or 0"
+                        : "an octal mode from 0600 to 0666 that lets nobody execute, such as 0640");
 }
 
 /* The file is shared with NIXL and other programs, so it may hold keys that are not for us. But to
@@ -141,75 +100,72 @@ static kvf_status ignore(const struct lookup *lookup, const struct toml *entry, 
     return KVF_OK;
 }
 
-static kvf_status take_entry(void *context, struct toml *entry)
+/* Every value is checked here, where its line is still known. */
+static kvf_status take_entry(void *context, const struct toml *entry)
 {
     struct lookup *lookup = context;
-    size_t index = 0;
-    entry->line = entry->entry_line;
-    while (index < COUNT_OF(known) && !word_is(entry->key, known[index].name))
-        index++;
-    if (index == COUNT_OF(known))
+    size_t index;
+    const struct kvf_option_spec *spec = find_setting(entry->key, &index);
+    if (!spec)
         return ignore(lookup, entry,
                       word_is(entry->key, lookup->name)
                           ? ONLY_IN_THE_ENVIRONMENT
                           : "is unknown, or " ONLY_IN_THE_ENVIRONMENT);
-    if (getenv(known[index].name))
+    if (getenv(spec->name))
         return KVF_OK;
     if (entry->table.length)
         return ignore(lookup, entry, "counts only above the first [table]");
-    if (known[index].kind == ENVIRONMENT_ONLY)
+    if (index >= file_setting_count)
         return ignore(lookup, entry, ONLY_IN_THE_ENVIRONMENT);
 
-    if (lookup->known_lines[index])
-        return KVF_FAIL(KVF_ERR_INVALID, "%s was already set on line %u", known[index].name,
-                        lookup->known_lines[index]);
-    lookup->known_lines[index] = entry->entry_line;
-    kvf_status status = check_value(&known[index], &entry->value);
-    if (status || strcmp(known[index].name, lookup->name) != 0)
+    assert(index < MAX_SETTINGS);
+    if (lookup->lines[index])
+        return KVF_FAIL(KVF_ERR_INVALID, "%s was already set on line %u", spec->name,
+                        lookup->lines[index]);
+    lookup->lines[index] = entry->entry_line;
+    const char *text = (const char *)entry->value.data;
+    char decimal[DECIMAL_BYTES] = "";
+    kvf_status status = check_value(spec, text, decimal, &(uint64_t){0});
+    if (status || strcmp(spec->name, lookup->name) != 0)
         return status;
     lookup->line = entry->entry_line;
-    lookup->value = strdup((const char *)entry->value.data);
+    lookup->value = strdup(*decimal ? decimal : text);
     return lookup->value ? KVF_OK : FAIL_NO_MEMORY("a setting");
 }
 
-typedef kvf_status entry_taker(void *context, struct toml *entry);
-
-static kvf_status walk_text(const char *path, const char *text, entry_taker *take, void *context)
+static kvf_status walk_file(const char *path, kvf_status (*take)(void *, const struct toml *),
+                            void *context)
 {
+    char *text = NULL;
+    kvf_status status = read_file(path, &text);
+    if (status) {
+        free(text);
+        return KVF_FAIL(status, "cannot read the settings in %s: %s", path, kvf_last_error());
+    }
     struct toml toml = {.at = text, .line = 1};
-    kvf_status status;
-    while ((status = toml_next(&toml)) == KVF_OK) {
-        unsigned line = toml.line;
+    while (!status && (status = toml_next(&toml)) == KVF_OK) {
         status = take(context, &toml);
         if (status)
-            break;
-        toml.line = line;
+            toml.line = toml.entry_line;
     }
     free(toml.value.data);
+    free(text);
     if (status == KVF_IN_PROGRESS)
         return KVF_OK;
     return KVF_FAIL(status, "%s, line %u: %s", path, toml.line, kvf_last_error());
 }
 
-static kvf_status walk_file(const char *path, entry_taker *take, void *context)
-{
-    char *text = NULL;
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    kvf_status status =
-        fd < 0 ? KVF_FAIL(KVF_ERR_INVALID, "%s", errno_text(errno)) : read_text(fd, &text);
-    if (status)
-        kvf_set_error("cannot read the settings in %s: %s", path, kvf_last_error());
-    else
-        status = walk_text(path, text, take, context);
-    if (fd >= 0)
-        close(fd);
-    free(text);
-    return status;
-}
-
-static kvf_status search_file(struct lookup *lookup)
+/* Takes the value from the environment, else from the file. Free it even after a failure. */
+static kvf_status look_up(struct lookup *lookup)
 {
     static atomic_bool warned;
+    const char *variable = getenv(lookup->name);
+    if (variable) {
+        lookup->value = strdup(variable);
+        return lookup->value ? KVF_OK : FAIL_NO_MEMORY("a setting");
+    }
+    if (!find_file(lookup->path))
+        return KVF_OK;
     lookup->warn = !atomic_exchange(&warned, true);
     return walk_file(lookup->path, take_entry, lookup);
 }
@@ -219,11 +175,7 @@ kvf_status kvf_setting(const char *name, char **value_out)
     if (!name || !value_out)
         return KVF_FAIL(KVF_ERR_INVALID, "name or value_out is NULL");
     struct lookup lookup = {.name = name};
-    const char *variable = getenv(name);
-    lookup.value = variable ? strdup(variable) : NULL;
-    kvf_status status = variable && !lookup.value ? FAIL_NO_MEMORY("a setting") : KVF_OK;
-    if (!variable && find_file(lookup.path))
-        status = search_file(&lookup);
+    kvf_status status = look_up(&lookup);
     if (status)
         free(lookup.value);
     else
@@ -231,10 +183,36 @@ kvf_status kvf_setting(const char *name, char **value_out)
     return status;
 }
 
+kvf_status kvf_setting_number(const char *name, uint64_t *value)
+{
+    if (!name || !value)
+        return KVF_FAIL(KVF_ERR_INVALID, "name or value is NULL");
+    const struct kvf_option_spec *spec =
+        find_setting((struct word){name, (int)strlen(name)}, &(size_t){0});
+    if (!spec || strcmp(spec->accepts, "text") == 0)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "there is no numeric setting %s", name);
+    char *text = NULL;
+    char decimal[DECIMAL_BYTES] = "";
+    uint64_t number = *value;
+    kvf_status status = kvf_setting(spec->name, &text);
+    parse_value(spec->accepts, spec->default_value, &(struct word){0}, &number);
+    if (text)
+        status = check_value(spec, text, decimal, &number);
+    if (!status)
+        *value = number;
+    free(text);
+    return status;
+}
+
+kvf_status kvf_setting_describe(size_t index, struct kvf_option_info *info)
+{
+    return option_describe(setting_tables, index, info);
+}
+
 kvf_status setting_blame(const char *name, kvf_status status)
 {
     struct lookup lookup = {.name = name};
-    if (status && !getenv(name) && find_file(lookup.path) && !search_file(&lookup) && lookup.value)
+    if (status && !look_up(&lookup) && lookup.line)
         kvf_set_error("%s, line %u: %s", lookup.path, lookup.line, kvf_last_error());
     free(lookup.value);
     return status;
@@ -245,7 +223,7 @@ struct listing {
     size_t count;
 };
 
-static kvf_status list_entry(void *context, struct toml *entry)
+static kvf_status list_entry(void *context, const struct toml *entry)
 {
     struct listing *listing = context;
     write_raw(&listing->strings, entry->table.text, (size_t)entry->table.length);
@@ -254,8 +232,8 @@ static kvf_status list_entry(void *context, struct toml *entry)
     write_raw(&listing->strings, "", 1);
     write_raw(&listing->strings, entry->value.data, entry->value.length);
     listing->count++;
-    if (listing->strings.length > 2 * LONGEST_FILE)
-        return KVF_FAIL(KVF_ERR_LIMIT, "the entries have over %zu bytes", 2 * LONGEST_FILE);
+    if (listing->strings.length > 2 * MAX_FILE_BYTES)
+        return KVF_FAIL(KVF_ERR_LIMIT, "the entries have over %zu bytes", 2 * MAX_FILE_BYTES);
     return listing->strings.failed ? FAIL_NO_MEMORY("a setting") : KVF_OK;
 }
 

@@ -6,12 +6,12 @@
 #include <inttypes.h>
 #include <string.h>
 
-#define LARGEST_STRUCT 4096
+#define MAX_STRUCT_BYTES 4096
 
 static kvf_status read_size(const void *theirs, uint32_t *size_out)
 {
     memcpy(size_out, theirs, sizeof *size_out);
-    if (*size_out < sizeof *size_out || *size_out > LARGEST_STRUCT)
+    if (*size_out < sizeof *size_out || *size_out > MAX_STRUCT_BYTES)
         return KVF_FAIL(KVF_ERR_INVALID, "a struct's size field is %u; set it to sizeof the struct",
                         *size_out);
     return KVF_OK;

@@ -1,10 +1,9 @@
 #include "base/text.h"
 
-#include "base/error.h"
 #include "base/util.h"
 
 #include <ctype.h>
-#include <inttypes.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -55,11 +54,22 @@ bool parse_boolean(const char *text, bool *value_out)
         return false;
     for (size_t i = 0; i < COUNT_OF(no_and_yes); i++) {
         if (word_is(word, no_and_yes[i])) {
-            *value_out = i % 2 == 1;
+            *value_out = i % 2;
             return true;
         }
     }
     return false;
+}
+
+/* The owner must be able to read and write, and nobody to execute. */
+static bool parse_mode(const char *text, uint64_t *mode_out)
+{
+    struct word word;
+    if (!next_word(&text, '\0', &word))
+        return true;
+    char *end;
+    *mode_out = strtoull(word.text + (strncmp(word.text, "0o", 2) == 0 ? 2 : 0), &end, 8);
+    return end == word.text + word.length && (*mode_out & ~UINT64_C(0066)) == 0600;
 }
 
 bool parse_setting_number(const char *text, uint64_t *number_out)
@@ -81,55 +91,24 @@ bool parse_setting_number(const char *text, uint64_t *number_out)
     return !*text && !*end && !errno && digits[2] != '-';
 }
 
-kvf_status env_number_between(const char *name, uint64_t lowest, uint64_t highest, uint64_t *value)
+bool parse_value(const char *accepts, const char *text, struct word *spelling, uint64_t *number_out)
 {
-    char *text = NULL;
-    kvf_status status = kvf_setting(name, &text);
-    uint64_t number = *value;
-    if (text && *text &&
-        (!parse_setting_number(text, &number) || number < lowest || number > highest))
-        status = KVF_FAIL(KVF_ERR_INVALID,
-                          "%s is '%s'; it takes a whole number from %" PRIu64 " to %" PRIu64, name,
-                          text, lowest, highest);
-    else
-        *value = number;
-    free(text);
-    return status;
-}
-
-kvf_status env_number(const char *name, uint64_t highest, uint64_t *value)
-{
-    return env_number_between(name, 0, highest, value);
-}
-
-kvf_status env_boolean(const char *name, bool *value)
-{
-    char *text = NULL;
-    kvf_status status = kvf_setting(name, &text);
-    if (text && *text && !parse_boolean(text, value))
-        status = KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes yes or no, or 1 or 0", name, text);
-    free(text);
-    return status;
-}
-
-kvf_status env_file_mode(mode_t *mode_out)
-{
-    char *text = NULL;
-    kvf_status status = kvf_setting("KVFERRY_FILE_MODE", &text);
-    const char *rest = text;
-    struct word word;
-    unsigned long mode = 0600;
-    if (next_word(&rest, '\0', &word)) {
-        char *end;
-        mode = strtoul(word.text + (strncmp(word.text, "0o", 2) == 0 ? 2 : 0), &end, 8);
-        if (end != word.text + word.length || (mode & ~0066UL) != 0600)
-            status = KVF_FAIL(KVF_ERR_INVALID,
-                              "KVFERRY_FILE_MODE is '%.40s'; it takes an octal mode from 0600 to "
-                              "0666 that lets nobody execute, such as 0640",
-                              text);
+    if (strchr(accepts, '|')) {
+        while (next_word(&accepts, '|', spelling)) {
+            if (word_is(*spelling, text))
+                return true;
+        }
+        return false;
     }
-    if (!status)
-        *mode_out = (mode_t)mode;
-    free(text);
-    return status;
+    if (strcmp(accepts, "boolean") == 0) {
+        bool value = false;
+        bool parsed = parse_boolean(text, &value);
+        *number_out = parsed ? value : *number_out;
+        return parsed;
+    }
+    if (strcmp(accepts, "mode") == 0)
+        return parse_mode(text, number_out);
+    const char *to = strstr(accepts, " to ");
+    return !to || (parse_number(text, number_out) && *number_out >= strtoull(accepts, NULL, 10) &&
+                   *number_out <= strtoull(to + strlen(" to "), NULL, 10));
 }

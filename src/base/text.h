@@ -4,7 +4,6 @@
 #include <kvferry/kvferry.h>
 
 #include <stdbool.h>
-#include <sys/types.h>
 
 struct word {
     const char *text; /* not terminated */
@@ -15,20 +14,17 @@ struct word {
  * NULL. Returns false at its end. */
 bool next_word(const char **list, char separator, struct word *word_out);
 
-/* Ignores letter case. */
+/* Compares a word with text, ignoring letter case. */
 bool word_is(struct word word, const char *text);
 
 bool parse_number(const char *text, uint64_t *number_out);
-/* Also as TOML writes them: +1_000, 0x3E8, 0o1750 and 0b1111101000. */
+/* Parses a number in decimal, or as TOML writes it: +1_000, 0x3E8, 0o1750 and 0b1111101000. */
 bool parse_setting_number(const char *text, uint64_t *number_out);
 bool parse_boolean(const char *text, bool *value_out);
 
-/* Through kvf_setting(). One that is unset or empty leaves the value alone. */
-kvf_status env_number(const char *name, uint64_t highest, uint64_t *value);
-kvf_status env_number_between(const char *name, uint64_t lowest, uint64_t highest, uint64_t *value);
-kvf_status env_boolean(const char *name, bool *value);
-
-/* For the files that we create: KVFERRY_FILE_MODE, else their owner's alone. */
-kvf_status env_file_mode(mode_t *mode_out);
+/* Checks text against the `accepts` of a kvf_option_spec. A choice sets *spelling to its declared
+ * form. A number, a boolean or an octal "mode" sets *number_out. */
+bool parse_value(const char *accepts, const char *text, struct word *spelling,
+                 uint64_t *number_out);
 
 #endif

@@ -1,47 +1,18 @@
 #include "core/agent.h"
 
+#include "base/settings.h"
 #include "base/sized.h"
-#include "base/text.h"
+#include "core/devices.h"
 #include "core/peer.h"
 #include "sys/clock.h"
 #include "sys/cpus.h"
 #include "sys/identity.h"
+#include "sys/secret.h"
 
 #include <stdlib.h>
 
-#define DEFAULT_STALL_MS 30000
-#define LONGEST_STALL_MS (NEVER / 2 / MILLISECOND)
+#define MAX_STALL_MS (NEVER / 2 / MILLISECOND)
 #define LINGER_NS SECOND
-
-kvf_status agent_check_ours(const kvf_agent *agent)
-{
-    if (!agent)
-        return FAIL_NULL(agent);
-    if (agent_is_inherited(agent))
-        return KVF_FAIL(KVF_ERR_CLOSED, "agent '%s' belongs to the process that forked this one",
-                        agent->shared.name);
-    return KVF_OK;
-}
-
-kvf_status agent_check_open(const kvf_agent *agent)
-{
-    kvf_status status = agent_check_ours(agent);
-    if (!status && atomic_load(&agent->closed))
-        return KVF_FAIL(KVF_ERR_CLOSED, "agent '%s' has been closed", agent->shared.name);
-    return status;
-}
-
-kvf_status agent_lock_setup(kvf_agent *agent)
-{
-    kvf_status status = agent_check_ours(agent);
-    if (status)
-        return status;
-    pthread_mutex_lock(&agent->setup_lock);
-    status = agent_check_open(agent);
-    if (status)
-        pthread_mutex_unlock(&agent->setup_lock);
-    return status;
-}
 
 void agent_hold(kvf_agent *agent)
 {
@@ -58,11 +29,11 @@ void agent_drop(kvf_agent *agent)
         backend_free(agent->backends[i]);
     telemetry_free(agent->telemetry);
     close_fd(&agent->epoll_fd);
-    admission_destroy(&agent->shared);
+    secret_free(agent->shared.secret);
+    peer_counts_destroy(&agent->shared.revoked);
     inbox_destroy(&agent->shared.inbox);
-    losses_destroy(&agent->shared.losses);
+    peer_counts_destroy(&agent->shared.unreported_losses);
     region_map_destroy(&agent->shared.regions);
-    pthread_mutex_destroy(&agent->shared.gpus.lock);
     pthread_mutex_destroy(&agent->peers_lock);
     pthread_mutex_destroy(&agent->setup_lock);
     free(agent);
@@ -73,31 +44,29 @@ static kvf_status configure_cpus(kvf_agent *agent)
     bool numa = true;
     kvf_status status = planned_cpu_count(&agent->cpus);
     if (!status)
-        status = env_boolean("KVFERRY_NUMA", &numa);
+        status = setting_boolean("KVFERRY_NUMA", &numa);
     agent->numa = numa && has_numa_nodes();
     return status;
 }
 
 static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
 {
-    uint64_t stall_ms = DEFAULT_STALL_MS;
+    uint64_t stall_ms = 0;
     kvf_status status = KVF_OK;
     if (opts->stall_timeout_ms)
         stall_ms = opts->stall_timeout_ms < 0 ? 0 : (uint64_t)opts->stall_timeout_ms;
     else
-        status = env_number("KVFERRY_STALL_TIMEOUT_MS", LONGEST_STALL_MS, &stall_ms);
-    agent->shared.stall_ns = min_u64(stall_ms, LONGEST_STALL_MS) * MILLISECOND;
+        status = kvf_setting_number("KVFERRY_STALL_TIMEOUT_MS", &stall_ms);
+    agent->shared.stall_ns = min_u64(stall_ms, MAX_STALL_MS) * MILLISECOND;
     agent->threaded = !(opts->flags & KVF_AGENT_NO_THREADS);
-    agent->same_host = true;
-    agent->cuda_ipc = true;
     if (!status)
         status = host_id(&agent->host);
     if (!status)
-        status = env_boolean("KVFERRY_SAME_HOST", &agent->same_host);
+        status = setting_boolean("KVFERRY_SAME_HOST", &agent->same_host);
     if (!status)
-        status = env_boolean("KVFERRY_CUDA_IPC", &agent->cuda_ipc);
+        status = setting_boolean("KVFERRY_CUDA_IPC", &agent->cuda_ipc);
     if (!status)
-        status = env_number("KVFERRY_GPU_SMS", UINT16_MAX, &agent->shared.gpus.wanted_sms);
+        status = kvf_setting_number("KVFERRY_GPU_SMS", &agent->shared.devices.max_sms);
     if (!status)
         status = configure_cpus(agent);
     if (!status)
@@ -107,7 +76,7 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
 
     bool telemetry = opts->flags & KVF_AGENT_TELEMETRY;
     if (!status)
-        status = env_boolean("NIXL_TELEMETRY_ENABLE", &telemetry);
+        status = setting_boolean("NIXL_TELEMETRY_ENABLE", &telemetry);
     agent->flags = (opts->flags & ~KVF_AGENT_TELEMETRY) | (telemetry ? KVF_AGENT_TELEMETRY : 0);
     return status;
 }
@@ -167,12 +136,16 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     pthread_mutex_init(&agent->setup_lock, NULL);
     pthread_mutex_init(&agent->peers_lock, NULL);
     list_init(&agent->peers);
-    list_init(&agent->shared.origins);
+    list_init(&agent->shared.initiators);
     region_map_init(&agent->shared.regions);
     inbox_init(&agent->shared.inbox);
-    losses_init(&agent->shared.losses);
-    admission_init(&agent->shared);
-    gpus_init(&agent->shared.gpus);
+    peer_counts_init(&agent->shared.unreported_losses);
+    peer_counts_init(&agent->shared.revoked);
+    agent->shared.protocols = protocols;
+    agent->shared.filters = filters;
+    agent->shared.progress_conn = conn_progress;
+    agent->shared.tick_conn = conn_tick;
+    agent->shared.devices = DEVICE_SET(device_kinds);
 
     status = configure(agent, &opts);
     if (!status)
@@ -205,19 +178,6 @@ int kvf_agent_is_inherited(const kvf_agent *agent)
     return agent && agent_is_inherited(agent);
 }
 
-static bool is_lingering(kvf_agent *agent)
-{
-    bool lingering = false;
-    struct worker_walk walk = {0};
-    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
-        worker_lock(worker);
-        relay_recall_leases(&worker->relay, true);
-        lingering |= relay_is_lingering(&worker->relay);
-        worker_unlock(worker);
-    }
-    return lingering;
-}
-
 void kvf_agent_close(kvf_agent *agent)
 {
     if (!agent || agent_is_inherited(agent))
@@ -225,15 +185,13 @@ void kvf_agent_close(kvf_agent *agent)
     pthread_mutex_lock(&agent->setup_lock);
     if (!atomic_exchange(&agent->closed, true)) {
         agent_retire_peers(agent);
-        for (uint64_t deadline = clock_ns() + LINGER_NS;
-             is_lingering(agent) && clock_ns() < deadline;)
-            agent_pause(agent, deadline);
+        agent_await_workers(agent, conns_linger, (struct conn_query){0}, clock_ns() + LINGER_NS);
         for (unsigned i = 0; i < agent->backend_count; i++)
             backend_stop(agent->backends[i]);
         agent_deregister_all(agent);
         for (unsigned i = 0; i < agent->backend_count; i++)
             backend_close(agent->backends[i]);
-        gpus_close(&agent->shared.gpus);
+        device_set_close(&agent->shared.devices);
         telemetry_close(agent->telemetry);
         inbox_wake(&agent->shared.inbox);
     }

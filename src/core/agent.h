@@ -3,7 +3,8 @@
 #ifndef KVF_CORE_AGENT_H
 #define KVF_CORE_AGENT_H
 
-#include "core/worker.h"
+#include "conn/endpoint.h"
+#include "core/own_tcp.h"
 #include "metadata/blob.h"
 #include "storage/storage.h"
 #include "sys/fork.h"
@@ -15,7 +16,7 @@ struct backend {
     kvf_options *options;
     void *state;
     bool opened;
-    const char *same_host_veto;
+    const char *shm_disabled_reason;
     struct own_tcp own_tcp;
     struct storage *storage; /* in place of workers, for a storage backend */
     bool lacks_cores;        /* so that a caller that spins would slow it */
@@ -23,13 +24,13 @@ struct backend {
     /* The last `pool_size` workers take requests of `pool_threshold` descriptors and more. */
     struct worker *workers;
     unsigned worker_count, pool_size;
-    bool deals_peers; /* to the workers, where otherwise it is calling threads that are dealt */
+    bool shards_by_peer; /* a peer has one worker, where otherwise a calling thread has */
     uint64_t pool_threshold;
     atomic_uint pool_turn;
 };
 
 struct kvf_agent {
-    struct relay_agent shared;
+    struct agent_state shared;
     atomic_uint references; /* the handle, lists and requests */
     atomic_bool closed;
     unsigned forks; /* process_forks when it was made */
@@ -42,7 +43,7 @@ struct kvf_agent {
 
     /* Held to add a backend, register, deregister, export and close. */
     pthread_mutex_t setup_lock;
-    struct backend *backends[MOST_BACKENDS];
+    struct backend *backends[MAX_BACKENDS];
     atomic_uint backend_count; /* publishes the entries below it */
     uint64_t last_serial;
     int epoll_fd;
@@ -56,11 +57,15 @@ struct kvf_agent {
 /* Indices into the agent's backends, best first. */
 struct backend_choice {
     unsigned count;
-    uint8_t order[MOST_BACKENDS];
+    uint8_t order[MAX_BACKENDS];
     uint32_t mask;
 };
 
-/* agent.c */
+/* protocols.c. Both end with NULL. */
+extern const struct proto_ops *const protocols[];
+extern const struct filter_ops *const filters[];
+
+/* access.c */
 kvf_status agent_check_open(const kvf_agent *agent);
 kvf_status agent_lock_setup(kvf_agent *agent); /* fails, unlocked, when it is closed */
 static inline bool agent_is_inherited(const kvf_agent *agent)
@@ -68,6 +73,14 @@ static inline bool agent_is_inherited(const kvf_agent *agent)
     return agent->forks != process_forks;
 }
 kvf_status agent_check_ours(const kvf_agent *agent);
+
+/* Visits every worker of every backend. Start with a zeroed walk. */
+struct worker_walk {
+    unsigned backend, worker;
+};
+struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk);
+
+/* agent.c */
 void agent_hold(kvf_agent *agent);
 void agent_drop(kvf_agent *agent);
 
@@ -87,17 +100,11 @@ void backend_stop(struct backend *backend);
 void backend_close(struct backend *backend); /* once its registrations are gone */
 void backend_free(struct backend *backend);
 
-/* The lanes to a peer that may carry a request, and which of them comes first. */
-struct lane_choice {
+/* The endpoints to a peer that may carry a request, and which of them comes first. */
+struct endpoint_choice {
     unsigned start, count, first;
 };
-struct lane_choice backend_pick_lanes(struct backend *backend, uint64_t descriptors);
-
-/* Visits every worker of every backend. Start with a zeroed walk. */
-struct worker_walk {
-    unsigned backend, worker;
-};
-struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk);
+struct endpoint_choice backend_pick_endpoints(struct backend *backend, uint64_t descriptors);
 
 /* region_life.c. Both need setup_lock. */
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
@@ -122,6 +129,13 @@ bool agent_help(kvf_agent *agent);
 void agent_hand_back(kvf_agent *agent);
 /* Lets workers get on for a moment. Without threads it does their work, or sleeps until there is
  * some, but never past the deadline. */
-void agent_pause(kvf_agent *agent, uint64_t deadline_ns);
+void agent_idle(kvf_agent *agent, uint64_t deadline_ns);
+
+typedef bool worker_visitor(struct worker *worker, struct conn_query query);
+/* Calls `visit` under each worker's lock, and returns whether it was true for any. */
+bool agent_visit_workers(kvf_agent *agent, worker_visitor *visit, struct conn_query query);
+/* Repeats that until it is true for none. Returns false if the deadline comes first. */
+bool agent_await_workers(kvf_agent *agent, worker_visitor *is_pending, struct conn_query query,
+                         uint64_t deadline_ns);
 
 #endif

@@ -5,17 +5,17 @@
 #include "core/peer.h"
 #include "metadata/peers.h"
 #include "sys/cpus.h"
-#include "sys/listener.h"
+#include "sys/service.h"
 
 #include <stdlib.h>
 
 #define CPUS_PER_WORKER 4 /* most of them are the application's */
-#define MOST_UNASKED_WORKERS 4
+#define MAX_DEFAULT_WORKERS 4
 
 void backend_stop(struct backend *backend)
 {
     for (unsigned i = 0; i < backend->worker_count; i++)
-        worker_close(&backend->workers[i]);
+        worker_close(&backend->workers[i], conns_close_all);
     storage_stop(backend->storage);
 }
 
@@ -41,10 +41,10 @@ static void plan_workers(const kvf_agent *agent, struct backend *backend)
     const char *option =
         option_was_given(backend->options, "num_cpus") ? "num_cpus" : "num_workers";
     backend->pool_size = (unsigned)kvf_option_number(backend->options, "num_threads");
-    backend->deals_peers =
+    backend->shards_by_peer =
         agent->threaded && !backend->pool_size && !option_was_given(backend->options, option);
-    uint64_t wanted = backend->deals_peers
-                          ? min_u64(agent->cpus / CPUS_PER_WORKER, MOST_UNASKED_WORKERS)
+    uint64_t wanted = backend->shards_by_peer
+                          ? min_u64(agent->cpus / CPUS_PER_WORKER, MAX_DEFAULT_WORKERS)
                           : kvf_option_number(backend->options, option);
     option_set_number(backend->options, "num_workers", max_u64(wanted, backend->pool_size + 1));
 }
@@ -69,20 +69,20 @@ static struct sockets sockets_of(const struct backend *backend)
 }
 
 /* A backend that was given no interfaces keeps to those of the agent's other backends. */
-static void inherit_interfaces(struct backend *heir, const struct backend *other)
+static void inherit_interfaces(struct backend *inheritor, const struct backend *other)
 {
-    struct sockets ours = sockets_of(heir);
+    struct sockets ours = sockets_of(inheritor);
     struct sockets theirs = sockets_of(other);
     if (!ours.interfaces || !theirs.interfaces)
         return;
-    for (unsigned i = 0; i < heir->worker_count; i++)
-        worker_lock(&heir->workers[i]);
+    for (unsigned i = 0; i < inheritor->worker_count; i++)
+        worker_lock(&inheritor->workers[i]);
     bool narrowed = interfaces_inherit(ours.interfaces, theirs.interfaces);
-    for (unsigned i = 0; i < heir->worker_count; i++) {
-        kvf_port *port = &heir->workers[i].ports[ours.port];
+    for (unsigned i = 0; i < inheritor->worker_count; i++) {
+        kvf_port *port = &inheritor->workers[i].ports[ours.port];
         if (narrowed)
             port->address = ours.ops->confine_port(port->state);
-        worker_unlock(&heir->workers[i]);
+        worker_unlock(&inheritor->workers[i]);
     }
 }
 
@@ -176,7 +176,30 @@ static kvf_status check_reachable(const struct backend *backend)
                     "no peer could reach backend %s: it has no RDMA NIC, its transports leave out "
                     "tcp, and %s",
                     backend->type->ops.name,
-                    backend->same_host_veto ? backend->same_host_veto : "shared memory has failed");
+                    backend->shm_disabled_reason ? backend->shm_disabled_reason
+                                                 : "shared memory has failed");
+}
+
+static kvf_status open_worker(const kvf_agent *agent, struct backend *backend,
+                              const struct worker_config *config)
+{
+    struct worker *worker = &backend->workers[backend->worker_count++];
+    kvf_status status = worker_open(worker, config);
+    if (!status)
+        status = worker_open_port(worker, PORT_NETWORK, &backend->type->transport, backend->state);
+    worker->ports[PORT_OWN_TCP].description_suffix = backend->own_tcp.description_suffix;
+    if (!status && backend->own_tcp.state)
+        status =
+            worker_open_port(worker, PORT_OWN_TCP, tcp_backend.carrier, backend->own_tcp.state);
+    if (status)
+        return status;
+    if (!backend->shm_disabled_reason &&
+        worker_open_port(worker, PORT_SAME_HOST, &same_host_transport, NULL))
+        kvf_log(KVF_LOG_WARN,
+                "peers on this host will take the slower network route: %s. "
+                "Set KVFERRY_SAME_HOST=0 to accept this",
+                kvf_last_error());
+    return agent->threaded ? worker_start_thread(worker) : KVF_OK;
 }
 
 static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
@@ -188,33 +211,31 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
         return FAIL_NO_MEMORY("workers");
 
     if (!agent->same_host)
-        backend->same_host_veto = "KVFERRY_SAME_HOST is off";
+        backend->shm_disabled_reason = "KVFERRY_SAME_HOST is off";
     else if (backend->type->ops.same_host_veto)
-        backend->same_host_veto = backend->type->ops.same_host_veto(backend->state);
+        backend->shm_disabled_reason = backend->type->ops.same_host_veto(backend->state);
     kvf_status status = own_tcp_open(&backend->own_tcp, backend->type, backend->state);
     if (status)
         return status;
     for (unsigned i = 0; i < backend->index; i++)
         inherit_interfaces(backend, agent->backends[i]);
-    struct worker_config config = {.agent = &agent->shared,
-                                   .type = backend->type,
-                                   .backend = backend->state,
-                                   .own_tcp = &backend->own_tcp,
-                                   .backend_index = backend->index,
-                                   .same_host = !backend->same_host_veto,
-                                   .cpus = agent->cpus,
-                                   .threaded = agent->threaded,
-                                   .numa = agent->numa};
     const struct kvf_backend_ops *ops = &backend->type->ops;
-    config.devices_node = agent->numa && ops->chosen_devices
-                              ? node_of_devices(ops->chosen_devices(backend->options))
-                              : NO_NODE;
+    int devices_node = agent->numa && ops->chosen_devices
+                           ? node_of_devices(ops->chosen_devices(backend->options))
+                           : NO_NODE;
+    struct worker_config config = {.agent = &agent->shared,
+                                   .agent_name = agent->shared.name,
+                                   .backend_name = ops->name,
+                                   .backend_index = backend->index,
+                                   .has_two_addresses = ops->tcp_interfaces,
+                                   .wants_help = !agent->threaded || agent->cpus <= SCARCE_CPUS,
+                                   .placement = placement_for(agent->numa, devices_node)};
     if (!agent->cuda_ipc)
-        config.cuda_ipc_veto = "KVFERRY_CUDA_IPC is off";
+        config.ipc_disabled_reason = "KVFERRY_CUDA_IPC is off";
     else if (backend->type->ops.cuda_ipc_veto)
-        config.cuda_ipc_veto = backend->type->ops.cuda_ipc_veto(backend->state);
+        config.ipc_disabled_reason = backend->type->ops.cuda_ipc_veto(backend->state);
     while (!status && backend->worker_count < count)
-        status = worker_open(&backend->workers[backend->worker_count++], &config);
+        status = open_worker(agent, backend, &config);
     return status ? status : check_reachable(backend);
 }
 
@@ -227,8 +248,8 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
             return KVF_FAIL(KVF_ERR_INVALID, "agent '%s' already has backend %s",
                             agent->shared.name, type->ops.name);
     }
-    if (index == MOST_BACKENDS)
-        return KVF_FAIL(KVF_ERR_LIMIT, "an agent can have %d backends", MOST_BACKENDS);
+    if (index == MAX_BACKENDS)
+        return KVF_FAIL(KVF_ERR_LIMIT, "an agent can have %d backends", MAX_BACKENDS);
 
     struct backend *backend = calloc(1, sizeof *backend);
     if (!backend)
@@ -250,7 +271,7 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
     if (!status && backend->storage)
         atomic_fetch_or(&agent->self->backends, 1U << index);
     else if (!status)
-        status = peer_add_lanes(agent->self, backend, NULL);
+        status = peer_add_endpoints(agent->self, backend, NULL);
     if (status) {
         backend_stop(backend);
         backend_close(backend);
@@ -334,28 +355,19 @@ kvf_status agent_choose_network(const kvf_agent *agent, const char *names,
     return status;
 }
 
-struct lane_choice backend_pick_lanes(struct backend *backend, uint64_t descriptors)
+struct endpoint_choice backend_pick_endpoints(struct backend *backend, uint64_t descriptors)
 {
     static atomic_uint threads_seen;
     static _Thread_local unsigned thread_number;
 
     unsigned shared = backend->worker_count - backend->pool_size;
     if (backend->pool_size && descriptors >= backend->pool_threshold)
-        return (struct lane_choice){shared, backend->pool_size,
-                                    atomic_fetch_add(&backend->pool_turn, 1) % backend->pool_size};
-    if (shared == 1 || backend->deals_peers)
-        return (struct lane_choice){0, shared, 0};
+        return (struct endpoint_choice){shared, backend->pool_size,
+                                        atomic_fetch_add(&backend->pool_turn, 1) %
+                                            backend->pool_size};
+    if (shared == 1 || backend->shards_by_peer)
+        return (struct endpoint_choice){0, shared, 0};
     if (!thread_number)
         thread_number = atomic_fetch_add(&threads_seen, 1) + 1;
-    return (struct lane_choice){0, shared, (thread_number - 1) % shared};
-}
-
-struct worker *agent_next_worker(const kvf_agent *agent, struct worker_walk *walk)
-{
-    for (; walk->backend < agent->backend_count; walk->backend++, walk->worker = 0) {
-        const struct backend *backend = agent->backends[walk->backend];
-        if (walk->worker < backend->worker_count)
-            return &backend->workers[walk->worker++];
-    }
-    return NULL;
+    return (struct endpoint_choice){0, shared, (thread_number - 1) % shared};
 }

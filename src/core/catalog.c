@@ -5,12 +5,12 @@
 #include "base/sized.h"
 #include "base/text.h"
 #include "base/util.h"
-#include "storage/driver.h"
+#include "sys/dynlib.h"
 #include "sys/fork.h"
 
 #include <ctype.h>
 #include <dirent.h>
-#include <dlfcn.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -43,6 +43,7 @@ static const struct kvf_option_spec worker_options[] = {
 DEFINE_PROCESS_MUTEX(lock);
 static struct entry entries[32];
 static size_t entry_count;
+static pthread_once_t scanned = PTHREAD_ONCE_INIT;
 
 static struct entry *find_entry(const char *name)
 {
@@ -55,14 +56,11 @@ static struct entry *find_entry(const char *name)
 
 static void add_plugin(struct word directory, const char *file)
 {
-    size_t length = strlen(file);
-    size_t affixes = strlen(PLUGIN_PREFIX PLUGIN_SUFFIX);
+    size_t length = strlen(file) - strlen(PLUGIN_PREFIX PLUGIN_SUFFIX);
     struct entry entry = {.path = NULL};
-    if (length <= affixes || length - affixes >= sizeof entry.name ||
-        strncmp(file, PLUGIN_PREFIX, strlen(PLUGIN_PREFIX)) != 0 ||
-        strcmp(file + length - strlen(PLUGIN_SUFFIX), PLUGIN_SUFFIX) != 0)
+    if (fnmatch(PLUGIN_PREFIX "?*" PLUGIN_SUFFIX, file, 0) != 0 || length >= sizeof entry.name)
         return;
-    for (size_t i = 0; i < length - affixes; i++)
+    for (size_t i = 0; i < length; i++)
         entry.name[i] = (char)toupper((unsigned char)file[strlen(PLUGIN_PREFIX) + i]);
     if (find_entry(entry.name))
         return;
@@ -110,34 +108,25 @@ static void scan(void)
         scan_directory((struct word){path, (int)(strrchr(path, '/') - path)});
 }
 
-static void scan_once(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, scan);
-}
-
-/* Plugins are never unloaded: their libraries may own threads and hooks. Binding is lazy, so that
- * a plugin can say for itself that its library is too old. */
+/* Binding is lazy, so that a plugin can say for itself that its library is too old. */
 static kvf_status open_plugin(const char *path, const struct kvf_backend_ops **ops_out)
 {
-    void *plugin = dlopen(path, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
-    void *symbol = plugin ? dlsym(plugin, "kvf_plugin_v1") : NULL;
-    if (!symbol)
-        return KVF_FAIL(KVF_ERR_BACKEND, "%s", dlerror());
-    const struct kvf_backend_ops *(*describe)(void);
-    memcpy(&describe, &symbol, sizeof describe);
+    const struct kvf_backend_ops *(*describe)(void) = NULL;
+    const struct dynlib_symbol symbol = {"kvf_plugin_v1", (void *)&describe, false};
+    const char *why = dynlib_load(path, RTLD_LAZY, &symbol, 1);
+    if (why)
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s", why);
     *ops_out = describe();
     return *ops_out ? KVF_OK : KVF_ERR_BACKEND; /* the plugin has said why */
 }
 
 static kvf_status check_operations(const struct backend_type *type)
 {
-    const struct kvf_carrier_ops *carrier = &type->carrier;
-    if (type->ops.storage && type->ops.storage->version != STORAGE_DRIVER_VERSION)
-        return KVF_FAIL(KVF_ERR_BACKEND, "it belongs to another version of kvferry");
-    bool carries = carrier->port_open && carrier->port_close && carrier->connect &&
-                   carrier->disconnect && carrier->frame_begin && carrier->frame_send;
-    if (!type->ops.open || !type->ops.close || !(carries || type->ops.storage))
+    const struct kvf_carrier_ops *transport = &type->transport;
+    bool is_transport = transport->port_open && transport->port_close && transport->connect &&
+                        transport->disconnect && transport->frame_begin && transport->frame_send;
+    if (!type->ops.open || !type->ops.close ||
+        !(type->ops.storage ? type->storage.run != NULL : is_transport))
         return KVF_FAIL(KVF_ERR_BACKEND, "it lacks a required operation");
     return KVF_OK;
 }
@@ -150,7 +139,9 @@ static kvf_status load(struct entry *entry)
     if (!status)
         status = sized_read(&type->ops, sizeof type->ops, ops);
     if (!status)
-        status = sized_read(&type->carrier, sizeof type->carrier, type->ops.carrier);
+        status = sized_read(&type->transport, sizeof type->transport, type->ops.carrier);
+    if (!status)
+        status = sized_read(&type->storage, sizeof type->storage, type->ops.storage);
     if (status)
         return status;
 
@@ -185,7 +176,7 @@ kvf_status catalog_find(const char *name, const struct backend_type **type_out)
 {
     if (!name)
         return FAIL_NULL(backend);
-    scan_once();
+    pthread_once(&scanned, scan);
     struct entry *entry = find_entry(name);
     if (!entry && strcasecmp(name, SPRAY_ALIAS) == 0)
         entry = find_entry(spray_backend.name);
@@ -201,7 +192,7 @@ kvf_status catalog_find(const char *name, const struct backend_type **type_out)
 
 kvf_status kvf_backend_describe(size_t index, struct kvf_backend_info *info)
 {
-    scan_once();
+    pthread_once(&scanned, scan);
     if (index >= entry_count)
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "there are only %zu backends", entry_count);
     const struct entry *entry = loaded(&entries[index]);
@@ -219,16 +210,7 @@ kvf_status kvf_backend_option(const char *backend, size_t index, struct kvf_opti
 {
     const struct backend_type *type;
     kvf_status status = catalog_find(backend, &type);
-    if (status)
-        return status;
-    const struct kvf_option_spec *spec = option_at(type->options, index);
-    if (!spec)
-        return KVF_FAIL(KVF_ERR_NOT_FOUND, "backend %s has no option number %zu", backend, index);
-    struct kvf_option_info ours = {.name = spec->name,
-                                   .default_value = spec->default_value,
-                                   .accepts = spec->accepts,
-                                   .help = spec->help};
-    return sized_write(info, &ours, sizeof ours);
+    return status ? status : option_describe(type->options, index, info);
 }
 
 kvf_status kvf_backend_devices(const char *backend, char **text_out)

@@ -5,14 +5,17 @@
 #include "base/options.h"
 #include "base/text.h"
 
+#include <kvferry/storage.h>
+
 struct backend_type {
     struct kvf_backend_ops ops;
-    struct kvf_carrier_ops carrier;
+    struct kvf_carrier_ops transport;
+    struct kvf_storage_ops storage;
     uint32_t mem_types; /* its own, and those that staging adds */
     struct option_tables options;
 };
 
-/* Letter case is ignored. The type lives as long as the process.
+/* Finds a backend by name, in any letter case. The type lives as long as the process.
  * KVF_ERR_NOT_FOUND: there is none. KVF_ERR_BACKEND: it is there, but cannot be used. */
 kvf_status catalog_find(const char *name, const struct backend_type **type_out);
 

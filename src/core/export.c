@@ -6,54 +6,16 @@
 
 #include <stdlib.h>
 
-static kvf_status describe_port(const struct backend *backend, struct worker *worker,
-                                struct port_addresses *addresses)
+static void write_backend(struct writer *writer, const struct backend *backend, bool with_addresses)
 {
-    const kvf_port *ports = worker->ports;
-    addresses->same_host = ports[PORT_SAME_HOST].address;
-    addresses->network = ports[PORT_NETWORK].address;
-    if (!backend->type->ops.tcp_interfaces)
-        return KVF_OK;
-    struct writer *both = &worker->address;
-    both->length = 0;
-    both->failed = false;
-    write_bytes(both, ports[PORT_NETWORK].address);
-    write_bytes(both, ports[PORT_OWN_TCP].address);
-    addresses->network = (struct kvf_bytes){both->data, both->length};
-    return both->failed ? FAIL_NO_MEMORY("metadata") : KVF_OK;
-}
-
-static kvf_status describe_backends(const kvf_agent *agent, const struct backend_choice *choice,
-                                    bool with_addresses, struct blob *blob)
-{
-    kvf_status status = KVF_OK;
-    for (unsigned i = 0; i < choice->count; i++) {
-        const struct backend *backend = agent->backends[choice->order[i]];
-        struct blob_backend *entry = &blob->backends[blob->backend_count++];
-        entry->name = (struct kvf_bytes){backend->type->ops.name, strlen(backend->type->ops.name)};
-        entry->port_count = with_addresses ? backend->worker_count : 0;
-        for (unsigned port = 0; !status && port < entry->port_count; port++)
-            status = describe_port(backend, &backend->workers[port], &entry->ports[port]);
+    unsigned port_count = with_addresses ? backend->worker_count : 0;
+    blob_write_backend(writer, backend->type->ops.name, port_count);
+    for (unsigned i = 0; i < port_count; i++) {
+        const kvf_port *ports = backend->workers[i].ports;
+        struct port_addresses port = {ports[PORT_NETWORK].address, ports[PORT_SAME_HOST].address};
+        blob_write_port(writer, port,
+                        backend->type->ops.tcp_interfaces ? &ports[PORT_OWN_TCP].address : NULL);
     }
-    return status;
-}
-
-static void write_region(struct writer *writer, const struct backend_choice *choice,
-                         const struct region *region)
-{
-    struct blob_region entry = {.start = region->start,
-                                .end = region->end,
-                                .key = region->key,
-                                .serial = region->serial,
-                                .read_only = region->read_only,
-                                .home = region->home};
-    for (unsigned i = 0; i < choice->count; i++) {
-        if (region->backends & (1U << choice->order[i])) {
-            entry.backends |= 1U << i;
-            entry.hardware_keys[i] = region->hardware[choice->order[i]].packed;
-        }
-    }
-    blob_write_region(writer, &entry);
 }
 
 static kvf_status write_regions(const kvf_agent *agent, const struct kvf_metadata_opts *opts,
@@ -64,7 +26,7 @@ static kvf_status write_regions(const kvf_agent *agent, const struct kvf_metadat
     if (!(opts->flags & KVF_METADATA_PARTIAL)) {
         for (const struct region *region = NULL; (region = region_map_next(map, region));) {
             if (region->backends & choice->mask) {
-                write_region(writer, choice, region);
+                blob_write_region(writer, region, choice->order, choice->count);
                 ++*count;
             }
         }
@@ -81,7 +43,7 @@ static kvf_status write_regions(const kvf_agent *agent, const struct kvf_metadat
                             mem_type_name(opts->type), i, DESC_FIELDS(desc),
                             region ? "it is registered with other backends"
                                    : "no registration has exactly that range");
-        write_region(writer, choice, region);
+        blob_write_region(writer, region, choice->order, choice->count);
         ++*count;
     }
     return KVF_OK;
@@ -98,28 +60,24 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
         return KVF_FAIL(KVF_ERR_INVALID, "agent '%s' has no backend that can reach peers",
                         agent->shared.name);
 
-    bool partial = opts->flags & KVF_METADATA_PARTIAL;
+    struct blob blob = {.instance = agent->shared.instance,
+                        .host = agent->host,
+                        .started_ns = agent->started_ns,
+                        .backend_count = choice.count};
+    memcpy(blob.name, agent->shared.name, sizeof blob.name);
+    struct backend_choice all;
+    if (!(opts->flags & KVF_METADATA_PARTIAL) && !agent_choose_network(agent, NULL, &all) &&
+        choice.count == all.count)
+        blob.complete_to = agent->last_serial;
+    blob_write_head(writer, &blob);
+    for (unsigned i = 0; i < choice.count; i++)
+        write_backend(writer, agent->backends[choice.order[i]],
+                      !(opts->flags & KVF_METADATA_NO_ADDRESSES));
+
     struct writer regions = {0};
-    struct blob *blob = calloc(1, sizeof *blob);
-    status = blob ? write_regions(agent, opts, &choice, &regions, &blob->region_count)
-                  : FAIL_NO_MEMORY("metadata");
+    status = write_regions(agent, opts, &choice, &regions, &blob.region_count);
     if (!status)
-        status =
-            describe_backends(agent, &choice, !(opts->flags & KVF_METADATA_NO_ADDRESSES), blob);
-    if (!status) {
-        memcpy(blob->name, agent->shared.name, sizeof blob->name);
-        blob->instance = agent->shared.instance;
-        blob->host = agent->host;
-        blob->started_ns = agent->started_ns;
-        struct backend_choice all;
-        if (!partial && !agent_choose_network(agent, NULL, &all) && choice.count == all.count)
-            blob->complete_to = agent->last_serial;
-        blob_write_head(writer, blob);
-        write_raw(writer, regions.data, regions.length);
-        writer->failed |= regions.failed;
-        status = blob_finish(writer);
-    }
-    free(blob);
+        status = blob_finish(writer, &regions, blob.region_count);
     free(regions.data);
     return status;
 }

@@ -3,22 +3,20 @@
 #include "core/peer.h"
 #include "metadata/peers.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 struct import {
     struct blob blob;
-    struct backend *ours[MOST_BACKENDS]; /* for each of the blob's backends; NULL if we lack it */
-    unsigned backend_count;
-    struct region *regions; /* those in no map yet, chained by next_in_bucket */
+    struct backend *ours[MAX_BACKENDS]; /* for each of the blob's backends; NULL if we lack it */
 };
 
 static kvf_status match_backends(const kvf_agent *agent, struct import *import)
 {
     bool any = false;
-    import->backend_count = agent->backend_count;
     for (size_t theirs = 0; theirs < import->blob.backend_count; theirs++) {
         struct kvf_bytes name = import->blob.backends[theirs].name;
-        for (unsigned i = 0; i < import->backend_count; i++) {
+        for (unsigned i = 0; i < agent->backend_count; i++) {
             if (!agent->backends[i]->storage && word_is((struct word){name.data, (int)name.length},
                                                         agent->backends[i]->type->ops.name)) {
                 import->ours[theirs] = agent->backends[i];
@@ -34,51 +32,35 @@ static kvf_status match_backends(const kvf_agent *agent, struct import *import)
                     first.data ? (const char *)first.data : "");
 }
 
-static struct region *make_region(const struct import *import, const struct blob_region *entry)
+/* Reads the next entry, and renumbers its backends and rkeys from the blob's indices to ours. */
+static void read_entry(struct import *import, struct region *entry,
+                       struct kvf_bytes rkeys[MAX_BACKENDS])
 {
-    size_t key_bytes = 0;
-    for (size_t i = 0; i < MOST_BACKENDS; i++)
-        key_bytes += entry->hardware_keys[i].length;
-    struct region *region = region_new(import->backend_count, key_bytes);
+    struct kvf_bytes their_rkeys[MAX_BACKENDS];
+    blob_read_region(&import->blob.regions, entry, their_rkeys);
+    uint32_t theirs = entry->backends;
+    entry->backends = 0;
+    for (size_t i = 0; i < import->blob.backend_count; i++) {
+        if (import->ours[i] && (theirs & (1U << i))) {
+            entry->backends |= 1U << import->ours[i]->index;
+            rkeys[import->ours[i]->index] = their_rkeys[i];
+        }
+    }
+}
+
+/* Returns a copy of the entry that holds its own rkeys, or NULL when out of memory. */
+static struct region *copy_entry(const struct region *entry, const struct kvf_bytes *rkeys)
+{
+    size_t rkey_bytes = 0;
+    for (unsigned i = 0; i < entry->handle_count; i++)
+        rkey_bytes += rkeys[i].length;
+    struct region *region = region_new(entry->handle_count, rkey_bytes);
     if (!region)
         return NULL;
-    region->start = entry->start;
-    region->end = entry->end;
-    region->key = entry->key;
-    region->serial = entry->serial;
-    region->read_only = entry->read_only;
-    region->home = entry->home;
-    region->registrations = 1;
-
-    char *storage = (char *)(region->hardware + region->hardware_count);
-    for (size_t i = 0; i < MOST_BACKENDS; i++) {
-        if (!import->ours[i] || !(entry->backends & (1U << i)))
-            continue;
-        region->backends |= 1U << import->ours[i]->index;
-        region->hardware[import->ours[i]->index].packed =
-            keep_bytes(&storage, entry->hardware_keys[i]);
-    }
-    return region;
-}
-
-static kvf_status make_regions(struct import *import)
-{
-    struct region **last = &import->regions;
-    for (uint64_t i = 0; i < import->blob.region_count; i++) {
-        struct blob_region entry;
-        blob_read_region(&import->blob.regions, &entry);
-        *last = make_region(import, &entry);
-        if (!*last)
-            return FAIL_NO_MEMORY("a peer's regions");
-        last = &(*last)->next_in_bucket;
-    }
-    return KVF_OK;
-}
-
-static struct region *take_region(struct import *import)
-{
-    struct region *region = import->regions;
-    import->regions = region->next_in_bucket;
+    *region = *entry;
+    char *storage = (char *)(region->handles + region->handle_count);
+    for (unsigned i = 0; i < region->handle_count; i++)
+        region->handles[i].rkey = keep_bytes(&storage, rkeys[i]);
     return region;
 }
 
@@ -88,81 +70,52 @@ static void drop_region(struct region_map *map, struct region *region)
     free(region);
 }
 
-/* The same registration, for the backends of both. NULL when out of memory. */
-static struct region *combine(const struct region *known, const struct region *region)
+static kvf_status merge_entry(struct region_map *map, struct region *entry, struct kvf_bytes *rkeys,
+                              bool is_full_blob)
 {
-    struct kvf_bytes keys[MOST_BACKENDS] = {0};
-    size_t key_bytes = 0;
-    for (unsigned i = 0; i < MOST_BACKENDS; i++) {
-        const struct region *source = region->backends & (1U << i) ? region : known;
-        if (source->backends & (1U << i))
-            keys[i] = source->hardware[i].packed;
-        key_bytes += keys[i].length;
-    }
-    unsigned count = (unsigned)max_u64(known->hardware_count, region->hardware_count);
-    struct region *both = region_new(count, key_bytes);
-    if (!both)
-        return NULL;
-    *both = *region;
-    both->hardware_count = count;
-    both->backends |= known->backends;
-    both->stamp = known->stamp;
-    char *storage = (char *)(both->hardware + count);
-    for (unsigned i = 0; i < count; i++)
-        both->hardware[i].packed = keep_bytes(&storage, keys[i]);
-    return both;
-}
-
-/* Frees `region`. The registration keeps its stamp, so its lists and requests go on. */
-static kvf_status renew_region(struct region_map *map, struct region *known, struct region *region)
-{
-    kvf_status status = KVF_OK;
-    known->listed_in = region->listed_in;
-    known->is_hidden = false;
-    if (region->backends & ~known->backends) {
-        struct region *both = combine(known, region);
-        if (both) {
-            drop_region(map, known);
-            region_map_insert(map, both);
-        } else {
-            status = FAIL_NO_MEMORY("a peer's regions");
+    struct region *old = region_map_by_key(map, entry->key);
+    if (old) {
+        old->listed_in = entry->listed_in;
+        old->is_hidden = false;
+        if (!(entry->backends & ~old->backends))
+            return KVF_OK;
+        /* The registration gains backends. It keeps its stamp, so its lists and requests go on. */
+        for (unsigned i = 0; i < old->handle_count; i++) {
+            if (!(entry->backends & (1U << i)))
+                rkeys[i] = old->handles[i].rkey;
         }
+        entry->backends |= old->backends;
+        entry->stamp = old->stamp;
+    } else {
+        /* A partial blob does not tell what is gone, so the newer of two with one range wins. */
+        if (!is_full_blob)
+            old = region_map_exact(map, entry->start, entry->end, entry->backends);
+        if (!entry->backends || (old && old->serial >= entry->serial))
+            return KVF_OK;
     }
-    free(region);
-    return status;
-}
-
-/* Takes `region`. */
-static kvf_status merge_region(struct region_map *map, struct region *region, bool is_full_blob)
-{
-    struct region *known = region_map_by_key(map, region->key);
-    if (known)
-        return renew_region(map, known, region);
-    /* A partial blob does not tell what is gone, so the newer of two with one range wins. */
-    struct region *rival =
-        is_full_blob ? NULL : region_map_exact(map, region->start, region->end, region->backends);
-    if (!region->backends || (rival && rival->serial >= region->serial)) {
-        free(region);
-        return KVF_OK;
-    }
-    if (rival)
-        drop_region(map, rival);
+    struct region *region = copy_entry(entry, rkeys);
+    if (!region)
+        return FAIL_NO_MEMORY("a peer's regions");
+    if (old)
+        drop_region(map, old);
     region_map_insert(map, region);
     return KVF_OK;
 }
 
-static kvf_status merge_regions(struct peer *peer, struct import *import)
+static kvf_status merge_regions(const kvf_agent *agent, struct peer *peer, struct import *import)
 {
     struct region_map *map = &peer->regions;
     uint64_t load = ++peer->loads;
     pthread_rwlock_wrlock(&map->lock);
     kvf_status status = region_map_reserve(map, import->blob.region_count);
-    while (!status && import->regions) {
-        struct region *region = take_region(import);
-        if (region->read_only)
+    for (uint64_t i = 0; !status && i < import->blob.region_count; i++) {
+        struct region entry = {
+            .registrations = 1, .listed_in = load, .handle_count = agent->backend_count};
+        struct kvf_bytes rkeys[MAX_BACKENDS] = {0};
+        read_entry(import, &entry, rkeys);
+        if (entry.read_only)
             atomic_store(&peer->had_read_only_region, true);
-        region->listed_in = load;
-        status = merge_region(map, region, import->blob.complete_to);
+        status = merge_entry(map, &entry, rkeys, import->blob.complete_to);
     }
     struct region *next = !status && import->blob.complete_to ? region_map_next(map, NULL) : NULL;
     for (struct region *region; (region = next);) {
@@ -179,9 +132,9 @@ static kvf_status add_addresses(struct peer *peer, struct import *import)
     for (size_t i = 0; i < import->blob.backend_count; i++) {
         struct backend *backend = import->ours[i];
         struct blob_backend *theirs = &import->blob.backends[i];
-        if (!backend || !theirs->port_count || peer->lanes[backend->index])
+        if (!backend || !theirs->port_count || peer->endpoints[backend->index])
             continue;
-        kvf_status status = peer_add_lanes(peer, backend, theirs);
+        kvf_status status = peer_add_endpoints(peer, backend, theirs);
         if (status)
             return status;
     }
@@ -192,16 +145,16 @@ static kvf_status add_addresses(struct peer *peer, struct import *import)
     return KVF_OK;
 }
 
-static kvf_status update_peer(struct peer *peer, struct import *import)
+static kvf_status update_peer(const kvf_agent *agent, struct peer *peer, struct import *import)
 {
     kvf_status status = add_addresses(peer, import);
     if (status)
         return status;
     atomic_store(&peer->shared.broken, false);
-    return merge_regions(peer, import);
+    return merge_regions(agent, peer, import);
 }
 
-/* With addresses, but no regions yet. */
+/* Makes a peer that has its addresses, but no regions yet. */
 static kvf_status make_peer(kvf_agent *agent, struct import *import, struct peer **peer_out)
 {
     struct peer *peer;
@@ -239,17 +192,17 @@ static kvf_status check_successor(kvf_agent *agent, struct peer *known, struct p
     return status;
 }
 
-/* Under peers_lock. `outlived` is NULL, or a namesake that the newcomer may replace. Any other
- * gives KVF_IN_PROGRESS. *namesake_out is a reference to the one that was replaced or is in the
- * way. */
-static kvf_status enter_peer(kvf_agent *agent, struct import *import, const struct peer *outlived,
+/* Updates or inserts the blob's peer, under peers_lock. Another agent of that name gives
+ * KVF_IN_PROGRESS, unless it is `dead`, which is then replaced. *namesake_out is a reference to
+ * that other agent in both cases. */
+static kvf_status enter_peer(kvf_agent *agent, struct import *import, const struct peer *dead,
                              struct peer **namesake_out)
 {
     struct peer *known = agent_find_peer(agent, import->blob.name);
     if (known && known->shared.instance == import->blob.instance)
-        return update_peer(known, import);
-    if (known && known != outlived) {
-        relay_peer_hold(&known->shared);
+        return update_peer(agent, known, import);
+    if (known && known != dead) {
+        peer_hold(&known->shared);
         *namesake_out = known;
         return KVF_IN_PROGRESS;
     }
@@ -258,7 +211,7 @@ static kvf_status enter_peer(kvf_agent *agent, struct import *import, const stru
     kvf_status status = make_peer(agent, import, &peer);
     if (status)
         return status;
-    status = merge_regions(peer, import);
+    status = merge_regions(agent, peer, import);
     if (status) {
         peer_drop(peer);
         return status;
@@ -283,7 +236,7 @@ static kvf_status try_to_add(kvf_agent *agent, struct import *import, struct pee
         peer_drop(*namesake);
     *namesake = status == KVF_IN_PROGRESS ? found : NULL;
     if (!status && found) {
-        peer_retire(found, "has restarted, so what was prepared for it must be made again");
+        peer_retire(agent, found, "has restarted, so what was prepared for it must be made again");
         agent_fence_peer(agent, import->blob.name);
     }
     return status;
@@ -295,13 +248,12 @@ static kvf_status add_peer(kvf_agent *agent, struct import *import, bool may_wai
         return KVF_FAIL(KVF_ERR_INVALID, "the metadata names '%s', which is this agent's own name",
                         import->blob.name);
     kvf_status status = match_backends(agent, import);
-    if (!status)
-        status = make_regions(import);
 
     /* Another thread may change the table during a probe. */
     struct peer *namesake = NULL;
     while (!status && (status = try_to_add(agent, import, &namesake)) == KVF_IN_PROGRESS &&
            may_wait) {
+        assert(namesake);
         struct peer *newcomer;
         status = make_peer(agent, import, &newcomer);
         if (!status) {
@@ -317,24 +269,17 @@ static kvf_status add_peer(kvf_agent *agent, struct import *import, bool may_wai
 static kvf_status import_blob(kvf_agent *agent, struct kvf_bytes blob, bool may_wait,
                               char **name_out)
 {
-    kvf_status status = blob.length && !blob.data ? FAIL_NULL(blob) : agent_check_open(agent);
-    if (status)
-        return status;
-    struct import *import = calloc(1, sizeof *import);
-    if (!import)
-        return FAIL_NO_MEMORY("metadata");
-
+    struct import import = {0};
     char *name = NULL;
-    status = blob_parse(blob, &import->blob);
+    kvf_status status = blob.length && !blob.data ? FAIL_NULL(blob) : agent_check_open(agent);
+    if (!status)
+        status = blob_parse(blob, &import.blob);
     if (!status && name_out) {
-        name = strdup(import->blob.name);
+        name = strdup(import.blob.name);
         status = name ? KVF_OK : FAIL_NO_MEMORY("a peer's name");
     }
     if (!status)
-        status = add_peer(agent, import, may_wait);
-    while (import->regions)
-        free(take_region(import));
-    free(import);
+        status = add_peer(agent, &import, may_wait);
     if (!status && name_out)
         *name_out = name;
     else
@@ -355,20 +300,16 @@ kvf_status agent_add_peer_at_once(kvf_agent *agent, struct kvf_bytes blob)
 kvf_status agent_probe_blob(kvf_agent *agent, struct kvf_bytes blob, bool *is_alive_out)
 {
     *is_alive_out = false;
-    struct import *import = calloc(1, sizeof *import);
-    if (!import)
-        return FAIL_NO_MEMORY("metadata");
-    kvf_status status = KVF_OK;
-    if (!agent_check_open(agent) && !blob_parse(blob, &import->blob) &&
-        import->blob.instance != agent->shared.instance && !match_backends(agent, import)) {
-        struct peer *peer;
-        status = make_peer(agent, import, &peer);
-        if (!status) {
-            status = peer_probe(agent, peer, is_alive_out);
-            peer_drop(peer);
-        }
+    struct import import = {0};
+    if (agent_check_open(agent) || blob_parse(blob, &import.blob) ||
+        import.blob.instance == agent->shared.instance || match_backends(agent, &import))
+        return KVF_OK;
+    struct peer *peer;
+    kvf_status status = make_peer(agent, &import, &peer);
+    if (!status) {
+        status = peer_probe(agent, peer, is_alive_out);
+        peer_drop(peer);
     }
-    free(import);
     return status == KVF_ERR_NOT_FOUND ? KVF_OK : status; /* it has no addresses */
 }
 

@@ -11,7 +11,8 @@ kvf_status own_tcp_open(struct own_tcp *own, const struct backend_type *type, vo
     devices.names = ops->tcp_interfaces ? ops->tcp_interfaces(backend) : NULL;
     if (!devices.names)
         return KVF_OK;
-    snprintf(own->remark, sizeof own->remark, ", in place of %s over tcp, without RDMA", ops->name);
+    snprintf(own->description_suffix, sizeof own->description_suffix,
+             ", in place of %s over tcp, without RDMA", ops->name);
     const char *port_range = ops->tcp_port_range ? ops->tcp_port_range(backend) : NULL;
     kvf_status status = tcp_open_for(ops->name, &devices, port_range, &own->state);
     if (status != KVF_ERR_UNSUPPORTED)

@@ -1,6 +1,6 @@
-/* The library's own TCP carrier, serving a backend for the peers that its hardware does not reach.
+/* The library's own TCP transport, serving a backend for the peers that no NIC reaches.
  *
- * The network address of such a backend's port has two parts: bytes of its carrier's address, and
+ * The network address of such a backend's port has two parts: bytes of its transport's address, and
  * bytes of TCP's. Either may be empty. */
 #ifndef KVF_CORE_OWN_TCP_H
 #define KVF_CORE_OWN_TCP_H
@@ -10,7 +10,7 @@
 
 struct own_tcp {
     void *state;                       /* NULL where it is not used */
-    char remark[72];                   /* for the reasons of routes */
+    char description_suffix[72];       /* for the reasons of routes */
     char why_unused[ERROR_TEXT_BYTES]; /* empty unless the settings left it no interface */
 };
 

@@ -4,15 +4,14 @@
 #include "core/descriptor.h"
 #include "metadata/peers.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-static const char agent_closed[] = "is out of reach, since the agent was closed";
-
-static void peer_free(struct relay_peer *shared)
+static void peer_free(struct peer_state *shared)
 {
     struct peer *peer = CONTAINER_OF(shared, struct peer, shared);
-    for (size_t i = 0; i < MOST_BACKENDS; i++)
-        free(peer->lanes[i]);
+    for (size_t i = 0; i < MAX_BACKENDS; i++)
+        free(peer->endpoints[i]);
     region_map_destroy(&peer->regions);
     pthread_mutex_destroy(&shared->fence_lock);
     free(peer);
@@ -30,7 +29,8 @@ kvf_status peer_new(kvf_agent *agent, const char *name, uint64_t instance, struc
     peer->shared.epoch = atomic_fetch_add(&agent->shared.last_epoch, 1) + 1;
     peer->shared.references = 1;
     peer->shared.free = peer_free;
-    fence_init(&peer->shared);
+    pthread_mutex_init(&peer->shared.fence_lock, NULL);
+    list_init(&peer->shared.fencing_conns);
     list_init(&peer->node);
     region_map_init(&peer->regions);
     *peer_out = peer;
@@ -42,7 +42,7 @@ kvf_status peer_new_self(kvf_agent *agent, struct peer **peer_out)
     kvf_status status = peer_new(agent, agent->shared.name, agent->shared.instance, peer_out);
     if (status)
         return status;
-    (*peer_out)->is_self = true;
+    (*peer_out)->shared.is_self = true;
     (*peer_out)->shared.regions = &agent->shared.regions;
     return KVF_OK;
 }
@@ -53,43 +53,58 @@ static struct port_addresses addresses_for(const struct blob_backend *addresses,
 {
     if (!addresses)
         return (struct port_addresses){{NULL, 0}, {NULL, 0}};
-    uint64_t first = backend->workers->relay.agent->instance % addresses->port_count;
-    return addresses->ports[(first + worker) % addresses->port_count];
+    uint64_t first = backend->workers->config.agent->instance % addresses->port_count;
+    return blob_port(addresses, (uint32_t)((first + worker) % addresses->port_count));
 }
 
-/* By its name, since a peer that is added again must find its earlier link's notifications. */
-static size_t number_for_dealing(const struct peer *peer)
+/* A peer is assigned to a worker by its name, since a peer that is added again must find its
+ * earlier connection's notifications.
+ */
+static size_t hash_of_name(const struct peer *peer)
 {
     size_t sum = 0;
-    for (const char *letter = peer->shared.name; *letter; letter++)
-        sum += (unsigned char)*letter;
+    for (const char *c = peer->shared.name; *c; c++)
+        sum += (unsigned char)*c;
     return sum;
 }
 
-kvf_status peer_add_lanes(struct peer *peer, struct backend *backend,
-                          const struct blob_backend *addresses)
+static const char *why_not_shared(const struct peer *peer, const struct backend *backend,
+                                  const struct endpoint *endpoint)
 {
-    size_t bytes = lane_count(backend) * sizeof(struct lane);
+    if (peer->shared.is_self)
+        return NULL;
+    if (!peer->on_this_host)
+        return "the peer is on another host";
+    if (backend->shm_disabled_reason)
+        return backend->shm_disabled_reason;
+    if (!endpoint->worker->ports[PORT_SAME_HOST].state)
+        return "shared memory is not available here";
+    return endpoint->same_host_address.length ? NULL : "the peer offers no shared memory";
+}
+
+kvf_status peer_add_endpoints(struct peer *peer, struct backend *backend,
+                              const struct blob_backend *addresses)
+{
+    size_t bytes = backend->worker_count * sizeof(struct endpoint);
     for (unsigned i = 0; i < backend->worker_count; i++) {
         struct port_addresses port = addresses_for(addresses, backend, i);
         bytes += port.network.length + port.same_host.length;
     }
-    struct lane *lanes = malloc(bytes + 1);
-    if (!lanes)
+    struct endpoint *endpoints = malloc(bytes + 1);
+    if (!endpoints)
         return FAIL_NO_MEMORY("a peer's addresses");
 
-    char *storage = (char *)(lanes + lane_count(backend));
-    size_t first = backend->deals_peers ? number_for_dealing(peer) : 0;
+    char *storage = (char *)(endpoints + backend->worker_count);
+    size_t first = backend->shards_by_peer ? hash_of_name(peer) : 0;
     for (unsigned i = 0; i < backend->worker_count; i++) {
         struct port_addresses port = addresses_for(addresses, backend, i);
         struct worker *worker = &backend->workers[(first + i) % backend->worker_count];
-        lanes[i] = (struct lane){.peer = peer, .backend = backend, .worker = worker};
-        lanes[i].addresses.network = keep_bytes(&storage, port.network);
-        lanes[i].addresses.same_host = keep_bytes(&storage, port.same_host);
-        lanes[backend->worker_count + i] = lanes[i];
-        lanes[backend->worker_count + i].needs_hardware = true;
+        endpoints[i] = (struct endpoint){.peer = &peer->shared, .worker = worker, .is_first = !i};
+        endpoints[i].network_address = keep_bytes(&storage, port.network);
+        endpoints[i].same_host_address = keep_bytes(&storage, port.same_host);
+        endpoints[i].why_not_shared = why_not_shared(peer, backend, &endpoints[i]);
     }
-    peer->lanes[backend->index] = lanes;
+    peer->endpoints[backend->index] = endpoints;
     atomic_fetch_or(&peer->backends, 1U << backend->index);
     return KVF_OK;
 }
@@ -119,7 +134,7 @@ kvf_status agent_hold_peer(kvf_agent *agent, const char *name, struct peer **pee
     struct peer *peer =
         strcmp(name, agent->shared.name) == 0 ? agent->self : agent_find_peer(agent, name);
     if (peer)
-        relay_peer_hold(&peer->shared);
+        peer_hold(&peer->shared);
     pthread_mutex_unlock(&agent->peers_lock);
     if (!peer)
         return unknown_peer(agent, name);
@@ -127,37 +142,25 @@ kvf_status agent_hold_peer(kvf_agent *agent, const char *name, struct peer **pee
     return KVF_OK;
 }
 
-kvf_status peer_check_present(const struct peer *peer)
+static void retire_endpoints(const kvf_agent *agent, struct peer *peer, const char *why)
 {
-    const char *gone = atomic_load(&peer->gone);
-    if (!gone)
-        return KVF_OK;
-    return KVF_FAIL(gone == agent_closed ? KVF_ERR_CLOSED : KVF_ERR_NOT_FOUND, "peer '%s' %s",
-                    peer->shared.name, gone);
-}
-
-static void retire_lanes(struct peer *peer, const char *why)
-{
-    atomic_store(&peer->gone, why);
-    for (size_t backend = 0; backend < MOST_BACKENDS; backend++) {
-        struct lane *lanes = peer->lanes[backend];
-        for (unsigned i = 0; lanes && i < lane_count(lanes->backend); i++) {
-            worker_lock(lanes[i].worker);
-            lanes[i].retired = true;
-            if (lanes[i].link) {
-                char reason[ERROR_TEXT_BYTES];
-                kvf_status status = peer_check_present(peer);
-                memcpy(reason, kvf_last_error(), sizeof reason);
-                link_retire(lanes[i].link, status, reason);
-            }
-            worker_unlock(lanes[i].worker);
+    atomic_store(&peer->shared.gone, why);
+    char text[ERROR_TEXT_BYTES];
+    snprintf(text, sizeof text, "peer '%s' %s", peer->shared.name, why);
+    kvf_status status = why == agent_is_closed ? KVF_ERR_CLOSED : KVF_ERR_NOT_FOUND;
+    for (size_t backend = 0; backend < agent->backend_count; backend++) {
+        struct endpoint *endpoints = peer->endpoints[backend];
+        for (unsigned i = 0; endpoints && i < agent->backends[backend]->worker_count; i++) {
+            worker_lock(endpoints[i].worker);
+            endpoint_retire(&endpoints[i], status, text);
+            worker_unlock(endpoints[i].worker);
         }
     }
 }
 
-void peer_retire(struct peer *peer, const char *why)
+void peer_retire(kvf_agent *agent, struct peer *peer, const char *why)
 {
-    retire_lanes(peer, why);
+    retire_endpoints(agent, peer, why);
     peer_drop(peer);
 }
 
@@ -165,10 +168,10 @@ void agent_retire_peers(kvf_agent *agent)
 {
     pthread_mutex_lock(&agent->peers_lock);
     for (struct list *node; (node = list_pop(&agent->peers));)
-        peer_retire(CONTAINER_OF(node, struct peer, node), agent_closed);
+        peer_retire(agent, CONTAINER_OF(node, struct peer, node), agent_is_closed);
     pthread_mutex_unlock(&agent->peers_lock);
     if (agent->self)
-        retire_lanes(agent->self, agent_closed);
+        retire_endpoints(agent, agent->self, agent_is_closed);
 }
 
 kvf_status agent_forget_instance(kvf_agent *agent, const char *name, uint64_t instance)
@@ -185,7 +188,7 @@ kvf_status agent_forget_instance(kvf_agent *agent, const char *name, uint64_t in
     pthread_mutex_unlock(&agent->peers_lock);
     if (!peer)
         return unknown_peer(agent, name);
-    peer_retire(peer, "was removed");
+    peer_retire(agent, peer, "was removed");
     return KVF_OK;
 }
 

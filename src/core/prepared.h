@@ -13,8 +13,8 @@ struct kvf_list {
     kvf_agent *agent;
     struct peer *peer; /* NULL on the local side */
     kvf_mem_type type;
-    uint32_t backends;   /* those that cover all of it... */
-    uint64_t removals;   /* ...as long as its region map has lost no more than this */
+    uint32_t backends;   /* those that covered all of it when it was checked */
+    uint64_t removals;   /* its region map's count then; `backends` holds while that stays */
     uint64_t last_stamp; /* of the regions that it was made from */
     uint64_t length;
 

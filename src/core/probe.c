@@ -10,34 +10,35 @@
 
 /* An empty request, which ends as soon as its connection is established. */
 struct probe {
-    struct lane lane;
-    struct job job;
+    struct endpoint endpoint;
+    struct request request;
     atomic_int status;
 };
 
-static void probe_ended(struct job *job)
+static void probe_ended(struct request *request)
 {
-    atomic_store(&CONTAINER_OF(job, struct probe, job)->status, job->status);
+    atomic_store(&CONTAINER_OF(request, struct probe, request)->status, request->status);
 }
 
-static void probe_start(struct probe *probe, const struct lane *lane)
+static void probe_start(struct probe *probe, const struct endpoint *endpoint)
 {
-    probe->job.op = KVF_READ;
-    probe->job.finish = probe_ended;
+    probe->request.op = KVF_READ;
+    probe->request.on_complete = probe_ended;
+    probe->request.endpoint = &probe->endpoint;
     atomic_init(&probe->status, KVF_IN_PROGRESS);
-    worker_lock(lane->worker);
-    probe->lane = *lane;
-    probe->lane.link = NULL;
-    lane_start(&probe->lane, &probe->job);
-    worker_unlock(lane->worker);
+    worker_lock(endpoint->worker);
+    probe->endpoint = *endpoint;
+    probe->endpoint.conns[ROLE_MAIN] = probe->endpoint.conns[ROLE_RMA] = NULL;
+    probe->endpoint.is_first = false;
+    request_start(&probe->request);
+    worker_unlock(endpoint->worker);
 }
 
 static void probe_stop(struct probe *probe)
 {
-    worker_lock(probe->lane.worker);
-    if (probe->lane.link)
-        link_retire(probe->lane.link, KVF_ERR_STALLED, "it did not answer");
-    worker_unlock(probe->lane.worker);
+    worker_lock(probe->endpoint.worker);
+    endpoint_retire(&probe->endpoint, KVF_ERR_STALLED, "it did not answer");
+    worker_unlock(probe->endpoint.worker);
 }
 
 /* Such a failure says nothing about the peer. */
@@ -52,7 +53,7 @@ static kvf_status check_probes(struct probe *probes, unsigned count)
         kvf_status status = atomic_load(&probe->status);
         if (is_our_failure(status))
             return KVF_FAIL(status, "cannot tell whether agent '%s' is still alive: %s",
-                            probe->lane.peer->shared.name, probe->job.error);
+                            probe->endpoint.peer->name, probe->request.error);
     }
     return KVF_OK;
 }
@@ -65,7 +66,7 @@ static kvf_status combined_status(struct probe *probes, unsigned count)
         /* A peer that refuses us, or has too many connections to take ours, is alive too. */
         if (status == KVF_IN_PROGRESS)
             combined = status;
-        else if (status == KVF_OK || status == KVF_ERR_LIMIT || probes[i].job.was_answered)
+        else if (status == KVF_OK || status == KVF_ERR_LIMIT || probes[i].request.was_answered)
             return KVF_OK;
     }
     return combined;
@@ -81,12 +82,12 @@ kvf_status peer_probe(kvf_agent *agent, struct peer *peer, bool *is_alive_out)
     bool was_broken = atomic_load(&peer->shared.broken);
     unsigned count = 0;
     for (; backends; backends &= backends - 1)
-        probe_start(&probes[count++], peer->lanes[__builtin_ctz(backends)]);
+        probe_start(&probes[count++], peer->endpoints[__builtin_ctz(backends)]);
 
     uint64_t stall_ns = agent->shared.stall_ns;
     uint64_t deadline = clock_ns() + min_u64(PROBE_TIMEOUT_NS, stall_ns ? stall_ns : NEVER);
     while (combined_status(probes, count) == KVF_IN_PROGRESS && clock_ns() < deadline)
-        agent_pause(agent, deadline);
+        agent_idle(agent, deadline);
     for (unsigned i = 0; i < count; i++)
         probe_stop(&probes[i]);
     *is_alive_out = combined_status(probes, count) == KVF_OK;

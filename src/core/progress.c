@@ -5,8 +5,8 @@
 #include <poll.h>
 
 /* Without threads, another caller may finish what we wait for, and nothing would tell us. */
-#define LONGEST_THREADLESS_SLEEP (5 * MILLISECOND)
-#define THREADED_PAUSE (200 * MICROSECOND)
+#define MAX_THREADLESS_SLEEP_NS (5 * MILLISECOND)
+#define THREADED_SLEEP_NS (200 * MICROSECOND)
 
 static kvf_status watch(kvf_agent *agent, int fd)
 {
@@ -24,7 +24,7 @@ kvf_status agent_watch_backend(kvf_agent *agent, const struct backend *backend)
     for (unsigned i = 0; !status && i < backend->worker_count; i++) {
         status = watch(agent, backend->workers[i].wake_fd);
         if (!status)
-            status = watch(agent, backend->workers[i].relay.poller.fd);
+            status = watch(agent, backend->workers[i].poller.fd);
     }
     return status;
 }
@@ -106,26 +106,50 @@ void agent_hand_back(kvf_agent *agent)
         worker_hand_back(worker);
 }
 
-void agent_pause(kvf_agent *agent, uint64_t deadline_ns)
+void agent_idle(kvf_agent *agent, uint64_t deadline_ns)
 {
     if (agent->threaded)
         agent_hand_back(agent);
     else if (agent_help(agent))
         return;
 
-    struct pollfd fds[2 * MOST_WORKERS];
+    struct pollfd fds[2 * MAX_WORKERS];
     nfds_t count = 0;
     struct worker_walk walk = {0};
     for (struct worker *worker; (worker = next_threadless_worker(agent, &walk));) {
         worker_step_and_arm(worker);
         if (count < COUNT_OF(fds)) {
             fds[count++] = (struct pollfd){.fd = worker->wake_fd, .events = POLLIN};
-            fds[count++] = (struct pollfd){.fd = worker->relay.poller.fd, .events = POLLIN};
+            fds[count++] = (struct pollfd){.fd = worker->poller.fd, .events = POLLIN};
         }
     }
     uint64_t now = clock_ns();
     struct timespec timeout =
         to_timespec(min_u64(deadline_ns > now ? deadline_ns - now : 0,
-                            agent->threaded ? THREADED_PAUSE : LONGEST_THREADLESS_SLEEP));
+                            agent->threaded ? THREADED_SLEEP_NS : MAX_THREADLESS_SLEEP_NS));
     ppoll(fds, count, &timeout, NULL);
+}
+
+bool agent_visit_workers(kvf_agent *agent, worker_visitor *visit, struct conn_query query)
+{
+    bool any = false;
+    struct worker_walk walk = {0};
+    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
+        worker_lock(worker);
+        any |= visit(worker, query);
+        worker_unlock(worker);
+    }
+    return any;
+}
+
+bool agent_await_workers(kvf_agent *agent, worker_visitor *is_pending, struct conn_query query,
+                         uint64_t deadline_ns)
+{
+    for (bool is_late = false; agent_visit_workers(agent, is_pending, query);) {
+        if (is_late)
+            return false;
+        is_late = clock_ns() >= deadline_ns;
+        agent_idle(agent, deadline_ns);
+    }
+    return true;
 }

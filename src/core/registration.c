@@ -1,13 +1,13 @@
+/* kvf_memory_register() and kvf_memory_deregister(). Either does all of its list or nothing. */
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/descriptor.h"
-#include "memory/cuda/pointer.h"
 #include "sys/backing.h"
 #include "sys/clock.h"
 
 #include <stdlib.h>
 
-#define HARDWARE_PATIENCE_NS (2 * SECOND)
+#define DEREGISTER_TIMEOUT_NS (2 * SECOND)
 
 /* Only a holder of setup_lock changes the agent's map, so it reads the map without its lock. */
 static struct region *find_exact(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
@@ -36,11 +36,12 @@ static kvf_status register_again(struct region *region, struct kvf_desc desc, bo
     return KVF_OK;
 }
 
-static kvf_status check_host_memory(struct backing_cache *cache, struct kvf_desc desc,
-                                    bool *read_only)
+static kvf_status check_host_memory(const kvf_agent *agent, struct backing_cache *cache,
+                                    struct kvf_desc desc, bool *read_only)
 {
     enum page_access access = probe_pages(desc.address, desc.length);
-    if (access == PAGES_UNUSABLE && is_device_pointer(desc.address))
+    if (access == PAGES_UNUSABLE &&
+        device_locate(&agent->shared.devices, desc, &(struct device_context){0}))
         return KVF_FAIL(KVF_ERR_INVALID, "it is GPU memory; register it as VRAM");
     kvf_status status = reserve_backing(cache, desc.address, desc.length, !*read_only, &access);
     if (!status && access == PAGES_UNUSABLE)
@@ -60,7 +61,8 @@ static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_d
     struct region *region = is_file ? NULL : find_exact(agent, type, desc, backends);
     if (region)
         return register_again(region, desc, read_only);
-    kvf_status status = type == KVF_MEM_DRAM ? check_host_memory(cache, desc, &read_only) : KVF_OK;
+    kvf_status status =
+        type == KVF_MEM_DRAM ? check_host_memory(agent, cache, desc, &read_only) : KVF_OK;
     if (!status)
         status = is_file ? agent_open_file(agent, type, desc, name, backends, &region)
                          : agent_create_region(agent, type, desc, backends, read_only, &region);
@@ -79,29 +81,41 @@ static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_d
     return status;
 }
 
-static void remove_now(kvf_agent *agent, struct region *region)
+/* Removes the regions that have no registration left from the map, and moves them to the front of
+ * `found`, once each. Returns their number. */
+static size_t remove_unregistered(kvf_agent *agent, struct region **found, size_t count)
 {
-    pthread_rwlock_wrlock(&agent->shared.regions.lock);
-    region_map_remove(&agent->shared.regions, region);
-    pthread_rwlock_unlock(&agent->shared.regions.lock);
+    struct region_map *map = &agent->shared.regions;
+    size_t removed = 0;
+    pthread_rwlock_wrlock(&map->lock);
+    for (size_t i = 0; i < count; i++) {
+        struct region *region = found[i];
+        if (region->registrations || region_map_by_key(map, region->key) != region)
+            continue;
+        region_map_remove(map, region);
+        found[i] = found[removed];
+        found[removed++] = region;
+    }
+    pthread_rwlock_unlock(&map->lock);
+    return removed;
 }
 
-/* For regions that have left the map. Returns the index of one that hardware still uses
- * at the deadline, or `count`. */
-static size_t await_hardware(kvf_agent *agent, struct region **regions, size_t count)
+/* Waits until no GPU, NIC or storage operation uses the regions, which have left the map. Returns
+ * the index of one that is still in use at the timeout, or `count`. */
+static size_t drain_regions(kvf_agent *agent, struct region **regions, size_t count)
 {
-    uint64_t deadline = clock_ns() + HARDWARE_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + DEREGISTER_TIMEOUT_NS;
     size_t on_gpu = 0;
-    while (on_gpu < count && !regions[on_gpu]->gpu && !regions[on_gpu]->pinned_by)
+    while (on_gpu < count && !regions[on_gpu]->device && !region_is_pinned(regions[on_gpu]))
         on_gpu++;
     /* Copies are launched under the map's lock, so any that use them are on the streams by now. */
-    if (on_gpu < count && !gpus_drain(&agent->shared.gpus, deadline))
+    if (on_gpu < count && !device_set_drain(&agent->shared.devices, deadline))
         return on_gpu;
     for (size_t i = 0; i < count; i++) {
-        while (atomic_load(&regions[i]->hardware_users)) {
+        while (atomic_load(&regions[i]->users)) {
             if (clock_ns() >= deadline)
                 return i;
-            agent_pause(agent, deadline);
+            agent_idle(agent, deadline);
         }
     }
     return count;
@@ -115,9 +129,9 @@ static void undo_registrations(kvf_agent *agent, kvf_mem_type type, const struct
         struct region *region = desc.length ? find_exact(agent, type, desc, backends) : NULL;
         if (!region || --region->registrations)
             continue;
-        remove_now(agent, region);
-        while (!await_hardware(agent, &region, 1)) {
-            /* Another thread's request was quick to use it. The stall timeout ends this. */
+        remove_unregistered(agent, &region, 1);
+        while (!drain_regions(agent, &region, 1)) {
+            /* Another thread's request already uses the region. Its stall timeout ends this. */
         }
         agent_release_region(agent, region);
     }
@@ -189,8 +203,8 @@ kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type, const struct
 }
 
 /* Takes one registration from each region that it lists in `found`. */
-static kvf_status claim(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *descs,
-                        size_t count, struct region **found, size_t *found_count)
+static kvf_status unreference(kvf_agent *agent, kvf_mem_type type, const struct kvf_desc *descs,
+                              size_t count, struct region **found, size_t *found_count)
 {
     for (size_t i = 0; i < count; i++) {
         struct kvf_desc desc = with_end(type, descs[i]);
@@ -213,31 +227,13 @@ static kvf_status claim(kvf_agent *agent, kvf_mem_type type, const struct kvf_de
     return KVF_OK;
 }
 
-/* Of the claimed regions, moves those that have no registration left to the front, once each. */
-static size_t remove_unregistered(kvf_agent *agent, struct region **found, size_t count)
-{
-    struct region_map *map = &agent->shared.regions;
-    size_t removed = 0;
-    pthread_rwlock_wrlock(&map->lock);
-    for (size_t i = 0; i < count; i++) {
-        struct region *region = found[i];
-        if (region->registrations || region_map_by_key(map, region->key) != region)
-            continue;
-        region_map_remove(map, region);
-        found[i] = found[removed];
-        found[removed++] = region;
-    }
-    pthread_rwlock_unlock(&map->lock);
-    return removed;
-}
-
 static kvf_status refuse_busy(const struct region *region, const char *why)
 {
     return KVF_FAIL(KVF_ERR_BUSY, "cannot deregister the region at 0x%" PRIx64 ": %s",
                     region->start.address, why);
 }
 
-/* Returns whether any of them is leased. */
+/* Sets is_recalled on the regions that have no registration left. Returns whether any is leased. */
 static bool mark_recalled(kvf_agent *agent, struct region **found, size_t count, bool recalled)
 {
     bool leased = false;
@@ -250,7 +246,7 @@ static bool mark_recalled(kvf_agent *agent, struct region **found, size_t count,
     return leased;
 }
 
-/* The regions stay in the map meanwhile, so that a frozen holder harms no other peer. */
+/* The regions stay in the map during a recall, so that a frozen holder harms no other peer. */
 static kvf_status recall_leases(kvf_agent *agent, struct region **found, size_t count)
 {
     if (!mark_recalled(agent, found, count, true))
@@ -258,15 +254,15 @@ static kvf_status recall_leases(kvf_agent *agent, struct region **found, size_t 
     struct worker_walk walk = {0};
     for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
         worker_lock(worker);
-        relay_recall_leases(&worker->relay, false);
+        conns_recall_leases(worker, false);
         worker_unlock(worker);
     }
-    uint64_t deadline = clock_ns() + HARDWARE_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + DEREGISTER_TIMEOUT_NS;
     for (size_t i = 0; i < count; i++) {
         while (found[i]->is_recalled && atomic_load(&found[i]->leases)) {
             if (clock_ns() >= deadline)
                 return refuse_busy(found[i], "a peer that has it mapped does not answer");
-            agent_pause(agent, deadline);
+            agent_idle(agent, deadline);
         }
     }
     return KVF_OK;
@@ -275,7 +271,7 @@ static kvf_status recall_leases(kvf_agent *agent, struct region **found, size_t 
 static kvf_status drop_unregistered(kvf_agent *agent, struct region **found, size_t count)
 {
     size_t removed = remove_unregistered(agent, found, count);
-    size_t busy = await_hardware(agent, found, removed);
+    size_t busy = drain_regions(agent, found, removed);
     if (busy == removed) {
         for (size_t i = 0; i < removed; i++)
             agent_release_region(agent, found[i]);
@@ -300,7 +296,7 @@ kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
 
     size_t found_count = 0;
     struct region **found = calloc(count ? count : 1, sizeof(struct region *));
-    status = found ? claim(agent, type, regions, count, found, &found_count)
+    status = found ? unreference(agent, type, regions, count, found, &found_count)
                    : FAIL_NO_MEMORY("a deregistration");
     if (!status)
         status = recall_leases(agent, found, found_count);
@@ -320,7 +316,8 @@ kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
 void agent_deregister_all(kvf_agent *agent)
 {
     for (struct region *region; (region = agent->shared.regions.root);) {
-        remove_now(agent, region);
+        region->registrations = 0;
+        remove_unregistered(agent, &region, 1);
         agent_release_region(agent, region);
     }
     backing_release_descriptor();

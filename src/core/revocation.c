@@ -5,28 +5,13 @@
 
 #define PROBE_TIMEOUT_NS SECOND
 
-/* Returns whether `visit` was true on any worker. */
-static bool on_each_worker(kvf_agent *agent, bool (*visit)(struct relay *, const char *),
-                           const char *peer)
-{
-    bool any = false;
-    struct worker_walk walk = {0};
-    for (struct worker *worker; (worker = agent_next_worker(agent, &walk));) {
-        worker_lock(worker);
-        any |= visit(&worker->relay, peer);
-        worker_unlock(worker);
-    }
-    return any;
-}
-
 void agent_fence_peer(kvf_agent *agent, const char *peer)
 {
-    uint64_t deadline = clock_ns() + PROBE_TIMEOUT_NS;
-    if (!on_each_worker(agent, relay_fence_initiator, peer))
+    struct conn_query query = {.peer = peer};
+    if (!agent_visit_workers(agent, conns_fence_initiator, query))
         return;
-    while (on_each_worker(agent, relay_awaits_initiator, peer) && clock_ns() < deadline)
-        agent_pause(agent, deadline);
-    if (on_each_worker(agent, relay_abandon_initiator, peer))
+    agent_await_workers(agent, conns_await_initiator, query, clock_ns() + PROBE_TIMEOUT_NS);
+    if (agent_visit_workers(agent, conns_abandon_initiator, query))
         kvf_log(KVF_LOG_WARN,
                 "peer '%s' is removed, but a GPU may still be copying for it, which cannot be "
                 "stopped. Revoking the peer or deregistering the memory tells when that has ended",
@@ -50,26 +35,23 @@ static kvf_status check_peer_name(const kvf_agent *agent, const char *peer)
 kvf_status kvf_peer_revoke(kvf_agent *agent, const char *peer, int64_t timeout_ms)
 {
     kvf_status status = check_peer_name(agent, peer);
-    if (!status)
-        status = admission_revoke(&agent->shared, peer);
-    uint64_t deadline = deadline_after_ms(timeout_ms);
-    for (bool last_look = false; !status && on_each_worker(agent, relay_dismiss, peer);) {
-        if (last_look)
-            return KVF_FAIL(KVF_ERR_BUSY,
-                            "peer '%s' is revoked, but has not confirmed that its hardware has "
-                            "let go of our memory",
-                            peer);
-        last_look = clock_ns() >= deadline;
-        agent_pause(agent, deadline);
-        status = agent_check_open(agent);
-    }
-    return status;
+    if (status)
+        return status;
+    if (!peer_counts_add(&agent->shared.revoked, peer, 1))
+        return FAIL_NO_MEMORY("a revocation");
+    if (agent_await_workers(agent, conns_dismiss, (struct conn_query){.peer = peer},
+                            deadline_after_ms(timeout_ms)))
+        return agent_check_open(agent);
+    return KVF_FAIL(
+        KVF_ERR_BUSY,
+        "peer '%s' is revoked, but has not confirmed that its hardware has let go of our memory",
+        peer);
 }
 
 kvf_status kvf_peer_admit(kvf_agent *agent, const char *peer)
 {
     kvf_status status = check_peer_name(agent, peer);
     if (!status)
-        admission_restore(&agent->shared, peer);
+        peer_counts_take(&agent->shared.revoked, peer);
     return status;
 }

@@ -2,7 +2,7 @@
 #include "base/sized.h"
 #include "core/descriptor.h"
 #include "core/prepared.h"
-#include "core/spread.h"
+#include "core/xfer.h"
 
 #include <stdlib.h>
 
@@ -23,8 +23,9 @@ void xfer_free(kvf_xfer *xfer)
 {
     if (xfer->message != xfer->short_message)
         free(xfer->message);
-    errand_free(xfer->errand);
-    free(xfer->spread);
+    io_request_free(xfer->request.io);
+    free(xfer->request.child);
+    stripes_free(xfer);
     pthread_mutex_destroy(&xfer->lock);
     peer_drop(xfer->peer);
     agent_drop(xfer->agent);
@@ -43,7 +44,7 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
     if (!status)
         status = check_flags(opts.flags, KVF_XFER_NO_MERGE);
     if (!status)
-        status = peer_check_present(peer);
+        status = peer_check_present(&peer->shared);
     if (!status)
         status = check_storage_sides(peer, types[LOCAL], types[REMOTE]);
     if (!status)
@@ -53,26 +54,29 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
         return status;
     if (op != KVF_READ && op != KVF_WRITE)
         return KVF_FAIL(KVF_ERR_INVALID, "%d is neither KVF_READ nor KVF_WRITE", (int)op);
+    if (opts.priority < KVF_PRIORITY_LOW || opts.priority > KVF_PRIORITY_HIGH)
+        return KVF_FAIL(KVF_ERR_INVALID, "%" PRId64 " is not a kvf_priority", opts.priority);
     if (!count)
         return KVF_FAIL(KVF_ERR_INVALID, "a request needs at least one descriptor");
 
     kvf_xfer *xfer = count < SIZE_MAX / 2 / sizeof(struct segment)
-                         ? malloc(sizeof *xfer + (count + MOST_PARTS) * sizeof(struct segment))
+                         ? malloc(sizeof *xfer + (count + MAX_STRIPES) * sizeof(struct segment))
                          : NULL;
     if (!xfer)
         return FAIL_NO_MEMORY("a request");
     memset(xfer, 0, sizeof *xfer);
     atomic_init(&xfer->state, STATE_OF(KVF_ERR_NOT_POSTED));
     pthread_mutex_init(&xfer->lock, NULL);
-    list_init(&xfer->submission.node);
-    list_init(&xfer->deadline.node);
     agent_hold(agent);
-    relay_peer_hold(&peer->shared);
+    peer_hold(&peer->shared);
     xfer->agent = agent;
     xfer->peer = peer;
     xfer->pairs = count;
-    xfer->job.op = op;
-    xfer->job.plan = (struct plan){
+    xfer->request.op = op;
+    xfer->request.regions[LOCAL] = &agent->shared.regions;
+    xfer->request.regions[REMOTE] = peer->shared.regions;
+    xfer->request.priority = (kvf_priority)opts.priority;
+    xfer->request.plan = (struct plan){
         .type = {types[LOCAL], types[REMOTE]}, .segments = xfer->segments, .shortest = UINT64_MAX};
     draft->xfer = xfer;
     draft->merge = !(opts.flags & KVF_XFER_NO_MERGE);
@@ -80,15 +84,15 @@ static kvf_status begin_draft(kvf_agent *agent, struct peer *peer, kvf_op op,
     return KVF_OK;
 }
 
-static kvf_status pick_lanes(kvf_xfer *xfer)
+static kvf_status pick_endpoints(kvf_xfer *xfer)
 {
     struct backend *backend = xfer->backend;
-    xfer->descriptors = xfer->job.plan.count;
-    struct lane_choice choice = backend_pick_lanes(backend, xfer->descriptors);
-    struct lane *lanes = xfer->peer->lanes[backend->index] + choice.start +
-                         (xfer->job.traits & JOB_FOREIGN ? backend->worker_count : 0);
-    xfer->lane = &lanes[choice.first];
-    return spread_prepare(xfer, lanes, choice.count);
+    xfer->descriptors = xfer->request.plan.count;
+    struct endpoint_choice choice = backend_pick_endpoints(backend, xfer->descriptors);
+    struct endpoint *endpoints = xfer->peer->endpoints[backend->index] + choice.start;
+    xfer->request.endpoint = &endpoints[choice.first];
+    kvf_status status = stripes_prepare(xfer, endpoints, choice.count);
+    return status ? status : request_alloc_child(&xfer->request);
 }
 
 /* The backends that take the request's remote memory, which empty descriptors leave open. */
@@ -96,8 +100,8 @@ static uint32_t backends_for_type(const kvf_xfer *xfer)
 {
     uint32_t backends = 0;
     for (unsigned i = 0; i < xfer->agent->backend_count; i++)
-        backends |= (xfer->agent->backends[i]->type->mem_types >> xfer->job.plan.type[REMOTE] & 1)
-                    << i;
+        backends |=
+            (xfer->agent->backends[i]->type->mem_types >> xfer->request.plan.type[REMOTE] & 1) << i;
     return backends;
 }
 
@@ -111,12 +115,15 @@ static kvf_status end_draft(struct draft *draft, kvf_status status, uint32_t bac
     if (!status)
         status =
             peer_pick_backend(xfer->agent, xfer->peer, &draft->choice, backends, &xfer->backend);
+    for (enum side side = LOCAL; !status && side < SIDES; side++)
+        xfer->request.filter[side].backends = 1U << xfer->backend->index;
     if (!status)
-        status = xfer_survey(xfer, xfer->backend);
-    if (!status && xfer->peer->is_self && !is_storage)
-        status = plan_check_overlap(&xfer->job.plan, xfer->job.op == KVF_READ ? LOCAL : REMOTE);
+        status = xfer_classify(xfer);
+    if (!status && xfer->peer->shared.is_self && !is_storage)
+        status =
+            plan_check_overlap(&xfer->request.plan, xfer->request.op == KVF_READ ? LOCAL : REMOTE);
     if (!status)
-        status = is_storage ? xfer_make_errand(xfer, draft->merge) : pick_lanes(xfer);
+        status = is_storage ? xfer_prepare_storage(xfer, draft->merge) : pick_endpoints(xfer);
     if (status) {
         agent_result(xfer->agent, status);
         xfer_free(xfer);
@@ -163,10 +170,13 @@ static inline kvf_status add_pair(struct plan *plan, enum joining joining, size_
 static kvf_status check_side(kvf_xfer *xfer, enum side side, const struct kvf_desc *descs,
                              size_t count, uint32_t *backends)
 {
-    struct region_map *map = xfer_regions(xfer, side);
-    struct coverage coverage = {
-        map,       side == LOCAL ? NULL : xfer->peer->shared.name,  xfer->job.plan.type[side],
-        *backends, descs ? UINT64_MAX : xfer->job.last_stamp[side], NULL};
+    struct region_map *map = xfer->request.regions[side];
+    struct coverage coverage = {map,
+                                side == LOCAL ? NULL : xfer->peer->shared.name,
+                                xfer->request.plan.type[side],
+                                *backends,
+                                descs ? UINT64_MAX : xfer->request.filter[side].last_stamp,
+                                NULL};
     kvf_status status = KVF_OK;
     pthread_rwlock_rdlock(&map->lock);
     for (size_t i = 0; !status && i < count; i++) {
@@ -178,7 +188,7 @@ static kvf_status check_side(kvf_xfer *xfer, enum side side, const struct kvf_de
                                 i);
     }
     if (descs)
-        xfer->job.last_stamp[side] = atomic_load(&map->insertions);
+        xfer->request.filter[side].last_stamp = atomic_load(&map->insertions);
     if (!status)
         xfer->removals[side] = atomic_load(&map->removals);
     pthread_rwlock_unlock(&map->lock);
@@ -191,17 +201,17 @@ kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends)
     kvf_status status = KVF_OK;
     bool changed = false;
     for (enum side side = LOCAL; !status && side < SIDES; side++) {
-        if (atomic_load(&xfer_regions(xfer, side)->removals) == xfer->removals[side])
+        if (atomic_load(&xfer->request.regions[side]->removals) == xfer->removals[side])
             continue;
         changed = true;
-        status = check_side(xfer, side, NULL, xfer->job.plan.count, backends);
+        status = check_side(xfer, side, NULL, xfer->request.plan.count, backends);
     }
     if (status || !changed || !xfer->backend)
         return status;
-    status = xfer_survey(xfer, xfer->backend);
-    if (!status && xfer->errand)
-        status = errand_survey(xfer->errand);
-    /* Or the next post would take the plan for checked. */
+    status = xfer_classify(xfer);
+    if (!status && xfer->request.io)
+        status = io_request_classify(xfer->request.io);
+    /* After a failure the next post must check the plan again. */
     xfer->removals[LOCAL] -= status != KVF_OK;
     return status;
 }
@@ -218,7 +228,7 @@ static kvf_status pick_pairs(struct draft *draft, const kvf_list *local,
                              const int64_t *remote_indices, size_t count)
 {
     /* Copies, which the compiler can keep in registers across the stores to the segments. */
-    struct plan plan = draft->xfer->job.plan;
+    struct plan plan = draft->xfer->request.plan;
     const kvf_list lists[SIDES] = {*local, *remote};
     for (size_t i = 0; i < count; i++) {
         int64_t here = local_indices[i];
@@ -233,7 +243,7 @@ static kvf_status pick_pairs(struct draft *draft, const kvf_list *local,
         if (status)
             return status;
     }
-    draft->xfer->job.plan = plan;
+    draft->xfer->request.plan = plan;
     return KVF_OK;
 }
 
@@ -257,8 +267,8 @@ kvf_status kvf_xfer_pick(kvf_op op, const kvf_list *local, const int64_t *local_
     kvf_xfer *xfer = draft.xfer;
     xfer->removals[LOCAL] = local->removals;
     xfer->removals[REMOTE] = remote->removals;
-    xfer->job.last_stamp[LOCAL] = local->last_stamp;
-    xfer->job.last_stamp[REMOTE] = remote->last_stamp;
+    xfer->request.filter[LOCAL].last_stamp = local->last_stamp;
+    xfer->request.filter[REMOTE].last_stamp = remote->last_stamp;
     uint32_t backends = local->backends & remote->backends;
     status = pick_pairs(&draft, local, local_indices, remote, remote_indices, count);
     if (!status)
@@ -289,7 +299,7 @@ kvf_status kvf_xfer_create(kvf_agent *agent, kvf_op op, kvf_mem_type local_type,
     if (status)
         return agent_result(agent, status);
 
-    struct plan *plan = &draft.xfer->job.plan;
+    struct plan *plan = &draft.xfer->request.plan;
     for (size_t i = 0; !status && i < count; i++)
         status = add_pair(plan, draft.joining, i, local[i], remote[i]);
     if (!status)

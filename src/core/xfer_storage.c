@@ -7,7 +7,7 @@ kvf_status check_storage_sides(const struct peer *peer, kvf_mem_type local, kvf_
         return KVF_FAIL(KVF_ERR_INVALID,
                         "%s memory must be the remote side, with the agent itself as the peer",
                         mem_type_name(local));
-    if (is_storage_type(remote) && !peer->is_self)
+    if (is_storage_type(remote) && !peer->shared.is_self)
         return KVF_FAIL(KVF_ERR_NOT_FOUND,
                         "%s memory is reached with the agent itself as the peer, not with '%s'",
                         mem_type_name(remote), peer->shared.name);
@@ -32,31 +32,10 @@ static uint64_t count_descriptors(const struct plan *plan, bool merge)
     return count;
 }
 
-static void errand_ended(struct errand *errand)
+kvf_status xfer_prepare_storage(kvf_xfer *xfer, bool merge)
 {
-    struct job *job = &((kvf_xfer *)errand->owner)->job;
-    job->status = errand->status;
-    job->route = KVF_ROUTE_STORAGE;
-    job->operations = errand->operations;
-    job->direct_bytes = errand->direct_bytes;
-    memcpy(job->reason, errand->reason, sizeof job->reason);
-    if (errand->status)
-        memcpy(job->error, errand->error, sizeof job->error);
-    job->finish(job);
-}
-
-kvf_status xfer_make_errand(kvf_xfer *xfer, bool merge)
-{
-    xfer->descriptors = count_descriptors(&xfer->job.plan, merge);
-    kvf_status status =
-        errand_create(xfer->backend->storage, xfer->job.op, &xfer->job.plan, &xfer->errand);
-    if (status)
-        return status;
-    memcpy(xfer->errand->last_stamp, xfer->job.last_stamp, sizeof xfer->job.last_stamp);
-    xfer->errand->owner = xfer;
-    xfer->errand->gate = &xfer->gate;
-    xfer->errand->finish = errand_ended;
-    return errand_survey(xfer->errand);
+    xfer->descriptors = count_descriptors(&xfer->request.plan, merge);
+    return io_request_create(xfer->backend->storage, &xfer->request);
 }
 
 kvf_status kvf_xfer_outcomes(kvf_xfer *xfer, kvf_status *outcomes, size_t count)
@@ -74,9 +53,9 @@ kvf_status kvf_xfer_outcomes(kvf_xfer *xfer, kvf_status *outcomes, size_t count)
         status = KVF_FAIL(KVF_ERR_ACTIVE, "the request is still running");
     else if (result == KVF_ERR_NOT_POSTED)
         status = KVF_FAIL(result, "the request has not been posted");
-    bool knows_each = !status && result && xfer->job.route == KVF_ROUTE_STORAGE;
+    bool knows_each = !status && result && xfer->request.route == KVF_ROUTE_STORAGE;
     for (size_t i = 0; !status && i < count; i++)
-        outcomes[i] = knows_each ? (kvf_status)xfer->errand->outcomes[i] : result;
+        outcomes[i] = knows_each ? (kvf_status)xfer->request.io->outcomes[i] : result;
     pthread_mutex_unlock(&xfer->lock);
     return status;
 }

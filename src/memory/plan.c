@@ -82,7 +82,7 @@ static inline uint64_t end_on(const struct segment *segment, enum side side)
     return segment->address[side] + segment->length;
 }
 
-/* Returns whether the spans of the two sides meet, which is seldom. */
+/* Returns whether the address ranges of the two sides intersect, which is seldom. */
 static bool sides_interleave(const struct plan *plan)
 {
     uint64_t low[SIDES] = {UINT64_MAX, UINT64_MAX};

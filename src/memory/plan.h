@@ -42,7 +42,7 @@ static inline bool cursor_is_before(struct cursor a, struct cursor b)
 kvf_status plan_sort(const struct plan *plan, enum side side, bool by_device, size_t **order,
                      size_t count);
 
-/* For a plan with both sides in this process. Refuses one that writes bytes that it also reads,
+/* Refuses a plan, with both sides in this process, that writes bytes which it also reads,
  * since blocks are copied in pieces and, by a GPU, all at once. */
 kvf_status plan_check_overlap(const struct plan *plan, enum side destination);
 

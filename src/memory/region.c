@@ -13,12 +13,12 @@ const char *mem_type_name(kvf_mem_type type)
     return (size_t)type < COUNT_OF(names) ? names[type] : "unknown";
 }
 
-struct region *region_new(unsigned hardware_count, size_t extra_bytes)
+struct region *region_new(unsigned handle_count, size_t extra_bytes)
 {
     struct region *region =
-        calloc(1, sizeof *region + hardware_count * sizeof region->hardware[0] + extra_bytes);
+        calloc(1, sizeof *region + handle_count * sizeof region->handles[0] + extra_bytes);
     if (region)
-        region->hardware_count = hardware_count;
+        region->handle_count = handle_count;
     return region;
 }
 
@@ -33,18 +33,12 @@ void region_map_init(struct region_map *map)
     pthread_rwlockattr_destroy(&attributes);
 }
 
-static void free_tree(struct region *tree)
-{
-    if (!tree)
-        return;
-    free_tree(tree->left);
-    free_tree(tree->right);
-    free(tree);
-}
-
 void region_map_destroy(struct region_map *map)
 {
-    free_tree(map->root);
+    for (struct region *region = region_map_next(map, NULL), *next; region; region = next) {
+        next = region_map_next(map, region);
+        free(region);
+    }
     free(map->buckets);
     pthread_rwlock_destroy(&map->lock);
 }
@@ -180,22 +174,25 @@ void region_map_remove(struct region_map *map, struct region *region)
     split(map->root, region, &low, &high);
     map->root = join(low, high);
 
-    struct region **link = bucket_of(map, region->key);
-    while (*link != region)
-        link = &(*link)->next_in_bucket;
-    *link = region->next_in_bucket;
+    struct region **slot = bucket_of(map, region->key);
+    while (*slot != region)
+        slot = &(*slot)->next_in_bucket;
+    *slot = region->next_in_bucket;
     map->count--;
     atomic_fetch_add(&map->removals, 1);
 }
 
 bool region_map_hide(struct region_map *map, uint64_t key)
 {
+    pthread_rwlock_wrlock(&map->lock);
     struct region *region = region_map_by_key(map, key);
-    if (!region || region->is_hidden)
-        return false;
-    region->is_hidden = true;
-    atomic_fetch_add(&map->removals, 1);
-    return true;
+    bool hides = region && !region->is_hidden;
+    if (hides) {
+        region->is_hidden = true;
+        atomic_fetch_add(&map->removals, 1);
+    }
+    pthread_rwlock_unlock(&map->lock);
+    return hides;
 }
 
 static struct region *newer(struct region *a, struct region *b)

@@ -2,15 +2,15 @@
 #ifndef KVF_MEMORY_REGION_H
 #define KVF_MEMORY_REGION_H
 
-#include <kvferry/backend.h>
+#include "device/device.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-/* What one backend's hardware knows a region by. A peer's regions have no handle. */
-struct hardware_key {
+/* A region's registration with one backend. A peer's regions have no handle. */
+struct memory_handle {
     void *handle;
-    struct kvf_bytes packed;
+    struct kvf_bytes rkey;
 };
 
 struct place {
@@ -19,9 +19,9 @@ struct place {
     uint64_t address;
 };
 
-/* Regions of one agent that have the same home can share a frame. CUDA contexts count from 1. */
-#define HOME_HOST 0
-#define HOME_FOREIGN 0xFFFF /* a GPU that only the backend's hardware can reach */
+/* Regions of one agent in the same memory domain can share a frame. Devices count from 1. */
+#define DOMAIN_HOST 0
+#define DOMAIN_FOREIGN 0xFFFF /* a GPU that only a backend's RMA can reach */
 
 struct region {
     struct place start;
@@ -30,28 +30,29 @@ struct region {
     uint64_t serial;   /* the order of registration at the owner */
     uint32_t backends; /* bit N: the local agent's backend N may use it */
     bool read_only;
-    uint16_t home;
-    struct gpu *gpu;            /* of our own CUDA memory */
-    struct CUctx_st *pinned_by; /* of our own host memory, where kernels can reach it */
+    uint16_t domain;
+    struct device *device;           /* the owner of our own device memory */
+    struct device_context pinned_by; /* of our own host memory, where kernels can reach it */
     uint64_t registrations;
     uint64_t listed_in; /* the latest load of a peer's metadata that had it */
-    atomic_uint hardware_users;
-    atomic_uint leases;                  /* links whose initiators may have it mapped */
-    bool is_recalled;                    /* so that no more leases are granted */
-    _Atomic(const struct gpu *) seen_by; /* another GPU that was found to reach pinned memory */
+    atomic_uint users;  /* RMA and storage operations in flight */
+    atomic_uint leases; /* connections whose initiators may have it mapped */
+    bool is_recalled;   /* so that no more leases are granted */
+    _Atomic(const struct device *)
+        seen_by; /* another device that was found to reach pinned memory */
 
     /* The count of the map's insertions when it first had this registration. A region that stands
      * for the same registration as another is given that one's stamp before it is inserted. */
     uint64_t stamp;
 
-    /* The map's. */
+    /* Private to the map. */
     uint64_t order; /* of its first insertion */
     bool is_hidden;
     struct region *left, *right, *next_in_bucket;
     const struct region *furthest; /* the one in this subtree that ends last */
 
-    unsigned hardware_count;
-    struct hardware_key hardware[]; /* by backend */
+    unsigned handle_count;
+    struct memory_handle handles[]; /* by backend */
 };
 
 /* Copying to or from a region happens under the read lock, so that whoever takes the write lock
@@ -74,8 +75,13 @@ struct region_filter {
 /* Ends the error for memory that a request's filter no longer finds. */
 #define DEREGISTERED_SINCE "has been deregistered; once it is registered, prepare again"
 
-/* `extra_bytes` follow the hardware keys. Free it with free(). NULL when out of memory. */
-struct region *region_new(unsigned hardware_count, size_t extra_bytes);
+/* `extra_bytes` follow the handles. Free it with free(). NULL when out of memory. */
+struct region *region_new(unsigned handle_count, size_t extra_bytes);
+
+static inline bool region_is_pinned(const struct region *region)
+{
+    return region->pinned_by.ops;
+}
 
 static inline bool region_holds(const struct region *region, uint64_t device, uint64_t address)
 {
@@ -91,19 +97,20 @@ kvf_status region_map_reserve(struct region_map *map, size_t more);
 void region_map_insert(struct region_map *map, struct region *region);
 void region_map_remove(struct region_map *map, struct region *region);
 /* Keeps a region whose key the peer has rejected from region_map_at(). It stays in the map, since a
- * deregistration may yet be refused. Returns whether there was one to hide. */
+ * deregistration may yet be refused. Takes the lock itself. Returns whether there was one to hide.
+ */
 bool region_map_hide(struct region_map *map, uint64_t key);
 
-/* Each of these returns NULL when there is none, and the newest when there are several. */
+/* The lookups return NULL if no region matches, and the newest if several do. */
 struct region *region_map_at(const struct region_map *map, struct place place,
                              struct region_filter filter);
 struct region *region_map_by_key(const struct region_map *map, uint64_t key);
-/* Still registered, with exactly this range, and exactly these backends unless they are zero. */
+/* Finds a registered region with exactly this range, and exactly these backends unless zero. */
 struct region *region_map_exact(const struct region_map *map, struct place start, uint64_t end,
                                 uint32_t backends);
-/* The oldest such, with any backends. */
+/* Finds the oldest registered region with exactly this range. */
 struct region *region_map_oldest(const struct region_map *map, struct place start, uint64_t end);
-/* Any one on that device. */
+/* Finds any region of that type and device number. */
 struct region *region_map_on_device(const struct region_map *map, kvf_mem_type type,
                                     uint64_t device);
 

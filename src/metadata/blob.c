@@ -1,7 +1,6 @@
 #include "metadata/blob.h"
 
 #include "base/error.h"
-#include "base/util.h"
 
 #include <inttypes.h>
 
@@ -23,36 +22,51 @@ void blob_write_head(struct writer *writer, const struct blob *blob)
     write_u64(writer, blob->started_ns);
     write_u64(writer, blob->complete_to);
     write_u32(writer, blob->backend_count);
-    for (size_t i = 0; i < blob->backend_count; i++) {
-        const struct blob_backend *backend = &blob->backends[i];
-        write_bytes(writer, backend->name);
-        write_u32(writer, backend->port_count);
-        for (size_t port = 0; port < backend->port_count; port++) {
-            write_bytes(writer, backend->ports[port].network);
-            write_bytes(writer, backend->ports[port].same_host);
-        }
-    }
-    write_u64(writer, blob->region_count);
 }
 
-void blob_write_region(struct writer *writer, const struct blob_region *region)
+void blob_write_backend(struct writer *writer, const char *name, uint32_t port_count)
 {
-    write_u32(writer, region->start.type);
-    write_u32(writer, (region->read_only ? REGION_READ_ONLY : 0) | (uint32_t)region->home << 16);
-    write_u64(writer, region->start.device);
-    write_u64(writer, region->start.address);
-    write_u64(writer, region->end);
-    write_u64(writer, region->key);
-    write_u64(writer, region->serial);
-    write_u32(writer, region->backends);
-    for (size_t i = 0; i < MOST_BACKENDS; i++) {
-        if (region->backends & (1U << i))
-            write_bytes(writer, region->hardware_keys[i]);
+    write_bytes(writer, (struct kvf_bytes){name, strlen(name)});
+    write_u32(writer, port_count);
+}
+
+void blob_write_port(struct writer *writer, struct port_addresses port,
+                     const struct kvf_bytes *own_tcp)
+{
+    if (own_tcp)
+        write_u32(writer, (uint32_t)(2 * sizeof(uint32_t) + port.network.length + own_tcp->length));
+    write_bytes(writer, port.network);
+    if (own_tcp)
+        write_bytes(writer, *own_tcp);
+    write_bytes(writer, port.same_host);
+}
+
+void blob_write_region(struct writer *regions, const struct region *region, const uint8_t *order,
+                       unsigned backend_count)
+{
+    write_u32(regions, region->start.type);
+    write_u32(regions, (region->read_only ? REGION_READ_ONLY : 0) | (uint32_t)region->domain << 16);
+    write_u64(regions, region->start.device);
+    write_u64(regions, region->start.address);
+    write_u64(regions, region->end);
+    write_u64(regions, region->key);
+    write_u64(regions, region->serial);
+    uint32_t listed = 0;
+    for (unsigned i = 0; i < backend_count; i++)
+        listed |= (region->backends >> order[i] & 1U) << i;
+    write_u32(regions, listed);
+    for (unsigned i = 0; i < backend_count; i++) {
+        if (listed & (1U << i))
+            write_bytes(regions, region->handles[order[i]].rkey);
     }
 }
 
-kvf_status blob_finish(struct writer *writer)
+kvf_status blob_finish(struct writer *writer, const struct writer *regions, uint64_t region_count)
 {
+    write_u64(writer, region_count);
+    write_raw(writer, regions->data, regions->length);
+    writer->failed |= regions->failed;
+
     size_t length = writer->length + CHECKSUM_BYTES;
     if (length > KVF_MAX_METADATA_BYTES)
         return KVF_FAIL(KVF_ERR_LIMIT, "the metadata would take %zu bytes, and the limit is %zu",
@@ -64,36 +78,43 @@ kvf_status blob_finish(struct writer *writer)
     return writer->failed ? FAIL_NO_MEMORY("metadata") : KVF_OK;
 }
 
-bool blob_read_region(struct reader *reader, struct blob_region *region)
+bool blob_read_region(struct reader *reader, struct region *region,
+                      struct kvf_bytes rkeys[MAX_BACKENDS])
 {
     uint32_t type = read_u32(reader);
     region->start.type = (kvf_mem_type)type;
     uint32_t flags = read_u32(reader);
     region->read_only = flags & REGION_READ_ONLY;
-    region->home = (uint16_t)(flags >> 16);
+    region->domain = (uint16_t)(flags >> 16);
     region->start.device = read_u64(reader);
     region->start.address = read_u64(reader);
     region->end = read_u64(reader);
     region->key = read_u64(reader);
     region->serial = read_u64(reader);
     region->backends = read_u32(reader);
-    for (size_t i = 0; i < MOST_BACKENDS; i++) {
-        region->hardware_keys[i] =
-            region->backends & (1U << i) ? read_bytes(reader) : (struct kvf_bytes){NULL, 0};
-    }
+    for (size_t i = 0; i < MAX_BACKENDS; i++)
+        rkeys[i] = region->backends & (1U << i) ? read_bytes(reader) : (struct kvf_bytes){NULL, 0};
     return !reader->failed && type <= KVF_MEM_FILE && region->start.address < region->end;
+}
+
+struct port_addresses blob_port(const struct blob_backend *backend, uint32_t index)
+{
+    struct reader reader = backend->ports;
+    for (uint32_t skipped = 0; skipped < 2 * index; skipped++)
+        read_bytes(&reader);
+    struct kvf_bytes network = read_bytes(&reader);
+    return (struct port_addresses){network, read_bytes(&reader)};
 }
 
 static bool read_backend(struct reader *reader, struct blob_backend *backend)
 {
     backend->name = read_bytes(reader);
     backend->port_count = read_u32(reader);
-    if (backend->port_count > MOST_WORKERS)
+    if (backend->port_count > MAX_WORKERS)
         return false;
-    for (size_t port = 0; port < backend->port_count; port++) {
-        backend->ports[port].network = read_bytes(reader);
-        backend->ports[port].same_host = read_bytes(reader);
-    }
+    backend->ports = *reader;
+    for (uint32_t field = 0; field < 2 * backend->port_count; field++)
+        read_bytes(reader);
     return !reader->failed;
 }
 
@@ -110,7 +131,7 @@ static bool read_body(struct reader *reader, struct blob *blob)
     blob->complete_to = read_u64(reader);
 
     blob->backend_count = read_u32(reader);
-    if (blob->backend_count > MOST_BACKENDS)
+    if (blob->backend_count > MAX_BACKENDS)
         return false;
     for (size_t i = 0; i < blob->backend_count; i++) {
         if (!read_backend(reader, &blob->backends[i]))
@@ -120,8 +141,9 @@ static bool read_body(struct reader *reader, struct blob *blob)
     blob->region_count = read_u64(reader);
     blob->regions = *reader;
     for (uint64_t i = 0; i < blob->region_count; i++) {
-        struct blob_region region;
-        if (!blob_read_region(reader, &region) || region.backends >> blob->backend_count)
+        struct region region;
+        struct kvf_bytes rkeys[MAX_BACKENDS];
+        if (!blob_read_region(reader, &region, rkeys) || region.backends >> blob->backend_count)
             return false;
     }
     return !reader->failed && !reader->left;

@@ -1,12 +1,12 @@
-/* The metadata blob's format. docs/architecture.md lays it out. */
+/* The metadata blob's format. docs/protocol.md lays it out. */
 #ifndef KVF_METADATA_BLOB_H
 #define KVF_METADATA_BLOB_H
 
 #include "base/codec.h"
 #include "memory/region.h"
 
-#define MOST_BACKENDS 16
-#define MOST_WORKERS 64
+#define MAX_BACKENDS 16
+#define MAX_WORKERS 64
 
 struct port_addresses {
     struct kvf_bytes network;
@@ -16,37 +16,37 @@ struct port_addresses {
 struct blob_backend {
     struct kvf_bytes name;
     uint32_t port_count; /* zero in a blob without addresses */
-    struct port_addresses ports[MOST_WORKERS];
+    struct reader ports;
 };
 
-/* Its bytes point into the encoded blob, or into the agent that is being described. */
+/* A parsed blob points into the encoded one. */
 struct blob {
     char name[KVF_MAX_NAME_BYTES + 1];
     uint64_t instance, host;
     uint64_t started_ns;  /* when the agent was made, since 1970 */
     uint64_t complete_to; /* every live region up to this serial is listed; 0 in a partial blob */
     uint32_t backend_count;
-    struct blob_backend backends[MOST_BACKENDS];
+    struct blob_backend backends[MAX_BACKENDS];
     uint64_t region_count;
     struct reader regions;
 };
 
-struct blob_region {
-    struct place start;
-    uint64_t end, key, serial;
-    uint32_t backends; /* bit N: the blob's backend N */
-    bool read_only;
-    uint16_t home;
-    struct kvf_bytes hardware_keys[MOST_BACKENDS];
-};
-
-/* Write the head, then exactly region_count regions, then finish. */
+/* Write the head, then each backend followed by its ports, and then finish with the regions. */
 void blob_write_head(struct writer *writer, const struct blob *blob);
-void blob_write_region(struct writer *writer, const struct blob_region *region);
-kvf_status blob_finish(struct writer *writer);
+void blob_write_backend(struct writer *writer, const char *name, uint32_t port_count);
+/* `own_tcp` is NULL, or a second address that shares the field of the network address. */
+void blob_write_port(struct writer *writer, struct port_addresses port,
+                     const struct kvf_bytes *own_tcp);
+/* The blob's backend N is the agent's backend order[N]. */
+void blob_write_region(struct writer *regions, const struct region *region, const uint8_t *order,
+                       unsigned backend_count);
+kvf_status blob_finish(struct writer *writer, const struct writer *regions, uint64_t region_count);
 
 /* Checks all of it, so that region_count calls of blob_read_region() on `regions` succeed. */
 kvf_status blob_parse(struct kvf_bytes encoded, struct blob *blob);
-bool blob_read_region(struct reader *reader, struct blob_region *region);
+struct port_addresses blob_port(const struct blob_backend *backend, uint32_t index);
+/* Sets only the fields that an entry has. region->backends and rkeys go by the blob's backends. */
+bool blob_read_region(struct reader *reader, struct region *region,
+                      struct kvf_bytes rkeys[MAX_BACKENDS]);
 
 #endif

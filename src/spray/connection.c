@@ -1,91 +1,74 @@
-/* A connection's life, and the calls that its sending and receiving halves share. */
+/* Opens and closes a connection, and dispatches to its sender and receiver. */
 #include "spray/engine.h"
 
 #include <stdlib.h>
 
-struct spray_connection *spray_open(struct spray_host *host, const struct spray_config *config)
+struct spray_conn *spray_open(struct spray_host *host, const struct spray_config *config)
 {
-    struct spray_connection *connection = calloc(1, sizeof *connection);
-    struct path *paths = calloc(config->paths, sizeof *paths);
-    if (!connection || !paths) {
-        free(connection);
-        free(paths);
+    struct spray_conn *conn = calloc(1, sizeof *conn + config->paths * sizeof conn->paths[0]);
+    if (!conn)
         return NULL;
-    }
-    connection->host = host;
-    connection->config = *config;
-    connection->steering.paths = paths;
-    connection->receiver.arrived[0] = 1; /* no packet has the number 0 */
-    list_init(&connection->receiver.wanting_node);
-    list_init(&connection->receiver.sharer_node);
+    conn->host = host;
+    conn->config = *config;
+    conn->receiver.arrived[0] = 1; /* no packet has the number 0 */
+    list_init(&conn->receiver.credit_node);
+    list_init(&conn->receiver.active_node);
 
-    struct sender *sender = &connection->sender;
-    struct list *lists[] = {&sender->express,  &sender->bulk, &sender->placements,
-                            &sender->settling, &sender->out,  &sender->lost};
+    struct sender *sender = &conn->sender;
+    struct list *lists[] = {&sender->short_messages, &sender->long_messages, &sender->writes,
+                            &sender->awaiting_fence, &sender->in_flight,     &sender->lost};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     sender->next_number = 1;
-    sender->room = UINT32_MAX;
-    sender->is_resting = true;
+    sender->rwnd = UINT32_MAX;
+    sender->is_idle = true;
     sender->signals.senders = 1;
-    sender->signals.packet = payload_of(config->safe_packet);
-    sizing_restart(connection, config->safe_packet);
-    return connection;
+    sender->signals.mss = payload_of(config->base_pmtu);
+    pmtud_restart(conn, config->base_pmtu);
+    return conn;
 }
 
-void spray_close(struct spray_connection *connection)
+void spray_close(struct spray_conn *conn)
 {
-    if (!connection)
+    if (!conn)
         return;
-    list_remove(&connection->receiver.wanting_node);
-    sharer_leave(connection);
-    parcels_close(connection);
-    assemblies_close(connection);
-    free(connection->steering.paths);
-    free(connection);
+    list_remove(&conn->receiver.credit_node);
+    active_sender_remove(conn);
+    requests_close(conn);
+    reassemblies_close(conn);
+    free(conn);
 }
 
-void *spray_owner(const struct spray_connection *connection)
-{
-    return connection->config.owner;
-}
-
-bool spray_next_burst(struct spray_connection *connection, uint64_t now_ns,
-                      struct spray_burst *burst)
+bool spray_next_burst(struct spray_conn *conn, uint64_t now_ns, struct spray_burst *burst)
 {
     burst->count = 0;
-    /* A short answer is what the peer's caller waits for, so it goes before even the ACK. */
-    bool answers = !list_is_empty(&connection->sender.express) && !connection->sender.bytes_out;
-    if (answers && sender_next_burst(connection, now_ns, burst))
+    /* A short message is often the response that the peer waits for, so it goes before the ACK. */
+    bool answers = !list_is_empty(&conn->sender.short_messages) && !conn->sender.bytes_in_flight;
+    if (answers && sender_next_burst(conn, now_ns, burst))
         return true;
-    if (!connection->receiver.owes_ack)
-        return sender_next_burst(connection, now_ns, burst);
-    receiver_write_ack(connection, now_ns, burst);
+    if (!conn->receiver.ack_pending)
+        return sender_next_burst(conn, now_ns, burst);
+    receiver_write_ack(conn, now_ns, burst);
     return true;
 }
 
-uint64_t spray_deadline(const struct spray_connection *connection)
+bool spray_is_idle(const struct spray_conn *conn)
 {
-    return connection->receiver.owes_ack ? 0 : sender_deadline(connection);
+    return !conn->sender.open_requests;
 }
 
-bool spray_is_idle(const struct spray_connection *connection)
-{
-    return !connection->sender.open_parcels;
-}
-
-enum drop_reason spray_receive(struct spray_connection *connection, const uint8_t *packet,
-                               size_t length, uint64_t arrived_ns, uint64_t now_ns)
+enum kvf_drop_reason spray_receive(struct spray_conn *conn, const uint8_t *packet, size_t length,
+                                   uint64_t arrived_ns, uint64_t now_ns)
 {
     struct prefix prefix;
-    if (!prefix_load(packet, length, &prefix) || prefix.path >= connection->config.paths)
-        return DROP_DAMAGED;
+    if (!prefix_load(packet, length, &prefix) || prefix.path >= conn->config.paths)
+        return KVF_DROP_DAMAGED;
     if (prefix.kind == PACKET_ACK) {
-        path_answered(connection, prefix.path);
-        return recovery_take_ack(connection, packet, length, arrived_ns, now_ns);
+        path_answered(conn, prefix.path);
+        return recovery_on_ack(conn, packet, length, arrived_ns, now_ns);
     }
     if (prefix.kind != PACKET_DATA && prefix.kind != PACKET_PING)
-        return DROP_DAMAGED;
-    sharer_note_arrival(connection, arrived_ns, now_ns);
-    return receiver_take(connection, prefix, packet, length, arrived_ns);
+        return KVF_DROP_DAMAGED;
+    active_sender_touch(conn, arrived_ns, now_ns);
+    return receiver_on_packet(conn, prefix, packet, length, arrived_ns);
 }

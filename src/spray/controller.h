@@ -11,72 +11,72 @@
 /* Above this share, loss is taken for congestion even where no queue shows. */
 #define HEAVY_LOSS 0.12
 
-/* All of it is measured. */
+/* Measurements of one connection. */
 struct spray_signals {
     double now;
-    double packet;    /* bytes of a full one */
-    double base;      /* the round trip through empty queues */
-    double queue;     /* the median delay beyond that, so that a few bad paths do not count */
-    double target;    /* a queueing delay that keeps the link busy */
-    double lag;       /* what the two hosts add to a round trip, by being slow to read */
-    double link_rate; /* the most that the receiver has lately taken in, from all senders */
-    double senders;   /* that share the receiver */
-    double loss;      /* the share of recent packets */
-    bool held_back;   /* the limits, not the supply of data, set the speed */
+    double mss;          /* the payload of a full-sized packet */
+    double min_rtt;      /* the RTT through empty queues */
+    double queue_delay;  /* the median RTT above min_rtt, so a few bad paths do not count */
+    double target_delay; /* the queueing delay that keeps the link busy */
+    double host_delay;   /* what the two hosts add to the RTT by being slow to read */
+    double link_rate;    /* the receiver's recent peak rate, from all senders */
+    double senders;      /* how many share the receiver */
+    double loss;         /* the share of recent packets that were lost */
+    bool cwnd_limited;   /* cwnd or pacing, not the supply of data, set the speed */
 };
 
 struct spray_limits {
-    double window; /* bytes in flight; one packet may always be */
-    double pace;   /* 0: unpaced */
+    double cwnd;        /* in bytes; one packet may always be in flight */
+    double pacing_rate; /* 0: unpaced */
 };
 
 /* A receiver's view of its own link, over the last few packets. */
-struct spray_intake {
+struct spray_rx_stats {
     double rate, peak_rate;
-    double queue; /* the part that all senders report, as a share of their target */
+    double queue_ratio; /* the queueing delay common to all senders, over their target */
 };
 
 struct spray_controller {
     const char *name;
-    /* Before the first packet, and after each pause. */
+    /* Called before the first packet, and after each idle period. */
     void (*restart)(void *state, const struct spray_signals *signals, struct spray_limits *limits);
-    void (*acked)(void *state, const struct spray_signals *signals, double bytes,
-                  struct spray_limits *limits);
-    void (*lost)(void *state, const struct spray_signals *signals, struct spray_limits *limits);
-    /* Optional. With it, senders need credit, which the receiver hands out in turn at this rate. */
-    double (*credit_rate)(const struct spray_intake *intake);
+    void (*on_ack)(void *state, const struct spray_signals *signals, double bytes,
+                   struct spray_limits *limits);
+    void (*on_loss)(void *state, const struct spray_signals *signals, struct spray_limits *limits);
+    /* Optional. Senders then need credit, which the receiver grants round robin at this rate. */
+    double (*credit_rate)(const struct spray_rx_stats *rx);
 };
 
 extern const struct spray_controller swift_controller, timely_controller, eqds_controller;
 
-/* NULL where there is none of that name. */
+/* Returns NULL for an unknown name. */
 const struct spray_controller *spray_controller_named(const char *name);
 
-static inline double lesser(double a, double b)
+static inline double min_double(double a, double b)
 {
     return a < b ? a : b;
 }
 
-static inline double greater(double a, double b)
+static inline double max_double(double a, double b)
 {
     return a > b ? a : b;
 }
 
 static inline double clamp(double value, double low, double high)
 {
-    return lesser(greater(value, low), high);
+    return min_double(max_double(value, low), high);
 }
 
-/* A sender's share of what the empty network holds: safe to send without asking. */
-static inline double opening_window(const struct spray_signals *signals)
+/* One sender's share of the bandwidth-delay product. */
+static inline double initial_cwnd(const struct spray_signals *signals)
 {
-    return greater(signals->packet, signals->link_rate * signals->base / signals->senders);
+    return max_double(signals->mss, signals->link_rate * signals->min_rtt / signals->senders);
 }
 
-/* Between them, a receiver's senders always keep a packet in flight. */
-static inline double smallest_window(const struct spray_signals *signals)
+/* A receiver's senders together always keep one packet in flight. */
+static inline double min_cwnd(const struct spray_signals *signals)
 {
-    return signals->packet / signals->senders;
+    return signals->mss / signals->senders;
 }
 
 #endif

@@ -1,14 +1,14 @@
-/* What a port's connections share: buffers, the measure of its link, the wire's room, and the turns
- * for credit. */
+/* What a port's connections share: message buffers, the receive rate estimate, the receive buffer,
+ * and the credit scheduler. */
 #include "spray/engine.h"
 
 #include <stdlib.h>
 
 #define SHORT_MESSAGE (5 * KIB)
 #define SPARE_BUFFERS 48
-#define METERED_PACKET 1024 /* shorter ones say nothing of the link's speed */
+#define METERED_PACKET 1024 /* shorter packets say nothing of the link rate */
 #define ROUND_PACKETS 16
-#define SHORTEST_ROUND_NS 20000
+#define MIN_ROUND_NS 20000
 #define PEAK_DECAY (1.0 / 64)
 
 struct spray_host *spray_host_open(void)
@@ -18,8 +18,8 @@ struct spray_host *spray_host_open(void)
         return NULL;
     for (size_t i = 0; i < COUNT_OF(host->pools); i++)
         list_init(&host->pools[i].spare);
-    list_init(&host->wanting);
-    list_init(&host->sharers);
+    list_init(&host->credit_queue);
+    list_init(&host->active_senders);
     return host;
 }
 
@@ -32,20 +32,20 @@ void spray_host_close(struct spray_host *host)
     free(host);
 }
 
-void *buffer_take(struct spray_host *host, size_t message_length)
+void *buffer_get(struct spray_host *host, size_t message_length)
 {
     bool is_long = message_length > SHORT_MESSAGE;
     struct buffer_pool *pool = &host->pools[is_long];
     if (!pool->count)
         return aligned_alloc(CACHE_LINE,
-                             BUFFER_OVERHEAD + (is_long ? SPRAY_LONGEST_MESSAGE : SHORT_MESSAGE));
-    struct list *warmest = pool->spare.previous;
-    list_remove(warmest);
+                             BUFFER_OVERHEAD + (is_long ? SPRAY_MAX_MESSAGE_BYTES : SHORT_MESSAGE));
+    struct list *newest = pool->spare.previous;
+    list_remove(newest);
     pool->count--;
-    return warmest;
+    return newest;
 }
 
-void buffer_give_back(struct spray_host *host, void *buffer, size_t message_length)
+void buffer_put(struct spray_host *host, void *buffer, size_t message_length)
 {
     struct buffer_pool *pool = &host->pools[message_length > SHORT_MESSAGE];
     if (pool->count == SPARE_BUFFERS) {
@@ -63,36 +63,38 @@ unsigned meter_senders(const struct meter *meter)
 
 static void end_round(struct meter *meter, uint64_t now_ns)
 {
-    struct spray_intake *intake = &meter->intake;
+    struct spray_rx_stats *rx = &meter->rx;
     double rate = (double)meter->bytes / (double)(now_ns - meter->started_ns);
-    intake->rate = intake->rate > 0 ? (intake->rate + rate) / 2 : rate;
-    intake->peak_rate = greater(intake->rate, intake->peak_rate * (1 - PEAK_DECAY));
+    rx->rate = rx->rate > 0 ? (rx->rate + rate) / 2 : rate;
+    rx->peak_rate = max_double(rx->rate, rx->peak_rate * (1 - PEAK_DECAY));
     meter->senders_before = meter->senders;
     meter->senders = 0;
     meter->round++;
 }
 
-void meter_count(struct spray_connection *connection, uint32_t bytes, uint64_t arrived_ns)
+void meter_count(struct spray_conn *conn, uint32_t bytes, uint64_t arrived_ns)
 {
-    struct meter *meter = &connection->host->meter;
+    struct meter *meter = &conn->host->meter;
+    conn->receiver.max_payload = (uint32_t)max_u64(conn->receiver.max_payload, bytes);
     if (bytes < METERED_PACKET)
         return;
     arrived_ns = max_u64(arrived_ns, meter->last_ns);
     double gap = (double)(arrived_ns - meter->last_ns);
-    /* A pause is not the link's doing. A link that really is that slow wears the estimate down. */
-    bool paused = gap > SHORTEST_ROUND_NS && gap * meter->intake.rate > ROUND_PACKETS * bytes;
-    if (paused)
-        meter->intake.rate *= 1 - PEAK_DECAY;
+    /* An idle gap is left out of the rate. It still decays the estimate, in case the link is that
+     * slow. */
+    bool was_idle = gap > MIN_ROUND_NS && gap * meter->rx.rate > ROUND_PACKETS * bytes;
+    if (was_idle)
+        meter->rx.rate *= 1 - PEAK_DECAY;
     meter->last_ns = arrived_ns;
     meter->bytes += bytes;
     meter->packets++;
-    meter->senders += connection->receiver.round != meter->round + 1;
-    connection->receiver.round = meter->round + 1;
+    meter->senders += conn->receiver.round != meter->round + 1;
+    conn->receiver.round = meter->round + 1;
 
     unsigned packets = meter->round ? ROUND_PACKETS + 2 * meter_senders(meter) : ROUND_PACKETS / 4;
-    bool starts = paused || !meter->started_ns;
+    bool starts = was_idle || !meter->started_ns;
     bool ends =
-        !starts && meter->packets >= packets && arrived_ns - meter->started_ns >= SHORTEST_ROUND_NS;
+        !starts && meter->packets >= packets && arrived_ns - meter->started_ns >= MIN_ROUND_NS;
     if (ends)
         end_round(meter, arrived_ns);
     if (starts || ends) {
@@ -102,85 +104,79 @@ void meter_count(struct spray_connection *connection, uint32_t bytes, uint64_t a
     }
 }
 
-void sharer_leave(struct spray_connection *connection)
+void active_sender_remove(struct spray_conn *conn)
 {
-    connection->host->sharer_count -= list_is_linked(&connection->receiver.sharer_node);
-    list_remove(&connection->receiver.sharer_node);
+    conn->host->active_sender_count -= list_is_linked(&conn->receiver.active_node);
+    list_remove(&conn->receiver.active_node);
 }
 
-/* A sender that waits for our answers is heard once in the time that a packet lies unread. The
- * meter's rounds are too short to see them all. */
-void sharer_note_arrival(struct spray_connection *connection, uint64_t arrived_ns, uint64_t now_ns)
+/* Tracks the senders that share the receive buffer. One that is blocked on our ACKs is heard only
+ * once in the time that a packet lies unread, and the meter's rounds are too short to count it. */
+void active_sender_touch(struct spray_conn *conn, uint64_t arrived_ns, uint64_t now_ns)
 {
-    struct spray_host *host = connection->host;
-    sharer_leave(connection);
+    struct spray_host *host = conn->host;
+    active_sender_remove(conn);
     uint64_t memory_ns = 2 * (now_ns - min_u64(now_ns, arrived_ns));
-    LIST_FOR_EACH (node, &host->sharers) {
-        struct spray_connection *oldest =
-            CONTAINER_OF(node, struct spray_connection, receiver.sharer_node);
+    LIST_FOR_EACH (node, &host->active_senders) {
+        struct spray_conn *oldest = CONTAINER_OF(node, struct spray_conn, receiver.active_node);
         if (oldest->receiver.arrived_ns + memory_ns >= arrived_ns)
             break;
-        sharer_leave(oldest);
+        active_sender_remove(oldest);
     }
-    connection->receiver.arrived_ns = arrived_ns;
-    list_append(&host->sharers, &connection->receiver.sharer_node);
-    host->sharer_count++;
+    conn->receiver.arrived_ns = arrived_ns;
+    list_append(&host->active_senders, &conn->receiver.active_node);
+    host->active_sender_count++;
 }
 
-/* Reports are followed down at once and up slowly, which leaves the queue that all senders share.
- */
-static void note_queue(struct meter *meter, double queue)
+void credit_on_demand(struct spray_conn *conn, const struct data_header *header)
 {
-    double gain = queue < meter->intake.queue ? 0.5 : 0.25;
-    meter->intake.queue += gain * (queue - meter->intake.queue);
+    struct receiver *receiver = &conn->receiver;
+    if (!conn->config.controller->credit_rate)
+        return;
+    receiver->demand = max_u64(receiver->demand, header->demand);
+    if (receiver->demand <= receiver->granted)
+        return;
+    /* Following reports down fast and up slowly leaves the queueing delay common to all senders. */
+    struct spray_rx_stats *rx = &conn->host->meter.rx;
+    double change = (double)header->queue_ratio / QUEUE_UNITS - rx->queue_ratio;
+    if (receiver->demand - receiver->granted >= METERED_PACKET)
+        rx->queue_ratio += (change < 0 ? 0.5 : 0.25) * change;
+    if (!list_is_linked(&receiver->credit_node))
+        list_append(&conn->host->credit_queue, &receiver->credit_node);
 }
 
-void credit_note_demand(struct spray_connection *connection, const struct data_header *header)
-{
-    struct receiver *receiver = &connection->receiver;
-    if (!connection->config.controller->credit_rate)
-        return;
-    receiver->wanted = max_u64(receiver->wanted, header->wanted);
-    if (receiver->wanted <= receiver->granted)
-        return;
-    if (receiver->wanted - receiver->granted >= METERED_PACKET)
-        note_queue(&connection->host->meter, (double)header->queue / QUEUE_UNITS);
-    if (!list_is_linked(&receiver->wanting_node))
-        list_append(&connection->host->wanting, &receiver->wanting_node);
-}
-
-struct spray_connection *spray_host_grant(struct spray_host *host, uint64_t now_ns)
+void *spray_host_grant(struct spray_host *host, uint64_t now_ns)
 {
     if (now_ns < spray_host_deadline(host))
         return NULL;
-    struct spray_connection *connection =
-        CONTAINER_OF(list_pop(&host->wanting), struct spray_connection, receiver.wanting_node);
-    struct receiver *receiver = &connection->receiver;
-    struct spray_intake *intake = &host->meter.intake;
+    struct spray_conn *conn =
+        CONTAINER_OF(list_pop(&host->credit_queue), struct spray_conn, receiver.credit_node);
+    struct receiver *receiver = &conn->receiver;
+    struct spray_rx_stats *rx = &host->meter.rx;
 
-    /* Until the link has been measured, the senders' windows are the only limit. */
-    uint64_t grant = receiver->wanted - receiver->granted;
-    double packet = greater(receiver->packet, METERED_PACKET);
-    if (intake->peak_rate > 0) {
-        double target = queue_target(connection->sender.signals.base, packet, intake->peak_rate);
-        double rate = connection->config.controller->credit_rate(intake);
-        grant = min_u64(grant, (uint64_t)greater(packet, rate * target / 8));
-        /* A late turn may be made up for, but only by as much as the queue should hold. */
+    /* Until the link rate is known, the senders' cwnd is the only limit. */
+    uint64_t grant = receiver->demand - receiver->granted;
+    double packet = max_double(receiver->max_payload, METERED_PACKET);
+    if (rx->peak_rate > 0) {
+        double target = queue_target(conn->sender.signals.min_rtt, packet, rx->peak_rate);
+        double rate = conn->config.controller->credit_rate(rx);
+        grant = min_u64(grant, (uint64_t)max_double(packet, rate * target / 8));
+        /* A late grant may catch up, but only by the target delay. */
         uint64_t earliest = now_ns - min_u64(now_ns, (uint64_t)target);
         host->next_grant_ns =
             max_u64(host->next_grant_ns, earliest) + (uint64_t)((double)grant / rate);
     } else {
         grant = min_u64(grant, ROUND_PACKETS * (uint64_t)packet);
-        host->next_grant_ns = now_ns + SHORTEST_ROUND_NS;
+        host->next_grant_ns = now_ns + MIN_ROUND_NS;
     }
     receiver->granted += grant;
-    receiver->owes_ack = true;
-    if (receiver->granted < receiver->wanted)
-        list_append(&host->wanting, &receiver->wanting_node);
-    return connection;
+    receiver->ack_pending = true;
+    if (receiver->granted < receiver->demand)
+        list_append(&host->credit_queue, &receiver->credit_node);
+    return conn->config.owner;
 }
 
 uint64_t spray_host_deadline(const struct spray_host *host)
 {
-    return list_is_empty(&host->wanting) ? SPRAY_NEVER : host->next_grant_ns;
+    return list_is_empty(&host->credit_queue) ? SPRAY_NEVER : host->next_grant_ns;
 }

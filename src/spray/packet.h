@@ -1,14 +1,7 @@
-/* The wire format. Every field is little-endian.
+/* The engine's packets: DATA, PING and ACK. docs/spray.md has the layouts.
  *
- * All     u64 the receiver's id, u32 checksum, u8 magic, u8 kind, u8 flags, u8 path
- * DATA    u64 number, u64 bytes wanted, u32 queue in 1/65536 of the target, u32 order, u64 message,
- * u32 offset, u24 the message's length, u8 tag; then the payload PING    as DATA, with padding for
- * payload ACK     u64 first number, u64 bytes granted, u32 link rate in bytes/ms, u32 room, u16
- * senders, u8 words, u8 samples; u64 words, whose bits tell which numbers from the first on have
- *         arrived; samples of u32 number less the first, and u32 ns that we held it
- *
- * A packet has a new number each time that it is sent, so an acknowledgement names one journey on
- * one path. The other kinds belong to the wires. */
+ * As in QUIC, a retransmission gets a new packet number, so an ACK names one transmission on one
+ * path. */
 #ifndef KVF_SPRAY_PACKET_H
 #define KVF_SPRAY_PACKET_H
 
@@ -20,19 +13,19 @@
 #define DATA_HEADER_BYTES 56
 #define ACK_HEADER_BYTES 44
 #define QUEUE_UNITS 65536
-#define LONGEST_PACKET 65507
+#define MAX_PACKET_BYTES 65507
 
 enum packet_kind {
     PACKET_DATA = 1,
     PACKET_PING = 2,
     PACKET_ACK = 3,
-    PACKET_OF_THE_WIRE = 16,
+    PACKET_FIRST_CONTROL = 16,
 };
 
 enum {
-    PACKET_WANTS_ACK = 1U << 0,
+    PACKET_ACK_ELICITING = 1U << 0,
     PACKET_ORDERED = 1U << 1,
-    PACKET_TIMED = 1U << 2, /* a burst's first; the others wait behind their own kind */
+    PACKET_TIMED = 1U << 2, /* asks for an RTT sample; only a burst's first packet does */
 };
 
 struct prefix {
@@ -47,7 +40,7 @@ static inline void prefix_store(uint8_t *to, struct prefix prefix)
     memcpy(to + 12, (uint8_t[]){PACKET_MAGIC, prefix.kind, prefix.flags, prefix.path}, 4);
 }
 
-/* Returns false where this is no packet of ours. */
+/* Returns false if the bytes are no SPRAY packet. */
 static inline bool prefix_load(const uint8_t *from, size_t length, struct prefix *prefix_out)
 {
     if (length < PREFIX_BYTES || from[12] != PACKET_MAGIC)
@@ -57,16 +50,16 @@ static inline bool prefix_load(const uint8_t *from, size_t length, struct prefix
 }
 
 struct data_header {
-    uint64_t number, wanted, message;
-    uint32_t queue, order, offset, message_length;
+    uint64_t number, demand, message;
+    uint32_t queue_ratio, order, offset, message_length;
     uint8_t tag;
 };
 
 static inline void data_header_store(uint8_t *packet, const struct data_header *header)
 {
     store_u64(packet + 16, header->number);
-    store_u64(packet + 24, header->wanted);
-    store_u32(packet + 32, header->queue);
+    store_u64(packet + 24, header->demand);
+    store_u32(packet + 32, header->queue_ratio);
     store_u32(packet + 36, header->order);
     store_u64(packet + 40, header->message);
     store_u32(packet + 48, header->offset);
@@ -76,8 +69,8 @@ static inline void data_header_store(uint8_t *packet, const struct data_header *
 static inline struct data_header data_header_load(const uint8_t *packet)
 {
     return (struct data_header){.number = load_u64(packet + 16),
-                                .wanted = load_u64(packet + 24),
-                                .queue = load_u32(packet + 32),
+                                .demand = load_u64(packet + 24),
+                                .queue_ratio = load_u32(packet + 32),
                                 .order = load_u32(packet + 36),
                                 .message = load_u64(packet + 40),
                                 .offset = load_u32(packet + 48),
@@ -87,7 +80,7 @@ static inline struct data_header data_header_load(const uint8_t *packet)
 
 struct ack_header {
     uint64_t first, granted;
-    uint32_t bytes_per_ms, room;
+    uint32_t bytes_per_ms, rwnd;
     uint16_t senders;
     uint8_t words, samples;
 };
@@ -97,7 +90,7 @@ static inline void ack_header_store(uint8_t *packet, const struct ack_header *he
     store_u64(packet + 16, header->first);
     store_u64(packet + 24, header->granted);
     store_u32(packet + 32, header->bytes_per_ms);
-    store_u32(packet + 36, header->room);
+    store_u32(packet + 36, header->rwnd);
     store_u32(packet + 40,
               header->senders | (uint32_t)header->words << 16 | (uint32_t)header->samples << 24);
 }
@@ -107,7 +100,7 @@ static inline struct ack_header ack_header_load(const uint8_t *packet)
     return (struct ack_header){.first = load_u64(packet + 16),
                                .granted = load_u64(packet + 24),
                                .bytes_per_ms = load_u32(packet + 32),
-                               .room = load_u32(packet + 36),
+                               .rwnd = load_u32(packet + 36),
                                .senders = (uint16_t)load_u32(packet + 40),
                                .words = packet[42],
                                .samples = packet[43]};

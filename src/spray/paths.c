@@ -1,191 +1,189 @@
-/* Which path a burst takes. One whose packet came through promptly is used again, as in REPS
- * (Bonato et al., 2024), so traffic settles on each route in proportion to its speed. */
+/* Path selection. A path whose packet met a short queue is used again, as in REPS (Bonato et al.,
+ * 2024), so traffic settles on each route in proportion to its speed. */
 #include "spray/engine.h"
 
-#define EXPLORE_LEAST (1.0 / 64)
+#define EXPLORE_MIN (1.0 / 64)
 #define EXPLORE_GAIN 0.5
 #define PROMPT 1.5 /* times the usual queue */
-#define FORGIVING_RUN 8
-#define LATE_STRIKES 3
-#define MOST_STRIKES 12
-#define LONGEST_REST_NS (500 * MS)
+#define CLEAN_RUN_TO_RESET 8
+#define LATE_LOSS_COUNT 3
+#define MAX_LOSS_COUNT 12
+#define MAX_PATH_BACKOFF_NS (500 * MS)
 
-static uint64_t random_number(struct spray_connection *connection)
+static uint64_t random_number(struct spray_conn *conn)
 {
-    return mix_u64(connection->config.seed + ++connection->steering.draws);
+    return mix_u64(conn->config.seed + ++conn->steering.draws);
 }
 
-static unsigned draw(struct spray_connection *connection)
+/* Returns the first path from `start` on whose state is no worse than `worst`, or else `start`. */
+static unsigned find(const struct spray_conn *conn, unsigned start, enum path_state worst)
 {
-    return (unsigned)(random_number(connection) % connection->config.paths);
-}
-
-/* The first from `start` on that is no worse than that. `start` itself where there is none. */
-static unsigned find(const struct spray_connection *connection, unsigned start,
-                     enum path_state worst)
-{
-    for (unsigned i = 0; i < connection->config.paths; i++) {
-        unsigned index = (start + i) % connection->config.paths;
-        if (connection->steering.paths[index].state <= worst)
+    for (unsigned i = 0; i < conn->config.paths; i++) {
+        unsigned index = (start + i) % conn->config.paths;
+        if (conn->paths[index].state <= worst)
             return index;
     }
     return start;
 }
 
-unsigned path_rotate(struct spray_connection *connection)
+unsigned spray_path_rotate(struct spray_conn *conn)
 {
-    struct steering *steering = &connection->steering;
-    steering->last = find(connection, (steering->last + 1) % connection->config.paths, PATH_PINGED);
+    struct steering *steering = &conn->steering;
+    steering->last = find(conn, (steering->last + 1) % conn->config.paths, PATH_PROBING);
     return steering->last;
 }
 
-static unsigned explore(struct spray_connection *connection)
+static unsigned explore(struct spray_conn *conn)
 {
-    struct path *paths = connection->steering.paths;
-    unsigned one = find(connection, draw(connection), PATH_GOOD);
-    unsigned other = find(connection, draw(connection), PATH_GOOD);
+    struct path *paths = conn->paths;
+    unsigned one = find(conn, (unsigned)(random_number(conn) % conn->config.paths), PATH_GOOD);
+    unsigned other = find(conn, (unsigned)(random_number(conn) % conn->config.paths), PATH_GOOD);
     if (paths[one].state != PATH_GOOD)
-        return path_rotate(connection);
+        return spray_path_rotate(conn);
     bool other_wins = paths[other].queue_ns < paths[one].queue_ns;
-    paths[other_wins ? one : other].queue_ns /=
-        2; /* or it would never get to show that it has healed */
+    /* The loser's estimate decays, so that a path that has healed is tried again. */
+    paths[other_wins ? one : other].queue_ns /= 2;
     return other_wins ? other : one;
 }
 
-unsigned path_choose(struct spray_connection *connection)
+unsigned path_choose(struct spray_conn *conn)
 {
-    struct steering *steering = &connection->steering;
+    struct steering *steering = &conn->steering;
     while (steering->recycled_out < steering->recycled_in) {
-        unsigned index = steering->recycled[steering->recycled_out++ % RECYCLED];
-        if (steering->paths[index].state == PATH_GOOD)
+        unsigned index = steering->recycled[steering->recycled_out++ % MAX_RECYCLED_PATHS];
+        if (conn->paths[index].state == PATH_GOOD)
             return index;
     }
-    return explore(connection);
+    return explore(conn);
 }
 
-/* A path that is dead only on the way back loses no data, so it stays among the good ones. */
-unsigned path_for_probe(struct spray_connection *connection, unsigned unanswered)
+/* A path that is dead only on the way back loses no data, and so stays PATH_GOOD. The first probes
+ * therefore take paths that have lately brought an ACK. */
+unsigned path_for_probe(struct spray_conn *conn, unsigned unanswered)
 {
-    const struct steering *steering = &connection->steering;
+    const struct steering *steering = &conn->steering;
     if (unanswered < COUNT_OF(steering->answered) &&
-        steering->paths[steering->answered[unanswered]].state == PATH_GOOD)
+        conn->paths[steering->answered[unanswered]].state == PATH_GOOD)
         return steering->answered[unanswered];
-    return path_rotate(connection);
+    return spray_path_rotate(conn);
 }
 
-void path_answered(struct spray_connection *connection, unsigned index)
+void path_answered(struct spray_conn *conn, unsigned index)
 {
-    uint8_t *answered = connection->steering.answered;
+    uint8_t *answered = conn->steering.answered;
     if (index == answered[0])
         return;
     answered[1] = answered[0];
     answered[0] = (uint8_t)index;
 }
 
-void path_sampled(struct spray_connection *connection, unsigned index, uint64_t round_trip,
-                  uint64_t queue_ns, bool carried_data)
+void path_sampled(struct spray_conn *conn, unsigned index, uint64_t rtt, uint64_t queue_ns,
+                  bool has_data)
 {
-    struct steering *steering = &connection->steering;
-    const struct spray_signals *signals = &connection->sender.signals;
-    struct path *path = &steering->paths[index];
-    path->traffic.figures[PATH_DELAY_NS] = round_trip;
+    struct steering *steering = &conn->steering;
+    const struct spray_signals *signals = &conn->sender.signals;
+    struct path *path = &conn->paths[index];
+    path->traffic.figures[KVF_PATH_RTT_NS] = rtt;
     path->changed = true;
     path->queue_ns = (uint32_t)min_u64((path->queue_ns + queue_ns) / 2, UINT32_MAX);
-    if (!carried_data || (double)queue_ns > PROMPT * greater(signals->target, signals->queue))
+    if (!has_data ||
+        (double)queue_ns > PROMPT * max_double(signals->target_delay, signals->queue_delay))
         return;
-    if (++path->clean_run == FORGIVING_RUN)
-        path->strikes = 0;
-    /* The longer its queue, the likelier that another path would do better. */
-    double share = (double)queue_ns / greater(signals->target, signals->queue);
-    if ((double)(random_number(connection) % 1024) <
-        1024 * (EXPLORE_LEAST + EXPLORE_GAIN * share * share))
+    if (++path->clean_run == CLEAN_RUN_TO_RESET)
+        path->loss_count = 0;
+    /* The longer a path's queue, the likelier that another would do better. */
+    double share = (double)queue_ns / max_double(signals->target_delay, signals->queue_delay);
+    if ((double)(random_number(conn) % 1024) < 1024 * (EXPLORE_MIN + EXPLORE_GAIN * share * share))
         return;
-    steering->recycled[steering->recycled_in++ % RECYCLED] = (uint8_t)index;
-    /* No more are kept than the window can use, or they would speak of the past. */
-    uint64_t useful = (uint64_t)connection->sender.limits.window / sender_burst_bytes(connection);
-    if (steering->recycled_in - steering->recycled_out > min_u64(useful + 1, RECYCLED))
+    steering->recycled[steering->recycled_in++ % MAX_RECYCLED_PATHS] = (uint8_t)index;
+    /* Keep no more paths than cwnd can use, since further ones would be stale when their turn
+     * came. */
+    uint64_t useful = (uint64_t)conn->sender.limits.cwnd / sender_burst_bytes(conn);
+    if (steering->recycled_in - steering->recycled_out > min_u64(useful + 1, MAX_RECYCLED_PATHS))
         steering->recycled_out++;
 }
 
-static void lift_fence(struct spray_connection *connection, struct path *path)
+static void lift_fence(struct spray_conn *conn, struct path *path)
 {
-    connection->steering.unfenced_count -= path->unfenced != 0;
+    conn->steering.unfenced_count -= path->unfenced != 0;
     path->unfenced = 0;
-    path->fence_asked = false;
+    path->fence_requested = false;
 }
 
-void path_delivered(struct spray_connection *connection, unsigned index, uint64_t number,
-                    bool is_ping)
+void path_delivered(struct spray_conn *conn, unsigned index, uint64_t number, bool is_ping)
 {
-    struct path *path = &connection->steering.paths[index];
+    struct path *path = &conn->paths[index];
     path->newest_acked = max_u64(path->newest_acked, number);
     if (path->unfenced && number >= path->unfenced)
-        lift_fence(connection, path);
-    if (is_ping && path->state == PATH_PINGED) {
+        lift_fence(conn, path);
+    if (is_ping && path->state == PATH_PROBING) {
         path->state = PATH_GOOD;
         path->changed = true;
     }
 }
 
-static void doubt(struct spray_connection *connection, struct path *path, uint64_t ping_due_ns)
+static void mark_suspect(struct spray_conn *conn, struct path *path, uint64_t ping_due_ns)
 {
-    path->state = PATH_DOUBTED;
+    path->state = PATH_SUSPECT;
     path->ping_due_ns = ping_due_ns;
-    connection->steering.next_ping_ns = min_u64(connection->steering.next_ping_ns, ping_due_ns);
+    conn->steering.next_ping_ns = min_u64(conn->steering.next_ping_ns, ping_due_ns);
 }
 
-static bool most_are_good(const struct spray_connection *connection)
+static bool most_are_good(const struct spray_conn *conn)
 {
     unsigned good = 0;
-    for (unsigned i = 0; i < connection->config.paths; i++)
-        good += connection->steering.paths[i].state == PATH_GOOD;
-    return 2 * good > connection->config.paths;
+    for (unsigned i = 0; i < conn->config.paths; i++)
+        good += conn->paths[i].state == PATH_GOOD;
+    return 2 * good > conn->config.paths;
 }
 
-/* Trouble on most paths at once is seldom theirs, and a long rest could leave only the bad ones. */
-static void strike(struct spray_connection *connection, struct path *path, uint64_t now_ns)
+/* Takes a path out of use, with exponential backoff. Loss on most paths at once is seldom their
+ * fault, and a long backoff could then leave only the bad ones. */
+static void penalize(struct spray_conn *conn, struct path *path, uint64_t now_ns)
 {
-    unsigned strikes = most_are_good(connection) ? path->strikes : path->strikes != 0;
-    uint64_t rest = strikes ? delay_limit(connection) << (2 * strikes) : 0;
-    path->strikes += path->strikes < MOST_STRIKES;
-    doubt(connection, path, now_ns + min_u64(rest, LONGEST_REST_NS));
+    unsigned loss_count = most_are_good(conn) ? path->loss_count : path->loss_count != 0;
+    uint64_t backoff =
+        backoff_ns(rtt_loss_delay(conn), MAX_PATH_BACKOFF_NS, 2 * (uint64_t)loss_count);
+    path->loss_count += path->loss_count < MAX_LOSS_COUNT;
+    mark_suspect(conn, path, now_ns + (loss_count ? backoff : 0));
 }
 
-/* That was no chance, and a ping would not show it: an idle path is quick however narrow it is. */
-void path_was_late(struct spray_connection *connection, unsigned index, uint64_t now_ns)
+/* A packet arrived after it was declared lost. That means a slow path, which a PING would not show:
+ * an idle path is quick however narrow it is. So the backoff starts long. */
+void path_was_late(struct spray_conn *conn, unsigned index, uint64_t now_ns)
 {
-    struct path *path = &connection->steering.paths[index];
-    path->strikes = (uint8_t)max_u64(path->strikes, LATE_STRIKES);
+    struct path *path = &conn->paths[index];
+    path->loss_count = (uint8_t)max_u64(path->loss_count, LATE_LOSS_COUNT);
     if (path->state != PATH_CLOSED && !path->unfenced)
-        strike(connection, path, now_ns);
+        penalize(conn, path, now_ns);
 }
 
-/* Chance loses a packet now and then, so the first strike costs only a ping. */
-void path_lost(struct spray_connection *connection, unsigned index, bool is_ping, uint64_t now_ns)
+/* Random loss is normal, so a path's first loss costs only a PING. */
+void path_lost(struct spray_conn *conn, unsigned index, bool is_ping, uint64_t now_ns)
 {
-    struct path *path = &connection->steering.paths[index];
-    path->traffic.figures[PATH_LOST_PACKETS] += !is_ping;
+    struct path *path = &conn->paths[index];
+    path->traffic.figures[KVF_PATH_LOST_PACKETS] += !is_ping;
     path->changed = true;
     path->clean_run = 0;
-    if (path->state == PATH_GOOD || (path->state == PATH_PINGED && is_ping))
-        strike(connection, path, now_ns);
-    /* A request waits for the ping that fences this path. */
-    if (path->unfenced && path->state == PATH_DOUBTED)
-        doubt(connection, path, now_ns);
+    if (path->state == PATH_GOOD || (path->state == PATH_PROBING && is_ping))
+        penalize(conn, path, now_ns);
+    /* A request waits for the PING that fences this path, so there is no backoff. */
+    if (path->unfenced && path->state == PATH_SUSPECT)
+        mark_suspect(conn, path, now_ns);
 }
 
-bool path_take_due(struct spray_connection *connection, uint64_t now_ns, unsigned *path_out)
+bool path_take_due(struct spray_conn *conn, uint64_t now_ns, unsigned *path_out)
 {
-    struct steering *steering = &connection->steering;
+    struct steering *steering = &conn->steering;
     if (now_ns < steering->next_ping_ns)
         return false;
     uint64_t next_ns = SPRAY_NEVER;
-    for (unsigned i = 0; i < connection->config.paths; i++) {
-        struct path *path = &steering->paths[i];
-        if (path->state != PATH_DOUBTED)
+    for (unsigned i = 0; i < conn->config.paths; i++) {
+        struct path *path = &conn->paths[i];
+        if (path->state != PATH_SUSPECT)
             continue;
         if (path->ping_due_ns <= now_ns) {
-            path->state = PATH_PINGED;
+            path->state = PATH_PROBING;
             *path_out = i;
             return true;
         }
@@ -195,37 +193,37 @@ bool path_take_due(struct spray_connection *connection, uint64_t now_ns, unsigne
     return false;
 }
 
-void spray_path_set_open(struct spray_connection *connection, unsigned index, bool open)
+void spray_path_set_open(struct spray_conn *conn, unsigned index, bool open)
 {
-    struct path *path = &connection->steering.paths[index];
+    struct path *path = &conn->paths[index];
     path->changed = true;
     if (open) {
-        doubt(connection, path, 0);
+        mark_suspect(conn, path, 0);
         return;
     }
     path->state = PATH_CLOSED;
-    LIST_FOR_EACH (node, &connection->sender.out) {
-        struct flight *flight = CONTAINER_OF(node, struct flight, node);
-        if (flight->path == index)
-            recovery_give_up(connection, flight, (uint64_t)connection->sender.signals.now);
+    LIST_FOR_EACH (node, &conn->sender.in_flight) {
+        struct sent_packet *sent = CONTAINER_OF(node, struct sent_packet, node);
+        if (sent->path == index)
+            recovery_declare_lost(conn, sent, (uint64_t)conn->sender.signals.now);
     }
 }
 
-void spray_path_fenced(struct spray_connection *connection, unsigned index)
+void spray_path_fenced(struct spray_conn *conn, unsigned index)
 {
-    lift_fence(connection, &connection->steering.paths[index]);
-    parcels_settle(connection);
+    lift_fence(conn, &conn->paths[index]);
+    requests_complete_writes(conn);
 }
 
-bool spray_take_traffic(struct spray_connection *connection, unsigned index,
-                        struct path_traffic *traffic_out)
+bool spray_take_path_metrics(struct spray_conn *conn, unsigned index,
+                             struct path_traffic *traffic_out)
 {
-    struct path *path = &connection->steering.paths[index];
+    struct path *path = &conn->paths[index];
     if (!path->changed)
         return false;
     path->changed = false;
-    path->traffic.figures[PATH_USABLE] = path->state == PATH_GOOD;
+    path->traffic.figures[KVF_PATH_USABLE] = path->state == PATH_GOOD;
     *traffic_out = path->traffic;
-    memset(path->traffic.figures, 0, PATH_DELAY_NS * sizeof path->traffic.figures[0]);
+    memset(path->traffic.figures, 0, KVF_PATH_RTT_NS * sizeof path->traffic.figures[0]);
     return true;
 }

@@ -1,7 +1,9 @@
-/* The multipath engine: reliable messages, cut into packets and sprayed over many paths.
+/* The multipath engine: reliable messages and RDMA writes, cut into packets and sprayed over many
+ * paths.
  *
- * It has no sockets and no clock. A wire hands it the time and the packets that arrive, and sends
- * the bursts that it gives back. A host and its connections belong to one thread at a time. */
+ * The engine has no sockets and no clock. Its caller passes in the time and the packets that
+ * arrive, and sends the bursts that it returns. A host and its connections belong to one thread at
+ * a time. */
 #ifndef KVF_SPRAY_SPRAY_H
 #define KVF_SPRAY_SPRAY_H
 
@@ -11,26 +13,26 @@
 #include "spray/packet.h"
 
 #define SPRAY_NEVER UINT64_MAX
-#define SPRAY_MOST_PATHS 256
-#define SPRAY_LONGEST_MESSAGE KVF_FRAME_BYTES(KVF_MAX_PAYLOAD)
+#define SPRAY_MAX_PATHS 256
+#define SPRAY_MAX_MESSAGE_BYTES KVF_FRAME_BYTES(KVF_MAX_PAYLOAD)
 #define SPRAY_BURST_PACKETS 48
 #define SPRAY_BURST_BYTES 65000 /* what one segmented UDP send can carry */
 
-/* One network port. Its connections share their buffers, and what it learns as a receiver. */
+/* What the connections of one network port share: buffers, the receive rate, and credit. */
 struct spray_host;
-struct spray_connection;
+struct spray_conn;
 
-/* Something to send: a message, or blocks that the wire places in the peer's memory itself. */
-struct spray_parcel {
+/* A message, or a batch of blocks that the wire moves by RDMA write. */
+struct spray_send_request {
     const size_t *lengths; /* of the blocks: each above zero and below 4 GiB */
     uint32_t block_count;
 
     /* The engine's. */
     struct list node;
-    bool is_placed;
+    bool is_write;
     uint32_t next_block, next_offset;
-    uint64_t unconfirmed;
-    uint64_t unfenced_paths[SPRAY_MOST_PATHS / 64];
+    uint64_t unacked_bytes;
+    uint64_t unfenced_paths[SPRAY_MAX_PATHS / 64];
 };
 
 struct spray_packet {
@@ -39,83 +41,82 @@ struct spray_packet {
     uint32_t header_length, length;
     const void *payload;
 
-    /* Instead of header and payload: `length` bytes at that offset of that block. */
-    struct spray_parcel *placed;
+    /* Set for an RDMA write, which has no header or payload: it moves `length` bytes from that
+     * offset of that block. */
+    struct spray_send_request *write;
     uint32_t block, offset;
 };
 
-/* Packets for one path. All but the last have the same size. One that cannot be sent is a loss
- * like any other. It is valid until the next call on the connection. */
+/* Packets for one path, all but the last of the same size. A burst is valid until the next call on
+ * the connection. The wire may drop any packet, which is then retransmitted. */
 struct spray_burst {
     unsigned path, count;
     struct spray_packet packets[SPRAY_BURST_PACKETS];
     uint8_t headers[SPRAY_BURST_PACKETS * DATA_HEADER_BYTES];
 };
 
-/* These may queue more, and must not close the connection. */
+/* Callbacks. They may queue more to send, and must not close the connection. */
 struct spray_events {
     void (*deliver)(void *owner, uint8_t tag, const void *message, size_t length);
-    /* Every block is in place, and no late copy of one can land any more. */
-    void (*placed)(void *owner, struct spray_parcel *parcel);
-    /* A silent path may still hold placed packets. The wire must have the peer shut it, and then
-     * call spray_path_fenced(). */
+    /* Every block has landed, and no late duplicate of one can land any more. */
+    void (*write_done)(void *owner, struct spray_send_request *request);
+    /* This path is silent, and RDMA writes that were declared lost may still land by it. The wire
+     * must have the peer shut the path, and then call spray_path_fenced(). NULL without RDMA. */
     void (*fence)(void *owner, unsigned path);
 };
 
 struct spray_config {
     const struct spray_controller *controller;
-    const struct spray_events *events;
+    struct spray_events events;
     void *owner;
     uint64_t peer_id; /* begins each packet, so that the peer finds its side of the connection */
     uint64_t seed;
     unsigned paths;
-    uint32_t safe_packet;    /* a size, with the header, that every path carries */
-    uint32_t largest_packet; /* the engine finds out how much of this they carry */
-    uint32_t placed_chunk;   /* 0 where the wire places nothing */
-    uint32_t room;           /* bytes that our wire can hold for all senders until they are read */
+    uint32_t base_pmtu;      /* a packet size, with the header, that every path carries */
+    uint32_t max_pmtu;       /* the upper bound of path MTU discovery */
+    uint32_t write_chunk;    /* bytes in one RDMA write; 0 on a wire without them */
+    uint32_t receive_buffer; /* unread bytes that our wire can hold, for all senders */
 };
 
 struct spray_host *spray_host_open(void); /* NULL without memory */
 void spray_host_close(struct spray_host *host);
 
-/* Hands out the credit that is due. Returns a connection that now has something to send, or NULL.
- */
-struct spray_connection *spray_host_grant(struct spray_host *host, uint64_t now_ns);
+/* Grants credit that is due. Returns the owner of the connection that must send it, or NULL. */
+void *spray_host_grant(struct spray_host *host, uint64_t now_ns);
 uint64_t spray_host_deadline(const struct spray_host *host);
 
-struct spray_connection *spray_open(struct spray_host *host, const struct spray_config *config);
-void spray_close(struct spray_connection *connection); /* forgets unfinished placements */
-void *spray_owner(const struct spray_connection *connection);
+struct spray_conn *spray_open(struct spray_host *host, const struct spray_config *config);
+void spray_close(struct spray_conn *conn); /* drops unfinished RDMA writes */
 
-/* Room for a message, or NULL while too much is waiting. The room may be left unused. Ordered
- * messages arrive in order among themselves. The tag is the caller's. */
-void *spray_message_begin(struct spray_connection *connection, size_t capacity);
-void spray_message_send(struct spray_connection *connection, size_t length, bool ordered,
-                        uint8_t tag);
-void spray_place(struct spray_connection *connection, struct spray_parcel *parcel);
+/* Returns a buffer for a message, which may be left unused, or NULL while the send queue is full.
+ * Ordered messages arrive in order among themselves. The tag is opaque to the engine. */
+void *spray_message_begin(struct spray_conn *conn, size_t capacity);
+void spray_message_send(struct spray_conn *conn, size_t length, bool ordered, uint8_t tag);
+void spray_write(struct spray_conn *conn, struct spray_send_request *request);
 
-/* Returns false when nothing may be sent before the deadline or the next arrival. */
-bool spray_next_burst(struct spray_connection *connection, uint64_t now_ns,
-                      struct spray_burst *burst);
-uint64_t spray_deadline(const struct spray_connection *connection);
-/* Whether the peer has confirmed everything. */
-bool spray_is_idle(const struct spray_connection *connection);
+/* Returns false when nothing may be sent before spray_deadline() or the next packet's arrival. */
+bool spray_next_burst(struct spray_conn *conn, uint64_t now_ns, struct spray_burst *burst);
+uint64_t spray_deadline(const struct spray_conn *conn);
+/* Whether the peer has acknowledged everything. */
+bool spray_is_idle(const struct spray_conn *conn);
 
 /* `arrived_ns` is when the packet reached this machine, as nearly as the wire knows. */
-enum drop_reason spray_receive(struct spray_connection *connection, const uint8_t *packet,
-                               size_t length, uint64_t arrived_ns, uint64_t now_ns);
-/* The wire has placed a packet, of whose number it knows the low bits. */
-void spray_receive_placed(struct spray_connection *connection, unsigned path, uint32_t number,
-                          uint32_t length, uint64_t arrived_ns);
+enum kvf_drop_reason spray_receive(struct spray_conn *conn, const uint8_t *packet, size_t length,
+                                   uint64_t arrived_ns, uint64_t now_ns);
+/* Reports an RDMA write that has landed. `number` is the low 32 bits of its packet number. */
+void spray_receive_write(struct spray_conn *conn, unsigned path, uint32_t number, uint32_t length,
+                         uint64_t arrived_ns);
 
-void spray_set_largest_packet(struct spray_connection *connection, uint32_t bytes);
+void spray_set_max_pmtu(struct spray_conn *conn, uint32_t bytes);
 
-/* A closed path takes no packets. Fenced means that nothing sent on it so far can still land. */
-void spray_path_set_open(struct spray_connection *connection, unsigned index, bool open);
-void spray_path_fenced(struct spray_connection *connection, unsigned index);
+/* Returns the open paths in turn. */
+unsigned spray_path_rotate(struct spray_conn *conn);
+/* A closed path gets no packets. A path is fenced once nothing sent on it so far can still land. */
+void spray_path_set_open(struct spray_conn *conn, unsigned index, bool open);
+void spray_path_fenced(struct spray_conn *conn, unsigned index);
 
-/* What has happened on a path since the last call. Returns false where nothing has. */
-bool spray_take_traffic(struct spray_connection *connection, unsigned index,
-                        struct path_traffic *traffic_out);
+/* Returns a path's metrics and resets its counters, or returns false if nothing has changed. */
+bool spray_take_path_metrics(struct spray_conn *conn, unsigned index,
+                             struct path_traffic *traffic_out);
 
 #endif

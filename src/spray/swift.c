@@ -1,79 +1,80 @@
-/* Swift (Kumar et al., SIGCOMM 2020): a window, steered toward a target delay. */
+/* Swift (Kumar et al., SIGCOMM 2020): AIMD on cwnd, toward a target delay. */
 #include "spray/controller.h"
 
-#define CUT_GAIN 0.8
-#define DEEPEST_CUT 0.5
+#define DECREASE_GAIN 0.8
+#define MAX_DECREASE 0.5
 
 struct swift {
-    double last_cut;
-    bool has_met_queue; /* until then the window doubles each round trip */
+    double last_decrease;
+    bool left_slow_start; /* in slow start, cwnd doubles each RTT */
 };
 
 _Static_assert(sizeof(struct swift) <= CONTROLLER_STATE_BYTES, "the state must fit");
 
-/* A window under one packet becomes a gap between packets, which a large incast needs. */
-static void set_window(const struct spray_signals *signals, double window,
-                       struct spray_limits *limits)
+/* A cwnd under one packet becomes a pacing rate, which a large incast needs. */
+static void set_cwnd(const struct spray_signals *signals, double cwnd, struct spray_limits *limits)
 {
-    limits->window = greater(window, smallest_window(signals));
-    limits->pace =
-        limits->window < signals->packet ? limits->window / (signals->base + signals->queue) : 0;
+    limits->cwnd = max_double(cwnd, min_cwnd(signals));
+    limits->pacing_rate =
+        limits->cwnd < signals->mss ? limits->cwnd / (signals->min_rtt + signals->queue_delay) : 0;
 }
 
-/* Small windows get a looser target, which evens out the shares. */
-static double target_for(const struct spray_signals *signals, double window)
+/* A small cwnd gets a looser target, which evens out the senders' shares. */
+static double target_for(const struct spray_signals *signals, double cwnd)
 {
-    return signals->target * (1 + 0.5 * signals->packet / (signals->packet + window));
+    return signals->target_delay * (1 + 0.5 * signals->mss / (signals->mss + cwnd));
 }
 
-/* Once a round trip, since a cut takes that long to show. */
-static void cut(struct swift *swift, const struct spray_signals *signals, double share,
-                struct spray_limits *limits)
+/* Decreases cwnd at most once per RTT, since the effect takes that long to show. */
+static void decrease(struct swift *swift, const struct spray_signals *signals, double share,
+                     struct spray_limits *limits)
 {
-    swift->has_met_queue = true;
-    if (signals->now - swift->last_cut < signals->base + signals->queue)
+    swift->left_slow_start = true;
+    if (signals->now - swift->last_decrease < signals->min_rtt + signals->queue_delay)
         return;
-    swift->last_cut = signals->now;
-    set_window(signals, limits->window * (1 - lesser(share, DEEPEST_CUT)), limits);
+    swift->last_decrease = signals->now;
+    set_cwnd(signals, limits->cwnd * (1 - min_double(share, MAX_DECREASE)), limits);
 }
 
 static void restart(void *state, const struct spray_signals *signals, struct spray_limits *limits)
 {
-    ((struct swift *)state)->has_met_queue = false;
-    set_window(signals, opening_window(signals), limits);
+    ((struct swift *)state)->left_slow_start = false;
+    set_cwnd(signals, initial_cwnd(signals), limits);
 }
 
-static void acked(void *state, const struct spray_signals *signals, double bytes,
-                  struct spray_limits *limits)
+static void on_ack(void *state, const struct spray_signals *signals, double bytes,
+                   struct spray_limits *limits)
 {
     struct swift *swift = state;
-    double target = target_for(signals, limits->window);
-    if (signals->queue > target) {
-        cut(swift, signals, CUT_GAIN * (signals->queue - target) / (signals->base + signals->queue),
-            limits);
+    double target = target_for(signals, limits->cwnd);
+    if (signals->queue_delay > target) {
+        decrease(swift, signals,
+                 DECREASE_GAIN * (signals->queue_delay - target) /
+                     (signals->min_rtt + signals->queue_delay),
+                 limits);
         return;
     }
-    swift->has_met_queue |= signals->queue > target / 2;
-    if (!signals->held_back)
+    swift->left_slow_start |= signals->queue_delay > target / 2;
+    if (!signals->cwnd_limited)
         return;
-    /* Between them, the senders add a fifth of the target's worth each round trip. */
-    double step = greater(signals->packet, signals->link_rate * signals->target / 5);
+    /* Each RTT, the senders together add a fifth of the target queue. */
+    double step = max_double(signals->mss, signals->link_rate * signals->target_delay / 5);
     double growth =
-        swift->has_met_queue ? step * bytes / greater(limits->window, signals->packet) : bytes;
-    set_window(signals, limits->window + growth / signals->senders, limits);
+        swift->left_slow_start ? step * bytes / max_double(limits->cwnd, signals->mss) : bytes;
+    set_cwnd(signals, limits->cwnd + growth / signals->senders, limits);
 }
 
-static void lost(void *state, const struct spray_signals *signals, struct spray_limits *limits)
+static void on_loss(void *state, const struct spray_signals *signals, struct spray_limits *limits)
 {
-    if (signals->queue > target_for(signals, limits->window))
-        cut(state, signals, DEEPEST_CUT / 2, limits);
-    else if (signals->loss > HEAVY_LOSS && limits->window > 2 * signals->packet)
-        cut(state, signals, signals->loss, limits);
+    if (signals->queue_delay > target_for(signals, limits->cwnd))
+        decrease(state, signals, MAX_DECREASE / 2, limits);
+    else if (signals->loss > HEAVY_LOSS && limits->cwnd > 2 * signals->mss)
+        decrease(state, signals, signals->loss, limits);
 }
 
 const struct spray_controller swift_controller = {
     .name = "swift",
     .restart = restart,
-    .acked = acked,
-    .lost = lost,
+    .on_ack = on_ack,
+    .on_loss = on_loss,
 };

@@ -1,228 +1,227 @@
-/* Turning a claim into a batch of extents, and having the backend run it. */
-#include "memory/cuda/gpu.h"
+/* Turning a work item into a batch of extents, and having the driver run it. */
 #include "storage/internal.h"
+#include "worker/walk.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-static void free_tables(struct hand *hand)
+/* The four tables share one allocation, which begins with the fragments. */
+static kvf_status reserve_tables(struct io_thread *thread, size_t fragments)
 {
-    free(hand->shares);
-    free(hand->extents);
-    free(hand->vectors);
-    free((void *)hand->memories);
-    hand->capacity = 0;
-}
-
-static kvf_status reserve_tables(struct hand *hand, size_t shares)
-{
-    if (shares <= hand->capacity)
+    if (fragments <= thread->capacity)
         return KVF_OK;
-    size_t capacity = max_u64(2 * shares, 64);
-    free_tables(hand);
-    hand->shares = calloc(capacity, sizeof *hand->shares);
-    hand->extents = calloc(capacity, sizeof *hand->extents);
-    hand->vectors = calloc(capacity, sizeof *hand->vectors);
-    hand->memories = (void **)calloc(capacity, sizeof *hand->memories);
-    if (!hand->shares || !hand->extents || !hand->vectors || !hand->memories)
+    size_t capacity = max_u64(2 * fragments, 64);
+    struct fragment *tables =
+        calloc(capacity, sizeof *thread->fragments + sizeof *thread->extents +
+                             sizeof *thread->vectors + sizeof *thread->memories);
+    if (!tables)
         return FAIL_NO_MEMORY("a batch");
-    hand->capacity = capacity;
+    free(thread->fragments);
+    thread->fragments = tables;
+    thread->extents = (struct kvf_extent *)(thread->fragments + capacity);
+    thread->vectors = (struct iovec *)(thread->extents + capacity);
+    thread->memories = (void **)(thread->vectors + capacity);
+    thread->capacity = capacity;
     return KVF_OK;
 }
 
-static kvf_status hold(struct hand *hand, struct region *region)
+static kvf_status hold(struct io_thread *thread, struct region *region)
 {
-    if (hand->held_count == hand->held_capacity) {
-        size_t capacity = max_u64(2 * hand->held_capacity, 64);
-        void *held = reallocarray((void *)hand->held, capacity, sizeof(struct region *));
+    if (thread->held_count == thread->held_capacity) {
+        size_t capacity = max_u64(2 * thread->held_capacity, 64);
+        void *held = reallocarray((void *)thread->held, capacity, sizeof(struct region *));
         if (!held)
             return FAIL_NO_MEMORY("a batch");
-        hand->held = (struct region **)held;
-        hand->held_capacity = capacity;
+        thread->held = (struct region **)held;
+        thread->held_capacity = capacity;
     }
-    atomic_fetch_add(&region->hardware_users, 1);
-    hand->held[hand->held_count++] = region;
+    atomic_fetch_add(&region->users, 1);
+    thread->held[thread->held_count++] = region;
     return KVF_OK;
 }
 
-void hand_let_go(struct hand *hand)
+void batch_release_regions(struct io_thread *thread)
 {
-    while (hand->held_count)
-        atomic_fetch_sub(&hand->held[--hand->held_count]->hardware_users, 1);
+    while (thread->held_count)
+        atomic_fetch_sub(&thread->held[--thread->held_count]->users, 1);
 }
 
 /* One side's regions, as a batch goes through them. */
-struct trail {
-    struct region *first, *last; /* of the latest share */
+struct region_span {
+    struct region *first, *last; /* of the latest fragment */
 };
 
-static kvf_status check_memory(struct hand *hand, const struct region *region)
+static kvf_status check_memory(struct io_thread *thread, const struct region *region)
 {
-    if (hand->batch.op == KVF_READ && region->read_only)
+    if (thread->batch.op == KVF_READ && region->read_only)
         return KVF_FAIL(KVF_ERR_INVALID, "the local memory is read-only");
-    if (region->home == HOME_FOREIGN)
+    if (region->domain == DOMAIN_FOREIGN)
         return KVF_FAIL(KVF_ERR_UNSUPPORTED, "GPU memory that is not CUDA's cannot be staged");
-    hand->is_staged |= hand->gpu && hand->gpu != region->gpu;
-    hand->gpu = region->gpu;
+    if (thread->gpu && region->device && thread->gpu->context.ops != region->device->context.ops)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "the local memory is on two kinds of device");
+    thread->spans_gpus |= thread->gpu && thread->gpu != region->device;
+    thread->gpu = region->device;
     return KVF_OK;
 }
 
-static kvf_status follow(struct hand *hand, enum side side, struct place at, uint64_t length,
-                         struct trail *trail)
+static kvf_status hold_regions(struct io_thread *thread, enum side side, struct place at,
+                               uint64_t length, struct region_span *span)
 {
-    const struct storage_config *config = &hand->storage->config;
-    struct region_filter filter = {1U << config->backend_index,
-                                   hand->claim.errand->last_stamp[side]};
-    trail->first = NULL;
-    for (uint64_t end = at.address + length; at.address < end; at.address = trail->last->end) {
-        if (!region_holds(trail->last, at.device, at.address)) {
-            trail->last = region_map_at(config->regions, at, filter);
-            if (!trail->last)
+    const struct request *request = thread->item.io->request;
+    span->first = NULL;
+    for (uint64_t end = at.address + length; at.address < end; at.address = span->last->end) {
+        if (!region_holds(span->last, at.device, at.address)) {
+            span->last = region_map_at(request->regions[side], at, request->filter[side]);
+            if (!span->last)
                 return KVF_FAIL(KVF_ERR_NOT_FOUND,
                                 "%s at 0x%" PRIx64 " (device %" PRIu64 ") " DEREGISTERED_SINCE,
                                 side == LOCAL ? "local memory" : "the storage", at.address,
                                 at.device);
-            kvf_status status = hold(hand, trail->last);
+            kvf_status status = hold(thread, span->last);
             if (!status && side == LOCAL)
-                status = check_memory(hand, trail->last);
+                status = check_memory(thread, span->last);
             if (status)
                 return status;
         }
-        trail->first = trail->first ? trail->first : trail->last;
+        span->first = span->first ? span->first : span->last;
     }
-    return trail->first ? KVF_OK : KVF_FAIL(KVF_ERR_INVALID, "a block is empty");
+    return span->first ? KVF_OK : KVF_FAIL(KVF_ERR_INVALID, "a block is empty");
 }
 
-static struct extent *extent_for(struct hand *hand, struct stored_file *file, uint64_t offset)
+static struct kvf_extent *extent_for(struct io_thread *thread, const struct kvf_file *file,
+                                     uint64_t offset)
 {
-    struct batch *batch = &hand->batch;
+    struct kvf_batch *batch = &thread->batch;
     size_t vectors = 0;
     if (batch->count) {
-        struct extent *last = &batch->extents[batch->count - 1];
+        struct kvf_extent *last = &batch->extents[batch->count - 1];
         if ((last->file == file || batch->object) && last->offset + last->length == offset)
             return last;
-        vectors = (size_t)(last->vectors - hand->vectors) + last->vector_count;
+        vectors = (size_t)(last->vectors - thread->vectors) + last->vector_count;
     }
-    batch->extents[batch->count] = (struct extent){.file = file,
-                                                   .offset = offset,
-                                                   .vectors = hand->vectors + vectors,
-                                                   .memories = hand->memories + vectors};
+    batch->extents[batch->count] = (struct kvf_extent){.file = file,
+                                                       .offset = offset,
+                                                       .vectors = thread->vectors + vectors,
+                                                       .memories = thread->memories + vectors};
     return &batch->extents[batch->count++];
 }
 
-static void add_share(struct hand *hand, struct share *share, struct extent *extent, void *memory)
+static void add_fragment(struct io_thread *thread, struct fragment *fragment,
+                         struct kvf_extent *extent, void *memory)
 {
-    share->extent = (size_t)(extent - hand->extents);
-    share->start = extent->length;
-    extent->length += share->length;
+    fragment->extent = (size_t)(extent - thread->extents);
+    fragment->start = extent->length;
+    extent->length += fragment->length;
 
-    size_t next = (size_t)(extent->vectors - hand->vectors) + extent->vector_count;
+    size_t next = (size_t)(extent->vectors - thread->vectors) + extent->vector_count;
     if (extent->vector_count) {
-        struct iovec *last = &hand->vectors[next - 1];
-        if ((uintptr_t)last->iov_base + last->iov_len == share->address &&
-            hand->memories[next - 1] == memory) {
-            last->iov_len += share->length;
+        struct iovec *last = &thread->vectors[next - 1];
+        if ((uintptr_t)last->iov_base + last->iov_len == fragment->address &&
+            thread->memories[next - 1] == memory) {
+            last->iov_len += fragment->length;
             return;
         }
     }
-    hand->vectors[next] = (struct iovec){(void *)(uintptr_t)share->address, share->length};
-    hand->memories[next] = memory;
+    thread->vectors[next] = (struct iovec){(void *)(uintptr_t)fragment->address, fragment->length};
+    thread->memories[next] = memory;
     extent->vector_count++;
 }
 
-static kvf_status add_shares(struct hand *hand)
+static kvf_status add_fragments(struct io_thread *thread)
 {
-    const struct claim *claim = &hand->claim;
-    const struct errand *errand = claim->errand;
-    struct trail trails[SIDES] = {{NULL, NULL}, {NULL, NULL}};
-    uint64_t left = claim->bytes;
-    for (size_t i = 0; i < claim->shares; i++) {
-        const struct segment *segment = errand_segment(errand, claim->from.index + i);
-        uint64_t skipped = i ? 0 : claim->from.offset;
-        struct share *share = &hand->shares[i];
-        *share = (struct share){.descriptor = errand->order[claim->from.index + i],
-                                .address = segment->address[LOCAL] + skipped,
-                                .length = min_u64(segment->length - skipped, left)};
-        left -= share->length;
+    const struct work_item *item = &thread->item;
+    const struct io_request *io = item->io;
+    struct region_span spans[SIDES] = {{NULL, NULL}, {NULL, NULL}};
+    uint64_t left = item->bytes;
+    for (size_t i = 0; i < item->fragments; i++) {
+        const struct segment *segment = segment_at(io, item->from.index + i);
+        uint64_t skipped = i ? 0 : item->from.offset;
+        struct fragment *fragment = &thread->fragments[i];
+        *fragment = (struct fragment){.address = segment->address[LOCAL] + skipped,
+                                      .length = min_u64(segment->length - skipped, left)};
+        left -= fragment->length;
         for (enum side side = LOCAL; side < SIDES; side++) {
-            struct place at = {errand->plan->type[side], segment->device[side],
+            struct place at = {io->request->plan.type[side], segment->device[side],
                                segment->address[side] + skipped};
-            kvf_status status = follow(hand, side, at, share->length, &trails[side]);
+            kvf_status status = hold_regions(thread, side, at, fragment->length, &spans[side]);
             if (status)
                 return status;
         }
-        struct stored_file *file = file_of(hand->storage, trails[REMOTE].first);
-        const struct region *memory = trails[LOCAL].first;
-        void *handle = memory->hardware[hand->storage->config.backend_index].handle;
-        hand->is_staged |=
-            hand->gpu && !(file->takes_vram && handle && memory == trails[LOCAL].last);
-        add_share(hand, share, extent_for(hand, file, segment->address[REMOTE] + skipped), handle);
+        const struct kvf_file *file = file_of(thread->storage, spans[REMOTE].first);
+        const struct region *memory = spans[LOCAL].first;
+        void *handle = memory->handles[thread->storage->config.backend_index].handle;
+        thread->is_staged |=
+            thread->spans_gpus ||
+            (thread->gpu && !(file->takes_vram && handle && memory == spans[LOCAL].last));
+        add_fragment(thread, fragment, extent_for(thread, file, segment->address[REMOTE] + skipped),
+                     handle);
     }
     return KVF_OK;
 }
 
-kvf_status hand_prepare(struct hand *hand)
+kvf_status batch_prepare(struct io_thread *thread)
 {
-    const struct claim *claim = &hand->claim;
-    const struct storage_config *config = &hand->storage->config;
-    kvf_status status = reserve_tables(hand, claim->shares);
-    struct batch *batch = &hand->batch;
-    *batch = (struct batch){.op = claim->errand->op,
-                            .extents = hand->extents,
-                            .is_alone = claim->is_alone,
-                            .object = claim->object ? &claim->object->work : NULL,
-                            .stall_ns = config->stall_ns,
-                            .stop = &claim->errand->stop,
-                            .due_ns = claim->errand->due_ns};
-    hand->gpu = NULL;
-    hand->is_staged = false;
-    if (!status && !hand->channel)
-        status = config->ops->channel_open(config->backend, &hand->channel);
+    const struct work_item *item = &thread->item;
+    const struct storage_config *config = &thread->storage->config;
+    kvf_status status = reserve_tables(thread, item->fragments);
+    thread->batch = (struct kvf_batch){.size = sizeof thread->batch,
+                                       .op = item->io->request->op,
+                                       .backend = config->backend,
+                                       .channel = thread->channel,
+                                       .extents = thread->extents,
+                                       .is_alone = item->is_alone,
+                                       .object = item->object ? &item->object->work : NULL,
+                                       .stall_ns = config->stall_ns};
+    thread->stop = &item->io->stop;
+    thread->due_ns = item->io->request->timeout_ns ? item->io->request->deadline.due_ns : NEVER;
+    thread->first_failure = NULL;
+    thread->gpu = NULL;
+    thread->is_staged = thread->spans_gpus = false;
     if (status)
         return status;
-    pthread_rwlock_rdlock(&config->regions->lock);
-    status = add_shares(hand);
-    pthread_rwlock_unlock(&config->regions->lock);
+    request_lock_regions(item->io->request);
+    status = add_fragments(thread);
+    request_unlock_regions(item->io->request);
     return status;
 }
 
-static kvf_status run_staged(struct hand *hand)
+kvf_status batch_run(struct io_thread *thread)
 {
-    kvf_status status = staging_lay_out(hand);
-    if (!status && hand->batch.op == KVF_WRITE)
-        status = staging_copy(hand);
-    if (status)
-        return status;
-    hand->storage->config.ops->run(hand->channel, &hand->batch);
-    return hand->batch.op == KVF_READ ? staging_copy(hand) : KVF_OK;
+    if (thread->is_staged)
+        return staging_run(thread);
+    struct device_scope scope;
+    thread->batch.in_vram = thread->gpu;
+    kvf_status status = device_enter(thread->gpu, &scope);
+    if (!status)
+        thread->storage->config.ops->run(&thread->batch);
+    device_leave(&scope);
+    return status;
 }
 
-kvf_status hand_run(struct hand *hand)
+void io_thread_close(struct io_thread *thread)
 {
-    if (hand->is_staged)
-        return run_staged(hand);
-    struct cuda_visit visit;
-    hand->batch.in_vram = hand->gpu;
-    kvf_status status = hand->batch.in_vram ? cuda_enter(hand->gpu->context, &visit) : KVF_OK;
-    if (status)
-        return status;
-    hand->storage->config.ops->run(hand->channel, &hand->batch);
-    if (hand->batch.in_vram)
-        cuda_leave(&visit);
-    return KVF_OK;
+    const struct storage_config *config = &thread->storage->config;
+    if (config->ops->channel_close)
+        config->ops->channel_close(config->backend, thread->channel);
+    free(thread->channel);
+    staging_free(thread);
+    free(thread->fragments);
+    free((void *)thread->held);
 }
 
-kvf_status hand_seal(struct hand *hand, bool keep)
+bool kvf_batch_is_stopped(const struct kvf_batch *batch)
 {
-    /* NULL if the channel could not be opened. The backend then discards the parts later. */
-    return hand->storage->config.ops->seal(hand->channel, &hand->batch, keep);
+    const struct io_thread *thread = CONTAINER_OF(batch, struct io_thread, batch);
+    return atomic_load_explicit(thread->stop, memory_order_relaxed) ||
+           (thread->due_ns != NEVER && clock_ns() >= thread->due_ns);
 }
 
-void hand_close(struct hand *hand)
+void kvf_extent_fail(struct kvf_batch *batch, struct kvf_extent *extent, kvf_status status)
 {
-    if (hand->channel)
-        hand->storage->config.ops->channel_close(hand->channel);
-    staging_free(hand);
-    free_tables(hand);
-    free((void *)hand->held);
+    struct io_thread *thread = CONTAINER_OF(batch, struct io_thread, batch);
+    extent->status = status;
+    if (thread->first_failure)
+        return;
+    thread->first_failure = extent;
+    snprintf(thread->error, sizeof thread->error, "%s", kvf_last_error());
 }

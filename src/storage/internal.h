@@ -3,124 +3,120 @@
 #define KVF_STORAGE_INTERNAL_H
 
 #include "storage/storage.h"
+#include "sys/clock.h"
+
+#include <stdio.h>
 
 /* The part of one descriptor that is in a batch. */
-struct share {
-    size_t descriptor;
+struct fragment {
     uint64_t address, length;
     size_t extent;
     uint64_t start; /* within the extent */
 };
 
-/* The part of an errand that one thread has taken. */
-struct claim {
-    struct errand *errand;
+/* The part of a request that one thread has taken. */
+struct work_item {
+    struct io_request *io;
     struct object *object;
     struct cursor from;
-    size_t shares;
+    size_t fragments;
     uint64_t bytes;
     bool is_alone;
 };
 
 /* One of the engine's threads, or without threads whichever caller helps. */
-struct hand {
+struct io_thread {
     struct storage *storage;
-    pthread_t thread;
+    pthread_t id;
     struct list idle_node;
     atomic_uint asleep; /* a futex */
     void *channel;
 
-    struct claim claim;
-    struct batch batch;
+    struct work_item item;
+    struct kvf_batch batch;
+    const atomic_bool *stop; /* with due_ns, what stops the batch */
+    uint64_t due_ns;
+    const struct kvf_extent *first_failure;
+    char error[ERROR_TEXT_BYTES]; /* of first_failure */
+
     size_t capacity; /* of each of the next four */
-    struct share *shares;
-    struct extent *extents;
+    struct fragment *fragments;
+    struct kvf_extent *extents;
     struct iovec *vectors;
     void **memories;
     struct region **held;
     size_t held_count, held_capacity;
 
-    struct gpu *gpu; /* of the batch's memory; NULL for host memory */
-    bool is_staged;
+    struct device *gpu; /* of the batch's memory; NULL for host memory */
+    bool is_staged, spans_gpus;
     char *staging; /* pinned */
     size_t staging_bytes;
-    cuda_context staging_context;
+    const struct device *staging_device;
 };
 
 struct storage {
     struct storage_config config;
-    struct storage_traits traits;
+    struct kvf_storage_traits traits;
     atomic_bool closed;
     int event_fd;               /* without threads */
-    pthread_mutex_t help_lock;  /* likewise; held while a caller uses the one hand */
+    pthread_mutex_t help_lock;  /* held while a caller stands in for the missing thread */
     pthread_rwlock_t open_lock; /* queries hold it for reading */
     atomic_uint arrivals;       /* what a spinning thread watches */
 
-    pthread_mutex_t lock;  /* of the rest, and of running errands */
-    struct list errands;   /* all that run */
-    struct list claimable; /* those with work left, which take turns */
-    struct list gated;     /* those that wait for the application's GPU work */
-    struct list timed;     /* those with a deadline, the earliest first */
-    struct list idle;      /* sleeping hands, the latest last */
-    unsigned hand_count, busy, waking;
+    pthread_mutex_t lock;      /* of the rest, and of running requests */
+    struct list requests;      /* all that run */
+    struct sched sched;        /* those with batches left */
+    struct timer_queue timers; /* deadlines, and polls of the application's GPU work */
+    struct list idle;          /* sleeping threads, the latest last */
+    unsigned thread_count, busy, busy_with_bulk, waking;
     int poster_cpu; /* of the latest post */
-    bool has_spinner, has_gatekeeper, has_timekeeper;
-    pthread_t timekeeper;
-    uint64_t alarm_ns;         /* when it next looks */
-    atomic_uint alarm_changes; /* a futex */
-    struct hand hands[];
+    bool has_spinner, has_deadlines, cannot_add_threads;
+    uint64_t wakeup_ns;         /* when a sleeping thread will next look at the timers; or NEVER */
+    struct io_thread threads[]; /* one more than may be busy */
 };
 
-static inline const struct segment *errand_segment(const struct errand *errand, size_t position)
+static inline const struct segment *segment_at(const struct io_request *io, size_t position)
 {
-    return &errand->plan->segments[errand->order[position]];
+    return &io->request->plan.segments[io->order[position]];
 }
 
-static inline struct stored_file *file_of(const struct storage *storage,
-                                          const struct region *region)
+static inline const struct kvf_file *file_of(const struct storage *storage,
+                                             const struct region *region)
 {
-    return region->hardware[storage->config.backend_index].handle;
+    return region->handles[storage->config.backend_index].handle;
 }
 
-/* engine.c. Under the lock, for a running errand. kvf_last_error() is the reason. */
-void errand_end_early(struct errand *errand, kvf_status status);
-
-/* deadline.c. The first two run under the lock, and the last once the engine is closed. */
-void deadline_start(struct errand *errand);
-void deadlines_enforce(struct storage *storage);
-void deadlines_stop(struct storage *storage);
-
-/* claim.c. All under the engine's lock. */
-void errand_reset(struct errand *errand);
-struct claim errand_claim(struct errand *errand);
-/* Fails what has not been claimed, and asks the backend to drop the rest. */
-void errand_halt(struct errand *errand, kvf_status status);
-/* Books a batch that has run. */
-void errand_book(struct errand *errand, const struct hand *hand);
-/* Books a claim that could not run. kvf_last_error() is the reason. */
-void errand_book_refusal(struct errand *errand, const struct claim *claim, kvf_status status);
-/* Fails all of an object's descriptors. kvf_last_error() is the reason, unless one is known. */
-void errand_fail_object(struct errand *errand, struct object *object, kvf_status status);
-void errand_conclude(struct errand *errand);
+/* work_item.c. All under the engine's lock. */
+void io_request_reset(struct io_request *io);
+/* The item has no fragments if all that is left of its object is to commit it. */
+struct work_item io_request_next_item(struct io_request *io);
+/* Fails what no thread has taken, and asks the driver to drop the rest. */
+void io_request_stop(struct io_request *io, kvf_status status);
+/* Records the outcome of a batch that has run. */
+void io_request_account(struct io_request *io, const struct io_thread *thread);
+/* Fails a work item that could not run. kvf_last_error() is the reason. */
+void io_request_fail_item(struct io_request *io, const struct work_item *item, kvf_status status);
+/* Fails an object that was not committed. kvf_last_error() is the reason, unless one is known. */
+void io_request_fail_commit(struct io_request *io, struct object *object, kvf_status status);
+/* Completes the error of a request that has ended. */
+void io_request_count_failures(struct io_request *io);
 
 /* batch.c. These run without the lock. */
-/* Turns the claim into extents, and holds their regions until hand_let_go(), even on failure. */
-kvf_status hand_prepare(struct hand *hand);
-kvf_status hand_run(struct hand *hand);
-kvf_status hand_seal(struct hand *hand, bool keep);
-void hand_let_go(struct hand *hand);
-void hand_close(struct hand *hand);
+/* Turns the work item into extents, and holds their regions until batch_release_regions(), even on
+ * failure. */
+kvf_status batch_prepare(struct io_thread *thread);
+kvf_status batch_run(struct io_thread *thread);
+void batch_release_regions(struct io_thread *thread);
+void io_thread_close(struct io_thread *thread);
 
 /* staging.c */
-/* Points the extents at pinned memory. */
-kvf_status staging_lay_out(struct hand *hand);
-/* Between that and the GPU: for a WRITE all shares, and for a READ those that have arrived. */
-kvf_status staging_copy(struct hand *hand);
-void staging_free(struct hand *hand);
+/* Runs the batch on pinned memory, and copies between that and the GPU. */
+kvf_status staging_run(struct io_thread *thread);
+void staging_free(struct io_thread *thread);
 
-static inline bool share_is_done(const struct hand *hand, const struct share *share)
+static inline bool fragment_is_done(const struct io_thread *thread, const struct fragment *fragment)
 {
-    return share->start + share->length <= hand->extents[share->extent].done;
+    return fragment->start + fragment->length <= thread->extents[fragment->extent].done;
 }
 
 #endif

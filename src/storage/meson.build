@@ -1,1 +1,1 @@
-storage_sources = files('batch.c', 'claim.c', 'deadline.c', 'engine.c', 'errand.c', 'name.c', 'staging.c')
+storage_sources = files('batch.c', 'engine.c', 'file.c', 'io_request.c', 'staging.c', 'work_item.c')

@@ -1,9 +1,6 @@
-/* GPU memory for a backend that cannot reach it. Each thread has one pinned buffer, and threads
+/* GPU memory for a driver that cannot reach it. Each thread has one pinned buffer, and threads
  * overlap each other's copies and I/O. */
-#include "memory/cuda/batch.h"
-#include "memory/cuda/pointer.h"
 #include "storage/internal.h"
-#include "sys/clock.h"
 #include "sys/thread.h"
 
 /* O_DIRECT takes extents that start at multiples of this. */
@@ -16,52 +13,44 @@ static uint64_t whole_pages(uint64_t bytes)
     return (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 }
 
-void staging_free(struct hand *hand)
+void staging_free(struct io_thread *thread)
 {
-    struct cuda_visit visit;
-    if (hand->staging && cuda_enter(hand->staging_context, &visit) == KVF_OK) {
-        cuda.host_free(hand->staging);
-        cuda_leave(&visit);
-    }
-    hand->staging = NULL;
-    hand->staging_bytes = 0;
+    if (thread->staging)
+        device_free_pinned(thread->staging_device, thread->staging);
+    thread->staging = NULL;
+    thread->staging_bytes = 0;
 }
 
-/* It takes room for any batch of this errand, because freeing waits for the whole device. */
-static kvf_status reserve(struct hand *hand, uint64_t needed)
+/* Allocates enough for any batch of this request, because freeing waits for the whole device. */
+static kvf_status reserve(struct io_thread *thread, uint64_t needed)
 {
-    if (needed <= hand->staging_bytes)
+    if (needed <= thread->staging_bytes)
         return KVF_OK;
-    staging_free(hand);
-    uint64_t bytes = max_u64(needed, hand->claim.errand->batch_bytes +
-                                         hand->storage->traits.batch_extents * PAGE_BYTES);
-    struct cuda_visit visit;
-    kvf_status status = cuda_enter(hand->gpu->context, &visit);
+    staging_free(thread);
+    uint64_t bytes = max_u64(needed, thread->item.io->batch_bytes +
+                                         thread->storage->traits.batch_extents * PAGE_BYTES);
+    void *pinned;
+    kvf_status status = device_alloc_pinned(thread->gpu, bytes, &pinned);
     if (status)
         return status;
-    void *pinned = NULL;
-    status = cuda_check(cuda.host_alloc(&pinned, bytes, HOST_PORTABLE | HOST_DEVICE_MAP),
-                        "allocate pinned memory for staging");
-    cuda_leave(&visit);
-    if (status)
-        return status;
-    hand->staging = pinned;
-    hand->staging_bytes = bytes;
-    hand->staging_context = hand->gpu->context;
+    thread->staging = pinned;
+    thread->staging_bytes = bytes;
+    thread->staging_device = thread->gpu;
     return KVF_OK;
 }
 
-kvf_status staging_lay_out(struct hand *hand)
+/* Points the extents at pinned memory. */
+static kvf_status lay_out(struct io_thread *thread)
 {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < hand->batch.count; i++)
-        bytes += whole_pages(hand->extents[i].length);
-    kvf_status status = reserve(hand, bytes);
-    char *at = hand->staging;
-    for (size_t i = 0; !status && i < hand->batch.count; i++) {
-        struct extent *extent = &hand->extents[i];
-        hand->vectors[i] = (struct iovec){at, extent->length};
-        extent->vectors = &hand->vectors[i];
+    for (size_t i = 0; i < thread->batch.count; i++)
+        bytes += whole_pages(thread->extents[i].length);
+    kvf_status status = reserve(thread, bytes);
+    char *at = thread->staging;
+    for (size_t i = 0; !status && i < thread->batch.count; i++) {
+        struct kvf_extent *extent = &thread->extents[i];
+        thread->vectors[i] = (struct iovec){at, extent->length};
+        extent->vectors = &thread->vectors[i];
         extent->vector_count = 1;
         at += whole_pages(extent->length);
     }
@@ -69,8 +58,8 @@ kvf_status staging_lay_out(struct hand *hand)
 }
 
 struct copier {
-    struct hand *hand;
-    struct gpu_batch *batch;
+    struct io_thread *thread;
+    struct copy_batch *batch;
     bool kernel_can_reach;
 };
 
@@ -78,66 +67,69 @@ static kvf_status flush(struct copier *copier)
 {
     if (!copier->batch)
         return KVF_OK;
-    kvf_status status = gpu_batch_launch(copier->batch);
+    kvf_status status = copy_batch_launch(copier->batch);
     uint64_t spin_until = clock_ns() + GPU_SPIN_NS;
-    while (!status && (status = gpu_batch_test(copier->batch)) == KVF_IN_PROGRESS) {
+    while (!status && (status = copy_batch_test(copier->batch)) == KVF_IN_PROGRESS) {
         status = KVF_OK;
         if (clock_ns() < spin_until)
             cpu_relax();
         else
             nanosleep(&(struct timespec){.tv_nsec = GPU_POLL_NS}, NULL);
     }
-    gpu_batch_give_back(copier->batch);
+    copy_batch_release(copier->batch);
     copier->batch = NULL;
     return status;
 }
 
-static bool is_one_gpu(const struct hand *hand)
+static kvf_status copy_fragment(struct copier *copier, const struct fragment *fragment)
 {
-    for (size_t i = 0; i < hand->held_count; i++) {
-        if (hand->held[i]->gpu && hand->held[i]->gpu != hand->gpu)
-            return false;
-    }
-    return true;
-}
-
-static kvf_status copy_share(struct copier *copier, const struct share *share)
-{
-    struct hand *hand = copier->hand;
-    bool to_gpu = hand->batch.op == KVF_READ;
-    uint64_t host = (uintptr_t)hand->vectors[share->extent].iov_base + share->start;
+    struct io_thread *thread = copier->thread;
+    bool to_gpu = thread->batch.op == KVF_READ;
+    uint64_t host = (uintptr_t)thread->vectors[fragment->extent].iov_base + fragment->start;
     kvf_status status = KVF_OK;
-    for (uint64_t at = 0; !status && at < share->length;) {
+    for (uint64_t at = 0; !status && at < fragment->length;) {
         if (!copier->batch)
-            status = gpu_batch_take(hand->gpu, to_gpu ? QUEUE_STAGE_IN : QUEUE_STAGE_OUT, false,
-                                    true, &copier->batch);
+            status = copy_batch_take(thread->gpu, to_gpu ? QUEUE_STAGE_IN : QUEUE_STAGE_OUT, false,
+                                     true, &copier->batch);
         if (status)
             break;
-        uint64_t length = min_u64(share->length - at, gpu_batch_room(copier->batch));
+        uint64_t length = min_u64(fragment->length - at, copy_batch_room(copier->batch));
         if (!length) {
             status = flush(copier);
             continue;
         }
-        uint64_t device = share->address + at;
-        gpu_batch_add(copier->batch,
-                      to_gpu ? (struct piece){device, host + at, length}
-                             : (struct piece){host + at, device, length},
-                      copier->kernel_can_reach);
+        uint64_t device = fragment->address + at;
+        copy_batch_add(copier->batch,
+                       to_gpu ? (struct copy){device, host + at, length}
+                              : (struct copy){host + at, device, length},
+                       copier->kernel_can_reach);
         at += length;
     }
     return status;
 }
 
-kvf_status staging_copy(struct hand *hand)
+/* A WRITE copies all fragments, and a READ those that have arrived. */
+static kvf_status copy_fragments(struct io_thread *thread)
 {
-    struct copier copier = {.hand = hand};
+    struct copier copier = {.thread = thread};
     copier.kernel_can_reach =
-        is_one_gpu(hand) && (hand->staging_context == hand->gpu->context ||
-                             context_sees(hand->gpu->context, (uintptr_t)hand->staging));
+        !thread->spans_gpus && (thread->staging_device == thread->gpu ||
+                                device_sees(thread->gpu, (uintptr_t)thread->staging));
     kvf_status status = KVF_OK;
-    for (size_t i = 0; !status && i < hand->claim.shares; i++) {
-        if (hand->batch.op == KVF_WRITE || share_is_done(hand, &hand->shares[i]))
-            status = copy_share(&copier, &hand->shares[i]);
+    for (size_t i = 0; !status && i < thread->item.fragments; i++) {
+        if (thread->batch.op == KVF_WRITE || fragment_is_done(thread, &thread->fragments[i]))
+            status = copy_fragment(&copier, &thread->fragments[i]);
     }
     return status ? status : flush(&copier);
+}
+
+kvf_status staging_run(struct io_thread *thread)
+{
+    kvf_status status = lay_out(thread);
+    if (!status && thread->batch.op == KVF_WRITE)
+        status = copy_fragments(thread);
+    if (status)
+        return status;
+    thread->storage->config.ops->run(&thread->batch);
+    return thread->batch.op == KVF_READ ? copy_fragments(thread) : KVF_OK;
 }

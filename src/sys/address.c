@@ -48,25 +48,25 @@ const char *address_text(const union ip_address *address, char text[ADDRESS_TEXT
     return text;
 }
 
-void card_write(struct writer *writer, const struct port_card *card)
+void address_record_write(struct writer *writer, const struct address_record *record)
 {
-    write_u64(writer, card->token);
-    write_u64(writer, card->network);
-    for (size_t i = 0; i < card->count; i++) {
-        write_u32(writer, address_port(&card->addresses[i]));
-        write_bytes(writer, host_part(&card->addresses[i]));
+    write_u64(writer, record->token);
+    write_u64(writer, record->network);
+    for (size_t i = 0; i < record->count; i++) {
+        write_u32(writer, address_port(&record->addresses[i]));
+        write_bytes(writer, host_part(&record->addresses[i]));
     }
 }
 
-bool card_read(struct kvf_bytes encoded, struct port_card *card)
+bool address_record_read(struct kvf_bytes encoded, struct address_record *record)
 {
     struct reader reader = {.data = encoded.data, .left = encoded.length};
-    card->token = read_u64(&reader);
-    card->network = read_u64(&reader);
-    for (card->count = 0; reader.left && card->count < MOST_ADDRESSES; card->count++) {
+    record->token = read_u64(&reader);
+    record->network = read_u64(&reader);
+    for (record->count = 0; reader.left && record->count < MAX_ADDRESSES; record->count++) {
         uint16_t port = htons((uint16_t)read_u32(&reader));
         struct kvf_bytes host = read_bytes(&reader);
-        union ip_address *address = &card->addresses[card->count];
+        union ip_address *address = &record->addresses[record->count];
         if (host.length == sizeof(struct in_addr)) {
             address->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = port};
             memcpy(&address->v4.sin_addr, host.data, host.length);

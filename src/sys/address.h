@@ -6,7 +6,7 @@
 
 #include <netinet/in.h>
 
-#define MOST_ADDRESSES 64
+#define MAX_ADDRESSES 64
 #define ADDRESS_TEXT_BYTES (INET6_ADDRSTRLEN + 8)
 
 union ip_address {
@@ -16,11 +16,11 @@ union ip_address {
 };
 
 /* What a port tells its peers. */
-struct port_card {
+struct address_record {
     uint64_t token;   /* random; tells it from whatever else may listen at one of its addresses */
-    uint64_t network; /* its network_id() */
+    uint64_t network; /* the port's network_id() */
     size_t count;
-    union ip_address addresses[MOST_ADDRESSES];
+    union ip_address addresses[MAX_ADDRESSES];
 };
 
 socklen_t address_length(const union ip_address *address);
@@ -33,7 +33,7 @@ bool address_same_subnet(const union ip_address *a, const union ip_address *b,
 /* Returns `text`. The port is left out when it is zero. */
 const char *address_text(const union ip_address *address, char text[ADDRESS_TEXT_BYTES]);
 
-void card_write(struct writer *writer, const struct port_card *card);
-bool card_read(struct kvf_bytes encoded, struct port_card *card);
+void address_record_write(struct writer *writer, const struct address_record *record);
+bool address_record_read(struct kvf_bytes encoded, struct address_record *record);
 
 #endif

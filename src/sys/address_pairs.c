@@ -14,7 +14,7 @@ enum rank {
     RANK_USELESS
 };
 
-/* A peer's address, and the ways to it that have yet to be written. */
+/* A peer's address, and the local interfaces that have yet to be paired with it. */
 struct destination {
     const union ip_address *address;
     const struct interface *routed; /* where the routing table sends it, if we may use that */
@@ -50,7 +50,8 @@ static union ip_address routed_source(const union ip_address *remote)
     return source;
 }
 
-static struct destination find_ways(const union ip_address *address, const struct interfaces *ours)
+static struct destination find_sources(const union ip_address *address,
+                                       const struct interfaces *ours)
 {
     struct destination to = {.address = address, .is_left_to_kernel = true};
     if (address_is_loopback(address) || interfaces_find(ours, address))
@@ -107,15 +108,15 @@ static bool take_pair(struct destination *to, size_t turn, const struct interfac
     return true;
 }
 
-size_t pair_addresses(const struct port_card *card, const struct interfaces *ours,
+size_t pair_addresses(const struct address_record *record, const struct interfaces *ours,
                       uint64_t our_network, struct address_pair *pairs, size_t capacity)
 {
-    struct destination destinations[MOST_ADDRESSES];
+    struct destination destinations[MAX_ADDRESSES];
     size_t count = 0;
     for (enum rank rank = RANK_LOOPBACK; rank < RANK_USELESS; rank++) {
-        for (size_t i = 0; i < card->count; i++) {
-            if (rank_of(&card->addresses[i], ours, card->network == our_network) == rank)
-                destinations[count++] = find_ways(&card->addresses[i], ours);
+        for (size_t i = 0; i < record->count; i++) {
+            if (rank_of(&record->addresses[i], ours, record->network == our_network) == rank)
+                destinations[count++] = find_sources(&record->addresses[i], ours);
         }
     }
     /* Every destination gets its first pair before any gets a second. */

@@ -24,7 +24,7 @@
 #define POPULATE_STEP_BYTES (16 * MIB)
 
 /* For more regions than this, one reading of /proc's text costs less than probing each. */
-#define MOST_REGIONS_PROBED 64
+#define MAX_PROBED_REGIONS 64
 
 /* Opening /proc costs far more than a query does. Its text, the only way before Linux 6.11, takes
  * up to milliseconds. */
@@ -54,7 +54,7 @@ void backing_release_descriptor(void)
         fclose(maps);
 }
 
-/* In a child it would list the parent's mappings. */
+/* In a child, the kept descriptor would list the parent's mappings. */
 __attribute__((constructor)) static void watch_forks(void)
 {
     pthread_atfork(NULL, NULL, backing_release_descriptor);
@@ -193,7 +193,7 @@ static bool needs_no_reserving(const struct backing_cache *cache, uint64_t addre
     if (second >= last)
         return true;
     return atomic_load(&has_only_text) && !cache->mappings.file &&
-           cache->region_count <= MOST_REGIONS_PROBED &&
+           cache->region_count <= MAX_PROBED_REGIONS &&
            (last - second == page || is_private_anonymous(second, last)) &&
            probe_word(second, true) == PAGES_WRITABLE;
 }

@@ -1,13 +1,10 @@
 #include "sys/cpus.h"
 
 #include "base/text.h"
+#include "base/text_file.h"
 #include "base/util.h"
 
 #include <dirent.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -36,44 +33,31 @@ void process_cpus(cpu_set_t *cpus)
         memset(cpus, 0xFF, sizeof *cpus);
 }
 
-/* The text is empty where the file cannot be read. */
-__attribute__((format(printf, 2, 3))) static char *read_text(char text[TEXT_BYTES],
-                                                             const char *path_format, ...)
+static uint64_t cpus_for(const char *quota_text, const char *period_text)
 {
-    char path[PATH_MAX];
-    va_list arguments;
-    va_start(arguments, path_format);
-    vsnprintf(path, sizeof path, path_format, arguments);
-    va_end(arguments);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? 0 : read(fd, text, TEXT_BYTES - 1);
-    if (fd >= 0)
-        close(fd);
-    text[length > 0 ? length : 0] = '\0';
-    return text;
-}
-
-static uint64_t cpus_for(long long quota, long long period)
-{
+    long long quota = strtoll(quota_text, NULL, 10);
+    long long period = strtoll(period_text, NULL, 10);
     return quota > 0 && period > 0 ? (uint64_t)((quota + period - 1) / period) : UINT64_MAX;
 }
 
-/* The tightest of a cgroup's and its ancestors'. Version 1 is read only as containers show it. */
+/* The lowest quota of our cgroup and its ancestors. Version 1 is read only as containers show it.
+ */
 static uint64_t quota_in_cpus(void)
 {
-    char text[TEXT_BYTES];
-    long long quota = strtoll(read_text(text, CGROUPS "/cpu/cpu.cfs_quota_us"), NULL, 10);
-    uint64_t cpus =
-        cpus_for(quota, strtoll(read_text(text, CGROUPS "/cpu/cpu.cfs_period_us"), NULL, 10));
+    char quota[64];
+    char period[64];
+    read_text_file(quota, sizeof quota, CGROUPS "/cpu/cpu.cfs_quota_us");
+    read_text_file(period, sizeof period, CGROUPS "/cpu/cpu.cfs_period_us");
+    uint64_t cpus = cpus_for(quota, period);
 
     char groups[TEXT_BYTES];
-    char *line = strstr(read_text(groups, "/proc/self/cgroup"), "0::/");
+    read_text_file(groups, sizeof groups, "/proc/self/cgroup");
+    char *line = strstr(groups, "0::/");
     char *group = line ? line + strlen("0::") : groups + strlen(groups);
     group[strcspn(group, "\n")] = '\0';
     for (char *slash = group; slash;) {
-        char *period;
-        quota = strtoll(read_text(text, CGROUPS "%s/cpu.max", group), &period, 10);
-        cpus = min_u64(cpus, cpus_for(quota, strtoll(period, NULL, 10)));
+        read_text_file(quota, sizeof quota, CGROUPS "%s/cpu.max", group);
+        cpus = min_u64(cpus, cpus_for(quota, strchrnul(quota, ' ')));
         slash = strrchr(group, '/');
         if (slash)
             *slash = '\0';
@@ -93,7 +77,7 @@ unsigned process_cpu_count(void)
 kvf_status planned_cpu_count(unsigned *count)
 {
     uint64_t given = 0;
-    kvf_status status = env_number("KVFERRY_CPUS", UINT16_MAX, &given);
+    kvf_status status = kvf_setting_number("KVFERRY_CPUS", &given);
     *count = given ? (unsigned)given : process_cpu_count();
     return status;
 }
@@ -101,7 +85,7 @@ kvf_status planned_cpu_count(unsigned *count)
 bool has_numa_nodes(void)
 {
     char text[TEXT_BYTES];
-    return strpbrk(read_text(text, NODES "/online"), "-,");
+    return read_text_file(text, sizeof text, NODES "/online") > 0 && strpbrk(text, "-,");
 }
 
 int node_of_memory(const void *address)
@@ -116,8 +100,8 @@ static void add_device(int *node, const char *class, struct word name)
 {
     char text[TEXT_BYTES];
     const char *port = memchr(name.text, ':', (size_t)name.length);
-    read_text(text, "/sys/class/%s/%.*s/device/numa_node", class,
-              port ? (int)(port - name.text) : name.length, name.text);
+    read_text_file(text, sizeof text, "/sys/class/%s/%.*s/device/numa_node", class,
+                   port ? (int)(port - name.text) : name.length, name.text);
     int theirs = *text ? (int)strtol(text, NULL, 10) : NO_NODE;
     if (theirs >= 0)
         *node = *node == NO_NODE || *node == theirs ? theirs : SEVERAL_NODES;
@@ -151,7 +135,8 @@ bool move_to_node(int node)
     char text[TEXT_BYTES];
     cpu_set_t near;
     CPU_ZERO(&near);
-    const char *ranges = read_text(text, NODES "/node%d/cpulist", node);
+    read_text_file(text, sizeof text, NODES "/node%d/cpulist", node);
+    const char *ranges = text;
     for (struct word range; next_word(&ranges, ',', &range);) {
         char *end;
         unsigned long first = strtoul(range.text, &end, 10);

@@ -9,13 +9,13 @@
 
 #define NO_NODE (-1)
 
-/* Those of the process, whatever the calling thread is pinned to. */
+/* The CPUs of the process, whatever the calling thread is pinned to. */
 void process_cpus(cpu_set_t *cpus);
 
-/* How many of them it can keep busy, within its cgroup's quota. */
+/* How many CPUs the process can keep busy, within its cgroup's quota. */
 unsigned process_cpu_count(void);
 
-/* How many to plan threads for: KVFERRY_CPUS, else those. */
+/* How many CPUs to plan threads for: KVFERRY_CPUS, else process_cpu_count(). */
 kvf_status planned_cpu_count(unsigned *count);
 
 bool has_numa_nodes(void);
@@ -23,7 +23,7 @@ bool has_numa_nodes(void);
 /* NO_NODE where the page is not there yet, or the system does not tell. Any address will do. */
 int node_of_memory(const void *address);
 
-/* The one node of the network interfaces and RDMA cards in a list with commas, or of all the host's
+/* The one node of the network interfaces and RDMA NICs in a list with commas, or of all the host's
  * where the list is empty. Virtual devices do not count. */
 int node_of_devices(const char *names);
 

@@ -1,8 +1,7 @@
-/* Descriptors are noted with their inode when they are opened. A child drops those that still lead
- * to it, so closing one needs no call, and UCX and libcurl can close theirs as they like. */
+/* Descriptors are tracked by their inode from when they are opened. A child drops those that still
+ * lead to it, so closing one needs no call, and UCX and libcurl can close theirs as they like. */
 #include "sys/fork.h"
 
-#include "base/util.h"
 #include "sys/mappings.h"
 
 #include <dirent.h>
@@ -25,14 +24,14 @@
 
 struct inode {
     dev_t device;
-    ino_t number; /* zero for a descriptor that was never noted */
+    ino_t number; /* zero for a descriptor that was never tracked */
     bool is_rdma;
     bool is_programs; /* an RDMA device that was open before we began to open ours */
 };
 
 unsigned process_forks;
 
-/* Held from opening a descriptor until it is noted, and across fork(). */
+/* Held from opening a descriptor until it is tracked, and across fork(). */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct inode *inodes; /* by descriptor */
 static size_t inode_count;
@@ -66,36 +65,36 @@ static bool make_room(size_t fd)
 }
 
 /* Takes and returns the result of a call that opens a descriptor, with its errno. */
-static int note_and_unlock(int fd)
+static int track_and_unlock(int fd)
 {
     struct stat file;
-    bool is_noted = fd >= 0 && make_room((size_t)fd) && fstat(fd, &file) == 0;
+    bool is_tracked = fd >= 0 && make_room((size_t)fd) && fstat(fd, &file) == 0;
     int error = errno;
-    if (is_noted) /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): make_room() has checked */
+    if (is_tracked) /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): see make_room() */
         inodes[fd] = (struct inode){.device = file.st_dev, .number = file.st_ino};
     else if (fd >= 0)
         close(fd);
     release_forks();
     errno = error;
-    return is_noted ? fd : -1;
+    return is_tracked ? fd : -1;
 }
 
 int kvf_socket(int domain, int type, int protocol)
 {
     hold_forks();
-    return note_and_unlock(socket(domain, type | SOCK_CLOEXEC, protocol));
+    return track_and_unlock(socket(domain, type | SOCK_CLOEXEC, protocol));
 }
 
 int kvf_accept(int listener, struct sockaddr *address, socklen_t *length, int flags)
 {
     hold_forks();
-    return note_and_unlock(accept4(listener, address, length, flags | SOCK_CLOEXEC));
+    return track_and_unlock(accept4(listener, address, length, flags | SOCK_CLOEXEC));
 }
 
 int open_uninherited(int directory, const char *name, int flags, mode_t mode)
 {
     hold_forks();
-    return note_and_unlock(openat(directory, name, flags | O_CLOEXEC, mode));
+    return track_and_unlock(openat(directory, name, flags | O_CLOEXEC, mode));
 }
 
 void *map_uninherited(int fd, size_t bytes)
@@ -110,7 +109,7 @@ void *map_uninherited(int fd, size_t bytes)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
-static bool is_noted(int fd)
+static bool is_tracked(int fd)
 {
     struct stat file;
     return inodes[fd].number && fstat(fd, &file) == 0 && file.st_dev == inodes[fd].device &&
@@ -137,7 +136,7 @@ static void assign_rdma_descriptors(bool to_us)
         struct stat file;
         int fd = (int)strtol(entry->d_name, NULL, 10);
         if (folder < 0 || readlinkat(folder, entry->d_name, path, sizeof path - 1) < 0 ||
-            !is_rdma_path(path) || fd < 0 || !make_room((size_t)fd) || is_noted(fd))
+            !is_rdma_path(path) || fd < 0 || !make_room((size_t)fd) || is_tracked(fd))
             continue;
         if (!to_us)
             inodes[fd] = (struct inode){.is_programs = true};
@@ -147,11 +146,11 @@ static void assign_rdma_descriptors(bool to_us)
     closedir(descriptors);
 }
 
-/* Zero stands for any. */
+/* Returns whether we have that RDMA device open, or with inode number zero any. */
 static bool has_rdma_device(ino_t number)
 {
     for (int fd = 0; (size_t)fd < inode_count; fd++) {
-        if (inodes[fd].is_rdma && (!number || inodes[fd].number == number) && is_noted(fd))
+        if (inodes[fd].is_rdma && (!number || inodes[fd].number == number) && is_tracked(fd))
             return true;
     }
     return false;
@@ -176,7 +175,7 @@ static const struct vma *next_rdma_mapping(struct mappings *mappings, const stru
     return vma;
 }
 
-static void note_programs_mappings(void)
+static void record_programs_mappings(void)
 {
     struct mappings mappings = {0};
     uint64_t *starts = NULL;
@@ -205,7 +204,7 @@ void kvf_rdma_open_begin(void)
     hold_forks();
     if (!rdma_openers++) {
         assign_rdma_descriptors(false);
-        note_programs_mappings();
+        record_programs_mappings();
     }
     release_forks();
 }
@@ -245,7 +244,7 @@ static void drop_descriptors(void)
         drop_rdma_mappings();
     int placeholder = -1;
     for (int fd = 0; (size_t)fd < inode_count; fd++) {
-        if (!is_noted(fd))
+        if (!is_tracked(fd))
             continue;
         inodes[fd].number = 0;
         if (placeholder < 0)

@@ -2,22 +2,27 @@
 
 #include "base/codec.h"
 #include "base/error.h"
+#include "base/text_file.h"
 #include "base/util.h"
 
-#include <fcntl.h>
 #include <sys/random.h>
 #include <sys/stat.h>
-#include <unistd.h>
+
+kvf_status random_bytes(void *bytes, size_t length)
+{
+    while (getrandom(bytes, length, 0) < 0) {
+        if (errno != EINTR)
+            return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot get random numbers");
+    }
+    return KVF_OK;
+}
 
 kvf_status random_id(uint64_t *id_out)
 {
-    uint64_t id = 0;
-    while (!id) {
-        if (getrandom(&id, sizeof id, 0) < 0 && errno != EINTR)
-            return KVF_FAIL(KVF_ERR_BACKEND, "cannot get random numbers: %s", errno_text(errno));
-    }
-    *id_out = id;
-    return KVF_OK;
+    kvf_status status = random_bytes(id_out, sizeof *id_out);
+    if (!status && !*id_out)
+        *id_out = 1;
+    return status;
 }
 
 /* A sandbox may hide /proc. Any other failure would quietly make this host look like another. */
@@ -25,20 +30,16 @@ static kvf_status unless_hidden(const char *path)
 {
     if (errno == ENOENT || errno == EACCES || errno == EPERM)
         return KVF_OK;
-    return KVF_FAIL(KVF_ERR_BACKEND, "cannot read %s: %s", path, errno_text(errno));
+    return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot read %s", path);
 }
 
 kvf_status host_id(uint64_t *id_out)
 {
     static const char path[] = "/proc/sys/kernel/random/boot_id";
     char boot_id[64];
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t length = fd < 0 ? -1 : read(fd, boot_id, sizeof boot_id);
-    kvf_status status = length < 0 ? unless_hidden(path) : KVF_OK;
-    if (fd >= 0)
-        close(fd);
+    ssize_t length = read_text_file(boot_id, sizeof boot_id, "%s", path);
     *id_out = length > 0 ? checksum(boot_id, (size_t)length) : 0;
-    return status;
+    return length < 0 ? unless_hidden(path) : KVF_OK;
 }
 
 kvf_status network_id(uint64_t *id_out)

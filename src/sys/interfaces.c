@@ -1,21 +1,20 @@
 #include "sys/interfaces.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/text_file.h"
 #include "base/util.h"
 
 #include <glob.h>
 #include <ifaddrs.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <strings.h>
 
 #ifndef SO_BINDTOIFINDEX
 #define SO_BINDTOIFINDEX 62
 #endif
 
-#define NICS "/sys/class/infiniband"
+#define ALL ((struct word){"all", 3})
 
 /* A host may have more addresses than a backend can use, so filters come before the limit. */
 struct candidates {
@@ -89,10 +88,10 @@ static bool is_named(const struct interface *interface, struct word name)
            word_is(name, address_text(&interface->address, text));
 }
 
-static bool is_listed(const char *list, struct word name)
+bool names_include(const char *names, struct word name)
 {
-    for (struct word one; next_word(&list, ',', &one);) {
-        if (one.length == name.length && !memcmp(one.text, name.text, (size_t)name.length))
+    for (struct word one; next_word(&names, ',', &one);) {
+        if (one.length == name.length && !strncasecmp(one.text, name.text, (size_t)name.length))
             return true;
     }
     return false;
@@ -100,7 +99,7 @@ static bool is_listed(const char *list, struct word name)
 
 static void add_to_list(struct writer *list, const char *name)
 {
-    write_raw(list, name, strlen(name));
+    write_raw(list, name, strcspn(name, "\n"));
     write_raw(list, ",", 1);
 }
 
@@ -113,25 +112,21 @@ static void add_interfaces_of_nic(struct writer *list, struct word nic)
     struct word port =
         colon ? (struct word){colon + 1, nic.length - name_length - 1} : (struct word){"*", 1};
     char path[256];
-    snprintf(path, sizeof path, NICS "/%.*s/device/net/*", name_length, nic.text);
+    snprintf(path, sizeof path, RDMA_NICS "/%.*s/device/net/*", name_length, nic.text);
     glob_t files = {0};
     list->failed |= glob(path, 0, NULL, &files) == GLOB_NOSPACE;
     for (size_t i = 0; i < files.gl_pathc; i++)
         add_to_list(list, strrchr(files.gl_pathv[i], '/') + 1);
     globfree(&files);
 
-    snprintf(path, sizeof path, NICS "/%.*s/ports/%.*s/gid_attrs/ndevs/*", name_length, nic.text,
-             port.length, port.text);
+    snprintf(path, sizeof path, RDMA_NICS "/%.*s/ports/%.*s/gid_attrs/ndevs/*", name_length,
+             nic.text, port.length, port.text);
     files = (glob_t){0};
     list->failed |= glob(path, 0, NULL, &files) == GLOB_NOSPACE;
     for (size_t i = 0; i < files.gl_pathc; i++) {
-        FILE *file = fopen(files.gl_pathv[i], "re");
-        if (!file)
-            continue;
-        char owner[IF_NAMESIZE];
-        if (fscanf(file, "%15s", owner) == 1)
-            add_to_list(list, owner);
-        fclose(file);
+        char owner[IF_NAMESIZE + 1];
+        read_text_file(owner, sizeof owner, "%s", files.gl_pathv[i]);
+        add_to_list(list, owner);
     }
     globfree(&files);
 }
@@ -150,7 +145,7 @@ bool names_a_nic(const char *names)
 {
     for (struct word name; next_word(&names, ',', &name);) {
         char path[128];
-        snprintf(path, sizeof path, NICS "/%.*s", (int)strcspn(name.text, ":, "), name.text);
+        snprintf(path, sizeof path, RDMA_NICS "/%.*s", (int)strcspn(name.text, ":, "), name.text);
         if (*name.text != ':' && access(path, F_OK) == 0)
             return true;
     }
@@ -171,23 +166,13 @@ static bool passes(const struct interface_filter *filter, const char *of_nics,
             (by_prefix && strncmp(interface->name, name.text, (size_t)name.length) == 0))
             return !excludes;
     }
-    return is_listed(of_nics, without_label(interface->name)) != excludes;
-}
-
-static bool says_all(const struct interface_filter *filter)
-{
-    const char *names = filter->names;
-    for (struct word name; next_word(&names, ',', &name);) {
-        if (word_is(name, "all"))
-            return true;
-    }
-    return false;
+    return names_include(of_nics, without_label(interface->name)) != excludes;
 }
 
 static bool confines(const struct interface_filter *filter)
 {
     const char *names = filter->names;
-    return next_word(&names, ',', &(struct word){0}) && !says_all(filter);
+    return next_word(&names, ',', &(struct word){0}) && !names_include(filter->names, ALL);
 }
 
 /* Returns whether any of the filters counted. */
@@ -197,7 +182,7 @@ static bool apply(const struct interface_filter *filters, size_t count, bool by_
     bool counted = false;
     for (const struct interface_filter *filter = filters; filter < filters + count; filter++) {
         if (!confines(filter)) {
-            counted |= filter->syntax == FILTER_OPTION && says_all(filter);
+            counted |= filter->syntax == FILTER_OPTION && names_include(filter->names, ALL);
             continue;
         }
         char *of_nics = NULL;
@@ -330,12 +315,12 @@ static kvf_status choose(const char *backend, const char *ip_version,
     if (candidates.lacked_memory)
         status = FAIL_NO_MEMORY("the interfaces of a NIC");
     if (!status) {
-        if (candidates.count > MOST_ADDRESSES)
+        if (candidates.count > MAX_ADDRESSES)
             kvf_log(KVF_LOG_WARN,
                     "%s uses %d of this host's %zu addresses; choose with `interfaces`", backend,
-                    MOST_ADDRESSES, candidates.count);
+                    MAX_ADDRESSES, candidates.count);
         found->is_confined = candidates.is_confined;
-        found->count = min_u64(candidates.count, MOST_ADDRESSES);
+        found->count = min_u64(candidates.count, MAX_ADDRESSES);
         memcpy(found->entries, candidates.entries, found->count * sizeof *found->entries);
         decide_binding(found);
     }
@@ -354,9 +339,10 @@ kvf_status interfaces_for_service(const char *service, const struct interface_fi
                                   struct interfaces *found)
 {
     struct interface_filter shared[SHARED_FILTERS];
-    const struct interface_filter tcp = {NULL, getenv("KVFERRY_TCP_INTERFACES"), FILTER_OPTION};
-    *found = (struct interfaces){.is_own_choice = own->syntax == FILTER_OPTION && says_all(own)};
-    if (!confines(own) && (found->is_own_choice || says_all(&tcp) || !read_shared(shared)))
+    bool tcp_takes_all = names_include(getenv("KVFERRY_TCP_INTERFACES"), ALL);
+    *found = (struct interfaces){.is_own_choice = own->syntax == FILTER_OPTION &&
+                                                  names_include(own->names, ALL)};
+    if (!confines(own) && (found->is_own_choice || tcp_takes_all || !read_shared(shared)))
         return KVF_OK;
     /* An agent that only stores needs no interface, so its ports keep to loopback. */
     kvf_status status = choose(service, "any", own, 1, KVF_ERR_UNSUPPORTED, found);
@@ -367,7 +353,7 @@ kvf_status interfaces_for_service(const char *service, const struct interface_fi
 void interfaces_unite(struct interfaces *ours, const struct interfaces *theirs)
 {
     ours->is_confined &= theirs->is_confined;
-    for (size_t i = 0; i < theirs->count && ours->count < MOST_ADDRESSES; i++) {
+    for (size_t i = 0; i < theirs->count && ours->count < MAX_ADDRESSES; i++) {
         if (!interfaces_find(ours, &theirs->entries[i].address))
             ours->entries[ours->count++] = theirs->entries[i];
     }

@@ -2,9 +2,12 @@
 #ifndef KVF_SYS_INTERFACES_H
 #define KVF_SYS_INTERFACES_H
 
+#include "base/text.h"
 #include "sys/address.h"
 
 #include <net/if.h>
+
+#define RDMA_NICS "/sys/class/infiniband"
 
 /* One address of an interface. */
 struct interface {
@@ -18,7 +21,7 @@ struct interfaces {
     bool is_confined;   /* by some setting */
     bool is_own_choice; /* by a setting of this backend, so those of other backends do not count */
     size_t count;
-    struct interface entries[MOST_ADDRESSES];
+    struct interface entries[MAX_ADDRESSES];
 };
 
 enum filter_syntax {
@@ -41,21 +44,24 @@ struct interface_filter {
 kvf_status interfaces_choose(const char *backend, const char *ip_version,
                              const struct interface_filter *own, size_t own_count,
                              struct interfaces *found);
-/* The same for a port that is no backend's. A confined choice may be empty, and another lists
- * nothing. */
+/* As interfaces_choose(), for a port that belongs to no backend. A confined choice may be empty,
+ * and an unconfined one lists nothing. */
 kvf_status interfaces_for_service(const char *service, const struct interface_filter *own,
                                   struct interfaces *found);
 /* Widens a choice by another. */
 void interfaces_unite(struct interfaces *ours, const struct interfaces *theirs);
 /* Narrows a choice to another backend's, as a filter would. Returns whether it changed. */
 bool interfaces_inherit(struct interfaces *ours, const struct interfaces *theirs);
-/* All that are up, one to a line. */
+/* Lists all addresses that are up, one to a line. */
 kvf_status interfaces_list(struct writer *lines);
+
+/* Whether a list with commas, which may be NULL, has the name. Ignores letter case. */
+bool names_include(const char *names, struct word name);
 
 /* Whether a list in UCX's syntax includes an RDMA NIC of this host. */
 bool names_a_nic(const char *names);
 
-/* NULL if none has that address. The port does not matter. */
+/* Returns the interface with that address, or NULL. The port does not matter. */
 const struct interface *interfaces_find(const struct interfaces *interfaces,
                                         const union ip_address *address);
 bool interface_has_neighbour(const struct interface *interface, const union ip_address *address);
@@ -78,7 +84,7 @@ struct address_pair {
 
 /* Pairs a peer's addresses with ours, likeliest first, and leaves out those that cannot lead to the
  * peer. Returns how many it wrote. */
-size_t pair_addresses(const struct port_card *card, const struct interfaces *ours,
+size_t pair_addresses(const struct address_record *record, const struct interfaces *ours,
                       uint64_t our_network, struct address_pair *pairs, size_t capacity);
 
 #endif

@@ -1,230 +1,139 @@
 #include "sys/listener.h"
 
+#include "base/backoff.h"
 #include "base/error.h"
-#include "base/util.h"
+#include "sys/clock.h"
 #include "sys/poller.h"
 
-#include <netinet/in.h>
+#include <assert.h>
 #include <sys/resource.h>
 
-static bool accept_one(struct kvf_watch *watch, uint32_t events)
-{
-    (void)events;
-    struct listener *listener = CONTAINER_OF(watch, struct listener, watch);
-    int fd = kvf_accept(watch->fd, NULL, NULL, SOCK_NONBLOCK);
-    if (fd >= 0) {
-        listener->warned = false;
-        listener->accepted(listener->owner, fd);
-    } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
-        if (!listener->warned)
-            kvf_log(KVF_LOG_WARN, "cannot accept a connection: %s", errno_text(errno));
-        listener->warned = true;
-        kvf_port_watch(listener->port, watch, 0);
-        kvf_port_request_tick(listener->port);
-    }
-    return fd >= 0;
-}
+#define MIN_BACKOFF_NS (25 * MILLISECOND)
+#define MAX_BACKOFF_NS (200 * MILLISECOND)
+#define FAILURES_PER_WARNING 64 /* about 13 s of a shortage that goes on */
 
-int listening_open(struct sockaddr *address, socklen_t length, unsigned flags)
+kvf_status listener_open(struct listener *listener, bool (*handle)(struct kvf_watch *, uint32_t),
+                         void (*evict)(struct pending_conn *))
 {
-    int fd = kvf_socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    if (fd < 0)
-        return -1;
-    if (flags & LISTEN_REUSE_PORT)
-        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (address->sa_family == AF_INET6 && (flags & (LISTEN_IPV6_ONLY | LISTEN_BOTH_FAMILIES)))
-        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){(flags & LISTEN_IPV6_ONLY) != 0},
-                   sizeof(int));
-    if (bind(fd, address, length) || listen(fd, SOMAXCONN) || getsockname(fd, address, &length)) {
-        int error = errno;
-        close_fd(&fd);
-        errno = error;
-    }
-    return fd;
-}
-
-void listening_close(int *fd)
-{
-    if (*fd >= 0)
-        shutdown(*fd, SHUT_RDWR);
-    close_fd(fd);
-}
-
-kvf_status service_init(struct service *service, uint16_t port, void (*tune)(int fd))
-{
-    *service = (struct service){.port = port, .tune = tune};
-    pthread_mutex_init(&service->lock, NULL);
-    struct poller poller;
-    kvf_status status = poller_open(&poller);
-    service->fd = poller.fd;
-    return status;
-}
-
-static void remove_socket(struct service *service, size_t index)
-{
-    epoll_ctl(service->fd, EPOLL_CTL_DEL, service->sockets[index].fd, NULL);
-    listening_close(&service->sockets[index].fd);
-    service->sockets[index] = service->sockets[--service->count];
-}
-
-void service_destroy(struct service *service)
-{
-    while (service->count)
-        remove_socket(service, 0);
-    close_fd(&service->fd);
-    pthread_mutex_destroy(&service->lock);
-}
-
-static int add_socket(struct service *service, struct service_socket entry, unsigned families)
-{
-    if (service->count == COUNT_OF(service->sockets))
-        return E2BIG;
-    address_set_port(&entry.address, service->port);
-    entry.fd = listening_open(&entry.address.any, address_length(&entry.address),
-                              LISTEN_REUSE_PORT | families);
-    if (entry.fd < 0)
-        return errno;
-    socket_bind_device(entry.fd, entry.device);
-    if (service->tune)
-        service->tune(entry.fd);
-    struct epoll_event event = {.events = EPOLLIN, .data.fd = entry.fd};
-    if (epoll_ctl(service->fd, EPOLL_CTL_ADD, entry.fd, &event)) {
-        int error = errno;
-        listening_close(&entry.fd);
-        return error;
-    }
-    if (!service->port)
-        service->port = address_port(&entry.address);
-    service->sockets[service->count++] = entry;
-    return 0;
-}
-
-int service_add(struct service *service, union ip_address address)
-{
-    pthread_mutex_lock(&service->lock);
-    int error = add_socket(service, (struct service_socket){.address = address}, LISTEN_IPV6_ONLY);
-    pthread_mutex_unlock(&service->lock);
-    return error;
-}
-
-static bool has_address(const struct service_socket *sockets, size_t count,
-                        const union ip_address *address)
-{
-    for (size_t i = 0; i < count; i++) {
-        if (address_same_host(&sockets[i].address, address))
-            return true;
-    }
-    return false;
-}
-
-/* Each address that this machine turns out to lack is passed over. */
-static size_t list_wanted(const struct interfaces *allowed, struct service_socket *wanted)
-{
-    wanted[0] = (struct service_socket){.address.v6.sin6_family = AF_INET6};
-    wanted[1] = (struct service_socket){.address.v4.sin_family = AF_INET};
-    if (!allowed->is_confined)
-        return 2;
-    wanted[0].address.v6.sin6_addr = in6addr_loopback;
-    wanted[1].address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    for (size_t i = 0; i < allowed->count; i++)
-        wanted[2 + i] = (struct service_socket){.address = allowed->entries[i].address,
-                                                .device = interface_device(&allowed->entries[i])};
-    return 2 + allowed->count;
-}
-
-/* One that is free on every address, which a pick for the first of them need not be. */
-static uint16_t pick_port(void)
-{
-    union ip_address any = {.v6.sin6_family = AF_INET6};
-    int fd = kvf_socket(AF_INET6, SOCK_STREAM, 0);
-    if (fd < 0) {
-        any.any.sa_family = AF_INET;
-        fd = kvf_socket(AF_INET, SOCK_STREAM, 0);
-    }
-    setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
-    if (fd >= 0 && !bind(fd, &any.any, address_length(&any)))
-        getsockname(fd, &any.any, &(socklen_t){sizeof any});
-    close_fd(&fd);
-    return address_port(&any);
-}
-
-int service_confine(struct service *service, const struct interfaces *allowed)
-{
-    struct service_socket wanted[COUNT_OF(service->sockets)];
-    size_t count = list_wanted(allowed, wanted);
-    pthread_mutex_lock(&service->lock);
-    if (!service->port)
-        service->port = pick_port();
-    for (size_t i = service->count; i--;) {
-        if (!has_address(wanted, count, &service->sockets[i].address))
-            remove_socket(service, i);
-    }
-    int error = 0;
-    for (size_t i = 0; i < count && (!error || is_unavailable(error)); i++) {
-        /* One socket takes both families on every interface. */
-        if (allowed->is_confined
-                ? !has_address(service->sockets, service->count, &wanted[i].address)
-                : !service->count)
-            error = add_socket(service, wanted[i], LISTEN_BOTH_FAMILIES);
-    }
-    if (service->count && is_unavailable(error))
-        error = 0;
-    pthread_mutex_unlock(&service->lock);
-    return error;
-}
-
-int service_accept(struct service *service)
-{
-    pthread_mutex_lock(&service->lock);
-    int fd = -1;
-    int error = EAGAIN;
-    /* The kernel takes turns among the sockets that are ready. */
-    struct epoll_event ready;
-    if (epoll_wait(service->fd, &ready, 1, 0) == 1) {
-        fd = kvf_accept(ready.data.fd, NULL, NULL, SOCK_NONBLOCK);
-        error = errno;
-    }
-    pthread_mutex_unlock(&service->lock);
-    errno = error;
-    return fd;
-}
-
-kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length)
-{
-    listener->watch = (struct kvf_watch){.handle = accept_one,
-                                         .fd = listening_open(address, length, listener->flags)};
-    if (listener->watch.fd < 0) {
-        kvf_status failure = errno == EADDRINUSE ? KVF_ERR_BUSY : KVF_ERR_BACKEND;
-        return FAIL_ERRNO(failure, "cannot listen");
-    }
-    kvf_status status = kvf_port_watch(listener->port, &listener->watch, EPOLLIN);
-    if (status)
-        listener_close(listener);
+    struct poller set;
+    kvf_status status = poller_open(&set);
+    *listener = (struct listener){
+        .watch = {.handle = handle, .fd = set.fd}, .evict = evict, .resume_ns = NEVER};
+    list_init(&listener->pending);
     return status;
 }
 
 void listener_close(struct listener *listener)
 {
-    kvf_port_watch(listener->port, &listener->watch, 0);
-    listening_close(&listener->watch.fd);
+    while (listener->count)
+        listener_remove(listener, listener->count - 1);
+    while (!list_is_empty(&listener->pending))
+        listener_evict_first(listener);
+    close_fd(&listener->watch.fd);
 }
 
-void listener_resume(struct listener *listener)
+static int control(const struct listener *listener, int operation, int fd, uint32_t events)
 {
-    if (listener->watch.fd >= 0 &&
-        kvf_port_watch(listener->port, &listener->watch, EPOLLIN) != KVF_OK)
-        kvf_port_request_tick(listener->port);
+    return epoll_ctl(listener->watch.fd, operation, fd, &(struct epoll_event){events, {.fd = fd}});
 }
 
-size_t most_strangers(void)
+int listener_add(struct listener *listener, const void *address, socklen_t length, unsigned flags)
+{
+    if (listener->count == COUNT_OF(listener->sockets))
+        return E2BIG;
+    int family = ((const struct sockaddr *)address)->sa_family;
+    int fd = kvf_socket(family, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return errno;
+    if (flags & LISTEN_REUSE_PORT)
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (family == AF_INET6 && (flags & (LISTEN_IPV6_ONLY | LISTEN_BOTH_FAMILIES)))
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){(flags & LISTEN_IPV6_ONLY) != 0},
+                   sizeof(int));
+    struct listening_socket added = {.fd = fd};
+    if (bind(fd, address, length) || listen(fd, SOMAXCONN) ||
+        getsockname(fd, &added.address.any, &(socklen_t){sizeof added.address}) ||
+        control(listener, EPOLL_CTL_ADD, fd, EPOLLIN)) {
+        int error = errno;
+        close_fd(&fd);
+        return error;
+    }
+    listener->sockets[listener->count++] = added;
+    return 0;
+}
+
+void listener_remove(struct listener *listener, size_t index)
+{
+    assert(index < listener->count);
+    struct listening_socket *removed = &listener->sockets[index];
+    control(listener, EPOLL_CTL_DEL, removed->fd, 0);
+    /* Frees the address at once, even if a child that is starting still has the descriptor. */
+    shutdown(removed->fd, SHUT_RDWR);
+    close_fd(&removed->fd);
+    memmove(removed, removed + 1, (--listener->count - index) * sizeof *removed);
+}
+
+static void suspend_until(struct listener *listener, uint64_t resume_ns)
+{
+    listener->resume_ns = resume_ns;
+    for (size_t i = 0; i < listener->count; i++)
+        control(listener, EPOLL_CTL_MOD, listener->sockets[i].fd, resume_ns == NEVER ? EPOLLIN : 0);
+}
+
+int listener_accept(struct listener *listener)
+{
+    /* The kernel takes turns among the sockets that are ready. */
+    struct epoll_event ready;
+    if (epoll_wait(listener->watch.fd, &ready, 1, 0) != 1)
+        return -1;
+    int fd = kvf_accept(ready.data.fd, NULL, NULL, SOCK_NONBLOCK);
+    if (fd >= 0) {
+        listener->failures = 0;
+    } else if (errno_is_shortage(errno)) {
+        if (listener->failures % FAILURES_PER_WARNING == 0)
+            kvf_log(KVF_LOG_WARN, "cannot accept a connection: %s", errno_text(errno));
+        suspend_until(listener, clock_ns() + backoff_ns(MIN_BACKOFF_NS, MAX_BACKOFF_NS,
+                                                        listener->failures++));
+    }
+    return fd;
+}
+
+void listener_evict_first(struct listener *listener)
+{
+    assert(!list_is_empty(&listener->pending));
+    listener->evict(CONTAINER_OF(list_pop(&listener->pending), struct pending_conn, node));
+}
+
+void listener_hold(struct listener *listener, struct pending_conn *conn, size_t limit)
+{
+    size_t count = 0;
+    LIST_FOR_EACH (node, &listener->pending)
+        count++;
+    if (count >= limit)
+        listener_evict_first(listener);
+    list_append(&listener->pending, &conn->node);
+}
+
+uint64_t listener_tick(struct listener *listener, uint64_t now_ns)
+{
+    if (listener->resume_ns <= now_ns)
+        suspend_until(listener, NEVER);
+    uint64_t due_ns = listener->resume_ns;
+    LIST_FOR_EACH (node, &listener->pending) {
+        struct pending_conn *conn = CONTAINER_OF(node, struct pending_conn, node);
+        if (conn->deadline_ns > now_ns) {
+            due_ns = min_u64(due_ns, conn->deadline_ns);
+        } else {
+            list_remove(node);
+            listener->evict(conn);
+        }
+    }
+    return due_ns;
+}
+
+size_t max_pending_conns(void)
 {
     struct rlimit files = {.rlim_cur = RLIM_INFINITY};
     getrlimit(RLIMIT_NOFILE, &files);
     return min_u64(max_u64(files.rlim_cur / 8, 16), 1024);
-}
-
-void watch_close(kvf_port *port, struct kvf_watch *watch)
-{
-    kvf_port_watch(port, watch, 0);
-    close_fd(&watch->fd);
 }

@@ -1,14 +1,13 @@
-/* Listening sockets, by themselves and on a worker's port. */
+/* The one accept loop: a set of listening sockets, and the accepted connections that the owner may
+ * still evict. The owner supplies the event loop and the locking. It watches `watch`, calls
+ * listener_accept() when that is readable, and calls listener_tick() until nothing is due. */
 #ifndef KVF_SYS_LISTENER_H
 #define KVF_SYS_LISTENER_H
 
-#include "sys/interfaces.h"
-
-#include <kvferry/backend.h>
+#include "base/list.h"
+#include "sys/address.h"
 
 #include <errno.h>
-#include <pthread.h>
-#include <sys/socket.h>
 
 enum {
     LISTEN_REUSE_PORT = 1, /* even while an earlier process's connections linger on it */
@@ -16,64 +15,59 @@ enum {
     LISTEN_BOTH_FAMILIES = 4,
 };
 
-/* A non-blocking descriptor, or -1 with errno. The address gets what the kernel chose. */
-int listening_open(struct sockaddr *address, socklen_t length, unsigned flags);
-/* Frees the address at once, even while a child is starting. Leaves -1 behind, and ignores it. */
-void listening_close(int *fd);
-
-/* One port number on several addresses, which another thread may change. */
-struct service {
-    struct service *next; /* for its owner */
-    pthread_mutex_t lock;
-    int fd;               /* readable when a client waits */
-    uint16_t port;        /* zero until the first socket picks one */
-    void (*tune)(int fd); /* or NULL */
-    size_t count;
-    struct service_socket {
-        union ip_address address;
-        unsigned device;
-        int fd;
-    } sockets[MOST_ADDRESSES + 2];
+/* Embedded in a connection. list_remove() of the node exempts the connection from eviction. */
+struct pending_conn {
+    struct list node;
+    uint64_t deadline_ns;
 };
 
-/* It listens nowhere yet. Destroy it even on failure. */
-kvf_status service_init(struct service *service, uint16_t port, void (*tune)(int fd));
-void service_destroy(struct service *service);
-/* These two return zero or an errno value. */
-int service_add(struct service *service, union ip_address address);
-/* Listens on those interfaces and on loopback, and nowhere else. On failure it may lack some. */
-int service_confine(struct service *service, const struct interfaces *allowed);
-/* As accept4(), with neither side blocking. */
-int service_accept(struct service *service);
+struct listener {
+    struct kvf_watch watch; /* an epoll set of the sockets; the handler is the owner's */
+    void (*evict)(struct pending_conn *conn); /* frees the connection, which is in no list */
+    struct list pending;                      /* evicted from the front */
+    uint64_t resume_ns;                       /* NEVER unless accepting is suspended */
+    unsigned failures;                        /* since the last accept that succeeded */
+    size_t count;
+    struct listening_socket {
+        union ip_address address; /* of an IP socket, with the port that it got */
+        int fd;
+    } sockets[MAX_ADDRESSES + 2];
+};
+
+/* Starts with no socket. Call listener_close() even after a failure, once the watch has ended. */
+kvf_status listener_open(struct listener *listener, bool (*handle)(struct kvf_watch *, uint32_t),
+                         void (*evict)(struct pending_conn *));
+void listener_close(struct listener *listener);
+
+/* Appends a socket. Returns zero or an errno value. */
+int listener_add(struct listener *listener, const void *address, socklen_t length, unsigned flags);
+void listener_remove(struct listener *listener, size_t index);
+
+/* Returns a non-blocking descriptor, or -1. A shortage of descriptors or memory is logged once and
+ * suspends accepting, with backoff; clients wait in the kernel's backlog meanwhile. */
+int listener_accept(struct listener *listener);
+
+/* Queues a connection for eviction at its deadline. If `limit` are queued already, the first is
+ * evicted now, so that silent clients cannot keep a new one out. */
+void listener_hold(struct listener *listener, struct pending_conn *conn, size_t limit);
+void listener_evict_first(struct listener *listener);
+
+/* Evicts expired connections and resumes accepting. Returns when it is next due, or NEVER. */
+uint64_t listener_tick(struct listener *listener, uint64_t now_ns);
+
+/* How many unauthenticated connections a transport keeps on each port: an eighth of the limit on
+ * open files, from 16 to 1024. */
+size_t max_pending_conns(void);
 
 /* Whether listening failed because this machine lacks the address, or its whole family. */
-static inline bool is_unavailable(int error)
+static inline bool errno_is_unavailable(int error)
 {
     return error == EAFNOSUPPORT || error == EADDRNOTAVAIL;
 }
 
-struct listener {
-    struct kvf_watch watch;
-    kvf_port *port;
-    void (*accepted)(void *owner, int fd); /* takes over a non-blocking descriptor */
-    void *owner;
-    unsigned flags;
-    bool warned;
-};
-
-/* Set port, accepted, owner and flags first. The address is updated with what the kernel chose.
- * On failure there is nothing to close. KVF_ERR_BUSY: the address is taken. */
-kvf_status listener_open(struct listener *listener, struct sockaddr *address, socklen_t length);
-void listener_close(struct listener *listener);
-
-/* Call it on each tick: a listener that ran out of descriptors pauses until then. */
-void listener_resume(struct listener *listener);
-
-/* How many connections that have yet to say who they are a port keeps: an eighth of the limit on
- * open files, from 16 to 1024. */
-size_t most_strangers(void);
-
-/* Ends the watch and closes its descriptor, if it has one. */
-void watch_close(kvf_port *port, struct kvf_watch *watch);
+static inline bool errno_is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOBUFS || error == ENOMEM;
+}
 
 #endif

@@ -15,8 +15,7 @@ struct vma {
     char *path; /* may be empty, name no file, or end in " (deleted)" */
 };
 
-/* Reads /proc at most once, and no further than needed, so it goes out of date. Start it at zero.
- */
+/* A snapshot: /proc is read at most once, and no further than needed. Start it zeroed. */
 struct mappings {
     FILE *file;
     bool is_text;     /* Linux before 6.11 answers no queries */
@@ -24,7 +23,7 @@ struct mappings {
     size_t count, capacity;
 };
 
-/* Fails without /proc or a free descriptor. It may be open already. */
+/* Opens /proc's list, unless it is open already. Fails without /proc or a free descriptor. */
 bool mappings_open(struct mappings *mappings);
 void mappings_close(struct mappings *mappings);
 

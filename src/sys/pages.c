@@ -40,7 +40,8 @@ static bool is_one_mapping(uint64_t start, uint64_t end)
     return syscall(SYS_mremap, start, end - start, end - start + 1, 0) < 0 && errno == ENOMEM;
 }
 
-/* Only such memory takes MADV_WIPEONFORK. One page gets it, for a moment in which nobody forks. */
+/* Only private anonymous memory takes MADV_WIPEONFORK. One page gets it, for a moment in which
+ * nobody forks. */
 bool is_private_anonymous(uint64_t start, uint64_t end)
 {
     void *page = (void *)(uintptr_t)start;

@@ -1,5 +1,5 @@
 /* splice() and libcurl's TLS raise SIGPIPE when the other side has hung up. Our own threads block
- * all signals, and these keep that one from the application's. */
+ * all signals, and these calls keep SIGPIPE from the application's threads. */
 #ifndef KVF_SYS_PIPE_SIGNAL_H
 #define KVF_SYS_PIPE_SIGNAL_H
 
@@ -15,7 +15,7 @@ static inline sigset_t pipe_signal_alone(void)
     return set;
 }
 
-/* Returns whether it was blocked already, which the next takes. */
+/* Blocks SIGPIPE. Returns whether it was blocked already; pass that to pipe_signal_discard(). */
 static inline bool pipe_signal_hold(void)
 {
     sigset_t set = pipe_signal_alone();

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "sys/clock.h"
 
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -47,6 +48,17 @@ bool poller_dispatch(struct poller *poller)
     }
     poller->ready_count = 0;
     return worked;
+}
+
+bool poll_until(struct pollfd *fds, size_t count, uint64_t deadline_ns)
+{
+    int ready;
+    do {
+        uint64_t now = clock_ns();
+        struct timespec left = to_timespec(deadline_ns > now ? deadline_ns - now : 0);
+        ready = ppoll(fds, count, deadline_ns == NEVER ? NULL : &left, NULL);
+    } while (ready < 0 && errno == EINTR);
+    return ready > 0;
 }
 
 kvf_status event_open(int *fd_out)

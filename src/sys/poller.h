@@ -4,6 +4,7 @@
 
 #include <kvferry/backend.h>
 
+#include <poll.h>
 #include <sys/epoll.h>
 
 struct poller {
@@ -20,11 +21,14 @@ kvf_status poller_watch(struct poller *poller, struct kvf_watch *watch, uint32_t
 /* Runs the handlers of ready descriptors, without waiting. Returns whether any did work. */
 bool poller_dispatch(struct poller *poller);
 
+/* Sleeps until a deadline of clock_ns() at most. Returns whether a descriptor is ready. */
+bool poll_until(struct pollfd *fds, size_t count, uint64_t deadline_ns);
+
 kvf_status event_open(int *fd_out);
 void event_raise(int fd);
 bool event_clear(int fd); /* returns whether it was raised; takes a timerfd too */
 
-/* Leaves -1 behind, and ignores it. */
+/* Closes *fd unless it is -1, and sets it to -1. */
 void close_fd(int *fd);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include <kvferry/backend.h>
 
-/* A nonce or a proof. It fits the three words of a relay header. */
+/* A nonce or a proof. It fits the three words of a frame header. */
 struct token {
     uint8_t bytes[24];
 };

@@ -15,8 +15,7 @@
 #include <string.h>
 
 #define PREFIX "NIXL_TELEMETRY_"
-#define LONGEST_LIST 4096
-#define MOST_RING_EVENTS ((uint64_t)1 << 26)
+#define MAX_LIST_BYTES 4096
 #define USUAL_BOUNDS                                                                               \
     "10,25,50,100,250,500,1000,2500,5000,10000,25000,50000,100000,250000,500000,1000000,5000000,"  \
     "10000000"
@@ -66,11 +65,11 @@ static kvf_status read_exporter(struct telemetry_config *config)
 
 static kvf_status read_enabled(struct telemetry_config *config)
 {
-    char list[LONGEST_LIST];
+    char list[MAX_LIST_BYTES];
     kvf_status status = read_text(PREFIX "ENABLED_METRICS", "*", list, sizeof list);
     const char *rest = list;
     for (struct word word; !status && next_word(&rest, ',', &word);) {
-        char pattern[LONGEST_LIST];
+        char pattern[MAX_LIST_BYTES];
         snprintf(pattern, sizeof pattern, "%.*s", word.length, word.text);
         uint32_t matches = 0;
         for (size_t event = 0; event < EVENTS; event++)
@@ -86,8 +85,8 @@ static kvf_status read_ring_settings(struct telemetry_config *config)
 {
     if (!*config->directory)
         return KVF_FAIL(KVF_ERR_INVALID, "the exporter BUFFER needs " PREFIX "DIR");
-    uint64_t events = 4096;
-    kvf_status status = env_number(PREFIX "BUFFER_SIZE", MOST_RING_EVENTS, &events);
+    uint64_t events = 0;
+    kvf_status status = kvf_setting_number(PREFIX "BUFFER_SIZE", &events);
     if (!status && (events < 2 || (events & (events - 1))))
         status =
             KVF_FAIL(KVF_ERR_INVALID,
@@ -112,7 +111,7 @@ static bool parse_bound(struct word word, locale_t plain, struct bound *bound)
 
 static kvf_status read_bounds(struct telemetry_config *config)
 {
-    char list[LONGEST_LIST];
+    char list[MAX_LIST_BYTES];
     kvf_status status = read_text(PREFIX "HISTOGRAM_BUCKETS_US", USUAL_BOUNDS, list, sizeof list);
     locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
     if (!plain)
@@ -121,9 +120,9 @@ static kvf_status read_bounds(struct telemetry_config *config)
     double below = 0;
     for (struct word word; !status && next_word(&rest, ',', &word); config->bound_count++) {
         struct bound *bound = &config->bounds[config->bound_count];
-        if (config->bound_count == MOST_BOUNDS)
+        if (config->bound_count == MAX_BOUNDS)
             status = KVF_FAIL(KVF_ERR_LIMIT, PREFIX "HISTOGRAM_BUCKETS_US has over %d bounds",
-                              MOST_BOUNDS);
+                              MAX_BOUNDS);
         else if (!parse_bound(word, plain, bound) || bound->microseconds <= below)
             status = KVF_FAIL(KVF_ERR_INVALID,
                               PREFIX "HISTOGRAM_BUCKETS_US has '%.*s'; it takes rising positive "
@@ -144,7 +143,7 @@ static kvf_status read_multiprocess_settings(struct telemetry_config *config)
         status =
             KVF_FAIL(KVF_ERR_INVALID, "the exporter prometheus_mp needs " PREFIX "MULTIPROC_DIR");
     if (!status)
-        status = read_text(PREFIX "RANK_ENV", "LOCAL_RANK", variable, sizeof variable);
+        status = read_text(PREFIX "RANK_ENV", DEFAULT_RANK_VARIABLE, variable, sizeof variable);
     const char *rank = status ? NULL : getenv(variable);
     snprintf(config->rank, sizeof config->rank, "%s", rank ? rank : "");
     return status;
@@ -152,16 +151,16 @@ static kvf_status read_multiprocess_settings(struct telemetry_config *config)
 
 static kvf_status read_prometheus_settings(struct telemetry_config *config)
 {
-    uint64_t port = 9090;
-    uint64_t stale_seconds = 30;
+    uint64_t port = 0;
+    uint64_t stale_seconds = 0;
     config->directory[0] = '\0';
-    kvf_status status = env_number(PREFIX "PROMETHEUS_PORT", UINT16_MAX, &port);
+    kvf_status status = kvf_setting_number(PREFIX "PROMETHEUS_PORT", &port);
     if (!status && !port)
         kvf_log(KVF_LOG_WARN, PREFIX "PROMETHEUS_PORT is 0, so the system chooses the port");
     if (!status)
-        status = env_boolean(PREFIX "PROMETHEUS_LOCAL", &config->loopback_only);
+        status = setting_boolean(PREFIX "PROMETHEUS_LOCAL", &config->loopback_only);
     if (!status)
-        status = env_number(PREFIX "MP_STALE_TTL", UINT32_MAX, &stale_seconds);
+        status = kvf_setting_number(PREFIX "MP_STALE_TTL", &stale_seconds);
     if (!status)
         status = setting_blame(PREFIX "HISTOGRAM_BUCKETS_US", read_bounds(config));
     if (!status && config->exporter == EXPORTER_PROMETHEUS_MP)

@@ -7,7 +7,7 @@
 #include <limits.h>
 #include <stdbool.h>
 
-#define MOST_BOUNDS 64
+#define MAX_BOUNDS 64
 
 enum exporter {
     EXPORTER_NONE,
@@ -32,7 +32,7 @@ struct telemetry_config {
     uint64_t stale_ns;
     char rank[32];
     uint32_t bound_count;
-    struct bound bounds[MOST_BOUNDS];
+    struct bound bounds[MAX_BOUNDS];
 };
 
 kvf_status telemetry_config_read(struct telemetry_config *config);

@@ -1,5 +1,7 @@
 #include "telemetry/events.h"
 
+#include "base/util.h"
+
 const struct event_info event_infos[EVENTS] = {
     {"agent_tx_bytes", "Bytes of finished WRITEs", "agent_tx_last_bytes"},
     {"agent_rx_bytes", "Bytes of finished READs", "agent_rx_last_bytes"},
@@ -28,30 +30,21 @@ const struct event_info event_infos[EVENTS] = {
 
 enum event event_for_error(kvf_status status)
 {
-    switch (status) {
-    case KVF_ERR_NOT_POSTED:
-        return EVENT_NOT_POSTED;
-    case KVF_ERR_INVALID:
-    case KVF_ERR_LIMIT:
-        return EVENT_INVALID_PARAM;
-    case KVF_ERR_NOT_FOUND:
-        return EVENT_NOT_FOUND;
-    case KVF_ERR_MISMATCH:
-        return EVENT_MISMATCH;
-    case KVF_ERR_CLOSED:
-    case KVF_ERR_NAME_TAKEN:
-        return EVENT_NOT_ALLOWED;
-    case KVF_ERR_ACTIVE:
-    case KVF_ERR_BUSY:
-        return EVENT_REPOST_ACTIVE;
-    case KVF_ERR_UNSUPPORTED:
-        return EVENT_NOT_SUPPORTED;
-    case KVF_ERR_DISCONNECTED:
-    case KVF_ERR_STALLED:
-        return EVENT_REMOTE_DISCONNECT;
-    case KVF_ERR_CANCELED:
-        return EVENT_CANCELED;
-    default:
-        return EVENT_BACKEND;
-    }
+    static const enum event events[] = {
+        [-KVF_ERR_NOT_POSTED] = EVENT_NOT_POSTED,
+        [-KVF_ERR_INVALID] = EVENT_INVALID_PARAM,
+        [-KVF_ERR_LIMIT] = EVENT_INVALID_PARAM,
+        [-KVF_ERR_NOT_FOUND] = EVENT_NOT_FOUND,
+        [-KVF_ERR_MISMATCH] = EVENT_MISMATCH,
+        [-KVF_ERR_CLOSED] = EVENT_NOT_ALLOWED,
+        [-KVF_ERR_NAME_TAKEN] = EVENT_NOT_ALLOWED,
+        [-KVF_ERR_ACTIVE] = EVENT_REPOST_ACTIVE,
+        [-KVF_ERR_BUSY] = EVENT_REPOST_ACTIVE,
+        [-KVF_ERR_UNSUPPORTED] = EVENT_NOT_SUPPORTED,
+        [-KVF_ERR_DISCONNECTED] = EVENT_REMOTE_DISCONNECT,
+        [-KVF_ERR_STALLED] = EVENT_REMOTE_DISCONNECT,
+        [-KVF_ERR_CANCELED] = EVENT_CANCELED,
+    };
+    size_t index = (size_t)-(long)status;
+    return index < COUNT_OF(events) && events[index] ? events[index] : EVENT_BACKEND;
 }

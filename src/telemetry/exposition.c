@@ -7,9 +7,11 @@
 
 struct series {
     FILE *out;
-    const struct ledger_page *page;
+    const struct counters_page *page;
     bool labels_process;
-    enum path_figure figure;
+    char name[80];
+    enum event event;
+    enum kvf_path_metric metric;
 };
 
 /* Zero where the bytes are no UTF-8. */
@@ -46,10 +48,10 @@ static void write_label(FILE *out, const char *opening, const char *value, size_
     fputc('"', out);
 }
 
-static void begin_sample(const struct series *series, const char *name, const char *suffix)
+static void begin_sample(const struct series *series, const char *suffix)
 {
-    const struct ledger_head *head = &series->page->head;
-    fprintf(series->out, "%s%s", name, suffix);
+    const struct counters_header *head = &series->page->head;
+    fprintf(series->out, "%s%s", series->name, suffix);
     write_label(series->out, "{agent_name", head->agent, sizeof head->agent);
     write_label(series->out, ",hostname", head->host, sizeof head->host);
     if (series->labels_process)
@@ -64,53 +66,48 @@ static void end_sample(const struct series *series, uint64_t value)
     fprintf(series->out, "} %" PRIu64 "\n", value);
 }
 
-static void write_counter(const struct series *series, const char *name, enum event event)
+static void write_gauge(const struct series *series)
 {
-    begin_sample(series, name, "");
-    end_sample(series, series->page->totals[event]);
+    begin_sample(series, "");
+    end_sample(series, series->page->latest[series->event]);
 }
 
-static void write_gauge(const struct series *series, const char *name, enum event event)
+static void write_counter(const struct series *series)
 {
-    begin_sample(series, name, "");
-    end_sample(series, series->page->latest[event]);
+    begin_sample(series, "");
+    if (series->event >= FIRST_ERROR_EVENT && series->event <= LAST_ERROR_EVENT)
+        fprintf(series->out, ",status=\"%s\"",
+                event_infos[series->event].name + strlen(ERROR_EVENT_PREFIX));
+    end_sample(series, series->page->totals[series->event]);
 }
 
-static void write_error(const struct series *series, const char *name, enum event event)
+static void write_histogram(const struct series *series)
 {
-    begin_sample(series, name, "");
-    fprintf(series->out, ",status=\"%s\"", event_infos[event].name + strlen(ERROR_EVENT_PREFIX));
-    end_sample(series, series->page->totals[event]);
-}
-
-static void write_histogram(const struct series *series, const char *name, enum event event)
-{
-    const struct ledger_head *head = &series->page->head;
-    size_t bounds = min_u64(head->bound_count, MOST_BOUNDS);
+    const struct counters_header *head = &series->page->head;
+    size_t bounds = min_u64(head->bound_count, MAX_BOUNDS);
     uint64_t count = 0;
     for (size_t i = 0; i <= bounds; i++) {
-        count += series->page->buckets[event - EVENT_XFER_TIME][i];
-        begin_sample(series, name, "_bucket");
+        count += series->page->buckets[series->event - EVENT_XFER_TIME][i];
+        begin_sample(series, "_bucket");
         write_label(series->out, ",le", i < bounds ? head->bounds[i].text : "+Inf",
                     i < bounds ? sizeof head->bounds->text : sizeof "+Inf");
         end_sample(series, count);
     }
-    begin_sample(series, name, "_sum");
-    end_sample(series, series->page->totals[event]);
-    begin_sample(series, name, "_count");
+    begin_sample(series, "_sum");
+    end_sample(series, series->page->totals[series->event]);
+    begin_sample(series, "_count");
     end_sample(series, count);
 }
 
-static void write_peers(const struct series *series, const char *name, enum event event)
+static void write_peers(const struct series *series)
 {
-    (void)event;
-    size_t count = min_u64(series->page->peer_count, LEDGER_PEERS);
-    for (const struct ledger_peer *peer = series->page->peers; count--; peer++) {
-        for (unsigned way = 0; way < 2 * LEDGER_ROUTES; way++) {
+    size_t count = min_u64(series->page->peer_count, MAX_COUNTED_PEERS);
+    for (const struct counters_peer *peer = series->page->peers; count--; peer++) {
+        for (unsigned way = 0; way < 2 * MAX_COUNTED_ROUTES; way++) {
             uint64_t bytes = peer->bytes[way / 2][way % 2];
             if (!bytes)
                 continue;
-            begin_sample(series, name, "");
+            begin_sample(series, "");
             write_label(series->out, ",peer", peer->name, sizeof peer->name);
             fprintf(series->out, ",route=\"%s\",direction=\"%s\"",
                     kvf_route_name((kvf_route)(way / 2)), way % 2 == KVF_WRITE ? "tx" : "rx");
@@ -121,54 +118,52 @@ static void write_peers(const struct series *series, const char *name, enum even
 
 static const struct {
     const char *name, *help;
-} path_figures[PATH_FIGURES] = {
-    {"kvferry_spray_sent_bytes", "Payload sent, with what was resent"},
-    {"kvferry_spray_resent_bytes", "Payload sent again"},
-    {"kvferry_spray_placed_bytes", "Payload that a card wrote straight to its place"},
-    {"kvferry_spray_lost_packets", "Packets of data that were given up"},
-    {"kvferry_spray_delay_ns", "The latest round trip"},
+} path_metrics[KVF_PATH_METRICS] = {
+    {"kvferry_spray_sent_bytes", "Payload sent, with retransmissions"},
+    {"kvferry_spray_resent_bytes", "Payload retransmitted"},
+    {"kvferry_spray_placed_bytes", "Payload sent by RDMA write"},
+    {"kvferry_spray_lost_packets", "Data packets declared lost"},
+    {"kvferry_spray_delay_ns", "The latest RTT"},
     {"kvferry_spray_usable", "Whether the path takes data"},
 };
 
-static void write_path_block(const struct series *series, const char *name, const char *peer,
-                             size_t block, size_t first_path)
+static void write_path_block(const struct series *series, const char *peer, size_t block,
+                             size_t first_path)
 {
     for (size_t i = 0; i < PATHS_PER_BLOCK; i++) {
-        const tally *figures = series->page->paths[block][i];
-        if (!figures[PATH_SENT_BYTES] && !figures[PATH_DELAY_NS])
+        const atomic_counter *figures = series->page->paths[block][i];
+        if (!figures[KVF_PATH_SENT_BYTES] && !figures[KVF_PATH_RTT_NS])
             continue;
-        begin_sample(series, name, "");
+        begin_sample(series, "");
         write_label(series->out, ",peer", peer, NAME_BYTES);
         fprintf(series->out, ",path=\"%zu\"", first_path + i);
-        end_sample(series, figures[series->figure]);
+        end_sample(series, figures[series->metric]);
     }
 }
 
-static void write_paths(const struct series *series, const char *name, enum event event)
+static void write_paths(const struct series *series)
 {
-    (void)event;
     static const char others[NAME_BYTES] = OTHER_PEERS;
-    size_t count = min_u64(series->page->peer_count, LEDGER_PEERS);
+    size_t count = min_u64(series->page->peer_count, MAX_COUNTED_PEERS);
     for (size_t part = 0; part < BLOCKS_PER_PEER; part++) {
-        write_path_block(series, name, others, part, part * PATHS_PER_BLOCK);
-        for (const struct ledger_peer *peer = series->page->peers;
+        write_path_block(series, others, part, part * PATHS_PER_BLOCK);
+        for (const struct counters_peer *peer = series->page->peers;
              peer < series->page->peers + count; peer++) {
             size_t block = peer->path_blocks[part];
             if (block && block < PATH_BLOCKS)
-                write_path_block(series, name, peer->name, block, part * PATHS_PER_BLOCK);
+                write_path_block(series, peer->name, block, part * PATHS_PER_BLOCK);
         }
     }
 }
 
-static void write_drops(const struct series *series, const char *name, enum event event)
+static void write_drops(const struct series *series)
 {
-    (void)event;
-    static const char *const reasons[DROP_REASONS] = {NULL,    "stray",     "damaged",
-                                                      "stale", "duplicate", "no_memory"};
-    for (size_t i = DROP_NONE + 1; i < DROP_REASONS; i++) {
+    static const char *const reasons[KVF_DROP_REASONS] = {NULL,    "stray",     "damaged",
+                                                          "stale", "duplicate", "no_memory"};
+    for (size_t i = KVF_DROP_NONE + 1; i < KVF_DROP_REASONS; i++) {
         if (!series->page->drops[i])
             continue;
-        begin_sample(series, name, "");
+        begin_sample(series, "");
         fprintf(series->out, ",reason=\"%s\"", reasons[i]);
         end_sample(series, series->page->drops[i]);
     }
@@ -176,13 +171,13 @@ static void write_drops(const struct series *series, const char *name, enum even
 
 /* Two series must not have the same labels. Of agents that share a name, the oldest live one keeps
  * the plain labels. Returns false for a dead one that has a successor. */
-static bool label(const struct ledger_views *views, size_t index, struct series *series)
+static bool label(const struct counter_views *views, size_t index, struct series *series)
 {
-    const struct ledger_view *view = &views->items[index];
+    const struct counter_view *view = &views->items[index];
     series->page = view->page;
     series->labels_process = view->page->head.labels_process;
     for (size_t i = 0; !view->page->head.labels_process && i < views->count; i++) {
-        const struct ledger_view *other = &views->items[i];
+        const struct counter_view *other = &views->items[i];
         if (i == index || other->page->head.labels_process ||
             strncmp(other->page->head.agent, view->page->head.agent, NAME_BYTES) != 0)
             continue;
@@ -196,27 +191,27 @@ static bool label(const struct ledger_views *views, size_t index, struct series 
 struct family {
     const char *name, *suffix, *type, *help;
     enum event first, last;
-    void (*write)(const struct series *series, const char *name, enum event event);
-    enum path_figure figure;
+    void (*write)(const struct series *series);
+    enum kvf_path_metric metric;
 };
 
-static void write_family(FILE *out, const struct ledger_views *views, struct family family)
+static void write_family(FILE *out, const struct counter_views *views, struct family family)
 {
-    char name[80];
-    snprintf(name, sizeof name, "%s%s", family.name, family.suffix);
-    fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, family.help, name, family.type);
+    struct series series = {.out = out, .metric = family.metric};
+    snprintf(series.name, sizeof series.name, "%s%s", family.name, family.suffix);
+    fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", series.name, family.help, series.name,
+            family.type);
     for (size_t i = 0; i < views->count; i++) {
-        struct series series = {.out = out, .figure = family.figure};
         if (!label(views, i, &series))
             continue;
-        for (enum event event = family.first; event <= family.last; event++) {
-            if (series.page->head.enabled & 1U << event)
-                family.write(&series, name, event);
+        for (series.event = family.first; series.event <= family.last; series.event++) {
+            if (series.page->head.enabled & 1U << series.event)
+                family.write(&series);
         }
     }
 }
 
-void exposition_write(FILE *out, const struct ledger_views *views)
+void exposition_write(FILE *out, const struct counter_views *views)
 {
     for (enum event event = EVENT_TX_BYTES; event < EVENTS; event++) {
         const struct event_info *info = &event_infos[event];
@@ -236,13 +231,13 @@ void exposition_write(FILE *out, const struct ledger_views *views)
     }
     write_family(out, views,
                  (struct family){"agent_errors", "_total", "counter", "Failed calls and requests",
-                                 FIRST_ERROR_EVENT, LAST_ERROR_EVENT, write_error, 0});
-    for (enum path_figure figure = 0; figure < PATH_FIGURES; figure++) {
-        bool counts = figure < PATH_DELAY_NS;
+                                 FIRST_ERROR_EVENT, LAST_ERROR_EVENT, write_counter, 0});
+    for (enum kvf_path_metric metric = 0; metric < KVF_PATH_METRICS; metric++) {
+        bool counts = metric < KVF_PATH_RTT_NS;
         write_family(out, views,
-                     (struct family){path_figures[figure].name, counts ? "_total" : "",
-                                     counts ? "counter" : "gauge", path_figures[figure].help,
-                                     EVENT_SPRAY, EVENT_SPRAY, write_paths, figure});
+                     (struct family){path_metrics[metric].name, counts ? "_total" : "",
+                                     counts ? "counter" : "gauge", path_metrics[metric].help,
+                                     EVENT_SPRAY, EVENT_SPRAY, write_paths, metric});
     }
     write_family(out, views,
                  (struct family){"kvferry_spray_dropped_packets", "_total", "counter",

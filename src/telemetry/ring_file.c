@@ -1,7 +1,6 @@
 #include "telemetry/ring_file.h"
 
 #include "base/error.h"
-#include "base/text.h"
 #include "telemetry/files.h"
 
 #include <fcntl.h>
@@ -48,8 +47,8 @@ kvf_status ring_file_open(struct ring_file *ring, const struct telemetry_config 
                           const char *agent_name)
 {
     int directory;
-    mode_t mode;
-    kvf_status status = env_file_mode(&mode);
+    uint64_t mode = 0;
+    kvf_status status = kvf_setting_number("KVFERRY_FILE_MODE", &mode);
     /* Whoever may read the file may enter its directory. */
     if (!status)
         status = directory_open(config->directory, mode | (mode & 0444) >> 2, &directory);

@@ -1,28 +1,12 @@
 #include "telemetry/scrape.h"
 
 #include "base/error.h"
-#include "sys/clock.h"
-#include "sys/poller.h"
+
 #include "telemetry/exposition.h"
 
 #include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
 
-#define PATIENCE_NS (10 * SECOND)
-#define LONGEST_REQUEST 65536
-
-void scrape_begin(struct scrape *scrape, int fd)
-{
-    *scrape = (struct scrape){.fd = fd, .deadline_ns = clock_ns() + PATIENCE_NS};
-}
-
-void scrape_end(struct scrape *scrape)
-{
-    close_fd(&scrape->fd);
-    free(scrape->response);
-    scrape->response = NULL;
-}
+#define MAX_REQUEST_BYTES 65536
 
 static bool asks_for_metrics(const char *request)
 {
@@ -43,13 +27,13 @@ static const char *write_body(FILE *out, const char *request, const struct telem
         fputs("The metrics are at /metrics\n", out);
         return "404 Not Found";
     }
-    struct ledger_views views;
-    if (ledgers_read(config, &views) != KVF_OK) {
+    struct counter_views views;
+    if (counter_views_read(config, &views) != KVF_OK) {
         fprintf(out, "%s\n", kvf_last_error());
         return "500 Internal Server Error";
     }
     exposition_write(out, &views);
-    ledgers_release(&views);
+    counter_views_release(&views);
     return "200 OK";
 }
 
@@ -61,19 +45,19 @@ static bool respond(struct scrape *scrape, const struct telemetry_config *config
     if (!out)
         return false;
     const char *status = write_body(out, scrape->request, config);
-    bool whole = !ferror(out);
-    int written = -1;
-    if (fclose(out) == 0 && whole)
-        written =
-            asprintf(&scrape->response,
-                     "HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-                     "Content-Length: %zu\r\nConnection: close\r\n\r\n%s",
-                     status, length, *scrape->request == 'H' ? "" : body);
+    bool is_whole = !ferror(out);
+    is_whole &= fclose(out) == 0 && body;
+    char head[256];
+    snprintf(head, sizeof head,
+             "HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+             "Content-Length: %zu\r\nConnection: close\r\n\r\n",
+             status, length);
+    write_raw(&scrape->io.buffer, head, strlen(head));
+    if (is_whole && *scrape->request != 'H')
+        write_raw(&scrape->io.buffer, body, length);
     free(body);
-    if (written < 0)
-        scrape->response = NULL;
-    scrape->response_length = (size_t)written;
-    return written >= 0;
+    scrape->io.is_responding = true;
+    return is_whole && !scrape->io.buffer.failed;
 }
 
 /* Returns whether the empty line that ends a request has come. */
@@ -92,20 +76,15 @@ static bool take_bytes(struct scrape *scrape, const char *bytes, size_t length)
 
 bool scrape_advance(struct scrape *scrape, const struct telemetry_config *config)
 {
-    if (!scrape->response) {
+    if (!scrape->io.is_responding) {
         char bytes[4096];
-        ssize_t received = recv(scrape->fd, bytes, sizeof bytes, 0);
+        ssize_t received = recv(scrape->io.watch.fd, bytes, sizeof bytes, 0);
         if (received <= 0)
             return received < 0 && errno == EAGAIN;
         if (!take_bytes(scrape, bytes, (size_t)received))
-            return scrape->received < LONGEST_REQUEST;
+            return scrape->received < MAX_REQUEST_BYTES;
         if (!respond(scrape, config))
             return false;
     }
-    ssize_t sent = send(scrape->fd, scrape->response + scrape->sent,
-                        scrape->response_length - scrape->sent, MSG_NOSIGNAL);
-    if (sent < 0)
-        return errno == EAGAIN;
-    scrape->sent += (size_t)sent;
-    return scrape->sent < scrape->response_length;
+    return service_send(&scrape->io) < 0 ? errno == EAGAIN : scrape->io.is_responding;
 }

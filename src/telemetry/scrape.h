@@ -2,22 +2,17 @@
 #ifndef KVF_TELEMETRY_SCRAPE_H
 #define KVF_TELEMETRY_SCRAPE_H
 
+#include "sys/service.h"
 #include "telemetry/config.h"
 
 struct scrape {
-    int fd; /* -1 when unused */
-    uint64_t deadline_ns;
-    char *response; /* NULL until the request is whole */
-    size_t received, sent, response_length;
-    char request[1024]; /* its beginning, which is all that matters */
+    struct service_client io;
+    size_t received;
+    char request[1024]; /* only the beginning, which has the method and the path */
     bool at_line_start;
 };
 
-void scrape_begin(struct scrape *scrape, int fd);
-
-/* Reads or writes what it can. Returns false once there is no more to do. */
+/* Reads or writes what the socket allows. Returns false once there is no more to do. */
 bool scrape_advance(struct scrape *scrape, const struct telemetry_config *config);
-
-void scrape_end(struct scrape *scrape);
 
 #endif

@@ -4,19 +4,19 @@
 #include "base/util.h"
 #include "sys/clock.h"
 #include "sys/fork.h"
-#include "telemetry/endpoint.h"
-#include "telemetry/ledger.h"
+#include "telemetry/counters.h"
+#include "telemetry/prometheus.h"
 #include "telemetry/ring_file.h"
 
 #include <stdlib.h>
 
 struct telemetry {
     unsigned forks;       /* process_forks when it was made */
-    pthread_mutex_t lock; /* of the ring and the ledger */
+    pthread_mutex_t lock; /* for the ring and the counters */
     struct telemetry_config config;
     struct ring_file ring;
-    struct ledger ledger;
-    struct endpoint endpoint;
+    struct counters counters;
+    struct prometheus server;
     struct traffic_sink sink;
 };
 
@@ -25,10 +25,11 @@ static kvf_status start_exporter(struct telemetry *telemetry, const char *agent_
     struct telemetry_config *config = &telemetry->config;
     if (config->exporter == EXPORTER_RING_FILE)
         return ring_file_open(&telemetry->ring, config, agent_name);
-    kvf_status status = endpoint_open_directory(&telemetry->endpoint, config);
+    kvf_status status = prometheus_open(&telemetry->server, config);
     if (!status)
-        status = ledger_open(&telemetry->ledger, telemetry->endpoint.directory, config, agent_name);
-    return status ? status : endpoint_start(&telemetry->endpoint);
+        status =
+            counters_open(&telemetry->counters, telemetry->server.directory, config, agent_name);
+    return status ? status : prometheus_start(&telemetry->server);
 }
 
 kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_out)
@@ -44,8 +45,7 @@ kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_o
     pthread_mutex_init(&telemetry->lock, NULL);
     telemetry->forks = process_forks;
     telemetry->config = config;
-    telemetry->ledger.fd = -1;
-    endpoint_init(&telemetry->endpoint);
+    telemetry->counters.fd = -1;
 
     status = start_exporter(telemetry, agent_name);
     if (status) {
@@ -60,20 +60,20 @@ kvf_status telemetry_open(const char *agent_name, struct telemetry **telemetry_o
 void telemetry_confine(struct telemetry *telemetry, const struct interfaces *allowed)
 {
     if (telemetry)
-        endpoint_confine(&telemetry->endpoint, allowed);
+        prometheus_confine(&telemetry->server, allowed);
 }
 
 void telemetry_close(struct telemetry *telemetry)
 {
     if (!telemetry)
         return;
-    /* Its directory is in memory, where many short-lived agents would leave too much. */
+    /* The default directory is in memory, which the files of many short-lived agents would fill. */
     if (telemetry->config.exporter == EXPORTER_PROMETHEUS)
-        ledger_remove(&telemetry->ledger, telemetry->endpoint.directory);
-    endpoint_close(&telemetry->endpoint);
+        counters_remove(&telemetry->counters, telemetry->server.directory);
+    prometheus_close(&telemetry->server);
     pthread_mutex_lock(&telemetry->lock);
     ring_file_close(&telemetry->ring);
-    ledger_close(&telemetry->ledger);
+    counters_close(&telemetry->counters);
     pthread_mutex_unlock(&telemetry->lock);
 }
 
@@ -90,8 +90,8 @@ static void add(struct telemetry *telemetry, enum event event, uint64_t value)
         return;
     if (telemetry->ring.memory)
         ring_file_add(&telemetry->ring, event, value);
-    if (telemetry->ledger.page)
-        ledger_add(&telemetry->ledger, event, value);
+    if (telemetry->counters.page)
+        counters_add(&telemetry->counters, event, value);
 }
 
 void telemetry_count(struct telemetry *telemetry, enum event event, uint64_t value)
@@ -120,16 +120,16 @@ void telemetry_count_request(struct telemetry *telemetry, const struct finished_
     add(telemetry, EVENT_XFER_TIME, to_microseconds(request->transfer_ns));
     add(telemetry, sent ? EVENT_TX_BYTES : EVENT_RX_BYTES, request->bytes);
     add(telemetry, sent ? EVENT_TX_REQUESTS : EVENT_RX_REQUESTS, 1);
-    if (telemetry->ledger.page) {
-        /* What hardware did not take still went in frames. */
+    if (telemetry->counters.page) {
+        /* The bytes that RMA or IPC did not move went in frames. */
         kvf_route framed = request->route == KVF_ROUTE_DIRECT ? KVF_ROUTE_RELAY : request->route;
         if (framed == KVF_ROUTE_CUDA_IPC)
             framed = KVF_ROUTE_SHARED_MEMORY;
-        ledger_add_peer_bytes(&telemetry->ledger, request->peer, framed, request->op,
-                              request->bytes - request->direct_bytes);
+        counters_add_peer_bytes(&telemetry->counters, request->peer, framed, request->op,
+                                request->bytes - request->direct_bytes);
         if (request->direct_bytes)
-            ledger_add_peer_bytes(&telemetry->ledger, request->peer, request->route, request->op,
-                                  request->direct_bytes);
+            counters_add_peer_bytes(&telemetry->counters, request->peer, request->route,
+                                    request->op, request->direct_bytes);
     }
     pthread_mutex_unlock(&telemetry->lock);
 }
@@ -139,23 +139,23 @@ static void count_path(struct traffic_sink *sink, const char *peer, unsigned pat
 {
     struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
     pthread_mutex_lock(&telemetry->lock);
-    if (telemetry->ledger.page)
-        ledger_add_path(&telemetry->ledger, peer, path, traffic);
+    if (telemetry->counters.page)
+        counters_add_path(&telemetry->counters, peer, path, traffic);
     pthread_mutex_unlock(&telemetry->lock);
 }
 
-static void count_drops(struct traffic_sink *sink, const uint64_t drops[DROP_REASONS])
+static void count_drops(struct traffic_sink *sink, const uint64_t drops[KVF_DROP_REASONS])
 {
     struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
     pthread_mutex_lock(&telemetry->lock);
-    if (telemetry->ledger.page)
-        ledger_add_drops(&telemetry->ledger, drops);
+    if (telemetry->counters.page)
+        counters_add_drops(&telemetry->counters, drops);
     pthread_mutex_unlock(&telemetry->lock);
 }
 
 struct traffic_sink *telemetry_traffic_sink(struct telemetry *telemetry)
 {
-    if (!telemetry || !telemetry->ledger.page || !(telemetry->config.enabled & 1U << EVENT_SPRAY))
+    if (!telemetry || !telemetry->counters.page || !(telemetry->config.enabled & 1U << EVENT_SPRAY))
         return NULL;
     telemetry->sink = (struct traffic_sink){count_path, count_drops};
     return &telemetry->sink;

@@ -58,7 +58,7 @@ static void leave_the_network(void)
     require(fd >= 0 && ioctl(fd, SIOCSIFFLAGS, &loopback) == 0);
     close(fd);
 
-    /* Or closed connections would soon hold every port. */
+    /* Connections in TIME_WAIT would soon hold every port. */
     FILE *limit = fopen("/proc/sys/net/ipv4/tcp_max_tw_buckets", "w");
     if (limit) {
         fputs("0", limit);

@@ -19,7 +19,7 @@ _Noreturn void give_up(const char *why, const char *file, int line);
 /* Whether a call succeeded. A failure must be a known one, with a reason. */
 bool went_well(kvf_status status);
 
-/* Without threads, and with the backend unless that is NULL. */
+/* Makes an agent without threads, and with the backend unless that is NULL. */
 kvf_agent *make_agent(const char *name, const char *backend, const struct kvf_param *params,
                       size_t count);
 

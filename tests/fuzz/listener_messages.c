@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 
 static const char *const secrets[] = {NULL, "a secret that the client lacks"};
-static struct endpoint listeners[COUNT_OF(secrets)];
+static struct host_port listeners[COUNT_OF(secrets)];
 static kvf_exchange *exchanges[COUNT_OF(secrets)];
 static kvf_agent *agent;
 static struct kvf_bytes metadata;
@@ -28,7 +28,7 @@ void fuzz_prepare(void)
         setenv("KVFERRY_SECRET", secrets[i] ? secrets[i] : "", 1);
         agent = make_agent("listener", "TCP", NULL, 0);
         require(kvf_exchange_create(agent, &opts, &exchanges[i]) == KVF_OK);
-        listeners[i] = (struct endpoint){"127.0.0.1", kvf_exchange_port(exchanges[i])};
+        listeners[i] = (struct host_port){"127.0.0.1", kvf_exchange_port(exchanges[i])};
     }
 }
 
@@ -55,21 +55,22 @@ static struct writer write_requests(struct tamperer *tamperer)
     return all;
 }
 
-static bool obtains_metadata(const struct endpoint *listener, const struct writer *requests)
+static bool obtains_metadata(const struct host_port *listener, const struct writer *requests)
 {
-    struct wire wire;
-    wire_init(&wire, "listener", listener, -1, 60 * SECOND);
-    require(wire_connect(&wire) == KVF_OK);
+    struct tcp_client tcp;
+    tcp_client_init(&tcp, "listener", listener, -1, 60 * SECOND);
+    require(tcp_client_connect(&tcp) == KVF_OK);
     bool obtained = false;
-    if (wire_send(&wire, requests->data, requests->length) == KVF_OK) {
-        shutdown(wire.fd, SHUT_WR);
+    if (tcp_client_send(&tcp, requests->data, requests->length) == KVF_OK) {
+        shutdown(tcp.fd, SHUT_WR);
         struct writer payloads = {0};
-        for (struct frame_head head; wire_receive(&wire, &head, sizeof head) == KVF_OK &&
-                                     !wire_append(&wire, frame_payload_bytes(&head), &payloads);)
+        for (struct frame_head head;
+             tcp_client_receive(&tcp, &head, sizeof head) == KVF_OK &&
+             !tcp_client_append(&tcp, frame_payload_bytes(&head), &payloads);)
             obtained |= frame_is(&head, "LOAD", KVF_MAX_METADATA_BYTES);
         free(payloads.data);
     }
-    wire_close(&wire);
+    tcp_client_close(&tcp);
     return obtained;
 }
 

@@ -1,4 +1,4 @@
-# They link only where make/fuzz.mk has configured the build. Elsewhere they are just linted.
+# The fuzzers link only where make/fuzz.mk has configured the build. Elsewhere they are just linted.
 source_dir = meson.project_source_root() / 'src'
 conversation = {'sources': ['conversation.c'], 'wrapped': ['clock_gettime', 'getrandom']}
 
@@ -6,18 +6,18 @@ fuzzers = {
   'listener_messages': {},
   'metadata': {},
   'options': {},
-  'relay_frames': conversation + {'wrapped': conversation['wrapped'] + ['kvf_link_receive', 'recv']},
+  'frames': conversation + {'wrapped': conversation['wrapped'] + ['kvf_link_receive', 'recv']},
   'spray_engine': {},
-  'spray_packets': {'sources': conversation['sources'] + ['cards.c'],
+  'spray_packets': {'sources': conversation['sources'] + ['fake_nics.c'],
                     'wrapped': conversation['wrapped'] + ['udp_open', 'verbs_load', 'verbs_may_lock']},
   'wire_replies': {'wrapped': ['connect', 'ppoll', 'recv', 'send']},
 }
 if etcd_module.length() > 0
-  fuzzers += {'etcd_replies': {'objects': etcd_module[0].extract_objects('base64.c', 'etcd.c', 'gateway.c'),
+  fuzzers += {'etcd_replies': {'objects': etcd_module[0].extract_objects('etcd.c', 'gateway.c'),
                                'dependencies': etcd_deps}}
 endif
 if has_obj
-  fuzzers += {'s3_replies': {'sources': [source_dir / 'backends/obj/answer.c'], 'dependencies': obj_deps}}
+  fuzzers += {'s3_replies': {'sources': [source_dir / 'backends/obj/response.c'], 'dependencies': obj_deps}}
 endif
 
 fuzz_support = static_library('fuzz_support', 'fuzz.c', 'tamper.c',

@@ -8,7 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define MOST_DESCRIPTORS 256 /* an option may ask for thousands of sockets */
+#define MAX_DESCRIPTORS 256 /* an option may ask for thousands of sockets */
 
 static int file;
 static char path[32];
@@ -18,7 +18,7 @@ void fuzz_prepare(void)
     file = memfd_create("settings", 0);
     require(file >= 0);
     snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    require(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){MOST_DESCRIPTORS, MOST_DESCRIPTORS}));
+    require(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){MAX_DESCRIPTORS, MAX_DESCRIPTORS}));
 }
 
 /* No agent is made from it, since it could name a folder to write to. */
@@ -61,9 +61,9 @@ static bool parses_file_name(struct tamperer *tamperer)
 {
     char *text = (char *)tamper_with_text(tamperer, "rw,create,direct:/a/path").data;
     char spare[24];
-    struct file_name name;
-    bool succeeded = went_well(file_name_parse(KVF_MEM_FILE, 3, text, spare, &name)) && name.text &&
-                     strcmp(name.text, "/a/path") == 0;
+    struct kvf_file name;
+    bool succeeded = went_well(file_name_parse(KVF_MEM_FILE, 3, text, spare, &name)) && name.name &&
+                     strcmp(name.name, "/a/path") == 0;
     free(text);
     return succeeded;
 }

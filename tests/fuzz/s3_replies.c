@@ -18,7 +18,7 @@ static void hear(struct call *call, struct tamperer *tamperer, const char *const
         free(part.data);
     }
     call->credentials = &credentials;
-    call_judge(&account, call, CURLE_OK);
+    call_classify(&account, call, CURLE_OK);
     require(call->status == KVF_OK || *call->error);
     require(!strstr(call->error, credentials.parts[SECRET_KEY]));
 }
@@ -30,7 +30,7 @@ static bool reads_a_range(struct tamperer *tamperer)
     struct call call = {.method = "GET",
                         .key = "key",
                         .vectors = halves,
-                        .tape.vector = halves,
+                        .cursor.vector = halves,
                         .offset = 4,
                         .length = 2 * HALF_BYTES};
     hear(&call, tamperer,
@@ -38,7 +38,7 @@ static bool reads_a_range(struct tamperer *tamperer)
                           "Content-Length: 16\r\n", "ETag: \"abc\"\r\n",
                           "Last-Modified: Sun, 06 Nov 1994 08:49:37 GMT\r\n", "0123456789abcdef",
                           NULL});
-    require(call.status != KVF_OK || call.tape.position == call.length);
+    require(call.status != KVF_OK || call.cursor.position == call.length);
     free(halves[0].iov_base);
     free(halves[1].iov_base);
     return call.status == KVF_OK;
@@ -50,7 +50,7 @@ static bool finds_an_upload(struct tamperer *tamperer)
     hear(&call, tamperer,
          (const char *[]){"HTTP/1.1 200 OK\r\n", " \r\n<R><UploadId>id</UploadId></R>", NULL});
     char id[8];
-    return call.status == KVF_OK && answer_find(&call.answer, "UploadId", id, sizeof id);
+    return call.status == KVF_OK && response_find(&call.response, "UploadId", id, sizeof id);
 }
 
 static bool is_refused(struct tamperer *tamperer)

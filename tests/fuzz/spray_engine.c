@@ -11,7 +11,7 @@
 
 struct end {
     struct spray_host *host;
-    struct spray_connection *connection;
+    struct spray_conn *conn;
     size_t delivered;
 };
 
@@ -20,7 +20,7 @@ static const char *const controllers[] = {"swift", "timely", "eqds"};
 static void deliver(void *owner, uint8_t tag, const void *message, size_t length)
 {
     (void)tag;
-    require(length && length <= SPRAY_LONGEST_MESSAGE);
+    require(length && length <= SPRAY_MAX_MESSAGE_BYTES);
     uint8_t *copy = malloc(length); /* so that the sanitizer checks every byte */
     require(copy);
     free(memcpy(copy, message, length));
@@ -29,25 +29,25 @@ static void deliver(void *owner, uint8_t tag, const void *message, size_t length
 
 static void open_end(struct end *end, const char *controller)
 {
-    static const struct spray_events events = {.deliver = deliver};
+
     const struct spray_config config = {.controller = spray_controller_named(controller),
-                                        .events = &events,
+                                        .events.deliver = deliver,
                                         .owner = end,
                                         .seed = 1,
                                         .paths = 4,
-                                        .safe_packet = PACKET_BYTES,
-                                        .largest_packet = 2 * PACKET_BYTES,
-                                        .room = MIB};
+                                        .base_pmtu = PACKET_BYTES,
+                                        .max_pmtu = 2 * PACKET_BYTES,
+                                        .receive_buffer = MIB};
     *end = (struct end){.host = spray_host_open()};
     require(end->host);
-    end->connection = spray_open(end->host, &config);
-    require(end->connection);
+    end->conn = spray_open(end->host, &config);
+    require(end->conn);
     for (size_t i = 0; i < MESSAGES; i++) {
         size_t length = 1 + i * PACKET_BYTES;
-        void *room = spray_message_begin(end->connection, length);
+        void *room = spray_message_begin(end->conn, length);
         require(room);
         memset(room, 1, length);
-        spray_message_send(end->connection, length, i % 2, 0);
+        spray_message_send(end->conn, length, i % 2, 0);
     }
 }
 
@@ -57,7 +57,7 @@ static void carry(const struct end *from, const struct end *to, struct tamperer 
     static struct spray_burst burst;
     while (spray_host_grant(from->host, now_ns)) {
     }
-    while (spray_next_burst(from->connection, now_ns, &burst)) {
+    while (spray_next_burst(from->conn, now_ns, &burst)) {
         for (const struct spray_packet *one = burst.packets; one < burst.packets + burst.count;
              one++) {
             uint8_t whole[2 * PACKET_BYTES];
@@ -67,7 +67,7 @@ static void carry(const struct end *from, const struct end *to, struct tamperer 
             keep_bytes(&end, (struct kvf_bytes){one->payload, one->length});
             struct writer heard =
                 tamper(tamperer, (struct kvf_bytes){whole, one->header_length + one->length});
-            spray_receive(to->connection, heard.data, heard.length, now_ns, now_ns);
+            spray_receive(to->conn, heard.data, heard.length, now_ns, now_ns);
             free(heard.data);
         }
     }
@@ -93,7 +93,7 @@ bool fuzz_succeeds(struct kvf_bytes input)
         carry(&ends[round % 2], &ends[1 - round % 2], &tamperer, now_ns);
     }
     for (size_t i = 0; i < COUNT_OF(ends); i++) {
-        spray_close(ends[i].connection);
+        spray_close(ends[i].conn);
         spray_host_close(ends[i].host);
     }
     return ends[0].delivered == MESSAGES && ends[1].delivered == MESSAGES;

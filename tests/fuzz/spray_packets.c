@@ -1,17 +1,17 @@
 /* SPRAY's packets on UDP and on queue pairs, those of the handshake included. They are changed
  * after their checksum has been checked, as a peer that can compute one would send them. */
-#include "cards.h"
 #include "conversation.h"
+#include "fake_nics.h"
 
-#include "backends/spray/udp.h"
+#include "backends/spray/wire/udp.h"
 
 static struct tamperer packets;
-static struct udp_events genuine, tapped;
+static struct wire_events genuine, tapped;
 
-static void tap(void *owner, const struct arrival *arrival)
+static void tap(struct spray_port *port, const struct arrival *arrival)
 {
-    if (!arrival) {
-        genuine.arrived(owner, NULL);
+    if (!arrival || !arrival->from) { /* the fake NICs change their packets themselves */
+        genuine.receive(port, arrival);
         return;
     }
     struct writer heard = tamper(&packets, (struct kvf_bytes){arrival->packet, arrival->length});
@@ -19,19 +19,18 @@ static void tap(void *owner, const struct arrival *arrival)
     changed.packet = heard.data;
     changed.length = heard.length;
     changed.at_ns = changed.now_ns; /* the kernel's stamp would differ from run to run */
-    genuine.arrived(owner, &changed);
+    genuine.receive(port, &changed);
     free(heard.data);
 }
 
 __typeof__(udp_open) __real_udp_open, __wrap_udp_open;
 
-kvf_status __wrap_udp_open(struct udp *udp, const struct interfaces *interfaces, unsigned paths,
-                           int traffic_class)
+kvf_status __wrap_udp_open(struct spray_port *port)
 {
-    genuine = tapped = *udp->events;
-    tapped.arrived = tap;
-    udp->events = &tapped;
-    return __real_udp_open(udp, interfaces, paths, traffic_class);
+    genuine = tapped = *port->events;
+    tapped.receive = tap;
+    port->events = &tapped;
+    return __real_udp_open(port);
 }
 
 static const char *const controllers[] = {"swift", "timely", "eqds"};
@@ -45,7 +44,7 @@ void fuzz_prepare(void)
     setenv("KVFERRY_SAME_HOST", "0", 1);
     for (size_t choice = 0; choice < COUNT_OF(controllers) * COUNT_OF(wires); choice++) {
         require(fuzz_succeeds((struct kvf_bytes){&(uint8_t){(uint8_t)choice}, 1}));
-        require((cards_count_writes() > 0) == (choice >= COUNT_OF(controllers)));
+        require((fake_nics_count_writes() > 0) == (choice >= COUNT_OF(controllers)));
     }
 }
 
@@ -55,7 +54,7 @@ bool fuzz_succeeds(struct kvf_bytes input)
     unsigned choice = input.length ? *read_raw(&reader, 1) : 0;
     packets = tamperer_from((struct kvf_bytes){reader.data, reader.left});
     size_t wire = choice / COUNT_OF(controllers) % COUNT_OF(wires);
-    cards_reset((struct card_plan){
+    fake_nics_reset((struct fake_nic_plan){
         .count = 1, .writes_to_lose = wires[wire].lost_writes, .sends = &packets});
     const struct kvf_param params[] = {{"cc", controllers[choice % COUNT_OF(controllers)]},
                                        {"wire", wires[wire].name},

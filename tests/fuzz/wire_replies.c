@@ -76,7 +76,7 @@ static bool ask_tcpstore(void)
 {
     const struct store_driver *driver = &tcpstore_driver;
     const struct store_config config = {.endpoints = (char[]){"127.0.0.1:1"},
-                                        .patience_ns = 60 * SECOND};
+                                        .timeout_ns = 60 * SECOND};
     void *store = NULL;
     require(driver->open(&config, -1, &store) == KVF_OK);
 
@@ -103,7 +103,7 @@ static bool ask_tcpstore(void)
 
 static bool ask_listener(void)
 {
-    const struct endpoint listener = {"127.0.0.1", 1};
+    const struct host_port listener = {"127.0.0.1", 1};
     struct writer blob = {0};
     ANSWER_WITH(HEAD("\21", "LOAD"), ANSWER("blob"));
     bool succeeded = went_well(client_fetch(&listener, NULL, -1, &blob)) && blob.length == 4;

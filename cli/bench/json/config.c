@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define LONGEST_FILE (16 * MIB)
+#define MAX_FILE_BYTES (16 * MIB)
 #define LARGEST_DIMENSION (1 << 17)
 #define QUANTIZATION_FILE "hf_quant_config.json"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
@@ -44,8 +44,8 @@ static void replace_non_finite(char *text)
 static json_t *parse(struct config *config, char *text, size_t length)
 {
     size_t skipped = strncmp(text, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0;
-    if (length > LONGEST_FILE)
-        complain(config, "it has over %" PRIu64 " bytes", LONGEST_FILE);
+    if (length > MAX_FILE_BYTES)
+        complain(config, "it has over %" PRIu64 " bytes", MAX_FILE_BYTES);
     if (memchr(text, 0, length))
         complain(config, "it holds zero bytes, as UTF-16 does; save it as UTF-8");
     if (config->has_failed)
@@ -62,9 +62,9 @@ static json_t *parse(struct config *config, char *text, size_t length)
 static json_t *load(struct config *config, const char *path, const char *title)
 {
     json_t *root = NULL;
-    char *text = calloc(LONGEST_FILE + 2, 1);
+    char *text = calloc(MAX_FILE_BYTES + 2, 1);
     FILE *file = text ? fopen(path, "rbe") : NULL;
-    size_t length = file ? fread(text, 1, LONGEST_FILE + 1, file) : 0;
+    size_t length = file ? fread(text, 1, MAX_FILE_BYTES + 1, file) : 0;
     if (!file || ferror(file))
         complain(config, "cannot read %s: %s", title, strerror(errno));
     else
@@ -75,7 +75,7 @@ static json_t *load(struct config *config, const char *path, const char *title)
     return root;
 }
 
-/* Older versions of NVIDIA's ModelOpt keep it in a file beside config.json. */
+/* Older versions of NVIDIA's ModelOpt keep the quantization in a file beside config.json. */
 static json_t *load_quantization(struct config *config, const char *path)
 {
     const json_t *places[] = {config->root, config->decoder};

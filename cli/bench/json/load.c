@@ -20,7 +20,7 @@ static bool find_beside(const char *file, char path[PATH_MAX])
 
 const struct json_module *json_module_load(const char *flag)
 {
-    /* It is built beside the command, and installed beside the library. */
+    /* The module is built beside the command, and installed beside the library. */
     char path[PATH_MAX] = MODULE_NAME;
     Dl_info library;
     if (!find_beside("/proc/self/exe", path) && dladdr(kvf_version(), &library))

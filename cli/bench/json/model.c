@@ -105,7 +105,7 @@ static uint64_t head_size(struct config *config)
 {
     const char *const *keys =
         KEYS("head_dim", "attention_head_dim", "kv_channels", "hidden_size_per_head");
-    /* Gemma's is not the quotient below, and its files may leave it out. */
+    /* Gemma's head size is not the quotient below, and its files may leave it out. */
     if (config_find(config, keys) || config_is_family(config, "gemma"))
         return config_size(config, keys, 256);
     uint64_t hidden = config_size(config, KEYS("hidden_size", "n_embd", "n_embed", "d_model"), 0);
@@ -171,7 +171,7 @@ static void add_layer(struct config *config, uint64_t layer, struct cache *cache
     config->layer = NULL;
 }
 
-/* Gemma 3's multimodal files hold only what differs from these. */
+/* Gemma 3's multimodal files hold only the values that differ from its defaults. */
 static void fill_in_defaults(struct config *config)
 {
     if (!config_is_family(config, "gemma3_text"))

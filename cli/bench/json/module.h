@@ -21,7 +21,7 @@ struct json_module {
 /* Refuses `flag` if the module is missing. */
 const struct json_module *json_module_load(const char *flag);
 
-/* These are in the module. The number changes with any struct that it is handed. */
+/* Defined in the module. The number in the name changes with any struct that it is passed. */
 #define JSON_MODULE_SYMBOL "kvf_bench_json_1"
 KVF_API extern const struct json_module kvf_bench_json_1;
 bool model_read(const struct flags *flags, struct model *model);

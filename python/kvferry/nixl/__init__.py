@@ -9,5 +9,5 @@ from kvferry.nixl._bindings import *
 from kvferry.nixl._utils import *
 from kvferry.nixl.logging import *
 
-# Last, because its nixl_thread_sync_t takes the place of the low-level one.
+# Imported last, because its nixl_thread_sync_t replaces the low-level one.
 from kvferry.nixl._api import *  # type: ignore[assignment]

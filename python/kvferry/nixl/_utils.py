@@ -34,7 +34,7 @@ def verify_transfer(addr1: int, addr2: int, size: int) -> None:
 
 
 def _checked(size: int) -> int:
-    # ctypes would wrap it round.
+    # ctypes would wrap a value that is out of range.
     if not 0 <= size < 1 << 63:
         raise ValueError(f"{size} is not a size")
     return size

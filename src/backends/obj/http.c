@@ -1,47 +1,31 @@
 /* Running calls on a channel's connections, with retries, a stall timeout and a way to stop. */
 #include "backends/obj/obj.h"
-#include "sys/clock.h"
+#include "base/backoff.h"
 #include "sys/curl_options.h"
 #include "sys/pipe_signal.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 #include <stdlib.h>
 
 #define POLL_MS 10
 #define FIRST_BACKOFF_NS (100 * MILLISECOND)
-#define LONGEST_BACKOFF_NS (5 * SECOND)
-/* With the abort that follows, it stays within the time for which cancelling waits. */
+#define MAX_BACKOFF_NS (5 * SECOND)
+/* How long a stopped call may still be awaited. With the abort that follows, that stays within the
+ * time for which cancelling waits. */
 #define GRACE_NS (700 * MILLISECOND)
 /* Amazon may take "several minutes" to complete an upload. By default this allows ten. */
 #define STALLS_FOR_LONG_CALL 20
 #define BUFFER_BYTES (256L << 10)
 
-kvf_status channel_new(struct store *store, struct channel **channel_out)
+void channel_close(void *backend, void *state)
 {
-    struct channel *channel = calloc(1, sizeof *channel);
-    CURLM *multi = channel ? curl_multi_init() : NULL;
-    if (!multi) {
-        free(channel);
-        return FAIL_NO_MEMORY("a connection");
-    }
-    /* By default it keeps fewer once calls end. */
-    curl_multi_setopt(multi, CURLMOPT_MAXCONNECTS, (long)MOST_CALLS_AT_ONCE);
-    channel->store = store;
-    channel->multi = multi;
-    list_init(&channel->node);
-    *channel_out = channel;
-    return KVF_OK;
-}
-
-void channel_free(struct channel *channel)
-{
+    (void)backend;
+    struct channel *channel = state;
     bool was_blocked = pipe_signal_hold();
-    for (size_t i = 0; i < MOST_CALLS_AT_ONCE; i++)
+    for (size_t i = 0; i < MAX_CALLS_AT_ONCE; i++)
         curl_easy_cleanup(channel->handles[i]);
     curl_multi_cleanup(channel->multi);
     pipe_signal_discard(was_blocked);
-    free(channel);
 }
 
 static bool set_up(const struct account *account, CURL *handle, struct call *call, const char *url)
@@ -71,7 +55,7 @@ static bool set_up(const struct account *account, CURL *handle, struct call *cal
              curl_easy_setopt(handle, CURLOPT_PRIVATE, call));
 }
 
-static void end_try(struct channel *channel, struct call *call)
+static void end_attempt(struct channel *channel, struct call *call)
 {
     if (call->handle) {
         curl_multi_remove_handle(channel->multi, call->handle);
@@ -84,60 +68,61 @@ static void end_try(struct channel *channel, struct call *call)
     call->credentials = NULL;
 }
 
-static void give_up(struct channel *channel, struct call *call, kvf_status status)
+static void fail_call(struct channel *channel, struct call *call, kvf_status status)
 {
-    end_try(channel, call);
+    end_attempt(channel, call);
     call->status = status;
     snprintf(call->error, sizeof call->error, "%s", kvf_last_error());
 }
 
-static void start_try(struct channel *channel, struct call *call, CURL **slot)
+static void start_attempt(struct session *session, struct call *call, CURL **slot)
 {
+    struct channel *channel = session->channel;
+    session->attempts++;
     call->attempts++;
-    call->answer = (struct answer){.http_status = 0};
-    call->tape = (struct tape){.vector = call->vectors};
+    call->response = (struct response){.http_status = 0};
+    call->cursor = (struct iov_cursor){.vector = call->vectors};
     call->curl_error[0] = '\0';
     if (!*slot)
         *slot = curl_easy_init();
-    call->credentials = credentials_take(&channel->store->account);
-    char *url = call_sign(channel->store, call);
-    if (url && *slot && set_up(&channel->store->account, *slot, call, url) &&
+    call->credentials = credentials_take(&session->store->account);
+    char *url = call_sign(session->store, call);
+    if (url && *slot && set_up(&session->store->account, *slot, call, url) &&
         curl_multi_add_handle(channel->multi, *slot) == CURLM_OK)
         call->handle = *slot;
     else
-        give_up(channel, call,
-                url && *slot ? KVF_FAIL(KVF_ERR_BACKEND, "libcurl cannot start a request")
-                             : FAIL_NO_MEMORY("a request to the store"));
+        fail_call(channel, call,
+                  url && *slot ? KVF_FAIL(KVF_ERR_BACKEND, "libcurl cannot start a request")
+                               : FAIL_NO_MEMORY("a request to the store"));
     call->progress_ns = call->heard_ns = clock_ns();
     free(url);
 }
 
-/* Doubling, and at random within its upper half so that clients spread out. */
-static uint64_t backoff_ns(const struct call *call)
+/* The jitter keeps clients from retrying in step. */
+static uint64_t retry_delay_ns(const struct call *call)
 {
-    uint64_t longest = min_u64(FIRST_BACKOFF_NS << (call->attempts - 1), LONGEST_BACKOFF_NS);
-    uint64_t asked = min_u64(call->answer.retry_after_s, LONGEST_BACKOFF_NS / SECOND) * SECOND;
-    return max_u64(asked, longest - randombytes_uniform((uint32_t)(longest / 2)));
+    uint64_t full_ns = backoff_ns(FIRST_BACKOFF_NS, MAX_BACKOFF_NS, call->attempts - 1);
+    uint64_t asked = min_u64(call->response.retry_after_s, MAX_BACKOFF_NS / SECOND) * SECOND;
+    return max_u64(asked, full_ns - mix_u64(clock_ns() ^ (uintptr_t)call) % (full_ns / 2));
 }
 
-static void judge_ended_tries(struct channel *channel)
+static void reap_attempts(struct account *account, struct channel *channel)
 {
-    struct account *account = &channel->store->account;
     int left;
-    for (const CURLMsg *news; (news = curl_multi_info_read(channel->multi, &left));) {
+    for (const CURLMsg *message; (message = curl_multi_info_read(channel->multi, &left));) {
         char *owner = NULL;
-        curl_easy_getinfo(news->easy_handle, CURLINFO_PRIVATE, &owner);
+        curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &owner);
         struct call *call = (void *)owner;
-        call->may_pass = call_judge(account, call, news->data.result);
-        /* The answer to a HEAD names no cause, and a refused upload may only break off. */
+        call_classify(account, call, message->data.result);
+        /* The response to a HEAD names no cause, and a refused upload may only break off. */
         bool is_renewed = call->status && call->status != KVF_ERR_NOT_FOUND &&
                           credentials_renew(account, call->credentials);
-        end_try(channel, call);
+        end_attempt(channel, call);
         size_t used = strlen(call->error);
-        if ((call->may_pass || is_renewed) && call->attempts < account->attempts + is_renewed) {
+        if ((call->is_transient || is_renewed) && call->attempts < account->attempts + is_renewed) {
             kvf_log(KVF_LOG_DEBUG, "OBJ tries a %s again: %s", call->method, call->error);
             call->status = KVF_IN_PROGRESS;
-            call->not_before_ns = call->may_pass ? clock_ns() + backoff_ns(call) : 0;
+            call->not_before_ns = call->is_transient ? clock_ns() + retry_delay_ns(call) : 0;
         } else if (call->status && call->attempts > 1) {
             snprintf(call->error + used, sizeof call->error - used, ", after %u attempts",
                      call->attempts);
@@ -145,9 +130,9 @@ static void judge_ended_tries(struct channel *channel)
     }
 }
 
-/* The time for which a try has stalled, once that is too long. Headers, blanks and an error's text
- * are signs of life but no progress, since a server could send them for ever. */
-static uint64_t passed_limit_ns(const struct call *call, uint64_t stall_ns, uint64_t now)
+/* Returns the stall timeout that the attempt has exceeded, or 0. Headers, blanks and an error's
+ * text are signs of life but no progress, since a server could send them for ever. */
+static uint64_t exceeded_timeout_ns(const struct call *call, uint64_t stall_ns, uint64_t now)
 {
     uint64_t stalls = call->may_take_long ? STALLS_FOR_LONG_CALL : 1;
     if (now - call->heard_ns > stall_ns)
@@ -156,65 +141,69 @@ static uint64_t passed_limit_ns(const struct call *call, uint64_t stall_ns, uint
 }
 
 /* Starts, stops or leaves one call. `stopped_ns` is zero until the batch has been stopped. */
-static void tend(struct channel *channel, struct patience patience, uint64_t stopped_ns,
-                 struct call *call, CURL **slot)
+static void progress_call(struct session *session, uint64_t stopped_ns, struct call *call,
+                          CURL **slot)
 {
+    struct channel *channel = session->channel;
+    uint64_t stall_ns = session->batch ? session->batch->stall_ns : 0;
     uint64_t now = clock_ns();
     bool is_awaited = call->handle && call->is_worth_awaiting &&
-                      call->tape.position == call->length && now < stopped_ns + GRACE_NS;
-    uint64_t stalled_ns = call->handle ? passed_limit_ns(call, patience.stall_ns, now) : 0;
+                      call->cursor.position == call->length && now < stopped_ns + GRACE_NS;
+    uint64_t stalled_ns = call->handle ? exceeded_timeout_ns(call, stall_ns, now) : 0;
     if (stopped_ns && !is_awaited)
-        give_up(channel, call, KVF_FAIL(KVF_ERR_CANCELED, "it was stopped"));
-    else if (now >= patience.deadline_ns)
-        give_up(channel, call,
-                KVF_FAIL(KVF_ERR_STALLED, "%s", *call->error ? call->error : "no answer came"));
+        fail_call(channel, call, KVF_FAIL(KVF_ERR_CANCELED, "it was stopped"));
+    else if (now >= session->deadline_ns)
+        fail_call(channel, call,
+                  KVF_FAIL(KVF_ERR_STALLED, "%s", *call->error ? call->error : "no answer came"));
     else if (stalled_ns)
-        give_up(channel, call,
-                KVF_FAIL(KVF_ERR_STALLED,
-                         "%.100s has stalled for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)",
-                         channel->store->account.origin, stalled_ns / MILLISECOND));
+        fail_call(channel, call,
+                  KVF_FAIL(KVF_ERR_STALLED,
+                           "%.100s has stalled for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)",
+                           session->store->account.origin, stalled_ns / MILLISECOND));
     else if (!call->handle && now >= call->not_before_ns)
-        start_try(channel, call, slot);
+        start_attempt(session, call, slot);
 }
 
-static size_t count_running(const struct call *calls, size_t count)
+void calls_run(struct session *session, struct call *calls, size_t count)
 {
-    size_t running = 0;
-    for (size_t i = 0; i < count; i++)
-        running += calls[i].status == KVF_IN_PROGRESS;
-    return running;
-}
-
-void calls_run(struct channel *channel, struct patience patience, struct call *calls, size_t count)
-{
+    struct channel *channel = session->channel;
+    if (!channel->multi)
+        channel->multi = curl_multi_init();
+    kvf_status status = channel->multi ? KVF_OK : FAIL_NO_MEMORY("a connection");
+    if (!status) /* by default, libcurl keeps fewer connections once calls end */
+        curl_multi_setopt(channel->multi, CURLMOPT_MAXCONNECTS, (long)MAX_CALLS_AT_ONCE);
     for (size_t i = 0; i < count; i++)
         calls[i].status = KVF_IN_PROGRESS;
     bool was_blocked = pipe_signal_hold();
-    for (uint64_t stopped_ns = 0;;) {
-        if (!stopped_ns && patience.batch && batch_is_stopped(patience.batch))
+    for (uint64_t stopped_ns = 0; !status;) {
+        if (!stopped_ns && session->batch && kvf_batch_is_stopped(session->batch))
             stopped_ns = clock_ns();
         for (size_t i = 0; i < count; i++) {
             if (calls[i].status == KVF_IN_PROGRESS)
-                tend(channel, patience, stopped_ns, &calls[i], &channel->handles[i]);
+                progress_call(session, stopped_ns, &calls[i], &channel->handles[i]);
         }
         int unfinished = 0;
         CURLMcode result = curl_multi_perform(channel->multi, &unfinished);
-        judge_ended_tries(channel);
-        if (!count_running(calls, count))
+        reap_attempts(&session->store->account, channel);
+        bool any_runs = false;
+        for (size_t i = 0; i < count; i++)
+            any_runs |= calls[i].status == KVF_IN_PROGRESS;
+        if (!any_runs)
             break;
         if (!result)
             result = curl_multi_poll(channel->multi, NULL, 0, POLL_MS, NULL);
-        for (size_t i = 0; result && i < count; i++) {
-            if (calls[i].status == KVF_IN_PROGRESS)
-                give_up(channel, &calls[i],
-                        KVF_FAIL(KVF_ERR_BACKEND, "libcurl: %s", curl_multi_strerror(result)));
-        }
+        if (result)
+            status = KVF_FAIL(KVF_ERR_BACKEND, "libcurl: %s", curl_multi_strerror(result));
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (calls[i].status == KVF_IN_PROGRESS)
+            fail_call(channel, &calls[i], status);
     }
     pipe_signal_discard(was_blocked);
 }
 
-kvf_status call_run(struct channel *channel, struct patience patience, struct call *call)
+kvf_status call_run(struct session *session, struct call *call)
 {
-    calls_run(channel, patience, call, 1);
+    calls_run(session, call, 1);
     return call->status ? KVF_FAIL(call->status, "%s", call->error) : KVF_OK;
 }

@@ -11,16 +11,15 @@ static bool needs_escape(const char *part, size_t length)
     return dots <= 2 && signs + dots == length;
 }
 
-kvf_status key_for_store(const struct store *store, const char *key,
-                         char stored[MOST_KEY_BYTES + 1])
+kvf_status key_for_store(const struct store *store, const char *key, char stored[MAX_KEY_BYTES + 1])
 {
     size_t used = 0;
     for (const char *part = key;;) {
         size_t length = strcspn(part, "/");
         bool is_escaped = store->escapes_keys && needs_escape(part, length);
-        if (used + is_escaped + length > MOST_KEY_BYTES)
+        if (used + is_escaped + length > MAX_KEY_BYTES)
             return KVF_FAIL(KVF_ERR_LIMIT, "a key can have %d bytes, and '%.40s...' needs more",
-                            MOST_KEY_BYTES, key);
+                            MAX_KEY_BYTES, key);
         if (is_escaped)
             stored[used++] = '%';
         memcpy(stored + used, part, length + 1); /* with its slash, or the terminator */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 /* The ranges of one request must come from one version of the object. */
-static kvf_status check_version(struct object_work *object, const char *etag)
+static kvf_status check_version(struct kvf_object *object, const char *etag)
 {
     uint64_t version = 1;
     for (; *etag; etag++)
@@ -18,7 +18,7 @@ static kvf_status check_version(struct object_work *object, const char *etag)
 }
 
 /* The extents' vectors, with one for each gap. The caller frees them. */
-static struct iovec *join_vectors(const struct batch *batch)
+static struct iovec *join_vectors(const struct kvf_batch *batch)
 {
     size_t count = batch->count;
     for (size_t i = 0; i < batch->count; i++)
@@ -26,7 +26,7 @@ static struct iovec *join_vectors(const struct batch *batch)
     struct iovec *vectors = calloc(count + 1, sizeof *vectors);
     struct iovec *next = vectors;
     for (size_t i = 0; vectors && i < batch->count; i++) {
-        const struct extent *extent = &batch->extents[i];
+        const struct kvf_extent *extent = &batch->extents[i];
         if (i)
             next++->iov_len = extent->offset - extent[-1].offset - extent[-1].length;
         next = mempcpy(next, extent->vectors, extent->vector_count * sizeof *next);
@@ -35,77 +35,77 @@ static struct iovec *join_vectors(const struct batch *batch)
 }
 
 /* One ranged GET for the whole batch. */
-static kvf_status get(struct channel *channel, struct batch *batch)
+static kvf_status get(struct session *session, const char *key)
 {
-    const struct extent *last = &batch->extents[batch->count - 1];
+    const struct kvf_batch *batch = session->batch;
+    const struct kvf_extent *last = &batch->extents[batch->count - 1];
     if (last->offset + last->length > INT64_MAX)
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "it reaches past the end of any object");
     struct iovec *vectors = join_vectors(batch);
     if (!vectors)
         return FAIL_NO_MEMORY("a batch");
     struct call call = {.method = "GET",
-                        .key = key_of(last),
+                        .key = key,
                         .vectors = vectors,
                         .offset = batch->extents->offset,
                         .length = last->offset + last->length - batch->extents->offset};
-    kvf_status status = call_run(channel, patience_of(batch), &call);
+    kvf_status status = call_run(session, &call);
     free(vectors);
-    batch->operations += call.attempts;
-    if (!call.tape.position || (status && status != KVF_ERR_NOT_FOUND))
+    if (!call.cursor.position || (status && status != KVF_ERR_NOT_FOUND))
         return status;
-    kvf_status changed = check_version(batch->object, call.answer.etag);
-    uint64_t reached = call.offset + call.tape.position;
-    for (struct extent *extent = batch->extents; !changed && extent <= last; extent++)
+    kvf_status changed = check_version(batch->object, call.response.etag);
+    uint64_t reached = call.offset + call.cursor.position;
+    for (struct kvf_extent *extent = batch->extents; !changed && extent <= last; extent++)
         extent->done = min_u64(max_u64(reached, extent->offset) - extent->offset, extent->length);
     return changed ? changed : status;
 }
 
-static kvf_status put(struct channel *channel, struct batch *batch, const struct extent *extent)
+/* A WRITE has no gaps, so its batch has one extent. */
+static kvf_status put(struct session *session, const char *key)
 {
-    struct call call = {.method = "PUT",
-                        .key = key_of(extent),
-                        .vectors = extent->vectors,
-                        .length = extent->length};
-    kvf_status status = call_run(channel, patience_of(batch), &call);
-    batch->operations += call.attempts;
-    return status;
+    const struct kvf_extent *extent = session->batch->extents;
+    struct call call = {
+        .method = "PUT", .key = key, .vectors = extent->vectors, .length = extent->length};
+    return session->batch->object->parts > 1 ? upload_part(session, key) : call_run(session, &call);
 }
 
-void objects_run(void *state, struct batch *batch)
+void objects_run(struct kvf_batch *batch)
 {
-    struct channel *channel = state;
-    batch->how = channel->store->how;
-    /* A WRITE has no gaps, and so one extent. */
-    kvf_status status = batch->op == KVF_READ      ? get(channel, batch)
-                        : batch->object->parts > 1 ? upload_part(channel, batch, batch->extents)
-                                                   : put(channel, batch, batch->extents);
-    for (struct extent *extent = batch->extents; extent < batch->extents + batch->count; extent++) {
+    struct session session = session_of(batch);
+    char key[MAX_KEY_BYTES + 1];
+    kvf_status status = key_for_store(session.store, batch->extents->file->name, key);
+    if (!status)
+        status = batch->op == KVF_READ ? get(&session, key) : put(&session, key);
+    batch->route_reason = session.store->route_reason;
+    batch->operations = session.attempts;
+    for (struct kvf_extent *extent = batch->extents; extent < batch->extents + batch->count;
+         extent++) {
         if (!status)
             extent->done = extent->length;
         else if (extent->done < extent->length)
-            extent_fail(batch, extent, status);
+            kvf_extent_fail(batch, extent, status);
     }
-    /* The server has just answered, so this is the time. */
-    batch->wants_tidying = !status && uploads_want_sweep(channel->store);
+    /* The server has just answered, so aborts that failed earlier may work now. */
+    batch->wants_cleanup = !status && uploads_want_sweep(session.store);
 }
 
-/* The answer to a HEAD has no body, and so cannot say whether it is the bucket that is missing. */
-static kvf_status check_bucket(struct channel *channel, const struct batch *batch)
+/* A HEAD's response has no body, so it cannot say whether it is the bucket that is missing. */
+static kvf_status check_bucket(struct session *session)
 {
     struct call call = {.method = "HEAD"};
-    if (atomic_load(&channel->store->bucket_exists))
+    if (atomic_load(&session->store->bucket_exists))
         return KVF_OK;
-    kvf_status status = call_run(channel, patience_of(batch), &call);
-    if (status && call.answer.http_status != 403) /* a policy may allow objects alone */
+    kvf_status status = call_run(session, &call);
+    if (status && call.response.http_status != 403) /* a policy may allow objects alone */
         return status;
-    atomic_store(&channel->store->bucket_exists, true);
+    atomic_store(&session->store->bucket_exists, true);
     return KVF_OK;
 }
 
-static kvf_status query_some(struct channel *channel, const struct batch *batch,
-                             const char *const *keys, size_t count, struct kvf_stored *answers)
+static kvf_status query_some(struct session *session, const char *const *keys, size_t count,
+                             struct kvf_stored *answers)
 {
-    char stored_keys[MOST_CALLS_AT_ONCE][MOST_KEY_BYTES + 1];
+    char stored_keys[MAX_CALLS_AT_ONCE][MAX_KEY_BYTES + 1];
     struct call *calls = calloc(count, sizeof *calls);
     if (!calls)
         return FAIL_NO_MEMORY("a query");
@@ -113,20 +113,20 @@ static kvf_status query_some(struct channel *channel, const struct batch *batch,
     for (size_t i = 0; !status && i < count; i++) {
         calls[i].method = "HEAD";
         calls[i].key = stored_keys[i];
-        status = key_for_store(channel->store, keys[i], stored_keys[i]);
+        status = key_for_store(session->store, keys[i], stored_keys[i]);
     }
     if (!status)
-        calls_run(channel, patience_of(batch), calls, count);
+        calls_run(session, calls, count);
     for (size_t i = 0; !status && i < count; i++) {
         const struct call *call = &calls[i];
         if (call->status == KVF_ERR_NOT_FOUND)
-            status = check_bucket(channel, batch);
+            status = check_bucket(session);
         else if (call->status)
             status = KVF_FAIL(call->status, "%s", call->error);
         else
             answers[i] = (struct kvf_stored){.exists = 1,
-                                             .length = call->answer.object_length,
-                                             .modified_s = call->answer.modified_s};
+                                             .length = call->response.object_length,
+                                             .modified_s = call->response.modified_s};
         if (status)
             status = KVF_FAIL(KVF_ERR_BACKEND, "cannot look for object '%.200s': %s", keys[i],
                               kvf_last_error());
@@ -135,24 +135,26 @@ static kvf_status query_some(struct channel *channel, const struct batch *batch,
     return status;
 }
 
-kvf_status objects_query(void *backend, const struct batch *batch, const char *const *keys,
-                         size_t count, struct kvf_stored *answers)
+kvf_status objects_query(const struct kvf_batch *batch, const char *const *keys, size_t count,
+                         struct kvf_stored *answers)
 {
-    struct store *store = backend;
+    struct store *store = batch->backend;
     if (store_check_usable(store))
         return KVF_ERR_BACKEND;
     pthread_mutex_lock(&store->lock);
     struct list *node = list_pop(&store->spare_channels);
     pthread_mutex_unlock(&store->lock);
-    struct channel *channel = node ? CONTAINER_OF(node, struct channel, node) : NULL;
-    kvf_status status = channel ? KVF_OK : channel_new(store, &channel);
-    if (status)
-        return status;
-    for (size_t first = 0; !status && first < count; first += MOST_CALLS_AT_ONCE)
-        status = query_some(channel, batch, keys + first,
-                            min_u64(count - first, MOST_CALLS_AT_ONCE), answers + first);
+    struct session session = session_of(batch);
+    session.channel =
+        node ? CONTAINER_OF(node, struct channel, node) : calloc(1, sizeof(struct channel));
+    if (!session.channel)
+        return FAIL_NO_MEMORY("a connection");
+    kvf_status status = KVF_OK;
+    for (size_t first = 0; !status && first < count; first += MAX_CALLS_AT_ONCE)
+        status = query_some(&session, keys + first, min_u64(count - first, MAX_CALLS_AT_ONCE),
+                            answers + first);
     pthread_mutex_lock(&store->lock);
-    list_append(&store->spare_channels, &channel->node);
+    list_append(&store->spare_channels, &session.channel->node);
     pthread_mutex_unlock(&store->lock);
     return status;
 }

@@ -1,15 +1,15 @@
-/* The OBJ backend's options and life. */
+/* The OBJ backend's options, its start and its tables. */
 #include "backends/obj/obj.h"
+#include "sys/crypto.h"
 
-#include <sodium.h>
 #include <stdlib.h>
 
 #define DEFAULT_THREADS 32
-#define SMALLEST_PART (5 * MIB)
-#define LARGEST_PART (5120 * MIB)
-#define LONGEST_OBJECT (5 * MIB * MIB)
-/* Reading through this much costs less than another request. */
-#define LONGEST_GAP (256 * KIB)
+#define MIN_PART_BYTES (5 * MIB)
+#define MAX_PART_BYTES (5120 * MIB)
+#define MAX_OBJECT_BYTES (5 * MIB * MIB)
+/* Reading through a gap of this size costs less than another GET. */
+#define MAX_GAP_BYTES (256 * KIB)
 #define NO_EFFECT "NIXL's. Accepted, with no effect"
 
 static const struct kvf_option_spec options[] = {
@@ -53,30 +53,33 @@ static kvf_status obj_probe(const char **version_out)
 static void obj_close(void *backend)
 {
     struct store *store = backend;
-    struct channel *channel = NULL;
-    if (!list_is_empty(&store->abandoned) && channel_new(store, &channel) == KVF_OK)
-        list_append(&store->spare_channels, &channel->node);
-    uploads_sweep(store, channel, true);
-    for (struct list *node; (node = list_pop(&store->spare_channels));)
-        channel_free(CONTAINER_OF(node, struct channel, node));
+    struct channel channel = {.multi = NULL};
+    uploads_sweep(store, &channel, true);
+    channel_close(store, &channel);
+    for (struct list *node; (node = list_pop(&store->spare_channels));) {
+        channel_close(store, CONTAINER_OF(node, struct channel, node));
+        free(CONTAINER_OF(node, struct channel, node));
+    }
     account_free(&store->account);
     pthread_mutex_destroy(&store->lock);
     free(store);
 }
 
-static bool libraries_started;
+static bool curl_started;
 
-static void start_libraries(void)
+static void start_curl(void)
 {
-    libraries_started = sodium_init() >= 0 && curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+    curl_started = curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
 }
 
 static kvf_status obj_open(const kvf_options *values, void **backend_out)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_libraries);
-    if (!libraries_started)
-        return KVF_FAIL(KVF_ERR_BACKEND, "libsodium or libcurl cannot start");
+    if (crypto_load("OBJ"))
+        return KVF_ERR_BACKEND;
+    pthread_once(&once, start_curl);
+    if (!curl_started)
+        return KVF_FAIL(KVF_ERR_BACKEND, "libcurl cannot start");
     struct store *store = calloc(1, sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY("a backend");
@@ -96,85 +99,53 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     uint64_t threads = kvf_option_number(values, "num_threads");
     uint64_t nixl_part = kvf_option_number(values, "crtMinLimit");
     store->threads = threads ? (unsigned)threads : DEFAULT_THREADS;
-    store->part_bytes = nixl_part ? min_u64(max_u64(nixl_part, SMALLEST_PART), LARGEST_PART)
+    store->part_bytes = nixl_part ? min_u64(max_u64(nixl_part, MIN_PART_BYTES), MAX_PART_BYTES)
                                   : kvf_option_number(values, "part_size");
     store->signs_bodies = strcmp(kvf_option_text(values, "req_checksum"), "supported") == 0;
     store->escapes_keys = kvf_option_number(values, "escape_keys");
-    snprintf(store->how, sizeof store->how, "S3 at %.100s", status ? "" : store->account.origin);
+    snprintf(store->route_reason, sizeof store->route_reason, "S3 at %.100s",
+             status ? "" : store->account.origin);
     if (kvf_option_number(values, "accelerated"))
         kvf_log(KVF_LOG_WARN, "OBJ has no accelerated engine, and speaks plain S3");
     *backend_out = store;
     return KVF_OK;
 }
 
-static void obj_describe(void *backend, struct storage_traits *traits)
+static void obj_describe(void *backend, struct kvf_storage_traits *traits)
 {
-    *traits = (struct storage_traits){.threads = ((struct store *)backend)->threads,
-                                      .batch_extents = 1024,
-                                      .longest_gap = LONGEST_GAP,
-                                      .most_parts = MOST_PARTS,
-                                      .longest_object = LONGEST_OBJECT};
+    traits->threads = ((struct store *)backend)->threads;
+    traits->batch_extents = 1024;
+    traits->max_parts = MAX_PARTS;
+    traits->max_object_bytes = MAX_OBJECT_BYTES;
+    traits->max_gap_bytes = MAX_GAP_BYTES;
 }
 
-static kvf_status obj_file_open(void *backend, const struct file_name *name,
-                                struct stored_file **file_out)
+static kvf_status obj_file_open(void *backend, struct kvf_file *file)
 {
     const struct store *store = backend;
-    char key[MOST_KEY_BYTES + 1];
+    char key[MAX_KEY_BYTES + 1];
+    file->max_threads = store->threads;
+    file->batch_bytes = store->part_bytes;
     kvf_status status = store_check_usable(store);
-    if (!status)
-        status = key_for_store(store, name->text, key);
-    if (status)
-        return status;
-    size_t key_bytes = strlen(key) + 1;
-    struct stored_object *object = malloc(sizeof *object + key_bytes);
-    if (!object)
-        return FAIL_NO_MEMORY("an object");
-    object->stored =
-        (struct stored_file){.width = store->threads, .batch_bytes = store->part_bytes};
-    memcpy(object->key, key, key_bytes);
-    *file_out = &object->stored;
-    return KVF_OK;
+    return status ? status : key_for_store(store, file->name, key);
 }
 
-static void obj_file_close(void *backend, struct stored_file *file)
+static void obj_cleanup(void *backend, void *channel)
 {
-    (void)backend;
-    free(CONTAINER_OF(file, struct stored_object, stored));
-}
-
-static kvf_status obj_channel_open(void *backend, void **channel_out)
-{
-    struct channel *channel;
-    kvf_status status = channel_new(backend, &channel);
-    if (!status)
-        *channel_out = channel;
-    return status;
-}
-
-static void obj_channel_close(void *channel)
-{
-    channel_free(channel);
-}
-
-static void obj_tidy(void *state)
-{
-    struct channel *channel = state;
-    uploads_sweep(channel->store, channel, false);
+    uploads_sweep(backend, channel, false);
 }
 
 const struct kvf_backend_ops *kvf_plugin_v1(void)
 {
     static const struct kvf_storage_ops storage = {
-        .version = STORAGE_DRIVER_VERSION,
+        .size = sizeof storage,
+        .channel_bytes = sizeof(struct channel),
         .describe = obj_describe,
         .file_open = obj_file_open,
-        .file_close = obj_file_close,
-        .channel_open = obj_channel_open,
-        .channel_close = obj_channel_close,
+        .channel_close = channel_close,
         .run = objects_run,
-        .seal = upload_seal,
-        .tidy = obj_tidy,
+        .commit = upload_commit,
+        .cleanup = obj_cleanup,
         .query = objects_query,
     };
     static const struct kvf_backend_ops ops = {

@@ -2,18 +2,18 @@
 #include "backends/obj/obj.h"
 
 #include <limits.h>
-#include <sodium.h>
 #include <stdlib.h>
 
 #define NO_BREAK_SPACE "\xC2\xA0"
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 struct search {
+    struct settings *settings;
     const char *path;
     const char *kind, *section; /* as in "[kind section]" */
     const char *const *names;
     size_t count;
-    char **values;
+    const char **values;
     bool inherits; /* the second pass: as in botocore, every section has the keys of [DEFAULT] */
     bool was_found;
     bool is_ours;          /* the current section */
@@ -82,21 +82,20 @@ static bool is_our_section(char *heading, const struct search *search)
 }
 
 /* AWS's own tools disagree on which of two values counts. */
-static kvf_status take_value(struct search *search, const char *name, const char *value)
+static void take_value(struct search *search, const char *name, const char *value)
 {
     for (size_t i = 0; i < search->count; i++) {
         if (strcasecmp(name, search->names[i]) != 0)
             continue;
         if (!search->values[i])
-            return setting_keep(value, &search->values[i]);
-        if (!search->inherits && strcmp(search->values[i], value) != 0)
-            return KVF_FAIL(KVF_ERR_BACKEND, "%.300s sets %s twice for the %s '%.100s'; remove one",
-                            search->path, search->names[i], search->kind, search->section);
+            search->values[i] = settings_keep(search->settings, value);
+        else if (!search->inherits && strcmp(search->values[i], value) != 0)
+            settings_fail(search->settings, "%.300s sets %s twice for the %s '%.100s'; remove one",
+                          search->path, search->names[i], search->kind, search->section);
     }
-    return KVF_OK;
 }
 
-static kvf_status take_line(struct search *search, char *line)
+static void take_line(struct search *search, char *line)
 {
     size_t indent = strspn(line, " \t");
     char *text = trim(line);
@@ -108,144 +107,132 @@ static kvf_status take_line(struct search *search, char *line)
     }
     char *sign = strpbrk(text, "=:");
     if (!search->is_ours || !sign || strchr("[#;", *text))
-        return KVF_OK;
+        return;
     *sign = '\0';
     const char *value = bare_value(sign + 1);
     if (indent > search->nesting_indent) {
         char name[2 * sizeof search->table];
         snprintf(name, sizeof name, "%s.%s", search->table, trim(text));
-        return take_value(search, name, value);
+        take_value(search, name, value);
+    } else {
+        search->nesting_indent = *value ? SIZE_MAX : indent;
+        snprintf(search->table, sizeof search->table, "%s", trim(text));
+        take_value(search, search->table, value);
     }
-    search->nesting_indent = *value ? SIZE_MAX : indent;
-    snprintf(search->table, sizeof search->table, "%s", trim(text));
-    return take_value(search, search->table, value);
 }
 
-static kvf_status take_lines(struct search *search, FILE *file)
+static void take_lines(struct search *search, FILE *file)
 {
-    kvf_status status = KVF_OK;
     char *lines = NULL;
     size_t capacity = 0;
-    for (ssize_t length; !status && (length = getline(&lines, &capacity, file)) >= 0;) {
+    for (ssize_t length;
+         !search->settings->status && (length = getline(&lines, &capacity, file)) >= 0;) {
         if (strlen(lines) != (size_t)length)
-            status = KVF_FAIL(KVF_ERR_BACKEND,
-                              "cannot read %.300s: it holds zero bytes, as UTF-16 does; save it as "
-                              "UTF-8",
-                              search->path);
-        for (char *rest = lines; !status && rest;)
-            status = take_line(search, strsep(&rest, "\r\n"));
+            settings_fail(
+                search->settings,
+                "cannot read %.300s: it holds zero bytes, as UTF-16 does; save it as UTF-8",
+                search->path);
+        for (char *rest = lines; rest;)
+            take_line(search, strsep(&rest, "\r\n"));
     }
     if (lines)
-        sodium_memzero(lines, capacity);
+        explicit_bzero(lines, capacity);
     free(lines);
-    return status;
 }
 
-static kvf_status search_file(const struct profile_file *where, struct search *search)
+static void search_file(struct search *search, enum profile_file_kind kind)
 {
-    if (!where->path)
-        return KVF_OK;
+    struct settings *settings = search->settings;
+    const struct profile_file *where = &settings->profile->files[kind];
+    if (settings->status || !where->path)
+        return;
     FILE *file = fopen(where->path, "re");
-    if (!file && errno == ENOENT && where->was_chosen && strchr(where->path, '$'))
-        return KVF_FAIL(KVF_ERR_BACKEND,
-                        "cannot read %.300s: $ is not expanded; write the path out", where->path);
-    if (!file && (errno == ENOENT || errno == ENOTDIR || (errno == EACCES && !where->was_chosen)))
-        return KVF_OK;
-    if (!file)
-        return KVF_FAIL(KVF_ERR_BACKEND, "cannot read %.300s: %s", where->path, errno_text(errno));
+    if (!file) {
+        if (errno == ENOENT && where->was_chosen && strchr(where->path, '$'))
+            settings_fail(settings, "cannot read %.300s: $ is not expanded; write the path out",
+                          where->path);
+        else if (errno != ENOENT && errno != ENOTDIR && (errno != EACCES || where->was_chosen))
+            settings_fail(settings, "cannot read %.300s: %s", where->path, errno_text(errno));
+        return;
+    }
     search->path = where->path;
-    kvf_status status = take_lines(search, file);
-    if (!status && search->was_found && fseek(file, 0, SEEK_SET) == 0) {
+    take_lines(search, file);
+    if (search->was_found && fseek(file, 0, SEEK_SET) == 0) {
         search->inherits = true;
         search->is_ours = false;
-        status = take_lines(search, file);
+        take_lines(search, file);
     }
     fclose(file);
-    return status;
 }
 
-kvf_status profile_read_file(const struct profile *profile, enum profile_file_kind file,
-                             const char *const *names, size_t count, char **values)
+void profile_read_file(struct settings *settings, enum profile_file_kind file,
+                       const char *const *names, size_t count, const char **values)
 {
-    struct search search = {.kind = "profile",
-                            .section = profile->name,
+    struct search search = {.settings = settings,
+                            .kind = "profile",
+                            .section = settings->profile->name,
                             .names = names,
                             .count = count,
                             .values = values};
-    return search_file(&profile->files[file], &search);
+    search_file(&search, file);
 }
 
-kvf_status profile_read(const struct profile *profile, const char *name, char **value_out)
+const char *profile_read(struct settings *settings, const char *name)
 {
-    *value_out = NULL;
-    kvf_status status = profile_read_file(profile, CREDENTIALS_FILE, &name, 1, value_out);
-    return status || *value_out ? status
-                                : profile_read_file(profile, CONFIG_FILE, &name, 1, value_out);
+    const char *value = NULL;
+    for (enum profile_file_kind file = CREDENTIALS_FILE; !value && file < PROFILE_FILES; file++)
+        profile_read_file(settings, file, &name, 1, &value);
+    return settings->status ? NULL : value;
 }
 
-kvf_status profile_read_service_endpoint(const struct profile *profile, char **endpoint_out)
+const char *profile_read_service_endpoint(struct settings *settings)
 {
     static const char *const names[] = {"s3.endpoint_url", "endpoint_url"};
-    char *section;
-    char *values[COUNT_OF(names)] = {NULL};
-    kvf_status status = profile_read(profile, "services", &section);
-    struct search search = {.kind = "services",
+    const char *section = profile_read(settings, "services");
+    if (!section)
+        return NULL;
+    const char *values[COUNT_OF(names)] = {NULL};
+    struct search search = {.settings = settings,
+                            .kind = "services",
                             .section = section,
                             .names = names,
                             .count = COUNT_OF(names),
                             .values = values};
-    if (!status && section)
-        status = search_file(&profile->files[CONFIG_FILE], &search);
-    if (!status && section && !search.was_found)
-        status = KVF_FAIL(KVF_ERR_BACKEND,
-                          "the AWS profile '%.100s' has services = %.100s, but the config file has "
-                          "no section [services %.100s]",
-                          profile->name, section, section);
-    if (!status && !values[0] && values[1])
-        status = KVF_FAIL(KVF_ERR_BACKEND,
-                          "%.300s: the endpoint_url of [services %.100s] must be indented below "
-                          "`s3 =`",
-                          search.path, section);
-    *endpoint_out = values[0];
-    free(values[1]);
-    free(section);
-    return status;
+    search_file(&search, CONFIG_FILE);
+    if (!search.was_found)
+        settings_fail(settings,
+                      "the AWS profile '%.100s' has services = %.100s, but the config file has "
+                      "no section [services %.100s]",
+                      settings->profile->name, section, section);
+    if (!values[0] && values[1])
+        settings_fail(settings,
+                      "%.300s: the endpoint_url of [services %.100s] must be indented below `s3 =`",
+                      search.path, section);
+    return settings->status ? NULL : values[0];
 }
 
-static kvf_status locate_file(const char *variable, const char *usual, struct profile_file *file)
+static struct profile_file locate_file(struct settings *settings, const char *variable,
+                                       const char *usual)
 {
-    char *chosen;
-    kvf_status status = setting_from_variable(variable, &chosen);
-    const char *path = chosen ? chosen : usual;
-    const char *home = secure_getenv("HOME");
-    file->was_chosen = chosen;
-    bool is_at_home = strncmp(path, "~/", 2) == 0;
-    if (!status && (home || !is_at_home)) {
-        char whole[PATH_MAX];
-        snprintf(whole, sizeof whole, "%s%s", is_at_home ? home : "", path + is_at_home);
-        status = setting_keep(whole, &file->path);
+    const char *chosen = settings_variable(settings, variable);
+    struct profile_file file = {.path = chosen ? chosen : usual, .was_chosen = chosen};
+    if (strncmp(file.path, "~/", 2) == 0) {
+        const char *home = secure_getenv("HOME");
+        char whole[PATH_MAX] = "";
+        if (home)
+            snprintf(whole, sizeof whole, "%s%s", home, file.path + 1);
+        file.path = settings_keep(settings, whole);
     }
-    free(chosen);
-    return status;
+    return file;
 }
 
-kvf_status profile_locate(struct profile *profile)
+void profile_locate(struct settings *settings, struct profile *profile)
 {
-    kvf_status status = setting_from_variable("AWS_PROFILE", &profile->name);
-    if (!status && !profile->name)
-        status = setting_from_variable("AWS_DEFAULT_PROFILE", &profile->name);
-    if (!status && !profile->name)
-        status = setting_keep("default", &profile->name);
-    if (!status)
-        status = locate_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials",
-                             &profile->files[CREDENTIALS_FILE]);
-    return status ? status
-                  : locate_file("AWS_CONFIG_FILE", "~/.aws/config", &profile->files[CONFIG_FILE]);
-}
-
-void profile_free(struct profile *profile)
-{
-    free(profile->name);
-    for (size_t i = 0; i < COUNT_OF(profile->files); i++)
-        free(profile->files[i].path);
+    const char *name = settings_variable(settings, "AWS_PROFILE");
+    if (!name)
+        name = settings_variable(settings, "AWS_DEFAULT_PROFILE");
+    profile->name = name ? name : "default";
+    profile->files[CREDENTIALS_FILE] =
+        locate_file(settings, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials");
+    profile->files[CONFIG_FILE] = locate_file(settings, "AWS_CONFIG_FILE", "~/.aws/config");
 }

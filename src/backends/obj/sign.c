@@ -1,26 +1,22 @@
 /* AWS Signature Version 4. libcurl can sign too, but how it treats an S3 key and a payload's hash
  * has changed from version to version, and the wheel runs with whichever the host has. */
 #include "backends/obj/obj.h"
+#include "sys/crypto.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 #include <stdarg.h>
 #include <stdlib.h>
-#include <time.h>
 
-#define HASH_BYTES crypto_hash_sha256_BYTES
-#define PATH_BYTES (3 * MOST_KEY_BYTES + 300)
+#define SHA256_HEX_BYTES 65
+#define PATH_BYTES (3 * MAX_KEY_BYTES + 300)
 
 char *uri_encode(char *to, const char *text, bool keep_slashes)
 {
-    for (const char *at = text, *end = text + strlen(text); at < end; at++) {
-        bool is_plain = (*at >= 'a' && *at <= 'z') || (*at >= 'A' && *at <= 'Z') ||
-                        (*at >= '0' && *at <= '9') || strchr("-._~", *at) ||
-                        (*at == '/' && keep_slashes);
-        if (is_plain)
-            *to++ = *at;
+    for (; *text; text++) {
+        if (strchr(NAME_LETTERS "~", *text) || (*text == '/' && keep_slashes))
+            *to++ = *text;
         else
-            to += snprintf(to, 4, "%%%02X", (unsigned char)*at);
+            to += snprintf(to, 4, "%%%02X", (unsigned char)*text);
     }
     *to = '\0';
     return to;
@@ -35,46 +31,18 @@ static void write_path(const struct account *account, const char *key, char path
         uri_encode(stpcpy(end, "/"), key ? key : "", true);
 }
 
-/* Takes strings up to a NULL. */
-static void hash_texts(crypto_hash_sha256_state *state, ...)
+void hex_encode(char *to, const uint8_t *bytes, size_t length)
 {
-    va_list texts;
-    va_start(texts, state);
-    for (const char *text; (text = va_arg(texts, const char *));)
-        crypto_hash_sha256_update(state, (const unsigned char *)text, strlen(text));
-    va_end(texts);
+    for (size_t i = 0; i < length; i++)
+        snprintf(to + 2 * i, 3, "%02x", bytes[i]);
 }
 
-static void end_hash(crypto_hash_sha256_state *state, char hex[SHA256_HEX_BYTES])
+static bool hash(const struct iovec *vectors, uint64_t length, char hex[SHA256_HEX_BYTES])
 {
-    unsigned char hash[HASH_BYTES];
-    crypto_hash_sha256_final(state, hash);
-    sodium_bin2hex(hex, SHA256_HEX_BYTES, hash, sizeof hash);
-}
-
-static void hash_body(const struct store *store, const struct call *call,
-                      char hex[SHA256_HEX_BYTES])
-{
-    if (call_is(call, "PUT") && !store->signs_bodies) {
-        snprintf(hex, SHA256_HEX_BYTES, "UNSIGNED-PAYLOAD");
-        return;
-    }
-    crypto_hash_sha256_state state;
-    crypto_hash_sha256_init(&state);
-    uint64_t left = call_is(call, "GET") ? 0 : call->length;
-    for (const struct iovec *vector = call->vectors; left; left -= vector++->iov_len)
-        crypto_hash_sha256_update(&state, vector->iov_base, vector->iov_len);
-    end_hash(&state, hex);
-}
-
-/* The result may take the key's place. */
-static void authenticate(const void *key, size_t key_bytes, const char *text,
-                         unsigned char result[HASH_BYTES])
-{
-    crypto_auth_hmacsha256_state state;
-    crypto_auth_hmacsha256_init(&state, key, key_bytes);
-    crypto_auth_hmacsha256_update(&state, (const unsigned char *)text, strlen(text));
-    crypto_auth_hmacsha256_final(&state, result);
+    uint8_t digest[SHA256_BYTES] = {0};
+    bool hashed = sha256(vectors, length, digest);
+    hex_encode(hex, digest, sizeof digest);
+    return hashed;
 }
 
 struct signing {
@@ -87,15 +55,18 @@ struct signing {
 static bool sign(const struct account *account, const struct call *call, struct signing *signing)
 {
     const char *token = call->credentials->parts[SESSION_TOKEN];
-    crypto_hash_sha256_state state;
-    crypto_hash_sha256_init(&state);
-    hash_texts(&state, call->method, "\n", signing->path, "\n", call->query ? call->query : "",
-               "\nhost:", account->host, "\nx-amz-content-sha256:", signing->body_hash,
-               "\nx-amz-date:", signing->moment, call->mark ? "\n" MARK_HEADER ":" : "",
-               call->mark ? call->mark : "", token ? "\nx-amz-security-token:" : "",
-               token ? token : "", "\n\n", signing->header_names, "\n", signing->body_hash, NULL);
+    char *request;
+    int length = asprintf(
+        &request, "%s\n%s\n%s\nhost:%s\nx-amz-content-sha256:%s\nx-amz-date:%s%s%s%s%s\n\n%s\n%s",
+        call->method, signing->path, call->query ? call->query : "", account->host,
+        signing->body_hash, signing->moment, call->nonce ? "\n" NONCE_HEADER ":" : "",
+        call->nonce ? call->nonce : "", token ? "\nx-amz-security-token:" : "", token ? token : "",
+        signing->header_names, signing->body_hash);
+    if (length < 0)
+        return false;
     char request_hash[SHA256_HEX_BYTES];
-    end_hash(&state, request_hash);
+    bool ok = hash(&(struct iovec){request, (size_t)length}, (size_t)length, request_hash);
+    free(request);
     char statement[512];
     snprintf(statement, sizeof statement, "AWS4-HMAC-SHA256\n%s\n%s\n%s", signing->moment,
              signing->scope, request_hash);
@@ -104,15 +75,17 @@ static bool sign(const struct account *account, const struct call *call, struct 
     int first_key_bytes = asprintf(&first_key, "AWS4%s", call->credentials->parts[SECRET_KEY]);
     if (first_key_bytes < 0)
         return false;
-    unsigned char key[HASH_BYTES];
-    authenticate(first_key, (size_t)first_key_bytes, signing->day, key);
-    sodium_memzero(first_key, (size_t)first_key_bytes);
+    uint8_t digest[SHA256_BYTES] = {0};
+    struct kvf_bytes key = {first_key, (size_t)first_key_bytes};
+    const char *steps[] = {signing->day, account->region, "s3", "aws4_request", statement};
+    for (size_t i = 0; ok && i < COUNT_OF(steps); i++) {
+        ok = hmac_sha256(key, (struct kvf_bytes){steps[i], strlen(steps[i])}, digest);
+        key = (struct kvf_bytes){digest, sizeof digest};
+    }
+    explicit_bzero(first_key, (size_t)first_key_bytes);
     free(first_key);
-    const char *steps[] = {account->region, "s3", "aws4_request", statement};
-    for (size_t i = 0; i < COUNT_OF(steps); i++)
-        authenticate(key, sizeof key, steps[i], key);
-    sodium_bin2hex(signing->signature, sizeof signing->signature, key, sizeof key);
-    return true;
+    hex_encode(signing->signature, digest, sizeof digest);
+    return ok;
 }
 
 static KVF_PRINTF(2) bool add_header(struct call *call, const char *format, ...)
@@ -137,7 +110,7 @@ static bool add_headers(const struct account *account, struct call *call,
     return add_header(call, "Host: %s", account->host) && add_header(call, "Expect:") &&
            add_header(call, "x-amz-content-sha256: %s", signing->body_hash) &&
            add_header(call, "x-amz-date: %s", signing->moment) &&
-           (!call->mark || add_header(call, MARK_HEADER ": %s", call->mark)) &&
+           (!call->nonce || add_header(call, NONCE_HEADER ": %s", call->nonce)) &&
            (!token || add_header(call, "x-amz-security-token: %s", token)) &&
            (!call_is(call, "GET") || add_header(call, "Range: bytes=%" PRIu64 "-%" PRIu64,
                                                 call->offset, call->offset + call->length - 1)) &&
@@ -151,11 +124,13 @@ static bool add_headers(const struct account *account, struct call *call,
 char *call_sign(const struct store *store, struct call *call)
 {
     const struct account *account = &store->account;
-    struct signing signing;
+    struct signing signing = {.body_hash = "UNSIGNED-PAYLOAD"};
     snprintf(signing.header_names, sizeof signing.header_names,
-             "host;x-amz-content-sha256;x-amz-date%s%s", call->mark ? ";" MARK_HEADER : "",
+             "host;x-amz-content-sha256;x-amz-date%s%s", call->nonce ? ";" NONCE_HEADER : "",
              call->credentials->parts[SESSION_TOKEN] ? ";x-amz-security-token" : "");
-    hash_body(store, call, signing.body_hash);
+    if ((!call_is(call, "PUT") || store->signs_bodies) &&
+        !hash(call->vectors, call_is(call, "GET") ? 0 : call->length, signing.body_hash))
+        return NULL;
     write_path(account, call->key, signing.path);
     struct tm now;
     gmtime_r(&(time_t){time(NULL)}, &now);

@@ -1,60 +1,58 @@
-/* Multipart uploads. The first thread to bring a part starts one, and the last one seals it. */
+/* Multipart uploads. The first thread to bring a part starts one, and the last one commits it. */
 #include "backends/obj/obj.h"
-#include "sys/clock.h"
+#include "sys/identity.h"
 
-#include <sodium.h>
 #include <stdlib.h>
 
-#define ABORT_PATIENCE_NS SECOND
+#define ABORT_TIMEOUT_NS SECOND
 #define SWEEP_INTERVAL_NS (10 * SECOND)
-#define ID_QUERY_BYTES (3 * MOST_UPLOAD_ID_BYTES + 16)
+#define ID_QUERY_BYTES (3 * MAX_UPLOAD_ID_BYTES + 16)
 
 struct upload {
-    struct store *store;
     struct list node;
     kvf_status status; /* of starting it */
     char error[ERROR_TEXT_BYTES];
-    char key[MOST_KEY_BYTES + 1];
+    char key[MAX_KEY_BYTES + 1];
     char id_query[ID_QUERY_BYTES]; /* "uploadId=..." */
-    char mark[MARK_BYTES];
+    char nonce[NONCE_BYTES];
     unsigned parts;
     char etags[][ETAG_BYTES];
 };
 
-static kvf_status start(struct channel *channel, struct batch *batch, struct upload *upload)
+static kvf_status start(struct session *session, struct upload *upload)
 {
-    unsigned char mark[MARK_BYTES / 2];
-    randombytes_buf(mark, sizeof mark);
-    sodium_bin2hex(upload->mark, MARK_BYTES, mark, sizeof mark);
+    uint8_t nonce[NONCE_BYTES / 2];
+    kvf_status status = random_bytes(nonce, sizeof nonce);
+    if (status)
+        return status;
+    hex_encode(upload->nonce, nonce, sizeof nonce);
     struct call call = {.method = "POST",
                         .key = upload->key,
                         .query = "uploads=",
-                        .mark = upload->mark,
+                        .nonce = upload->nonce,
                         .is_worth_awaiting = true};
-    kvf_status status = call_run(channel, patience_of(batch), &call);
-    batch->operations += call.attempts;
+    status = call_run(session, &call);
     if (status)
         return status;
-    char id[MOST_UPLOAD_ID_BYTES];
-    if (!answer_find(&call.answer, "UploadId", id, sizeof id) || !*id)
+    char id[MAX_UPLOAD_ID_BYTES];
+    if (!response_find(&call.response, "UploadId", id, sizeof id) || !*id)
         return KVF_FAIL(KVF_ERR_BACKEND, "the server gave no id for the upload");
     uri_encode(stpcpy(upload->id_query, "uploadId="), id, false);
     return KVF_OK;
 }
 
-/* NULL when out of memory. */
-static struct upload *join(struct channel *channel, struct batch *batch, const char *key)
+/* Returns the object's upload, which the first caller starts. NULL when out of memory. */
+static struct upload *join(struct session *session, const char *key)
 {
-    struct object_work *object = batch->object;
+    struct kvf_object *object = session->batch->object;
     pthread_mutex_lock(&object->lock);
     struct upload *upload = object->upload;
     if (!upload) {
         upload = object->upload = calloc(1, sizeof *upload + (size_t)object->parts * ETAG_BYTES);
         if (upload) {
-            upload->store = channel->store;
             upload->parts = object->parts;
             snprintf(upload->key, sizeof upload->key, "%s", key);
-            upload->status = start(channel, batch, upload);
+            upload->status = start(session, upload);
             snprintf(upload->error, sizeof upload->error, "%s", kvf_last_error());
         }
     }
@@ -62,9 +60,11 @@ static struct upload *join(struct channel *channel, struct batch *batch, const c
     return upload;
 }
 
-kvf_status upload_part(struct channel *channel, struct batch *batch, const struct extent *extent)
+kvf_status upload_part(struct session *session, const char *key)
 {
-    struct upload *upload = join(channel, batch, key_of(extent));
+    const struct kvf_batch *batch = session->batch;
+    const struct kvf_extent *extent = batch->extents;
+    struct upload *upload = join(session, key);
     if (!upload)
         return FAIL_NO_MEMORY("an upload");
     if (upload->status)
@@ -79,31 +79,28 @@ kvf_status upload_part(struct channel *channel, struct batch *batch, const struc
                         .vectors = extent->vectors,
                         .length = extent->length,
                         .is_worth_awaiting = true};
-    kvf_status status = call_run(channel, patience_of(batch), &call);
-    batch->operations += call.attempts;
-    if (!status && (!*call.answer.etag || strpbrk(call.answer.etag, "<>&")))
+    kvf_status status = call_run(session, &call);
+    if (!status && (!*call.response.etag || strpbrk(call.response.etag, "<>&")))
         status = KVF_FAIL(KVF_ERR_BACKEND, "the server gave it no usable ETag");
     if (status)
         return KVF_FAIL(status, "part %u of %u: %s", index + 1, upload->parts, kvf_last_error());
-    memcpy(upload->etags[index], call.answer.etag, ETAG_BYTES);
+    memcpy(upload->etags[index], call.response.etag, ETAG_BYTES);
     return KVF_OK;
 }
 
-/* Where the first answer was lost, many servers no longer know the upload when they are asked
- * again. That an object has its key proves nothing, since it may be an older one. */
-static bool has_arrived(struct channel *channel, const struct batch *batch,
-                        const struct upload *upload, kvf_status failure)
+/* Whether the upload has completed although the call failed. Where the first response was lost,
+ * many servers no longer know the upload when they are asked again. That an object has its key
+ * proves nothing, since it may be an older one. */
+static bool has_arrived(struct session *session, const struct upload *upload, kvf_status failure)
 {
-    struct patience patience = patience_of(batch);
     if (failure != KVF_ERR_BACKEND) /* the server may be gone, and has had its time */
-        patience.deadline_ns = clock_ns() + ABORT_PATIENCE_NS;
+        session->deadline_ns = clock_ns() + ABORT_TIMEOUT_NS;
     struct call call = {.method = "HEAD", .key = upload->key};
-    calls_run(channel, patience, &call, 1);
-    return !call.status && strcmp(call.answer.mark, upload->mark) == 0;
+    calls_run(session, &call, 1);
+    return !call.status && strcmp(call.response.nonce, upload->nonce) == 0;
 }
 
-static kvf_status complete(struct channel *channel, const struct batch *batch,
-                           const struct upload *upload)
+static kvf_status complete(struct session *session, const struct upload *upload)
 {
     char *text = malloc((size_t)(upload->parts + 1) * (ETAG_BYTES + 80));
     if (!text)
@@ -123,69 +120,47 @@ static kvf_status complete(struct channel *channel, const struct batch *batch,
                         .length = body.iov_len,
                         .may_take_long = true,
                         .is_worth_awaiting = true};
-    kvf_status status = call_run(channel, patience_of(batch), &call);
+    kvf_status status = call_run(session, &call);
     free(text);
-    if (!status && !strstr(call.answer.text, "<CompleteMultipartUploadResult"))
+    if (!status && !strstr(call.response.text, "<CompleteMultipartUploadResult"))
         status = KVF_ERR_BACKEND;
-    if (!status || has_arrived(channel, batch, upload, status))
+    if (!status || has_arrived(session, upload, status))
         return KVF_OK;
     return KVF_FAIL(status, "cannot complete the upload of object '%.200s': %s", upload->key,
                     call.status ? call.error : "the server did not confirm it");
 }
 
 /* KVF_ERR_BACKEND means that trying again will not help. */
-static kvf_status abort_upload(struct channel *channel, const struct upload *upload,
-                               uint64_t deadline_ns)
+static kvf_status abort_upload(struct session *session, const struct upload *upload)
 {
-    if (!channel)
-        return FAIL_NO_MEMORY("a connection");
     struct call call = {.method = "DELETE", .key = upload->key, .query = upload->id_query};
-    kvf_status status = call_run(channel, (struct patience){.deadline_ns = deadline_ns}, &call);
-    if (call.answer.http_status == 404)
+    kvf_status status = call_run(session, &call);
+    if (call.response.http_status == 404)
         return KVF_OK;
-    return status == KVF_ERR_BACKEND && call.may_pass ? KVF_ERR_BUSY : status;
+    return status == KVF_ERR_BACKEND && call.is_transient ? KVF_ERR_BUSY : status;
 }
 
-static void abandon(struct upload *upload)
+kvf_status upload_commit(const struct kvf_batch *batch, bool keep)
 {
-    struct store *store = upload->store;
-    pthread_mutex_lock(&store->lock);
-    list_append(&store->abandoned, &upload->node);
-    pthread_mutex_unlock(&store->lock);
-}
-
-kvf_status upload_seal(void *channel, const struct batch *batch, bool keep)
-{
+    struct session session = session_of(batch);
     struct upload *upload = batch->object->upload;
-    batch->object->upload = NULL;
     if (!upload || upload->status) {
         free(upload);
         return KVF_OK;
     }
-    kvf_status status = keep ? complete(channel, batch, upload) : KVF_OK;
+    kvf_status status = keep ? complete(&session, upload) : KVF_OK;
     char error[ERROR_TEXT_BYTES];
     snprintf(error, sizeof error, "%s", kvf_last_error());
-    if ((keep && !status) ||
-        abort_upload(channel, upload, clock_ns() + ABORT_PATIENCE_NS) == KVF_OK)
+    session.batch = NULL; /* the abort must run even if the request was stopped */
+    session.deadline_ns = clock_ns() + ABORT_TIMEOUT_NS;
+    if ((keep && !status) || abort_upload(&session, upload) == KVF_OK) {
         free(upload);
-    else
-        abandon(upload);
+    } else {
+        pthread_mutex_lock(&session.store->lock);
+        list_append(&session.store->abandoned, &upload->node);
+        pthread_mutex_unlock(&session.store->lock);
+    }
     return status ? KVF_FAIL(status, "%s", error) : KVF_OK;
-}
-
-static struct upload *take_abandoned(struct store *store)
-{
-    pthread_mutex_lock(&store->lock);
-    struct list *node = list_pop(&store->abandoned);
-    pthread_mutex_unlock(&store->lock);
-    return node ? CONTAINER_OF(node, struct upload, node) : NULL;
-}
-
-static void plan_sweep(struct store *store, uint64_t next_ns)
-{
-    pthread_mutex_lock(&store->lock);
-    store->next_sweep_ns = next_ns;
-    pthread_mutex_unlock(&store->lock);
 }
 
 bool uploads_want_sweep(struct store *store)
@@ -200,19 +175,23 @@ bool uploads_want_sweep(struct store *store)
 
 void uploads_sweep(struct store *store, struct channel *channel, bool is_last_time)
 {
-    uint64_t deadline_ns = clock_ns() + ABORT_PATIENCE_NS;
-    for (struct upload *upload; (upload = take_abandoned(store));) {
-        kvf_status status = abort_upload(channel, upload, deadline_ns);
-        bool is_refused = status == KVF_ERR_BACKEND;
-        if (status && !is_refused && !is_last_time) {
-            abandon(upload);
-            plan_sweep(store, clock_ns() + SWEEP_INTERVAL_NS);
-            return;
-        }
-        if (status)
+    struct session session = {store, channel, NULL, clock_ns() + ABORT_TIMEOUT_NS, 0};
+    bool is_postponed = false;
+    pthread_mutex_lock(&store->lock);
+    while (!is_postponed && !list_is_empty(&store->abandoned)) {
+        struct upload *upload = CONTAINER_OF(list_pop(&store->abandoned), struct upload, node);
+        pthread_mutex_unlock(&store->lock);
+        kvf_status status = abort_upload(&session, upload);
+        is_postponed = status && status != KVF_ERR_BACKEND && !is_last_time;
+        if (status && !is_postponed)
             kvf_log(KVF_LOG_WARN, "the parts of object '%.200s' (%.300s) stay on the server: %s",
                     upload->key, upload->id_query, kvf_last_error());
-        free(upload);
+        pthread_mutex_lock(&store->lock);
+        if (is_postponed)
+            list_append(&store->abandoned, &upload->node);
+        else
+            free(upload);
     }
-    plan_sweep(store, 0);
+    store->next_sweep_ns = is_postponed ? clock_ns() + SWEEP_INTERVAL_NS : 0;
+    pthread_mutex_unlock(&store->lock);
 }

@@ -71,7 +71,7 @@ bool ring_has_frames(const struct ring_reader *ring)
     return atomic_load(&ring->memory->written) != ring->read;
 }
 
-uint64_t ring_time_news(struct ring_reader *ring)
+uint64_t ring_time_poll(struct ring_reader *ring)
 {
     if (ring->written != ring->read)
         return 0;

@@ -10,13 +10,12 @@
 
 #include <stdatomic.h>
 
-/* Measured: frames of 64 KiB, or a ring that barely exceeds a core's own cache, each cost a fifth.
- */
+/* Frames of 64 KiB measured a fifth slower, as did a ring that barely exceeds a core's cache. */
 #define RING_PAYLOAD (256 * KIB)
-#define RING_WINDOW 12
+#define RING_WINDOW 13 /* 12 for bulk requests, whose READs go in fours */
 #define RING_BYTES (4 * MIB)
 
-/* Two lines apart, since processors fetch lines in pairs. */
+/* The positions are two cache lines apart, since processors fetch lines in pairs. */
 struct ring_memory {
     _Alignas(2 * CACHE_LINE) atomic_uint_least64_t written;
     _Alignas(2 * CACHE_LINE) atomic_uint_least64_t read;
@@ -48,9 +47,9 @@ void ring_commit(struct ring_writer *ring, size_t length);
 bool ring_was_drained(const struct ring_writer *ring); /* since a reservation last failed */
 
 bool ring_has_frames(const struct ring_reader *ring);
-/* Looks for new frames. Returns the nanoseconds that the news took from the writer's cache to ours,
- * or zero when there was none. */
-uint64_t ring_time_news(struct ring_reader *ring);
+/* Polls for new frames. Returns how many nanoseconds the new position took from the writer's cache
+ * to ours, or zero if there was nothing to measure. */
+uint64_t ring_time_poll(struct ring_reader *ring);
 enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out);
 void ring_release(struct ring_reader *ring);
 

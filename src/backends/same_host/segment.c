@@ -15,22 +15,19 @@
 
 #define LAYOUT_VERSION 1
 
-struct offer {
-    char version;
-    struct iovec data;
-    struct msghdr header;
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+/* Room for one descriptor. */
+union control {
+    struct cmsghdr rights;
+    char bytes[CMSG_SPACE(sizeof(int))];
 };
 
-static void offer_init(struct offer *offer)
+static struct msghdr message_of(struct iovec *data, union control *control)
 {
-    memset(offer, 0, sizeof *offer);
-    offer->version = LAYOUT_VERSION;
-    offer->data = (struct iovec){&offer->version, 1};
-    offer->header = (struct msghdr){.msg_iov = &offer->data,
-                                    .msg_iovlen = 1,
-                                    .msg_control = offer->control,
-                                    .msg_controllen = CMSG_LEN(sizeof(int))};
+    memset(control, 0, sizeof *control);
+    return (struct msghdr){.msg_iov = data,
+                           .msg_iovlen = 1,
+                           .msg_control = control,
+                           .msg_controllen = CMSG_LEN(sizeof(int))};
 }
 
 static kvf_status map(int fd, struct shared_segment **segment_out)
@@ -44,13 +41,13 @@ static kvf_status map(int fd, struct shared_segment **segment_out)
 
 bool send_descriptor(int socket, int fd)
 {
-    struct offer offer;
-    offer_init(&offer);
-    struct cmsghdr *rights = (void *)offer.control;
-    *rights = (struct cmsghdr){
+    struct iovec version = {&(char){LAYOUT_VERSION}, 1};
+    union control control;
+    struct msghdr message = message_of(&version, &control);
+    control.rights = (struct cmsghdr){
         .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-    return sendmsg(socket, &offer.header, MSG_NOSIGNAL) == 1;
+    memcpy(CMSG_DATA(&control.rights), &fd, sizeof fd);
+    return sendmsg(socket, &message, MSG_NOSIGNAL) == 1;
 }
 
 kvf_status segment_offer(int socket, struct shared_segment **segment_out)
@@ -81,15 +78,14 @@ static bool is_safe_to_map(int fd)
 
 ssize_t receive_descriptor(int socket, struct iovec bytes, int *fd)
 {
-    struct offer offer;
-    offer_init(&offer);
-    offer.data = bytes;
-    ssize_t received = recvmsg(socket, &offer.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-    struct cmsghdr *rights = received > 0 ? CMSG_FIRSTHDR(&offer.header) : NULL;
+    union control control;
+    struct msghdr message = message_of(&bytes, &control);
+    ssize_t received = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    struct cmsghdr *rights = received > 0 ? CMSG_FIRSTHDR(&message) : NULL;
     if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof *fd)) {
         close_fd(fd);
         memcpy(fd, CMSG_DATA(rights), sizeof *fd);
-    } else if (received > 0 && !rights && (offer.header.msg_flags & MSG_CTRUNC)) {
+    } else if (received > 0 && !rights && (message.msg_flags & MSG_CTRUNC)) {
         kvf_log(KVF_LOG_WARN, "cannot take memory that a peer on this host shares: %s",
                 errno_text(EMFILE));
     }

@@ -15,21 +15,22 @@ enum {
 /* Index 0 belongs to the side that connected, and index 1 to the side that accepted. */
 struct shared_segment {
     struct {
-        _Alignas(2 * CACHE_LINE) atomic_uint wishes; /* of a side that sleeps */
-        atomic_bool has_left;                        /* in good order */
-    } sleepers[2];
+        _Alignas(2 * CACHE_LINE)
+            atomic_uint wake_flags; /* what should wake this side, while it sleeps */
+        atomic_bool has_left;       /* it disconnected, and did not just die */
+    } sides[2];
     struct ring_memory rings[2]; /* written by that side */
 };
 
 /* Creates a segment and sends it over the socket. */
 kvf_status segment_offer(int socket, struct shared_segment **segment_out);
 
-/* KVF_IN_PROGRESS: it has not come yet. */
+/* Maps the segment that the peer offered. KVF_IN_PROGRESS: it has not arrived yet. */
 kvf_status segment_take(int socket, struct shared_segment **segment_out);
 
 void segment_unmap(struct shared_segment *segment);
 
-/* With one byte, which a sleeper takes for a bell. */
+/* Sends the descriptor with one byte, which the receiver may take for a doorbell. */
 bool send_descriptor(int socket, int fd);
 
 /* As recv(). A descriptor that came with the bytes replaces *fd. */

@@ -1,9 +1,16 @@
-#include "backends/builtin.h"
-#include "backends/spray/carrier.h"
-#include "backends/spray/verbs/verbs.h"
+/* The SPRAY backend's entry points, and the choice of its wire. */
+#include "backends/spray/transport.h"
 #include "sys/identity.h"
 
 #include <stdlib.h>
+
+/* Returns the first row of the next wire, past the further modes of this one. */
+static const struct spray_wire *next_wire(const struct spray_wire *wire)
+{
+    while (wire[1].ops == wire->ops)
+        wire++;
+    return wire + 1;
+}
 
 static kvf_status list_devices(char **text_out)
 {
@@ -11,31 +18,42 @@ static kvf_status list_devices(char **text_out)
     kvf_status status = interfaces_list(&lines);
     if (status)
         return status;
-    cards_list(&lines);
+    for (const struct spray_wire *wire = spray_wires; !wire->ops->control; wire = next_wire(wire)) {
+        if (wire->ops->list_devices)
+            wire->ops->list_devices(&lines);
+    }
     return writer_take_text(&lines, text_out);
 }
 
-/* KVF_ERR_NOT_FOUND from the cards only says that this host has none. */
+/* Opens the wire that the settings name, or else the best that works. */
 static kvf_status choose_wire(struct spray_backend *backend)
 {
-    enum wire wanted = backend->settings.wire;
-    if (wanted == WIRE_UDP)
-        return KVF_OK;
-    kvf_status status = cards_open(&backend->settings, &backend->cards, &backend->wire);
-    if (!status)
-        return KVF_OK;
-    if (wanted != WIRE_AUTO || strlen(backend->settings.devices) > 1)
-        return KVF_FAIL(KVF_ERR_BACKEND, "SPRAY cannot use queue pairs: %s", kvf_last_error());
-    kvf_log(status == KVF_ERR_NOT_FOUND ? KVF_LOG_INFO : KVF_LOG_WARN, "SPRAY uses UDP: %s",
-            kvf_last_error());
+    const struct spray_settings *settings = &backend->settings;
+    kvf_status status = KVF_OK;
+    for (const struct spray_wire *wire = settings->wire ? settings->wire : spray_wires;
+         wire != backend->udp; wire = next_wire(wire)) {
+        const char *name = wire->name;
+        status = wire->ops->open ? wire->ops->open(backend, &name) : KVF_OK;
+        if (!status) {
+            backend->wire = wire_named(name);
+            return KVF_OK;
+        }
+        if (settings->wire || strlen(settings->devices) > 1)
+            return KVF_FAIL(KVF_ERR_BACKEND, "SPRAY cannot use any %s: %s", wire->ops->hardware,
+                            kvf_last_error());
+    }
+    if (status)
+        kvf_log(status == KVF_ERR_NOT_FOUND ? KVF_LOG_INFO : KVF_LOG_WARN, "SPRAY uses UDP: %s",
+                kvf_last_error());
     return KVF_OK;
 }
 
 static void close_backend(void *state)
 {
     struct spray_backend *backend = state;
-    cards_close(backend->cards);
-    pthread_mutex_destroy(&backend->remnants.lock);
+    if (backend->wire_state)
+        backend->wire->ops->close(backend);
+    pthread_mutex_destroy(&backend->draining_lock);
     free(backend);
 }
 
@@ -44,8 +62,9 @@ static kvf_status open_backend(const kvf_options *options, void **backend_out)
     struct spray_backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("the SPRAY backend");
-    pthread_mutex_init(&backend->remnants.lock, NULL);
-    list_init(&backend->remnants.channels);
+    pthread_mutex_init(&backend->draining_lock, NULL);
+    list_init(&backend->draining);
+    backend->udp = backend->wire = wire_named("udp");
     kvf_status status = network_id(&backend->network);
     if (!status)
         status = settings_read(options, &backend->settings, &backend->interfaces);
@@ -62,42 +81,48 @@ static kvf_status open_backend(const kvf_options *options, void **backend_out)
 static kvf_status register_memory(void *state, const struct kvf_memory *memory, void **handle_out,
                                   struct kvf_bytes *key_out)
 {
-    const struct spray_backend *backend = state;
+    const struct wire_rma_ops *rma = ((struct spray_backend *)state)->wire->ops->rma;
     *handle_out = NULL;
     *key_out = (struct kvf_bytes){0};
-    return backend->cards ? cards_register(backend->cards, memory, handle_out, key_out) : KVF_OK;
+    return rma ? rma->memory_register(state, memory, handle_out, key_out) : KVF_OK;
 }
 
 static void deregister_memory(void *state, void *handle)
 {
     if (handle)
-        cards_deregister(((struct spray_backend *)state)->cards, handle);
+        ((struct spray_backend *)state)->wire->ops->rma->memory_deregister(state, handle);
 }
 
-static const char *cuda_ipc_veto(void *state)
+static void post_batch(void *channel, struct kvf_direct_batch *batch)
+{
+    ((struct spray_channel *)channel)->wire->ops->rma->post(channel, batch);
+}
+
+static const char *cuda_ipc_disabled_reason(void *state)
 {
     return ((struct spray_backend *)state)->settings.forbids_cuda_ipc ? "UCCL_P2P_DISABLE_IPC is on"
                                                                       : NULL;
 }
 
-static const struct kvf_carrier_ops carrier = {
-    .size = sizeof carrier,
+static const struct kvf_carrier_ops transport = {
+    .size = sizeof transport,
     .port_open = spray_port_open,
     .port_close = spray_port_close,
     .port_progress = spray_port_progress,
+    .polls_itself = true,
     .port_arm = spray_port_arm,
     .connect = spray_connect,
     .disconnect = spray_disconnect,
     .frame_begin = spray_frame_begin,
     .frame_send = spray_frame_send,
-    .direct_post = verbs_direct_post,
-    .direct_flush = verbs_direct_flush,
+    .direct_post = post_batch,
+    .direct_flush = post_batch,
 };
 
 static const char *chosen_devices(const kvf_options *options)
 {
-    const char *cards = kvf_option_text(options, "devices");
-    return *cards ? cards : kvf_option_text(options, "interfaces");
+    const char *nics = kvf_option_text(options, "devices");
+    return *nics ? nics : kvf_option_text(options, "interfaces");
 }
 
 const struct kvf_backend_ops spray_backend = {
@@ -106,12 +131,12 @@ const struct kvf_backend_ops spray_backend = {
     .name = "SPRAY",
     .summary = "Many paths at once, over UDP or RDMA; also answers to UCCL",
     .options = spray_options,
-    .carrier = &carrier,
+    .carrier = &transport,
     .devices = list_devices,
     .open = open_backend,
     .close = close_backend,
     .memory_register = register_memory,
     .memory_deregister = deregister_memory,
-    .cuda_ipc_veto = cuda_ipc_veto,
+    .cuda_ipc_veto = cuda_ipc_disabled_reason,
     .chosen_devices = chosen_devices,
 };

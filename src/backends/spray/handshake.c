@@ -1,33 +1,64 @@
-/* Opening a connection. The initiator repeats CONNECT to each of the target's addresses, by ever
- * different paths, and each pair of addresses that gets an ACCEPT becomes a rail.
- *
- * CONNECT  to the port's token: u64 our id, u32 version, u32 which address this is, u32 the UDP
- * port to answer to, u64 origin, u64 serial, u64 the oldest serial that we still use, u32 wire, u32
- * paths, bytes controller; then what verbs needs ACCEPT   u64 our id, u32 that same address number,
- * u32 paths; then what verbs needs */
-#include "backends/spray/carrier.h"
-
-#include "backends/spray/verbs/verbs.h"
+/* Opens a channel. The initiator repeats CONNECT to each of the target's addresses, and each pair
+ * of addresses that gets an ACCEPT becomes a rail. docs/spray.md has the layouts. */
+#include "backends/spray/transport.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define FIRST_RETRY_NS (2 * MILLISECOND)
-#define LONGEST_RETRY_NS (100 * MILLISECOND)
 #define ATTEMPTS_FOR_MORE_RAILS 8
+#define NAME_BYTES 32
 
-struct request {
-    uint64_t id, origin, serial, oldest_serial;
-    uint32_t version, candidate, reply_port, wire, paths;
-    char controller[16];
-    bool is_revised;
+struct connect_packet {
+    uint64_t id, initiator_id, serial, oldest_serial;
+    uint32_t candidate, reply_port, paths;
+    const struct spray_wire *wire; /* NULL if we know no such name, as is the controller */
+    const struct spray_controller *controller;
 };
+
+static const char *read_name(struct reader *reader, char name[NAME_BYTES])
+{
+    struct kvf_bytes bytes = read_bytes(reader);
+    snprintf(name, NAME_BYTES, "%.*s", (int)bytes.length, bytes.length ? (char *)bytes.data : "");
+    return name;
+}
+
+/* Returns the best wire that we share with a peer whose best is `theirs`, which may be NULL. */
+static const struct spray_wire *common_wire(const struct spray_backend *backend,
+                                            const struct spray_wire *theirs)
+{
+    if (!theirs || theirs->ops != backend->wire->ops)
+        return backend->udp;
+    return theirs > backend->wire ? theirs : backend->wire;
+}
+
+/* Whether the option `wire` names another wire than UDP, and the channel would use UDP. */
+static bool is_on_forbidden_udp(const struct spray_channel *channel)
+{
+    const struct spray_backend *backend = channel->port->backend;
+    return channel->wire == backend->udp && backend->wire != backend->udp && backend->settings.wire;
+}
+
+static kvf_status open_wire(struct spray_channel *channel)
+{
+    const struct spray_wire_ops *wire = channel->wire->ops;
+    kvf_status status = wire->channel_open ? wire->channel_open(channel, &channel->offer) : KVF_OK;
+    return channel->offer.failed ? FAIL_NO_MEMORY("a connection") : status;
+}
+
+static kvf_status start(struct spray_channel *channel, const struct spray_controller *controller,
+                        struct reader *offer)
+{
+    kvf_status status = channel_start(channel, controller);
+    return status || !channel->wire_state ? status : channel->wire->ops->connect(channel, offer);
+}
+
+/* ---- The initiator ---- */
 
 static uint64_t oldest_serial_to(const struct spray_port *port, uint64_t token)
 {
     LIST_FOR_EACH (node, &port->channels) {
         const struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, node);
-        if (!channel->inbound && !channel->is_remnant && channel->peer_token == token)
+        if (!channel->inbound && channel->state != CHANNEL_DRAINING && channel->peer_token == token)
             return channel->serial;
     }
     return 0;
@@ -37,54 +68,80 @@ static void send_connect(struct spray_channel *channel, unsigned candidate)
 {
     struct spray_port *port = channel->port;
     const struct rail *rail = &channel->candidates[candidate];
-    const char *controller = port->backend->settings.controller->name;
     struct writer body = {0};
     write_u64(&body, channel->id);
     write_u32(&body, SPRAY_VERSION);
     write_u32(&body, candidate);
-    write_u32(&body, address_port(&rail->local->address));
-    write_u64(&body, port->origin);
+    write_u32(&body, rail->local_port);
+    write_u64(&body, port->initiator_id);
     write_u64(&body, channel->serial);
     write_u64(&body, oldest_serial_to(port, channel->peer_token));
-    write_u32(&body, channel->wire);
     write_u32(&body, channel->paths);
-    write_bytes(&body, (struct kvf_bytes){controller, strlen(controller)});
-    if (channel->verbs)
-        verbs_describe(channel, &body);
-    /* Only the listener hears of a refusal, and its one route may be dead. */
-    const unsigned paths[] = {FROM_THE_LISTENER, channel->turn++ % channel->paths};
-    for (size_t i = 0; !body.failed && i < COUNT_OF(paths); i++)
-        udp_send(&port->udp, rail, paths[i],
-                 (struct prefix){channel->peer_token, PACKET_CONNECT, PACKET_REVISED,
-                                 (uint8_t)candidate},
-                 body.data, body.length);
+    write_name(&body, channel->wire->name);
+    write_name(&body, port->backend->settings.controller->name);
+    write_raw(&body, channel->offer.data, channel->offer.length);
+    /* It goes twice: only the listener hears of ICMP errors, and its one route may be dead. */
+    const struct prefix prefix = {channel->peer_token, PACKET_CONNECT, 0, (uint8_t)candidate};
+    for (int copy = 0; !body.failed && copy < 2; copy++)
+        port->control->send(port, rail, copy == 0, prefix,
+                            (struct kvf_bytes){body.data, body.length});
     free(body.data);
 }
 
-void handshake_attempt(struct spray_channel *channel, uint64_t now_ns)
+void handshake_attempt(struct spray_channel *channel)
 {
     for (unsigned i = 0; i < channel->candidate_count; i++) {
         if (channel->unanswered & ~channel->refused & 1U << i)
             send_connect(channel, i);
     }
-    uint64_t pause = min_u64(FIRST_RETRY_NS << min_u64(channel->attempts++, 16), LONGEST_RETRY_NS);
+    uint64_t backoff = backoff_ns(FIRST_RETRY_NS, MAX_RETRY_NS, channel->attempts++);
     bool goes_on = channel->state == CHANNEL_CONNECTING ||
                    (channel->unanswered && channel->attempts < ATTEMPTS_FOR_MORE_RAILS);
-    channel->attempt_due_ns = goes_on ? now_ns + pause : NEVER;
+    channel->retry_ns = goes_on ? clock_ns() + backoff : NEVER;
 }
 
-static kvf_status find_candidates(struct spray_channel *channel, const struct port_card *card)
+static void begin_connecting(struct spray_channel *channel)
+{
+    channel->state = CHANNEL_CONNECTING;
+    channel->rail_count = channel->attempts = 0;
+    channel->unanswered = (1U << channel->candidate_count) - 1;
+    handshake_attempt(channel);
+    channel_wake(channel);
+}
+
+/* The channel gets a new id, so that the target takes it for a new connection. */
+void handshake_fall_back(struct spray_channel *channel, const char *reason)
+{
+    struct spray_backend *backend = channel->port->backend;
+    kvf_log(atomic_exchange(&backend->warned_of_udp, true) ? KVF_LOG_INFO : KVF_LOG_WARN,
+            "SPRAY reaches peer '%s' over UDP, though both hosts have %ss: %s. Check the options "
+            "devices and gid_index on both, or set wire=udp to accept this",
+            link_info(channel->conn).peer_name, channel->wire->ops->hardware, reason);
+    channel_shut(channel);
+    uint64_t old_id = channel->id;
+    kvf_status status = channel_assign_id(channel);
+    if (status) {
+        channel_end(channel, status, kvf_last_error());
+        return;
+    }
+    id_table_remove(&channel->port->ids, old_id);
+    channel->peer_id = 0;
+    channel->wire = backend->udp;
+    channel->validation = (struct validation){.has_failed = true};
+    begin_connecting(channel);
+}
+
+static kvf_status find_candidates(struct spray_channel *channel,
+                                  const struct address_record *record)
 {
     struct spray_port *port = channel->port;
-    struct address_pair pairs[MOST_ADDRESSES];
-    size_t count = pair_addresses(card, &port->backend->interfaces, port->backend->network, pairs,
+    struct address_pair pairs[MAX_ADDRESSES];
+    size_t count = pair_addresses(record, &port->backend->interfaces, port->backend->network, pairs,
                                   COUNT_OF(pairs));
-    for (size_t i = 0; i < count && channel->candidate_count < MOST_RAILS; i++) {
-        struct rail rail = {udp_listener_for(&port->udp, &pairs[i].local),
-                            .remote = pairs[i].remote};
-        if (!udp_find_route(&port->udp, &rail))
+    for (size_t i = 0; i < count && channel->candidate_count < MAX_RAILS; i++) {
+        struct rail rail = {.remote = pairs[i].remote};
+        if (!port->control->route(port, &pairs[i].local, &rail))
             continue;
-        channel->unanswered |= 1U << channel->candidate_count;
         channel->candidates[channel->candidate_count++] = rail;
         if (address_is_loopback(&rail.remote))
             break;
@@ -96,219 +153,187 @@ static kvf_status find_candidates(struct spray_channel *channel, const struct po
     return KVF_OK;
 }
 
-static kvf_status prepare(struct spray_channel *channel, struct kvf_bytes address)
+static kvf_status read_address(struct spray_channel *channel, struct kvf_bytes address)
 {
     const struct spray_backend *backend = channel->port->backend;
     struct reader reader = {.data = address.data, .left = address.length};
     uint32_t version = read_u32(&reader);
-    uint32_t wire = read_u32(&reader);
-    struct port_card card;
     if (!reader.failed && version != SPRAY_VERSION)
         return KVF_FAIL(KVF_ERR_MISMATCH, "%s SPRAY is too old: the peer has version %u, and we %u",
                         version < SPRAY_VERSION ? "the peer's" : "our", version, SPRAY_VERSION);
-    if (reader.failed || wire > WIRE_UC ||
-        !card_read((struct kvf_bytes){reader.data, reader.left}, &card))
+    char name[NAME_BYTES];
+    channel->wire = common_wire(backend, wire_named(read_name(&reader, name)));
+    struct address_record record;
+    if (reader.failed ||
+        !address_record_read((struct kvf_bytes){reader.data, reader.left}, &record))
         return KVF_FAIL(KVF_ERR_MISMATCH, "the peer's SPRAY address is malformed");
-    channel->wire = (enum wire)min_u64(wire, backend->wire);
-    if (channel->wire == WIRE_UDP && backend->cards && backend->settings.wire != WIRE_AUTO)
-        return KVF_FAIL(
-            KVF_ERR_MISMATCH,
-            "option wire of SPRAY asks for queue pairs, and the peer uses no RDMA card");
-    channel->peer_token = card.token;
-    channel->serial = ++channel->port->last_serial;
-    channel->paths = backend->settings.paths;
-    return find_candidates(channel, &card);
+    if (is_on_forbidden_udp(channel))
+        return KVF_FAIL(KVF_ERR_MISMATCH, "option wire of SPRAY is %s, and the peer uses no %s",
+                        backend->settings.wire->name, backend->wire->ops->hardware);
+    channel->peer_token = record.token;
+    return find_candidates(channel, &record);
 }
 
-kvf_status spray_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out)
+kvf_status spray_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out)
 {
     struct spray_channel *channel = channel_new(state, false);
     if (!channel)
         return KVF_ERR_NO_MEMORY;
-    channel->link = link;
-    channel->peer_instance = link_peer_instance(link);
-    kvf_status status = prepare(channel, address);
-    bool lacks_pairs = !status && channel->wire != WIRE_UDP && verbs_channel_open(channel);
-    if (lacks_pairs && !trial_may_give_up(channel))
-        status = KVF_ERR_BACKEND;
-    if (status) {
+    channel->conn = conn;
+    channel->peer_instance = link_info(conn).peer_instance;
+    channel->serial = ++channel->port->last_serial;
+    channel->paths = channel->port->backend->settings.paths;
+    kvf_status status = read_address(channel, address);
+    bool wire_failed = !status && open_wire(channel) != KVF_OK;
+    if (status || (wire_failed && !channel_may_fall_back(channel))) {
         channel_free(channel);
-        return status;
+        return status ? status : KVF_ERR_BACKEND;
     }
     *channel_out = channel;
-    if (lacks_pairs)
-        trial_give_up(channel, kvf_last_error());
+    if (wire_failed)
+        handshake_fall_back(channel, kvf_last_error());
     else
-        handshake_attempt(channel, clock_ns());
-    channel_wake(channel);
+        begin_connecting(channel);
     return KVF_OK;
 }
 
-/* Under a new id, so that the target takes it for a new connection. */
-void handshake_restart_on_udp(struct spray_channel *channel)
-{
-    struct spray_port *port = channel->port;
-    uint64_t new_id = 0;
-    kvf_status status = id_table_add(&port->ids, channel, &new_id);
-    if (status) {
-        channel_end(channel, status, false, "%s", kvf_last_error());
-        return;
-    }
-    id_table_remove(&port->ids, channel->id);
-    verbs_channel_close(channel);
-    spray_close(channel->connection);
-    channel->connection = NULL;
-    channel->id = new_id;
-    channel->peer_id = 0;
-    channel->wire = WIRE_UDP;
-    channel->state = CHANNEL_CONNECTING;
-    channel->rail_count = channel->attempts = 0;
-    channel->unanswered = (1U << channel->candidate_count) - 1;
-    handshake_attempt(channel, clock_ns());
-    channel_wake(channel);
-}
-
-enum drop_reason handshake_take_accept(struct spray_channel *channel, unsigned flags,
-                                       struct reader *body)
+enum kvf_drop_reason handshake_on_accept(struct spray_channel *channel, struct reader *body)
 {
     uint64_t peer_id = read_u64(body);
     uint32_t candidate = read_u32(body);
     uint32_t paths = read_u32(body);
     if (body->failed || candidate >= channel->candidate_count || !paths || paths > channel->paths)
-        return DROP_DAMAGED;
+        return KVF_DROP_DAMAGED;
     if (channel->state != CHANNEL_CONNECTING && peer_id != channel->peer_id)
-        return DROP_STALE;
+        return KVF_DROP_STALE;
     channel->unanswered &= ~(1U << candidate);
     channel_add_rail(channel, &channel->candidates[candidate]);
     if (channel->state != CHANNEL_CONNECTING)
-        return DROP_NONE;
+        return KVF_DROP_NONE;
 
     channel->peer_id = peer_id;
-    channel->peer_is_revised = flags & PACKET_REVISED;
     channel->paths = paths;
-    kvf_status status = channel_start(channel, channel->port->backend->settings.controller);
-    if (!status && channel->verbs)
-        status = verbs_connect(channel, body);
-    if (status == KVF_ERR_BACKEND && trial_may_give_up(channel))
-        trial_give_up(channel, kvf_last_error());
+    kvf_status status = start(channel, channel->port->backend->settings.controller, body);
+    if (status == KVF_ERR_BACKEND && channel_may_fall_back(channel))
+        handshake_fall_back(channel, kvf_last_error());
     else if (status)
-        channel_end(channel, status, true, "%s", kvf_last_error());
+        channel_fail(channel, status, kvf_last_error());
+    else if (channel_may_fall_back(channel))
+        validation_begin(channel);
     else
-        trial_begin(channel);
-    return DROP_NONE;
+        channel_ready(channel);
+    return KVF_DROP_NONE;
 }
 
-static bool read_request(struct reader *body, struct request *request)
+/* ---- The target ---- */
+
+static bool read_connect(struct reader *body, struct connect_packet *packet)
 {
-    *request = (struct request){.id = read_u64(body)};
-    request->version = read_u32(body);
-    request->candidate = read_u32(body);
-    request->reply_port = read_u32(body);
-    request->origin = read_u64(body);
-    request->serial = read_u64(body);
-    request->oldest_serial = read_u64(body);
-    request->wire = read_u32(body);
-    request->paths = read_u32(body);
-    struct kvf_bytes name = read_bytes(body);
-    if (body->failed || name.length >= sizeof request->controller)
-        return false;
-    memcpy(request->controller, name.data, name.length);
-    return request->version == SPRAY_VERSION && request->reply_port <= UINT16_MAX &&
-           request->paths && request->paths <= SPRAY_MOST_PATHS;
+    packet->id = read_u64(body);
+    uint32_t version = read_u32(body);
+    packet->candidate = read_u32(body);
+    packet->reply_port = read_u32(body);
+    packet->initiator_id = read_u64(body);
+    packet->serial = read_u64(body);
+    packet->oldest_serial = read_u64(body);
+    packet->paths = read_u32(body);
+    char name[NAME_BYTES];
+    packet->wire = wire_named(read_name(body, name));
+    packet->controller = spray_controller_named(read_name(body, name));
+    return !body->failed && version == SPRAY_VERSION && packet->reply_port <= UINT16_MAX &&
+           packet->paths && packet->paths <= SPRAY_MAX_PATHS;
 }
 
-/* Also shuts those that the initiator has given up, before a new one can carry later writes. */
-static struct spray_channel *find_accepted(struct spray_port *port, const struct request *request)
+/* Returns the channel that an earlier copy of the CONNECT opened, or NULL. Also shuts those that
+ * the initiator has abandoned, so that their late RDMA writes cannot land on the new channel's. */
+static struct spray_channel *find_accepted(struct spray_port *port,
+                                           const struct connect_packet *packet)
 {
     struct spray_channel *found = NULL;
     LIST_FOR_EACH (node, &port->channels) {
         struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, node);
-        if (!channel->inbound || channel->origin != request->origin)
+        if (!channel->inbound || channel->initiator_id != packet->initiator_id)
             continue;
-        if (channel->peer_id == request->id) {
+        if (channel->peer_id == packet->id) {
             found = channel;
-        } else if (channel->serial < request->oldest_serial && channel->verbs) {
-            channel_end(channel, KVF_ERR_DISCONNECTED, false, "the peer has connected anew");
-            verbs_channel_close(channel);
+        } else if (channel->serial < packet->oldest_serial && channel_rma(channel)) {
+            channel_report_metrics(channel);
+            channel_end(channel, KVF_ERR_DISCONNECTED, "the peer has connected anew");
+            channel_shut(channel);
         }
     }
     return found;
 }
 
-static kvf_status open_accepted(struct spray_channel *channel, const struct request *request,
-                                struct reader *body)
+static kvf_status open_accepted(struct spray_channel *channel, const struct connect_packet *packet,
+                                const struct rail *rail, struct reader *offer)
 {
     const struct spray_backend *backend = channel->port->backend;
-    const struct spray_controller *controller = spray_controller_named(request->controller);
-    if (!controller || request->wire > backend->wire)
+    channel->wire = common_wire(backend, packet->wire);
+    if (!packet->controller || channel->wire != packet->wire)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the target has no such controller or wire");
-    if (request->wire == WIRE_UDP && backend->cards && backend->settings.wire != WIRE_AUTO)
-        return KVF_FAIL(KVF_ERR_MISMATCH, "the target's option wire of SPRAY asks for queue pairs, "
-                                          "and the initiator has no RDMA card that reaches it");
-    channel->peer_id = request->id;
-    channel->peer_is_revised = request->is_revised;
-    channel->origin = request->origin;
-    channel->serial = request->serial;
-    channel->wire = request->wire;
-    channel->paths = (unsigned)min_u64(request->paths, backend->settings.paths);
-    kvf_status status = channel_start(channel, controller);
-    if (!status && channel->wire != WIRE_UDP)
-        status = verbs_channel_open(channel);
-    if (!status && channel->verbs)
-        status = verbs_connect(channel, body);
-    return status ? status : kvf_port_accept(channel->port->host, channel, &channel->link);
+    if (is_on_forbidden_udp(channel))
+        return KVF_FAIL(KVF_ERR_MISMATCH,
+                        "the target's option wire of SPRAY is %s, and the initiator has no %s that "
+                        "reaches it",
+                        backend->settings.wire->name, backend->wire->ops->hardware);
+    channel->peer_id = packet->id;
+    channel->initiator_id = packet->initiator_id;
+    channel->serial = packet->serial;
+    channel->paths = (unsigned)min_u64(packet->paths, backend->settings.paths);
+    channel_add_rail(channel, rail);
+    kvf_status status = open_wire(channel);
+    if (!status)
+        status = start(channel, packet->controller, offer);
+    return status ? status : kvf_port_accept(channel->port->host, channel, &channel->conn);
 }
 
-static struct spray_channel *accept_channel(struct spray_port *port, const struct request *request,
-                                            const struct rail *rail, struct reader *body)
+static struct spray_channel *accept_channel(struct spray_port *port,
+                                            const struct connect_packet *packet,
+                                            const struct rail *rail, struct reader *offer)
 {
     struct spray_channel *channel = channel_new(port, true);
-    if (channel)
-        channel_add_rail(channel, rail);
-    kvf_status status = channel ? open_accepted(channel, request, body) : KVF_ERR_NO_MEMORY;
+    kvf_status status = channel ? open_accepted(channel, packet, rail, offer) : KVF_ERR_NO_MEMORY;
     if (!status) {
-        channel_announce(channel);
+        channel_ready(channel);
         return channel;
     }
-    send_close(port, rail, request->id, status, kvf_last_error());
-    if (channel)
+    control_send_close(port, rail, packet->id, status, kvf_last_error());
+    if (channel) {
+        channel->peer_id = 0; /* so that no second CLOSE, without the reason, overtakes that one */
         channel_free(channel);
+    }
     return NULL;
 }
 
-enum drop_reason handshake_take_connect(struct spray_port *port, unsigned flags,
-                                        const struct arrival *arrival)
+enum kvf_drop_reason handshake_on_connect(struct spray_port *port, const struct rail *from,
+                                          struct reader *body)
 {
-    struct reader body = {.data = arrival->packet + PREFIX_BYTES,
-                          .left = arrival->length - PREFIX_BYTES};
-    struct request request;
-    if (!read_request(&body, &request))
-        return DROP_DAMAGED;
-    request.is_revised = flags & PACKET_REVISED;
-    struct rail rail = *arrival->from;
-    address_set_port(&rail.remote, (uint16_t)request.reply_port);
-    udp_find_route(&port->udp, &rail);
+    struct connect_packet packet;
+    if (!read_connect(body, &packet))
+        return KVF_DROP_DAMAGED;
+    struct rail rail = *from;
+    address_set_port(&rail.remote, (uint16_t)packet.reply_port);
+    port->control->route(port, NULL, &rail);
 
-    struct spray_channel *channel = find_accepted(port, &request);
+    struct spray_channel *channel = find_accepted(port, &packet);
     if (channel && channel->state != CHANNEL_OPEN)
-        return DROP_STALE;
+        return KVF_DROP_STALE;
     if (!channel)
-        channel = accept_channel(port, &request, &rail, &body);
+        channel = accept_channel(port, &packet, &rail, body);
     if (!channel)
-        return DROP_NONE;
+        return KVF_DROP_NONE;
     channel_add_rail(channel, &rail);
 
     struct writer answer = {0};
     write_u64(&answer, channel->id);
-    write_u32(&answer, request.candidate);
+    write_u32(&answer, packet.candidate);
     write_u32(&answer, channel->paths);
-    if (channel->verbs)
-        verbs_describe(channel, &answer);
+    write_raw(&answer, channel->offer.data, channel->offer.length);
     if (!answer.failed)
-        udp_send(
-            &port->udp, &rail, channel->turn++ % channel->paths,
-            (struct prefix){.id = channel->peer_id, .kind = PACKET_ACCEPT, .flags = PACKET_REVISED},
-            answer.data, answer.length);
+        port->control->send(port, &rail, false,
+                            (struct prefix){.id = channel->peer_id, .kind = PACKET_ACCEPT},
+                            (struct kvf_bytes){answer.data, answer.length});
     free(answer.data);
-    return DROP_NONE;
+    return KVF_DROP_NONE;
 }

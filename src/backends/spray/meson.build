@@ -1,26 +1,30 @@
 spray_sources = files(
   'backend.c',
   'channel.c',
+  'control.c',
+  'draining.c',
   'handshake.c',
-  'ids.c',
   'liveness.c',
   'port.c',
-  'remnant.c',
+  'send.c',
   'settings.c',
-  'trial.c',
-  'udp.c',
-  'udp_sockets.c',
-  'verbs/cards.c',
-  'verbs/library.c',
-  'verbs/memory.c',
-  'verbs/pairs.c',
-  'verbs/queues.c',
-  'verbs/renewal.c',
-  'verbs/sending.c',
-  'verbs/transfers.c',
+  'validation.c',
+  'wire/table.c',
+  'wire/udp.c',
+  'wire/udp_io.c',
+  'wire/udp_sockets.c',
+  'wire/verbs/library.c',
+  'wire/verbs/memory.c',
+  'wire/verbs/nics.c',
+  'wire/verbs/qp.c',
+  'wire/verbs/qp_recovery.c',
+  'wire/verbs/queues.c',
+  'wire/verbs/rma.c',
+  'wire/verbs/send.c',
+  'wire/verbs/verbs.c',
 )
 
-# Headers alone: xxHash is inlined, and libibverbs is loaded where there is a card.
+# Headers alone: xxHash is inlined, and libibverbs is loaded where there is an RDMA NIC.
 spray_headers = []
 foreach name : ['libxxhash', 'libibverbs']
   headers = dependency(name, required: get_option('tests'))

@@ -1,119 +1,109 @@
 /* A worker's port: it hands packets to their channels, and keeps their deadlines. */
-#include "backends/spray/carrier.h"
-
-#include "backends/builtin.h"
-#include "backends/spray/verbs/verbs.h"
+#include "backends/spray/transport.h"
 #include "sys/identity.h"
+#include "sys/poller.h"
 
 #include <stdlib.h>
 #include <sys/timerfd.h>
 
 #define SPARSE_NS (150 * MICROSECOND)
-#define IDLE_HOUSEKEEPING_NS (5 * SECOND)
+#define IDLE_TICK_NS (5 * SECOND)
 
-static enum drop_reason give_to_channel(struct spray_channel *channel, struct prefix prefix,
-                                        const struct arrival *arrival)
+static enum kvf_drop_reason give_to_channel(struct spray_channel *channel, struct prefix prefix,
+                                            struct reader *body, const struct arrival *arrival)
 {
-    struct reader body = {.data = arrival->packet + PREFIX_BYTES,
-                          .left = arrival->length - PREFIX_BYTES};
     if (prefix.kind == PACKET_ACCEPT)
-        return handshake_take_accept(channel, prefix.flags, &body);
-    if (prefix.kind == PACKET_CLOSE)
-        return channel_take_close(channel, &body);
+        return handshake_on_accept(channel, body);
     if (channel->state == CHANNEL_CONNECTING)
-        return prefix.kind == PACKET_KNOCK ? DROP_NONE : DROP_STRAY;
+        return prefix.kind == PACKET_KEEPALIVE ? KVF_DROP_NONE : KVF_DROP_STRAY;
 
     channel->heard_ns = arrival->now_ns;
-    if (prefix.kind == PACKET_KNOCK)
-        return DROP_NONE;
+    if (prefix.kind == PACKET_KEEPALIVE)
+        return KVF_DROP_NONE;
     channel_wake(channel);
-    if (prefix.kind == PACKET_ECHO || prefix.kind == PACKET_ECHOED)
-        return trial_take_echo(channel, prefix, arrival->from != NULL);
-    if (prefix.kind >= PACKET_OF_THE_WIRE)
-        return channel->verbs ? verbs_take_signal(channel, prefix.kind, &body) : DROP_DAMAGED;
+    if (prefix.kind == PACKET_PATH_CHALLENGE || prefix.kind == PACKET_PATH_RESPONSE)
+        return validation_on_packet(channel, prefix, arrival->from != NULL);
+    if (prefix.kind >= PACKET_FIRST_OF_WIRE && channel->wire->ops->on_control)
+        return channel->wire->ops->on_control(channel, prefix.kind, body);
     if (arrival->from && prefix.kind != PACKET_ACK)
         channel->heard_rail = channel_find_rail(channel, arrival->from);
-    return spray_receive(channel->connection, arrival->packet, arrival->length, arrival->at_ns,
+    return spray_receive(channel->engine, arrival->packet, arrival->length, arrival->at_ns,
                          arrival->now_ns);
 }
 
-static void count_drop(void *owner, enum drop_reason reason)
-{
-    struct spray_port *port = owner;
-    port->drops[reason]++;
-    if (reason)
-        port->housekeeping_ns = min_u64(port->housekeeping_ns, clock_ns() + HOUSEKEEPING_NS);
-}
-
-static enum drop_reason route_packet(struct spray_port *port, const struct arrival *arrival)
+static enum kvf_drop_reason dispatch(struct spray_port *port, const struct arrival *arrival)
 {
     struct prefix prefix;
     if (!prefix_load(arrival->packet, arrival->length, &prefix))
-        return DROP_STRAY;
+        return KVF_DROP_STRAY;
+    struct reader body = {.data = arrival->packet + PREFIX_BYTES,
+                          .left = arrival->length - PREFIX_BYTES};
     if (prefix.kind == PACKET_CONNECT)
         return prefix.id == port->token && arrival->from
-                   ? handshake_take_connect(port, prefix.flags, arrival)
-                   : DROP_STRAY;
+                   ? handshake_on_connect(port, arrival->from, &body)
+                   : KVF_DROP_STRAY;
     struct spray_channel *channel = id_table_find(&port->ids, prefix.id);
-    if (channel && channel->state != CHANNEL_ENDED)
-        return give_to_channel(channel, prefix, arrival);
-    if (channel && prefix.kind == PACKET_CLOSE)
-        channel_note_shut(channel);
-    if (prefix.kind == PACKET_KNOCK && arrival->from)
-        answer_stale_knock(port, arrival);
-    return prefix.kind == PACKET_CLOSE ? DROP_NONE : DROP_STALE;
+    if (prefix.kind == PACKET_CLOSE)
+        return channel ? liveness_on_close(channel, &body) : KVF_DROP_NONE;
+    if (channel && !channel_has_ended(channel))
+        return give_to_channel(channel, prefix, &body, arrival);
+    /* The CLOSE is shorter than the KEEPALIVE, so it is of no use for flooding a third party. */
+    if (prefix.kind == PACKET_KEEPALIVE && arrival->from && body.left == KEEPALIVE_BYTES) {
+        struct rail rail = *arrival->from;
+        address_set_port(&rail.remote, (uint16_t)load_u32(body.data + 8));
+        control_send_close(port, &rail, load_u64(body.data), KVF_ERR_DISCONNECTED, "");
+    }
+    return KVF_DROP_STALE;
 }
 
-/* Nothing is repeated or asked after while its answer may be lying unread. */
-static bool pump_due_channels(struct spray_port *port)
+/* A deadline counts only up to the time that has been read, since its answer may lie unread. */
+static bool progress_due_channels(struct spray_port *port)
 {
     uint64_t now_ns = clock_ns();
-    for (struct spray_connection *granted; (granted = spray_host_grant(port->engine, now_ns));)
-        channel_wake(spray_owner(granted));
+    for (struct spray_channel *granted; (granted = spray_host_grant(port->engine, now_ns));)
+        channel_wake(granted);
     bool worked = false;
-    uint64_t read_until_ns = udp_read_until(&port->udp, now_ns);
+    uint64_t read_until_ns = port->control->read_until(port, now_ns);
     LIST_FOR_EACH (node, &port->busy) {
         struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, busy_node);
         if (channel->due_ns <= read_until_ns)
-            worked |= channel_pump(channel);
+            worked |= channel_progress(channel);
     }
     return worked;
 }
 
-void port_take_packet(void *owner, const struct arrival *arrival)
+static void receive(struct spray_port *port, const struct arrival *arrival)
 {
-    struct spray_port *port = owner;
     port->is_receiving = arrival != NULL;
     if (arrival)
-        count_drop(port, route_packet(port, arrival));
+        port_count_drop(port, dispatch(port, arrival));
     else
-        pump_due_channels(port);
+        progress_due_channels(port);
 }
 
-static void keep_house(struct spray_port *port, uint64_t now_ns)
+static void tick(struct spray_port *port, uint64_t now_ns)
 {
     LIST_FOR_EACH (node, &port->channels) {
         struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, node);
-        channel_report_traffic(channel);
-        channel->due_ns = 0; /* to leave the busy list, if its link has stopped waiting */
+        channel_report_metrics(channel);
+        channel->due_ns = 0; /* so that it leaves the busy list if it has stopped waiting */
         if (channel->state == CHANNEL_OPEN)
-            channel_check_liveness(channel, now_ns);
-        if (channel->state == CHANNEL_OPEN && channel->verbs)
-            verbs_keep_house(channel, now_ns);
-        if (channel->state == CHANNEL_OPEN && channel->trial.is_on)
-            trial_keep_house(channel);
+            liveness_tick(channel, now_ns);
+        if (channel->state == CHANNEL_OPEN && channel->wire->ops->tick)
+            channel->wire->ops->tick(channel, now_ns);
+        if (channel->state == CHANNEL_OPEN && channel->validation.is_running)
+            validation_tick(channel);
     }
-    if (port->verbs)
-        cards_report_events(port->backend->cards);
-    struct traffic_sink *sink = port->host->relay->agent->traffic_sink;
-    if (sink)
-        sink->count_drops(sink, port->drops);
+    if (port->backend->wire->ops->port_tick)
+        port->backend->wire->ops->port_tick(port);
+    kvf_port_count_drops(port->host, port->drops, KVF_DROP_REASONS);
     memset(port->drops, 0, sizeof port->drops);
-    uint64_t pause = list_is_empty(&port->busy) ? IDLE_HOUSEKEEPING_NS : HOUSEKEEPING_NS;
-    port->housekeeping_ns = list_is_empty(&port->channels) ? NEVER : now_ns + pause;
+    uint64_t interval = list_is_empty(&port->busy) ? IDLE_TICK_NS : TICK_NS;
+    port->tick_ns = list_is_empty(&port->channels) ? NEVER : now_ns + interval;
 }
 
-/* A worker spins after work. Between sparse packets that would only keep others from the core. */
+/* A worker spins after work. Between sparse packets, that would only keep other threads from the
+ * core. */
 static bool is_worth_spinning(struct spray_port *port, uint64_t now_ns)
 {
     uint64_t gap = min_u64(now_ns - port->worked_ns, 2 * SPARSE_NS);
@@ -125,24 +115,25 @@ static bool is_worth_spinning(struct spray_port *port, uint64_t now_ns)
 bool spray_port_progress(void *state)
 {
     struct spray_port *port = state;
-    uint64_t now_ns = port->host->relay->now_ns;
-    bool worked = udp_receive(&port->udp, now_ns);
-    if (port->verbs)
-        worked |= verbs_port_poll(port->verbs);
+    uint64_t now_ns = kvf_port_now_ns(port->host);
+    bool worked = port->backend->udp->ops->poll(port, now_ns);
+    if (port->wire_state)
+        worked |= port->backend->wire->ops->poll(port, now_ns);
     if (!list_is_empty(&port->busy) || spray_host_deadline(port->engine) <= now_ns)
-        worked |= pump_due_channels(port);
-    if (udp_read_until(&port->udp, now_ns) >= port->housekeeping_ns)
-        keep_house(port, now_ns);
+        worked |= progress_due_channels(port);
+    if (port->control->read_until(port, now_ns) >= port->tick_ns)
+        tick(port, now_ns);
     return worked && is_worth_spinning(port, now_ns);
 }
 
 bool spray_port_arm(void *state)
 {
     struct spray_port *port = state;
-    uint64_t due_ns = min_u64(port->housekeeping_ns, spray_host_deadline(port->engine));
+    const struct spray_wire_ops *wire = port->backend->wire->ops;
+    uint64_t due_ns = min_u64(port->tick_ns, spray_host_deadline(port->engine));
     LIST_FOR_EACH (node, &port->busy)
         due_ns = min_u64(due_ns, CONTAINER_OF(node, struct spray_channel, busy_node)->due_ns);
-    if (due_ns <= clock_ns() || (port->verbs && !verbs_port_arm(port->verbs)))
+    if (due_ns <= clock_ns() || (wire->arm && !wire->arm(port)))
         return false;
     if (due_ns < port->timer_ns) {
         struct itimerspec once = {.it_value = to_timespec(due_ns)};
@@ -165,16 +156,12 @@ static bool timer_expired(struct kvf_watch *watch, uint32_t events)
 static struct kvf_bytes confine_port(void *state)
 {
     struct spray_port *port = state;
-    udp_confine(&port->udp, &port->backend->interfaces);
-    struct port_card card = {.token = port->token, .network = port->backend->network};
-    for (size_t i = 0; i < port->udp.listener_count; i++) {
-        if (port->udp.listeners[i].watch.fd >= 0)
-            card.addresses[card.count++] = port->udp.listeners[i].address;
-    }
+    struct address_record record = {.token = port->token, .network = port->backend->network};
+    port->control->confine(port, &record);
     port->address.length = 0;
     write_u32(&port->address, SPRAY_VERSION);
-    write_u32(&port->address, port->backend->wire);
-    card_write(&port->address, &card);
+    write_name(&port->address, port->backend->wire->name);
+    address_record_write(&port->address, &record);
     return (struct kvf_bytes){port->address.data, port->address.length};
 }
 
@@ -187,7 +174,6 @@ const struct interface_ops spray_interface_ops = {interfaces_of, confine_port};
 
 static kvf_status open_parts(struct spray_port *port)
 {
-    static const struct udp_events events = {port_take_packet, count_drop, port_take_refusal};
     const struct spray_backend *backend = port->backend;
     port->engine = spray_host_open();
     if (!port->engine)
@@ -199,15 +185,11 @@ static kvf_status open_parts(struct spray_port *port)
     if (!status)
         status = random_id(&port->token);
     if (!status)
-        status = random_id(&port->origin);
-    if (status)
-        return status;
-    port->udp = (struct udp){
-        .host = port->host, .events = &events, .owner = port, .mtu = backend->settings.mtu};
-    status = udp_open(&port->udp, &backend->interfaces, backend->settings.paths,
-                      backend->settings.traffic_class);
-    if (!status && backend->cards)
-        status = verbs_port_open(port, &port->verbs);
+        status = random_id(&port->initiator_id);
+    if (!status)
+        status = backend->udp->ops->port_open(port);
+    if (!status && backend->wire != backend->udp)
+        status = backend->wire->ops->port_open(port);
     if (status)
         return status;
     confine_port(port);
@@ -220,10 +202,14 @@ kvf_status spray_port_open(void *backend, kvf_port *host, void **state_out,
     struct spray_port *port = calloc(1, sizeof *port);
     if (!port)
         return FAIL_NO_MEMORY("a port");
+    static const struct wire_events events = {receive, liveness_on_unreachable, channel_fail,
+                                              control_send_twice};
     port->backend = backend;
     port->host = host;
+    port->events = &events;
+    port->control = port->backend->udp->ops->control;
     port->timer = (struct kvf_watch){.handle = timer_expired, .fd = -1};
-    port->timer_ns = port->housekeeping_ns = NEVER;
+    port->timer_ns = port->tick_ns = NEVER;
     list_init(&port->channels);
     list_init(&port->busy);
     kvf_status status = open_parts(port);
@@ -236,17 +222,15 @@ kvf_status spray_port_open(void *backend, kvf_port *host, void **state_out,
     return KVF_OK;
 }
 
-/* Nothing is received during this call, and the listeners go before what a packet would reach. */
 void spray_port_close(void *state)
 {
     struct spray_port *port = state;
-    LIST_FOR_EACH (node, &port->channels) {
-        struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, node);
-        channel_send_close(channel, KVF_ERR_DISCONNECTED, "");
-        channel_free(channel);
-    }
-    udp_close(&port->udp);
-    verbs_port_close(port->verbs);
+    LIST_FOR_EACH (node, &port->channels)
+        channel_free(CONTAINER_OF(node, struct spray_channel, node));
+    if (port->udp)
+        port->backend->udp->ops->port_close(port);
+    if (port->wire_state)
+        port->backend->wire->ops->port_close(port);
     spray_host_close(port->engine);
     kvf_port_watch(port->host, &port->timer, 0);
     close_fd(&port->timer.fd);

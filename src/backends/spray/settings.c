@@ -1,10 +1,7 @@
-#include "backends/spray/settings.h"
-
-#include "base/error.h"
-#include "base/options.h"
+/* Reads SPRAY's options and UCCL's variables. */
+#include "base/settings.h"
+#include "backends/spray/wire.h"
 #include "base/text.h"
-#include "base/util.h"
-#include "spray/spray.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,18 +10,18 @@
 const struct kvf_option_spec spray_options[] = {
     {"cc", "swift", CONTROLLER_NAMES,
      "Congestion control of the connections that this agent opens"},
-    {"wire", "auto", "auto|udp|uc|rc",
+    {"wire", "auto", spray_wire_choices,
      "UDP or queue pairs; auto takes the best that both hosts have"},
     {"paths", "64", "1 to 256", "Source ports or queue pairs to each peer, for each worker"},
     {"interfaces", "", "text", "Names or addresses for UDP, with commas, or all"},
     {"ip_version", "any", "any|4|6", "Which kind of address to use"},
     {"mtu", "65535", "1280 to 65535", "The largest IP packet to try"},
-    {"devices", "", "text", "RDMA cards, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
-    {"gid_index", "255", "0 to 255", "The cards' address to use; 255 prefers RoCE v2 on IPv4"},
+    {"devices", "", "text", "RDMA NICs, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
+    {"gid_index", "255", "0 to 255", "The NICs' GID to use; 255 prefers RoCE v2 on IPv4"},
     {"traffic_class", "0", "0 to 255", "DSCP and ECN bits, on UDP and RoCE"},
     {"service_level", "0", "0 to 15", "On queue pairs"},
-    {"chunk_kib", "64", "4 to 1024", "What a card places in one operation"},
-    {"direct_threshold", "16384", "1 to 4294967295", "Cards place blocks of this size and more"},
+    {"chunk_kib", "64", "4 to 1024", "The size of one RDMA write"},
+    {"direct_threshold", "16384", "1 to 4294967295", "Blocks from this size go by RDMA write"},
     {"num_cpus", "1", "1 to 64", "UCCL's name for num_workers"},
     {"in_python", "true", "boolean", "UCCL's; no effect"},
     {NULL, NULL, NULL, NULL},
@@ -38,88 +35,61 @@ static const char *variable_for(const kvf_options *options, const char *option,
     return text && *text && !option_was_given(options, option) ? text : NULL;
 }
 
-struct number_variable {
-    const char *option, *variable;
-    uint64_t lowest, highest;
-};
-
-/* Of two for one option, the later wins. */
-static const struct number_variable number_variables[] = {
-    {"paths", "UCCL_PORT_ENTROPY", 1, SPRAY_MOST_PATHS},
-    {"chunk_kib", "UCCL_CHUNK_SIZE_KB", 4, 1024},
-    {"gid_index", "UCCL_P2P_RDMA_GID_INDEX", 0, ANY_GID},
-    {"traffic_class", "UCCL_ROCE_TRAFFIC_CLASS", 0, 255},
-    {"traffic_class", "UCCL_P2P_RDMA_TC", 0, 255},
-    {"service_level", "UCCL_IB_SERVICE_LEVEL", 0, 15},
-    {"service_level", "UCCL_P2P_RDMA_SL", 0, 15},
+/* Where two variables stand for one option, the later row wins. */
+static const char *const number_variables[][2] = {
+    {"paths", "UCCL_PORT_ENTROPY"},           {"chunk_kib", "UCCL_CHUNK_SIZE_KB"},
+    {"gid_index", "UCCL_P2P_RDMA_GID_INDEX"}, {"traffic_class", "UCCL_ROCE_TRAFFIC_CLASS"},
+    {"traffic_class", "UCCL_P2P_RDMA_TC"},    {"service_level", "UCCL_IB_SERVICE_LEVEL"},
+    {"service_level", "UCCL_P2P_RDMA_SL"},
 };
 
 static uint64_t number(const kvf_options *options, const char *option, kvf_status *status)
 {
+    const struct kvf_option_spec *spec = spray_options;
+    while (strcmp(spec->name, option) != 0)
+        spec++;
     uint64_t value = kvf_option_number(options, option);
     for (size_t i = 0; i < COUNT_OF(number_variables); i++) {
-        const struct number_variable *one = &number_variables[i];
-        const char *text = variable_for(options, option, one->variable);
-        if (text && strcmp(one->option, option) == 0 &&
-            (!parse_number(text, &value) || value < one->lowest || value > one->highest))
-            *status = KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; SPRAY takes %u to %u", one->variable,
-                               text, (unsigned)one->lowest, (unsigned)one->highest);
+        const char *variable = number_variables[i][1];
+        const char *text = variable_for(options, option, variable);
+        if (text && strcmp(number_variables[i][0], option) == 0 &&
+            !parse_value(spec->accepts, text, &(struct word){0}, &value))
+            *status = KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; SPRAY takes %s", variable, text,
+                               spec->accepts);
     }
     return value;
 }
 
-static kvf_status read_controller(const kvf_options *options, struct spray_settings *settings)
+const struct spray_wire *wire_named(const char *name)
 {
-    const char *name = variable_for(options, "cc", "UCCL_P2P_RDMA_CC");
-    settings->controller = spray_controller_named(name ? name : kvf_option_text(options, "cc"));
-    if (!settings->controller)
-        return KVF_FAIL(KVF_ERR_BACKEND, "UCCL_P2P_RDMA_CC is '%s'; SPRAY takes " CONTROLLER_NAMES,
-                        name);
-    return KVF_OK;
+    const struct spray_wire *wire = spray_wires;
+    while (strcmp(wire->name, name) != 0) {
+        if (wire++->ops->control)
+            return NULL;
+    }
+    return wire;
 }
 
 static kvf_status read_wire(const kvf_options *options, struct spray_settings *settings)
 {
-    static const char *const names[] = {"udp", "rc", "uc", "auto"};
-    while (strcmp(names[settings->wire], kvf_option_text(options, "wire")) != 0)
-        settings->wire++;
     bool rc_mode = false;
     kvf_status status = variable_for(options, "wire", "UCCL_RCMODE")
-                            ? env_boolean("UCCL_RCMODE", &rc_mode)
+                            ? setting_boolean("UCCL_RCMODE", &rc_mode)
                             : KVF_OK;
-    if (rc_mode)
-        settings->wire = WIRE_RC;
-
+    settings->wire = wire_named(rc_mode ? "rc" : kvf_option_text(options, "wire"));
     const char *transport = variable_for(options, "wire", "UCCL_P2P_TRANSPORT");
     if (status || !transport)
         return status;
     if (strcasecmp(transport, "tcp") == 0 || strcasecmp(transport, "nccl") == 0)
-        settings->wire = WIRE_UDP;
+        settings->wire = wire_named("udp");
     else if (strcasecmp(transport, "ib") == 0 || strcasecmp(transport, "rdma") == 0)
-        settings->wire = rc_mode ? WIRE_RC : WIRE_UC;
+        settings->wire = wire_named(rc_mode ? "rc" : "uc");
     else
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "UCCL_P2P_TRANSPORT is '%s', a wire that SPRAY does not have; it takes ib "
                         "for queue pairs, and tcp for its UDP wire",
                         transport);
     return KVF_OK;
-}
-
-bool name_passes(const char *filter, const char *name, unsigned port)
-{
-    bool excludes = *filter == '^';
-    filter += excludes;
-    bool exact = *filter == '=';
-    filter += exact;
-    bool any = false;
-    for (struct word word; next_word(&filter, ',', &word); any = true) {
-        const char *colon = memchr(word.text, ':', (size_t)word.length);
-        size_t length = colon ? (size_t)(colon - word.text) : (size_t)word.length;
-        if (strncmp(name, word.text, length) == 0 && (!exact || !name[length]) &&
-            (!colon || strtoul(colon + 1, NULL, 10) == port))
-            return !excludes;
-    }
-    return excludes || !any;
 }
 
 static kvf_status read_devices(const kvf_options *options, struct spray_settings *settings)
@@ -159,13 +129,16 @@ kvf_status settings_read(const kvf_options *options, struct spray_settings *sett
     settings->gid_index = (uint8_t)number(options, "gid_index", &status);
     settings->traffic_class = (uint8_t)number(options, "traffic_class", &status);
     settings->service_level = (uint8_t)number(options, "service_level", &status);
-    if (!status)
-        status = read_controller(options, settings);
+    const char *cc = variable_for(options, "cc", "UCCL_P2P_RDMA_CC");
+    settings->controller = spray_controller_named(cc ? cc : kvf_option_text(options, "cc"));
+    if (!settings->controller)
+        status = KVF_FAIL(KVF_ERR_BACKEND,
+                          "UCCL_P2P_RDMA_CC is '%s'; SPRAY takes " CONTROLLER_NAMES, cc);
     if (!status)
         status = read_wire(options, settings);
     if (!status)
         status = read_devices(options, settings);
     if (!status)
-        status = env_boolean("UCCL_P2P_DISABLE_IPC", &settings->forbids_cuda_ipc);
+        status = setting_boolean("UCCL_P2P_DISABLE_IPC", &settings->forbids_cuda_ipc);
     return status ? status : read_interfaces(options, interfaces);
 }

@@ -1,4 +1,3 @@
-#include "backends/builtin.h"
 #include "backends/tcp/tcp.h"
 #include "base/options.h"
 #include "sys/identity.h"
@@ -93,53 +92,44 @@ kvf_status tcp_open_for(const char *backend, const struct interface_filter *devi
 static void port_close(void *state)
 {
     struct tcp_port *port = state;
-    for (size_t i = 0; i < port->listener_count; i++)
-        listener_close(&port->listeners[i]);
-    for (struct list *node; (node = list_pop(&port->strangers));)
-        stream_free(CONTAINER_OF(node, struct stream, node));
+    kvf_port_watch(port->host, &port->listener.watch, 0);
+    listener_close(&port->listener);
     for (size_t i = 0; i < port->spare_count; i++)
         free(port->spare_buffers[i]);
-    free(port->card.data);
+    free(port->record.data);
     free(port);
 }
 
-static kvf_status listen_in_range(struct tcp_port *port, struct listener *listener,
-                                  union ip_address *address)
+static kvf_status listen_in_range(struct tcp_port *port, union ip_address address)
 {
     unsigned first = port->backend->first_port;
     unsigned last = port->backend->last_port;
-    *listener = (struct listener){.port = port->host,
-                                  .accepted = tcp_accepted,
-                                  .owner = port,
-                                  .flags = first ? LISTEN_REUSE_PORT : 0};
-    for (unsigned number = first; number <= last; number++) {
-        address_set_port(address, (uint16_t)number);
-        kvf_status status = listener_open(listener, &address->any, address_length(address));
-        if (status != KVF_ERR_BUSY)
-            return status;
+    int error = EADDRINUSE;
+    for (unsigned number = first; number <= last && error == EADDRINUSE; number++) {
+        address_set_port(&address, (uint16_t)number);
+        error = listener_add(&port->listener, &address, address_length(&address),
+                             first ? LISTEN_REUSE_PORT : 0);
     }
-    address_set_port(address, 0);
-    if (!first)
-        return KVF_ERR_BACKEND;
-    return KVF_FAIL(KVF_ERR_LIMIT,
-                    "all ports from %u to %u are taken, and each worker of each backend needs one. "
-                    "Widen port_range or UCX_TCP_PORT_RANGE",
-                    first, last);
+    if (first && error == EADDRINUSE)
+        return KVF_FAIL(
+            KVF_ERR_LIMIT,
+            "all ports from %u to %u are taken, and each worker of each backend needs one. "
+            "Widen port_range or UCX_TCP_PORT_RANGE",
+            first, last);
+    return error ? KVF_FAIL(KVF_ERR_BACKEND, "cannot listen: %s", errno_text(error)) : KVF_OK;
 }
 
-/* An address that cannot be bound, as a new IPv6 one at first, is left out. Loopback alone is then
- * no substitute, since peers on other hosts could not reach it. */
+/* Skips an address that cannot be bound, such as a tentative IPv6 one. Fails if that leaves only
+ * loopback, which peers on other hosts could not reach. */
 static kvf_status listen_everywhere(struct tcp_port *port)
 {
     const struct interfaces *interfaces = &port->backend->interfaces;
     kvf_status failure = KVF_OK;
     bool is_reachable = false;
     for (size_t i = 0; i < interfaces->count; i++) {
-        union ip_address *address = &port->addresses[port->listener_count];
-        *address = interfaces->entries[i].address;
-        kvf_status status = listen_in_range(port, &port->listeners[port->listener_count], address);
+        const union ip_address *address = &interfaces->entries[i].address;
+        kvf_status status = listen_in_range(port, *address);
         if (!status) {
-            port->listener_count++;
             is_reachable |= !address_is_loopback(address);
             continue;
         }
@@ -150,7 +140,7 @@ static kvf_status listen_everywhere(struct tcp_port *port)
         kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
         failure = address_is_loopback(address) ? failure : status;
     }
-    if (!port->listener_count)
+    if (!port->listener.count)
         return KVF_ERR_BACKEND;
     return is_reachable ? KVF_OK : failure;
 }
@@ -159,20 +149,22 @@ static kvf_status listen_everywhere(struct tcp_port *port)
 static struct kvf_bytes confine_port(void *state)
 {
     struct tcp_port *port = state;
-    struct port_card card = {.token = port->token, .network = port->backend->network};
-    for (size_t i = 0; i < port->listener_count; i++) {
+    struct address_record record = {.token = port->token, .network = port->backend->network};
+    struct listener *listener = &port->listener;
+    while (record.count < listener->count) {
+        const struct listening_socket *one = &listener->sockets[record.count];
         const struct interface *interface =
-            interfaces_find(&port->backend->interfaces, &port->addresses[i]);
+            interfaces_find(&port->backend->interfaces, &one->address);
         if (interface) {
-            socket_bind_device(port->listeners[i].watch.fd, interface_device(interface));
-            card.addresses[card.count++] = port->addresses[i];
+            socket_bind_device(one->fd, interface_device(interface));
+            record.addresses[record.count++] = one->address;
         } else {
-            listener_close(&port->listeners[i]);
+            listener_remove(listener, record.count);
         }
     }
-    port->card.length = 0;
-    card_write(&port->card, &card);
-    return (struct kvf_bytes){port->card.data, port->card.length};
+    port->record.length = 0;
+    address_record_write(&port->record, &record);
+    return (struct kvf_bytes){port->record.data, port->record.length};
 }
 
 static struct interfaces *interfaces_of(void *backend)
@@ -191,13 +183,16 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     port->backend = backend;
     port->host = host;
     list_init(&port->channels);
-    list_init(&port->strangers);
-    kvf_status status = random_id(&port->token);
+    kvf_status status = listener_open(&port->listener, tcp_accept, stream_free);
+    if (!status)
+        status = kvf_port_watch(host, &port->listener.watch, EPOLLIN);
+    if (!status)
+        status = random_id(&port->token);
     if (!status)
         status = listen_everywhere(port);
     if (!status) {
         *address_out = confine_port(port);
-        status = port->card.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+        status = port->record.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
     }
     if (status) {
         port_close(port);
@@ -207,11 +202,12 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     return KVF_OK;
 }
 
-static const struct kvf_carrier_ops carrier = {
-    .size = sizeof carrier,
+static const struct kvf_carrier_ops transport = {
+    .size = sizeof transport,
     .port_open = port_open,
     .port_close = port_close,
     .port_progress = tcp_progress,
+    .polls_itself = true,
     .port_tick = tcp_tick,
     .connect = tcp_connect,
     .disconnect = tcp_disconnect,
@@ -225,7 +221,7 @@ const struct kvf_backend_ops tcp_backend = {
     .name = "TCP",
     .summary = "Plain sockets, IPv4 and IPv6",
     .options = options,
-    .carrier = &carrier,
+    .carrier = &transport,
     .devices = list_devices,
     .open = open_backend,
     .close = free,

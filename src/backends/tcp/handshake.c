@@ -1,15 +1,15 @@
-/* Opening a channel. The initiator tries the peer's addresses, starting another every so often,
- * and the first to answer wins. More streams then join it. Each stream begins with a greeting and
- * its answer: a magic number, the port's token, and the channel's id, zero to ask for a new one. */
+/* The TCP handshake. The initiator tries the peer's addresses, starting another every 100 ms, and
+ * the first to answer wins. More streams then join the channel. On each stream both sides send a
+ * hello: a magic number, the target port's token, and the channel's id, or zero to ask for a new
+ * one. */
 #include "backends/tcp/tcp.h"
-#include "relay/relay.h"
-#include "sys/clock.h"
+
 #include "sys/identity.h"
 
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
+
 #include <unistd.h>
 
 #define MAGIC UINT64_C(0x313050435446564B) /* "KVFTCP01" */
@@ -21,7 +21,7 @@ static void set_option(int fd, int level, int name, int value)
 }
 
 /* Takes over the socket, even on failure. */
-static struct stream *stream_new(struct tcp_port *port, int fd, struct list *list,
+static struct stream *stream_new(struct tcp_port *port, int fd,
                                  bool (*handle)(struct kvf_watch *, uint32_t), uint32_t events)
 {
     struct stream *stream = calloc(1, sizeof *stream);
@@ -31,59 +31,60 @@ static struct stream *stream_new(struct tcp_port *port, int fd, struct list *lis
         return NULL;
     }
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    /* So that a target, which never asks anything, still notices a host that has vanished. */
+    /* A target sends no requests, so only keepalive tells it that a host has vanished. */
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 10);
     stream->port = port;
     stream->watch = (struct kvf_watch){.handle = handle, .fd = fd};
-    list_append(list, &stream->node);
+    list_init(&stream->pending.node);
     if (kvf_port_watch(port->host, &stream->watch, events) == KVF_OK)
         return stream;
-    stream_free(stream);
+    stream_free(&stream->pending);
     return NULL;
 }
 
-static kvf_status send_greeting(struct stream *stream, uint64_t token, uint64_t channel_id)
+static kvf_status send_hello(struct stream *stream, uint64_t token, uint64_t channel_id)
 {
-    char greeting[GREETING_BYTES];
-    store_u64(greeting, MAGIC);
-    store_u64(greeting + 8, token);
-    store_u64(greeting + 16, channel_id);
-    if (send(stream->watch.fd, greeting, sizeof greeting, MSG_NOSIGNAL) != sizeof greeting)
+    char hello[HELLO_BYTES];
+    store_u64(hello, MAGIC);
+    store_u64(hello + 8, token);
+    store_u64(hello + 16, channel_id);
+    if (send(stream->watch.fd, hello, sizeof hello, MSG_NOSIGNAL) != sizeof hello)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "%s", errno_text(errno));
     return KVF_OK;
 }
 
-static kvf_status receive_greeting(struct stream *stream, uint64_t token, uint64_t *channel_id_out)
+static kvf_status receive_hello(struct stream *stream, uint64_t token, uint64_t *channel_id_out)
 {
-    ssize_t received = recv(stream->watch.fd, stream->greeting + stream->greeting_length,
-                            GREETING_BYTES - stream->greeting_length, 0);
+    ssize_t received = recv(stream->watch.fd, stream->hello + stream->hello_length,
+                            HELLO_BYTES - stream->hello_length, 0);
     if (received < 0 && errno != EAGAIN)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "%s", errno_text(errno));
-    stream->greeting_length += received > 0 ? (size_t)received : 0;
-    if (received && stream->greeting_length < GREETING_BYTES)
+    stream->hello_length += received > 0 ? (size_t)received : 0;
+    if (received && stream->hello_length < HELLO_BYTES)
         return KVF_IN_PROGRESS;
     if (!received)
-        return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there, or it is too crowded");
-    if (load_u64(stream->greeting) != MAGIC || load_u64(stream->greeting + 8) != token)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED,
+                        "something else listens there, or it has too many pending connections");
+    if (load_u64(stream->hello) != MAGIC || load_u64(stream->hello + 8) != token)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there");
-    *channel_id_out = load_u64(stream->greeting + 16);
+    *channel_id_out = load_u64(stream->hello + 16);
     return KVF_OK;
 }
 
 static void join(struct tcp_channel *channel, struct stream *stream)
 {
-    list_remove(&stream->node);
+    list_remove(&stream->pending.node);
     stream->channel = channel;
     channel->streams[channel->stream_count++] = stream;
     if (stream_begin_frames(stream) != KVF_OK)
-        kvf_link_break(channel->link, KVF_ERR_BACKEND, "%s", kvf_last_error());
+        kvf_link_break(channel->conn, KVF_ERR_BACKEND, "%s", kvf_last_error());
 }
 
 static void announce(struct tcp_channel *channel, const char *description)
 {
-    kvf_link_ready(channel->link, &(struct kvf_channel_traits){
+    kvf_link_ready(channel->conn, &(struct kvf_channel_traits){
                                       .size = sizeof(struct kvf_channel_traits),
                                       .payload_bytes = TCP_PAYLOAD,
                                       .window = TCP_WINDOW,
@@ -105,7 +106,7 @@ static struct tcp_channel *channel_new(struct tcp_port *port)
 static void drop_handshakes(struct tcp_channel *channel)
 {
     for (struct list *node; (node = list_pop(&channel->handshakes));)
-        stream_free(CONTAINER_OF(node, struct stream, node));
+        stream_free(CONTAINER_OF(node, struct pending_conn, node));
 }
 
 void tcp_disconnect(void *state, bool abandon)
@@ -114,8 +115,8 @@ void tcp_disconnect(void *state, bool abandon)
     struct tcp_channel *channel = state;
     drop_handshakes(channel);
     for (unsigned i = 0; i < channel->stream_count; i++)
-        stream_free(channel->streams[i]);
-    channel_stop_lending(channel);
+        stream_free(&channel->streams[i]->pending);
+    channel_stop_zc(channel);
     list_remove(&channel->node);
     free(channel->dialer);
     free(channel);
@@ -139,28 +140,25 @@ static kvf_status dial(struct tcp_channel *channel, const struct address_pair *p
 {
     const union ip_address *address = &pair->remote;
     int fd = kvf_socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    if (fd < 0) {
-        bool is_shortage =
-            errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM;
-        return KVF_FAIL(is_shortage ? KVF_ERR_BACKEND : KVF_ERR_DISCONNECTED, "%s",
+    if (fd < 0)
+        return KVF_FAIL(errno_is_shortage(errno) ? KVF_ERR_BACKEND : KVF_ERR_DISCONNECTED, "%s",
                         errno_text(errno));
-    }
     if (!bind_source(fd, pair) ||
         (connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS)) {
         kvf_set_error("%s", errno_text(errno));
         close(fd);
         return KVF_ERR_DISCONNECTED;
     }
-    struct stream *stream =
-        stream_new(channel->port, fd, &channel->handshakes, dialed_stream_ready, EPOLLOUT);
+    struct stream *stream = stream_new(channel->port, fd, dialed_stream_ready, EPOLLOUT);
     if (!stream)
         return KVF_ERR_BACKEND;
     stream->channel = channel;
     stream->pair = *pair;
+    list_append(&channel->handshakes, &stream->pending.node);
     return KVF_OK;
 }
 
-static void note_failure(struct tcp_channel *channel, const struct address_pair *pair)
+static void record_failure(struct tcp_channel *channel, const struct address_pair *pair)
 {
     char remote[ADDRESS_TEXT_BYTES];
     char local[ADDRESS_TEXT_BYTES];
@@ -189,14 +187,14 @@ static void try_next_address(struct tcp_channel *channel)
             kvf_port_request_tick(channel->port->host);
             return;
         }
-        note_failure(channel, pair);
+        record_failure(channel, pair);
         if (status == KVF_ERR_BACKEND) {
-            kvf_link_break(channel->link, status, "cannot connect to %s", dialer->failures);
+            kvf_link_break(channel->conn, status, "cannot connect to %s", dialer->failures);
             return;
         }
     }
     if (list_is_empty(&channel->handshakes))
-        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "cannot connect to %s",
+        kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "cannot connect to %s",
                        dialer->failures);
 }
 
@@ -209,7 +207,7 @@ static void open_first_stream(struct tcp_channel *channel, struct stream *stream
     channel->id = id;
     for (unsigned i = 0; i < channel->port->backend->streams; i++) {
         if (dial(channel, &stream->pair) != KVF_OK)
-            note_failure(channel, &stream->pair);
+            record_failure(channel, &stream->pair);
     }
     char text[ADDRESS_TEXT_BYTES];
     char description[ADDRESS_TEXT_BYTES + 16];
@@ -226,13 +224,13 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
     uint64_t id = 0;
     kvf_status status;
     if (watch->events & EPOLLOUT) {
-        status = send_greeting(stream, channel->peer_token, channel->id);
+        status = send_hello(stream, channel->peer_token, channel->id);
         if (!status)
             status = kvf_port_watch(stream->port->host, watch, EPOLLIN);
         if (!status)
             return true;
     } else {
-        status = receive_greeting(stream, channel->peer_token, &id);
+        status = receive_hello(stream, channel->peer_token, &id);
     }
 
     if (status == KVF_OK && channel->dialer) {
@@ -240,44 +238,44 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
     } else if (status == KVF_OK) {
         join(channel, stream);
     } else if (status != KVF_IN_PROGRESS) {
-        note_failure(channel, &stream->pair);
-        stream_free(stream);
+        record_failure(channel, &stream->pair);
+        stream_free(&stream->pending);
         if (channel->dialer)
             try_next_address(channel);
     }
     return true;
 }
 
-static const char *why_no_pair(const struct port_card *card)
+static const char *why_no_pair(const struct address_record *record)
 {
-    for (size_t i = 0; i < card->count; i++) {
-        if (!address_is_loopback(&card->addresses[i]))
+    for (size_t i = 0; i < record->count; i++) {
+        if (!address_is_loopback(&record->addresses[i]))
             return "the peer from the interfaces that this agent may use; check `interfaces`, "
                    "KVFERRY_TCP_INTERFACES and UCX_NET_DEVICES";
     }
     return "a peer that listens only on another host's loopback";
 }
 
-kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out)
+kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out)
 {
     struct tcp_port *port = state;
     struct tcp_channel *channel = channel_new(port);
     if (!channel)
         return FAIL_NO_MEMORY("a connection");
     struct dialer *dialer = channel->dialer = calloc(1, sizeof *dialer);
-    struct port_card card;
-    if (!dialer || !card_read(address, &card)) {
+    struct address_record record;
+    if (!dialer || !address_record_read(address, &record)) {
         kvf_status status = dialer ? KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed")
                                    : FAIL_NO_MEMORY("a connection");
         tcp_disconnect(channel, true);
         return status;
     }
-    dialer->count = pair_addresses(&card, &port->backend->interfaces, port->backend->network,
+    dialer->count = pair_addresses(&record, &port->backend->interfaces, port->backend->network,
                                    dialer->pairs, COUNT_OF(dialer->pairs));
     if (!dialer->count)
-        snprintf(dialer->failures, sizeof dialer->failures, "%s", why_no_pair(&card));
-    channel->link = link;
-    channel->peer_token = card.token;
+        snprintf(dialer->failures, sizeof dialer->failures, "%s", why_no_pair(&record));
+    channel->conn = conn;
+    channel->peer_token = record.token;
     *channel_out = channel;
     try_next_address(channel);
     return KVF_OK;
@@ -292,7 +290,7 @@ static struct tcp_channel *open_inbound(struct tcp_port *port)
         return NULL;
     channel->inbound = true;
     if (random_id(&channel->id) == KVF_OK &&
-        kvf_port_accept(port->host, channel, &channel->link) == KVF_OK)
+        kvf_port_accept(port->host, channel, &channel->conn) == KVF_OK)
         return channel;
     tcp_disconnect(channel, true);
     return NULL;
@@ -302,70 +300,55 @@ static struct tcp_channel *find_inbound(struct tcp_port *port, uint64_t id)
 {
     LIST_FOR_EACH (node, &port->channels) {
         struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
-        if (channel->inbound && channel->id == id && channel->stream_count < MOST_STREAMS)
+        if (channel->inbound && channel->id == id && channel->stream_count < MAX_STREAMS)
             return channel;
     }
     return NULL;
 }
 
-static void drop_stranger(struct tcp_port *port, struct list *node)
-{
-    port->stranger_count--;
-    stream_free(CONTAINER_OF(node, struct stream, node));
-}
-
-static bool stranger_ready(struct kvf_watch *watch, uint32_t events)
+static bool pending_ready(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
     struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
     struct tcp_port *port = stream->port;
     uint64_t id = 0;
-    kvf_status status = receive_greeting(stream, port->token, &id);
+    kvf_status status = receive_hello(stream, port->token, &id);
     if (status == KVF_IN_PROGRESS)
         return false;
     struct tcp_channel *channel = NULL;
     if (status == KVF_OK)
         channel = id ? find_inbound(port, id) : open_inbound(port);
     if (!channel) {
-        drop_stranger(port, &stream->node);
+        stream_free(&stream->pending);
         return false;
     }
-    port->stranger_count--;
     join(channel, stream);
     announce(channel, "TCP");
     /* If this fails, reading the stream will too. */
-    send_greeting(stream, port->token, channel->id);
+    send_hello(stream, port->token, channel->id);
     return true;
 }
 
-void tcp_accepted(void *state, int fd)
+bool tcp_accept(struct kvf_watch *watch, uint32_t events)
 {
-    struct tcp_port *port = state;
-    /* The oldest makes way, so that silent strangers cannot keep a peer out. */
-    if (port->stranger_count >= most_strangers())
-        drop_stranger(port, port->strangers.next);
-    struct stream *stream = stream_new(port, fd, &port->strangers, stranger_ready, EPOLLIN);
-    if (!stream) {
-        kvf_log(KVF_LOG_WARN, "cannot accept a TCP connection: %s", kvf_last_error());
-        return;
-    }
-    port->stranger_count++;
-    stream->deadline_ns = clock_ns() + port->host->relay->agent->greeting_ns;
+    (void)events;
+    struct tcp_port *port = CONTAINER_OF(watch, struct tcp_port, listener.watch);
     kvf_port_request_tick(port->host);
+    int fd = listener_accept(&port->listener);
+    struct stream *stream = fd < 0 ? NULL : stream_new(port, fd, pending_ready, EPOLLIN);
+    if (stream) {
+        stream->pending.deadline_ns = clock_ns() + kvf_port_handshake_timeout_ns(port->host);
+        listener_hold(&port->listener, &stream->pending, max_pending_conns());
+    } else if (fd >= 0) {
+        kvf_log(KVF_LOG_WARN, "cannot accept a TCP connection: %s", kvf_last_error());
+    }
+    return stream;
 }
 
 void tcp_tick(void *state, uint64_t now_ns)
 {
     struct tcp_port *port = state;
-    for (size_t i = 0; i < port->listener_count; i++)
-        listener_resume(&port->listeners[i]);
-
-    LIST_FOR_EACH (node, &port->strangers) {
-        if (now_ns >= CONTAINER_OF(node, struct stream, node)->deadline_ns)
-            drop_stranger(port, node);
-    }
-    bool again = !list_is_empty(&port->strangers);
-
+    bool again = listener_tick(&port->listener, now_ns) != NEVER;
     LIST_FOR_EACH (node, &port->channels) {
         struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
         struct dialer *dialer = channel->dialer;
@@ -373,7 +356,7 @@ void tcp_tick(void *state, uint64_t now_ns)
         if (more_to_try && now_ns >= dialer->next_try_ns)
             try_next_address(channel);
         if (channel->break_at_ns && now_ns >= channel->break_at_ns)
-            kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
+            kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
         again |= more_to_try || channel->break_at_ns;
     }
     if (again)

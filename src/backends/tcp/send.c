@@ -1,57 +1,53 @@
-/* Sending a channel's frames: over its streams in turn, and the large ones from lent slots. */
+/* Sends a channel's frames over its streams in turn, and the large ones without a copy. */
 #include "backends/tcp/tcp.h"
-#include "relay/relay.h"
-#include "sys/clock.h"
 
-#include <sys/epoll.h>
+#define MIN_ZC_FRAME_BYTES (100 * KIB)
+#define FRAMES_BEFORE_ZC 16 /* setting up costs about what zero-copy saves on this many */
+#define ZC_IDLE_NS SECOND
 
-#define SHORTEST_LENT_FRAME (100 * KIB)
-#define FRAMES_BEFORE_LENDING 16 /* opening a lender costs what it saves on about as many */
-#define IDLE_LENDER_NS SECOND
+_Static_assert(FRAME_START + MAX_FRAME_BYTES <= SLOT_BYTES, "a frame fits a slot");
 
-_Static_assert(FRAME_START + LONGEST_FRAME <= SLOT_BYTES, "a frame fits a slot");
-
-void channel_stop_lending(struct tcp_channel *channel)
+void channel_stop_zc(struct tcp_channel *channel)
 {
-    lender_close(&channel->lender);
-    for (size_t i = 0; i < MOST_LENDERS; i++) {
-        if (channel->port->lenders[i] == channel)
-            channel->port->lenders[i] = NULL;
+    zc_close(&channel->zc);
+    for (size_t i = 0; i < MAX_ZC_CHANNELS; i++) {
+        if (channel->port->zc_channels[i] == channel)
+            channel->port->zc_channels[i] = NULL;
     }
 }
 
-static bool start_lending(struct tcp_channel *channel)
+static bool start_zc(struct tcp_channel *channel)
 {
-    if (++channel->large_frames < FRAMES_BEFORE_LENDING)
+    if (++channel->large_frames < FRAMES_BEFORE_ZC)
         return false;
     channel->large_frames = 0;
-    for (size_t i = 0; i < MOST_LENDERS; i++) {
-        struct tcp_channel **place = &channel->port->lenders[i];
-        if (*place && !(*place)->lending && clock_ns() - (*place)->lender.used_ns >= IDLE_LENDER_NS)
-            channel_stop_lending(*place);
-        if (!*place) {
-            *place = lender_open(&channel->lender) ? channel : NULL;
-            return *place;
+    for (size_t i = 0; i < MAX_ZC_CHANNELS; i++) {
+        struct tcp_channel **entry = &channel->port->zc_channels[i];
+        if (*entry && !(*entry)->zc_stream && clock_ns() - (*entry)->zc.used_ns >= ZC_IDLE_NS)
+            channel_stop_zc(*entry);
+        if (!*entry) {
+            *entry = zc_open(&channel->zc) ? channel : NULL;
+            return *entry;
         }
     }
     return false;
 }
 
-/* LENDING_SLOTS where the frame is to be copied. */
+/* Returns the slot for a zero-copy send, or ZC_SLOTS if the frame is to be copied. */
 static unsigned choose_slot(struct tcp_channel *channel, size_t capacity)
 {
-    if (capacity < SHORTEST_LENT_FRAME || channel->lending || channel->port->cannot_lend ||
-        !(channel->lender.slots || start_lending(channel)))
-        return LENDING_SLOTS;
-    channel->lender.used_ns = clock_ns();
-    return lender_free_slot(&channel->lender);
+    if (capacity < MIN_ZC_FRAME_BYTES || channel->zc_stream || channel->port->zc_is_denied ||
+        !(channel->zc.slots || start_zc(channel)))
+        return ZC_SLOTS;
+    channel->zc.used_ns = clock_ns();
+    return zc_free_slot(&channel->zc);
 }
 
 static char *frame_being_filled(const struct tcp_channel *channel)
 {
-    if (channel->filling_slot == LENDING_SLOTS)
+    if (channel->filling_slot == ZC_SLOTS)
         return channel->filling->out + FRAME_START;
-    return channel->lender.slots + channel->filling_slot * SLOT_BYTES + FRAME_START;
+    return channel->zc.slots + channel->filling_slot * SLOT_BYTES + FRAME_START;
 }
 
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
@@ -59,7 +55,7 @@ void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
     struct tcp_channel *channel = state;
     /* The first stream takes only ordered and short frames, so that they queue behind no bulk. */
     bool may_take_first =
-        ordered || capacity <= 2 * SHORT_FRAME_BYTES || channel->stream_count == 1;
+        ordered || capacity <= 2 * KVF_SHORT_FRAME_BYTES || channel->stream_count == 1;
     unsigned others = channel->stream_count - 1;
     for (unsigned i = !may_take_first; i <= (ordered ? 0 : others); i++) {
         struct stream *stream = channel->streams[i ? 1 + (channel->turn + i) % others : 0];
@@ -67,12 +63,12 @@ void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
             continue;
         channel->filling = stream;
         channel->filling_slot = choose_slot(channel, capacity);
-        bool is_lent = channel->filling_slot < LENDING_SLOTS;
-        /* A card or another core reads a slot, and not this core. */
-        link_set_reader_distant(channel->link, is_lent);
-        if (!is_lent && !stream->out)
+        bool is_zc = channel->filling_slot < ZC_SLOTS;
+        /* A NIC or another core reads the slot, so the frame need not pass through our cache. */
+        kvf_link_set_reader_distant(channel->conn, is_zc);
+        if (!is_zc && !stream->out)
             stream->out = stream_borrow_buffer(stream);
-        return is_lent || stream->out ? frame_being_filled(channel) : NULL;
+        return is_zc || stream->out ? frame_being_filled(channel) : NULL;
     }
     return NULL;
 }
@@ -80,12 +76,11 @@ void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
 static ssize_t send_some(struct stream *stream)
 {
     struct tcp_channel *channel = stream->channel;
-    if (channel->lending == stream && !stream->port->cannot_lend) {
-        ssize_t sent =
-            lender_send(&channel->lender, stream->watch.fd, stream->unsent, stream->to_send);
+    if (channel->zc_stream == stream && !stream->port->zc_is_denied) {
+        ssize_t sent = zc_send(&channel->zc, stream->watch.fd, stream->unsent, stream->to_send);
         if (sent >= 0 || errno != EOPNOTSUPP)
             return sent;
-        stream->port->cannot_lend = true;
+        stream->port->zc_is_denied = true;
         kvf_log(KVF_LOG_INFO, "TCP copies its frames, since vmsplice() or splice() is denied");
     }
     return send(stream->watch.fd, stream->unsent, stream->to_send, MSG_NOSIGNAL);
@@ -106,14 +101,14 @@ bool stream_flush(struct stream *stream)
         stream->to_send = 0;
         port_return_buffer(stream->port, &stream->out);
         /* What is left in the pipe must not reach another stream. */
-        if (channel->lending == stream && failed)
-            channel_stop_lending(channel);
-        if (channel->lending == stream)
-            channel->lending = NULL;
+        if (channel->zc_stream == stream && failed)
+            channel_stop_zc(channel);
+        if (channel->zc_stream == stream)
+            channel->zc_stream = NULL;
     }
     if (stream->watch.events && kvf_port_watch(stream->port->host, &stream->watch,
                                                EPOLLIN | (stream->to_send ? EPOLLOUT : 0)))
-        kvf_link_break(channel->link, KVF_ERR_BACKEND, "%s", kvf_last_error());
+        kvf_link_break(channel->conn, KVF_ERR_BACKEND, "%s", kvf_last_error());
     return sent > 0;
 }
 
@@ -127,25 +122,25 @@ void tcp_frame_send(void *state, size_t length)
 {
     struct tcp_channel *channel = state;
     struct stream *stream = channel->filling;
-    bool is_lent = channel->filling_slot < LENDING_SLOTS;
+    bool is_zc = channel->filling_slot < ZC_SLOTS;
     char *frame = frame_being_filled(channel);
     char *start =
-        put_before(frame, is_lent ? PREFIX_LENT + channel->filling_slot : 0, (uint32_t)length);
-    if (channel->receipts)
-        start = put_before(start, PREFIX_RECEIPTS, channel->receipts);
-    channel->receipts = 0;
-    if (is_lent) {
-        channel->lender.lent |= 1U << channel->filling_slot;
-        channel->lending = stream;
+        put_before(frame, is_zc ? PREFIX_ZC + channel->filling_slot : 0, (uint32_t)length);
+    if (channel->completions)
+        start = put_before(start, PREFIX_COMPLETIONS, channel->completions);
+    channel->completions = 0;
+    if (is_zc) {
+        channel->zc.in_flight |= 1U << channel->filling_slot;
+        channel->zc_stream = stream;
     }
-    if (length > SHORT_FRAME_BYTES)
+    if (length > KVF_SHORT_FRAME_BYTES)
         channel->turn++;
     stream->unsent = start;
     stream->to_send = (size_t)(frame + length - start);
     stream_flush(stream);
 }
 
-void channel_send_receipts(struct tcp_channel *channel)
+void channel_send_completions(struct tcp_channel *channel)
 {
     if (tcp_frame_begin(channel, 0, false))
         tcp_frame_send(channel, 0);

@@ -1,18 +1,15 @@
 /* An open stream: its buffers, its end, and the frames that arrive on it. */
 #include "backends/tcp/tcp.h"
-#include "relay/relay.h"
-#include "sys/clock.h"
 
 #include <stdlib.h>
-#include <sys/epoll.h>
 
-#define BUFFER_BYTES (LONGEST_FRAME + 2 * CACHE_LINE)
+#define BUFFER_BYTES (MAX_FRAME_BYTES + 2 * CACHE_LINE)
 #define FIRST_BYTE (FRAME_START - PREFIX_BYTES)
-/* Before the length is known. What belongs to a later frame has to be moved. */
-#define BLIND_READ_BYTES SHORT_FRAME_BYTES
-#define RECEIPTS_PER_MESSAGE 6 /* more than gather between two of the relay's answers */
+/* The size of a read while the frame's length is unknown. Any excess has to be moved. */
+#define BLIND_READ_BYTES KVF_SHORT_FRAME_BYTES
+#define COMPLETIONS_PER_MESSAGE 6 /* fewer wait for a frame that goes out anyway */
 #define READS_PER_POLL 8
-#define LAST_WORDS_NS SECOND
+#define LINGER_NS SECOND
 
 char *stream_borrow_buffer(struct stream *stream)
 {
@@ -21,7 +18,7 @@ char *stream_borrow_buffer(struct stream *stream)
         return port->spare_buffers[--port->spare_count];
     char *buffer = aligned_alloc(CACHE_LINE, BUFFER_BYTES);
     if (!buffer)
-        kvf_link_break(stream->channel->link, KVF_ERR_NO_MEMORY, "out of memory for a frame");
+        kvf_link_break(stream->channel->conn, KVF_ERR_NO_MEMORY, "out of memory for a frame");
     return buffer;
 }
 
@@ -34,9 +31,10 @@ void port_return_buffer(struct tcp_port *port, char **buffer)
     *buffer = NULL;
 }
 
-void stream_free(struct stream *stream)
+void stream_free(struct pending_conn *pending)
 {
-    list_remove(&stream->node);
+    struct stream *stream = CONTAINER_OF(pending, struct stream, pending);
+    list_remove(&pending->node);
     if (stream->port->latest == stream)
         stream->port->latest = NULL;
     watch_close(stream->port->host, &stream->watch);
@@ -50,54 +48,54 @@ void stream_ended(struct stream *stream, bool while_reading, const char *why)
 {
     struct tcp_channel *channel = stream->channel;
     if (while_reading ? stream == channel->streams[0] : !channel->inbound) {
-        kvf_link_break(channel->link, KVF_ERR_DISCONNECTED, "the TCP connection ended: %s", why);
+        kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "the TCP connection ended: %s", why);
         return;
     }
     if (while_reading)
         kvf_port_watch(stream->port->host, &stream->watch, 0);
     if (!channel->break_at_ns)
-        channel->break_at_ns = clock_ns() + LAST_WORDS_NS;
+        channel->break_at_ns = clock_ns() + LINGER_NS;
     kvf_port_request_tick(stream->port->host);
 }
 
-static bool is_lent(uint32_t prefix)
+static bool is_zc(uint32_t prefix)
 {
-    return (prefix >> PREFIX_KIND_SHIFT) - PREFIX_LENT < LENDING_SLOTS;
+    return (prefix >> PREFIX_KIND_SHIFT) - PREFIX_ZC < ZC_SLOTS;
 }
 
 static size_t length_after(uint32_t prefix)
 {
-    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_RECEIPTS)
+    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_COMPLETIONS)
         return 0;
-    return is_lent(prefix) ? prefix % (1U << PREFIX_KIND_SHIFT) : prefix;
+    return is_zc(prefix) ? prefix % (1U << PREFIX_KIND_SHIFT) : prefix;
 }
 
 static void take(struct stream *stream, uint32_t prefix, const char *frame)
 {
     struct tcp_channel *channel = stream->channel;
     size_t length = length_after(prefix);
-    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_RECEIPTS)
-        channel->lender.lent &= ~prefix;
-    if (is_lent(prefix))
-        channel->receipts |= 1U << ((prefix >> PREFIX_KIND_SHIFT) - PREFIX_LENT);
+    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_COMPLETIONS)
+        channel->zc.in_flight &= ~prefix;
+    if (is_zc(prefix))
+        channel->completions |= 1U << ((prefix >> PREFIX_KIND_SHIFT) - PREFIX_ZC);
     if (!length)
         return;
-    stream->port->latest = length <= SHORT_FRAME_BYTES ? stream : NULL;
-    kvf_link_receive(channel->link, frame, length);
-    if (__builtin_popcount(channel->receipts) >= RECEIPTS_PER_MESSAGE)
-        channel_send_receipts(channel);
+    stream->port->latest = length <= KVF_SHORT_FRAME_BYTES ? stream : NULL;
+    kvf_link_receive(channel->conn, frame, length);
+    if (__builtin_popcount(channel->completions) >= COMPLETIONS_PER_MESSAGE)
+        channel_send_completions(channel);
 }
 
-/* Hands over the complete frames. Returns whether there was one, or the stream is beyond use. */
+/* Delivers the complete frames. Returns true if there was one, or if the connection has failed. */
 static bool deliver(struct stream *stream)
 {
     char *start = stream->in + FIRST_BYTE;
     char *next = start;
     while (stream->received >= PREFIX_BYTES) {
         size_t length = length_after(load_u32(next));
-        if (length > LONGEST_FRAME) {
+        if (length > MAX_FRAME_BYTES) {
             stream->received = 0;
-            kvf_link_break(stream->channel->link, KVF_ERR_MISMATCH, "a frame is too long");
+            kvf_link_break(stream->channel->conn, KVF_ERR_MISMATCH, "a frame is too long");
             return true;
         }
         if (stream->received < PREFIX_BYTES + length)
@@ -155,8 +153,8 @@ static bool stream_ready(struct kvf_watch *watch, uint32_t events)
 
 kvf_status stream_begin_frames(struct stream *stream)
 {
-    /* Otherwise the kernel would go on sending the WRITEs of a closed or killed initiator, for
-     * minutes, and they would land on whatever the target has put there since. */
+    /* Without this linger the kernel would go on sending the WRITEs of a closed or killed initiator
+     * for minutes, and they would overwrite what the target has put there since. */
     const struct linger discard = {.l_onoff = 1, .l_linger = 0};
     if (!stream->channel->inbound &&
         setsockopt(stream->watch.fd, SOL_SOCKET, SO_LINGER, &discard, sizeof discard))
@@ -165,8 +163,8 @@ kvf_status stream_begin_frames(struct stream *stream)
     return kvf_port_watch(stream->port->host, &stream->watch, EPOLLIN);
 }
 
-/* In a conversation of short frames the next one comes on the same stream, and reading that without
- * asking epoll first saves a microsecond each time. */
+/* In an exchange of short frames the next one arrives on the same stream. Reading that stream
+ * directly saves a call of epoll_wait() for each frame. */
 bool tcp_progress(void *state)
 {
     struct tcp_port *port = state;
@@ -176,5 +174,5 @@ bool tcp_progress(void *state)
     if (stream && stream->watch.events && !stream->to_send &&
         ++port->reads_of_latest % READS_PER_POLL)
         return receive(stream);
-    return poller_dispatch(&port->host->relay->poller);
+    return kvf_port_poll(port->host);
 }

@@ -2,32 +2,32 @@
 #ifndef KVF_TCP_TCP_H
 #define KVF_TCP_TCP_H
 
-#include "backends/tcp/lending.h"
+#include "backends/builtin.h"
+#include "backends/tcp/zerocopy.h"
 #include "base/error.h"
-#include "base/list.h"
-#include "sys/interfaces.h"
+#include "sys/clock.h"
 #include "sys/listener.h"
 
-/* With its table, just under four of the kernel's 64 KiB packets. Just over costs a tenth. */
+/* With its block table, a frame is just under four of the kernel's 64 KiB packets. Just over that
+ * is a tenth slower. */
 #define TCP_PAYLOAD (240 * KIB)
 #define TCP_WINDOW 32
-#define MOST_STREAMS 17 /* the first, and the most that the option `streams` adds */
-#define GREETING_BYTES 24
+#define MAX_STREAMS 17 /* the first, and the most that the option `streams` adds */
+#define HELLO_BYTES 24
 #define PREFIX_BYTES 4
-#define MOST_LENDERS 4 /* of a port's channels, which bounds their memory */
+#define MAX_ZC_CHANNELS 4 /* on one port, to bound the memory of their slots */
 
-/* A stream is a series of prefixes, each a u32. Its lower three bytes are the length of the frame
- * that follows, and its top byte is zero or one of these. */
+/* A stream is a series of u32 prefixes. The lower three bytes are the length of the frame that
+ * follows, and the top byte is zero or one of these kinds. */
 enum {
-    PREFIX_LENT = 0x40,     /* plus the number of the slot that the frame is in */
-    PREFIX_RECEIPTS = 0x50, /* no frame; bit N says that the one in slot N has been read */
+    PREFIX_ZC = 0x40,          /* plus the number of the slot that the frame is in */
+    PREFIX_COMPLETIONS = 0x50, /* no frame; bit N says that the one in slot N has been read */
 };
 #define PREFIX_KIND_SHIFT 24
 
-#define LONGEST_FRAME KVF_FRAME_BYTES(TCP_PAYLOAD)
+#define MAX_FRAME_BYTES KVF_FRAME_BYTES(TCP_PAYLOAD)
 /* A frame starts on the second cache line of its buffer or slot, behind its prefixes. */
 #define FRAME_START CACHE_LINE
-#define SHORT_FRAME_BYTES (16 * KIB)
 
 struct tcp_backend {
     struct interfaces interfaces;
@@ -40,37 +40,32 @@ struct tcp_port {
     const struct tcp_backend *backend;
     kvf_port *host;
     uint64_t token;
-    struct writer card;
-    size_t listener_count;
-    struct listener listeners[MOST_ADDRESSES]; /* closed once its interface is excluded */
-    union ip_address addresses[MOST_ADDRESSES];
+    struct writer record;
+    struct listener listener; /* its pending connections are the streams that have sent no hello */
     struct list channels;
-    struct list strangers; /* accepted streams that have not said who they are */
-    size_t stranger_count;
 
     /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
     size_t spare_count;
     char *spare_buffers[8];
 
-    struct tcp_channel *lenders[MOST_LENDERS];
-    bool cannot_lend;
-    struct stream *latest; /* to have brought a short frame; NULL once it is gone */
+    struct tcp_channel *zc_channels[MAX_ZC_CHANNELS];
+    bool zc_is_denied;
+    struct stream *latest; /* the last stream that delivered a short frame, or NULL */
     unsigned reads_of_latest;
 };
 
 struct stream {
     struct kvf_watch watch;
     struct tcp_port *port;
-    struct tcp_channel *channel; /* NULL for a stranger */
+    struct tcp_channel *channel; /* NULL while an accepted stream is pending */
 
     /* During the handshake. */
-    struct list node;
+    struct pending_conn pending; /* in the listener's list, or in the channel's `handshakes` */
     struct address_pair pair;
-    uint64_t deadline_ns;
-    size_t greeting_length;
-    char greeting[GREETING_BYTES];
+    size_t hello_length;
+    char hello[HELLO_BYTES];
 
-    /* Afterwards. Without a buffer, `prefix` holds the `received` bytes. */
+    /* After the handshake. While `in` is NULL, `prefix` holds the `received` bytes. */
     char *in, *out;
     char prefix[PREFIX_BYTES];
     size_t received;
@@ -78,9 +73,9 @@ struct stream {
     size_t to_send;
 };
 
-/* The search for an address that leads to the peer. */
+/* The attempts to find an address that reaches the peer. */
 struct dialer {
-    struct address_pair pairs[2 * MOST_ADDRESSES];
+    struct address_pair pairs[2 * MAX_ADDRESSES];
     size_t count, tried;
     uint64_t next_try_ns;
     char failures[320];
@@ -89,34 +84,34 @@ struct dialer {
 struct tcp_channel {
     struct list node;
     struct tcp_port *port;
-    kvf_link *link;
+    kvf_link *conn;
     bool inbound;
     uint64_t id, peer_token;
     struct dialer *dialer; /* NULL once the first stream is open */
     struct list handshakes;
 
     unsigned stream_count, turn;
-    struct stream *streams[MOST_STREAMS];
+    struct stream *streams[MAX_STREAMS];
     uint64_t break_at_ns; /* nonzero once a stream other than the first has ended */
 
     struct stream *filling;
-    unsigned filling_slot; /* LENDING_SLOTS where the frame is in the stream's buffer */
-    struct lender lender;
-    struct stream *lending; /* the one whose unsent bytes are in a slot */
-    unsigned large_frames;  /* since it last tried to open the lender */
-    uint32_t receipts;      /* still to be sent */
+    unsigned filling_slot; /* ZC_SLOTS where the frame is in the stream's buffer */
+    struct zc_sender zc;
+    struct stream *zc_stream; /* the stream whose unsent bytes are in a slot */
+    unsigned large_frames;    /* since the last attempt to start zero-copy sends */
+    uint32_t completions;     /* still to be sent; bit N: the peer's slot N */
 };
 
 /* handshake.c. `state` is a port, or for calls on a channel that channel. */
-kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *link, void **channel_out);
-void tcp_accepted(void *state, int fd);
+kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out);
+bool tcp_accept(struct kvf_watch *watch, uint32_t events);
 void tcp_disconnect(void *state, bool abandon);
 void tcp_tick(void *state, uint64_t now_ns);
 
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);
-void stream_free(struct stream *stream);
-char *stream_borrow_buffer(struct stream *stream); /* NULL once it has broken the link */
+void stream_free(struct pending_conn *pending);
+char *stream_borrow_buffer(struct stream *stream); /* NULL: the connection has failed */
 void port_return_buffer(struct tcp_port *port, char **buffer);
 void stream_ended(struct stream *stream, bool while_reading, const char *why);
 bool tcp_progress(void *state);
@@ -125,7 +120,7 @@ bool tcp_progress(void *state);
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered);
 void tcp_frame_send(void *state, size_t length);
 bool stream_flush(struct stream *stream);
-void channel_send_receipts(struct tcp_channel *channel);
-void channel_stop_lending(struct tcp_channel *channel);
+void channel_send_completions(struct tcp_channel *channel);
+void channel_stop_zc(struct tcp_channel *channel);
 
 #endif

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #define PAGE_BYTES 4096
-#define MOST_SPARE_BUFFERS 32
+#define MAX_SPARE_BUFFERS 32
 
 static void buffer_free(struct ucx_port *port, struct send_buffer *buffer)
 {
@@ -17,7 +17,7 @@ static void buffer_free(struct ucx_port *port, struct send_buffer *buffer)
 
 kvf_status buffer_borrow(struct ucx_port *port, size_t capacity, struct send_buffer **buffer_out)
 {
-    /* From the back, where the one that is still in the cache lies. */
+    /* Search backwards: the most recently used buffer is last, and still in the cache. */
     for (struct list *node = port->spare_buffers.previous; node != &port->spare_buffers;
          node = node->previous) {
         struct send_buffer *spare = CONTAINER_OF(node, struct send_buffer, node);
@@ -50,7 +50,7 @@ kvf_status buffer_borrow(struct ucx_port *port, size_t capacity, struct send_buf
 void buffer_return(struct ucx_port *port, struct send_buffer *buffer)
 {
     list_append(&port->spare_buffers, &buffer->node);
-    if (++port->spare_count > MOST_SPARE_BUFFERS) {
+    if (++port->spare_count > MAX_SPARE_BUFFERS) {
         port->spare_count--;
         buffer_free(port, CONTAINER_OF(list_pop(&port->spare_buffers), struct send_buffer, node));
     }
@@ -86,7 +86,7 @@ void buffer_send(struct ucx_channel *channel, struct send_buffer *buffer, size_t
     param.memh = buffer->handle;
     if (!endpoint->failure)
         operation_track(&buffer->operation,
-                        ucp_am_send_nbx(endpoint->ep, MESSAGE_ID, buffer->envelope, ENVELOPE_BYTES,
+                        ucp_am_send_nbx(endpoint->ep, MESSAGE_ID, buffer->header, HEADER_BYTES,
                                         buffer->data, length, &param));
     operation_seal(&buffer->operation);
 }

@@ -1,14 +1,18 @@
 /* UCX's settings. From the strongest: device_list, the user's UCX_* variables, engine_config, and
  * our defaults. */
 #include "backends/ucx/ucx.h"
-#include "base/text.h"
 
 #include <stdio.h>
+
 #include <stdlib.h>
 #include <ucs/sys/string.h>
 
 #define TCP_SEGMENT "132K" /* a whole frame, so that it takes one system call */
 #define UCX_TCP_SEGMENT (64 * KIB)
+
+/* The names by which a TLS setting can mean a transport. */
+#define TCP_NAMES "tcp,\\tcp,tcp:aux"
+#define CUDA_IPC_NAMES "cuda,cuda_ipc,\\cuda_ipc"
 
 const struct kvf_option_spec ucx_options[] = {
     {"device_list", "", "text", "Network devices to use, with commas; overrides UCX_NET_DEVICES"},
@@ -22,10 +26,10 @@ const struct kvf_option_spec ucx_options[] = {
     {NULL, NULL, NULL, NULL},
 };
 
-/* Two of NIXL's are left out. RC_FENCE matters only to those who fence, and we flush.
- * MAX_HCA_PER_GPU=auto registers on the nearest cards alone, but UCX pairs each card with just one
- * of the peer's, which leaves some pairs of GPUs without a lane. With memory registered on all of
- * them, UCX still picks the nearest for each transfer. */
+/* Two of NIXL's defaults are left out. RC_FENCE matters only to those who fence, and we flush.
+ * MAX_HCA_PER_GPU=auto registers on the nearest NICs alone, but UCX pairs each NIC with just one of
+ * the peer's, which leaves some pairs of GPUs without a lane. With memory registered on all NICs,
+ * UCX still picks the nearest for each transfer. */
 static const struct default_setting {
     const char *name, *value;
     unsigned transports; /* whose setting it is, if not UCP's own */
@@ -36,16 +40,16 @@ static const struct default_setting {
     {.name = "MAX_RMA_RAILS", .value = "2"},
     {"IB_PCI_RELAXED_ORDERING", "try", .transports = 1U << TRANSPORT_RDMA},
     {"PROTO_EMULATION_ENABLE", "n", .since_minor = 21},
-    /* Or a peer that does not answer would block the worker. */
+    /* A blocking connect to a silent peer would block the worker. */
     {"TCP_CONN_NB", "y", .transports = 1U << TRANSPORT_TCP},
-    /* With it, choosing a protocol opens /proc/net/route. If descriptors are short just then, UCX
-     * remembers that no protocol fits, and the worker can never send again. */
+    /* With "y", choosing a protocol opens /proc/net/route. If descriptors are short just then, UCX
+       remembers that no protocol fits, and the worker can never send again. */
     {"TCP_PREFER_DEFAULT", "n", .transports = 1U << TRANSPORT_TCP},
     /* Soft-RoCE takes UCX's 7 to mean for ever, and a full send queue cannot be cancelled. */
     {"RC_RETRY_COUNT", "6", .transports = 1U << TRANSPORT_RC},
     /* ROCm's memory cannot be staged, so its shortest blocks need a protocol too. */
     {"ROCM_IPC_MIN_ZCOPY", "0", .transports = 1U << TRANSPORT_ROCM_IPC},
-    /* Such hosts have up to 32 cards. */
+    /* Hosts with EFA have up to 32 NICs. */
     {"ADDRESS_VERSION", "v2", .efa_only = true},
     {"MAX_COMPONENT_MDS", "32", .efa_only = true},
 #if !KVFERRY_ENABLE_RCACHE
@@ -112,7 +116,8 @@ static const char *user_setting(const struct settings *settings, const char *nam
     return value;
 }
 
-/* As UCX has read it, which may be from its ucx.conf. The caller frees it; NULL without memory. */
+/* Returns a setting as UCX has read it, perhaps from ucx.conf, or NULL without memory. The caller
+ * frees it. */
 static char *effective_setting(const struct settings *settings, const ucp_config_t *config,
                                const char *name)
 {
@@ -182,7 +187,7 @@ static kvf_status size_tcp_segments(const struct settings *settings, unsigned ab
     return KVF_OK;
 }
 
-/* In UCX's form. The caller frees it. */
+/* Converts device_list to the syntax of UCX_NET_DEVICES. The caller frees the text. */
 static kvf_status read_device_list(const char *list, char **text_out)
 {
     struct writer devices = {0};
@@ -232,38 +237,8 @@ static kvf_status choose_devices(const kvf_options *options, const char *tcp_dev
     return result ? FAIL_UCX(result, "use that list of devices") : KVF_OK;
 }
 
-static bool names_tcp(struct word name)
-{
-    return word_is(name, "tcp") || word_is(name, "\\tcp") || word_is(name, "tcp:aux");
-}
-
-static bool names_cuda_ipc(struct word name)
-{
-    return word_is(name, "cuda") || word_is(name, "cuda_ipc") || word_is(name, "\\cuda_ipc");
-}
-
-static bool allows_shared_memory(const char *transports)
-{
-    if (!transports || !*transports)
-        return true;
-    bool excluding = *transports == '^';
-    bool posix = false;
-    bool sysv = false;
-    bool other = false;
-    transports += excluding;
-    for (struct word name; next_word(&transports, ',', &name);) {
-        bool both = word_is(name, "all") || word_is(name, "sm") || word_is(name, "shm") ||
-                    word_is(name, "mm");
-        posix |= both || word_is(name, "posix");
-        sysv |= both || word_is(name, "sysv");
-        other |= word_is(name, "xpmem") || word_is(name, "cma") || word_is(name, "knem");
-        /* Our CUDA IPC is arranged over the shared memory lane, so asking for it keeps that. */
-        other |= names_cuda_ipc(name);
-    }
-    return excluding ? !(posix && sysv) : posix || sysv || other;
-}
-
-static bool allows(const char *transports, bool (*names_it)(struct word))
+/* Whether a TLS setting allows the transport that has these names. */
+static bool allows(const char *transports, const char *names)
 {
     if (!transports || !*transports)
         return true;
@@ -271,8 +246,15 @@ static bool allows(const char *transports, bool (*names_it)(struct word))
     bool named = false;
     transports += excluding;
     for (struct word name; next_word(&transports, ',', &name);)
-        named |= word_is(name, "all") || names_it(name);
+        named |= word_is(name, "all") || names_include(names, name);
     return named != excluding;
+}
+
+/* Our CUDA IPC is arranged over shared memory, so asking for it allows that too. */
+static bool allows_shared_memory(const char *transports)
+{
+    return allows(transports, "sm,shm,mm,posix") || allows(transports, "sm,shm,mm,sysv") ||
+           (*transports != '^' && allows(transports, "xpmem,cma,knem," CUDA_IPC_NAMES));
 }
 
 /* We never use CMA, and it does harm. It checks no key, and when its lane finds that a peer has
@@ -291,7 +273,7 @@ static kvf_status choose_transports(const char *transports, bool with_tcp, ucp_c
         if (!excluding && (word_is(name, "sm") || word_is(name, "shm")))
             name = (struct word){"mm", 2}; /* their transports without CMA */
         /* UCX does not start without a transport, and this one reaches nothing. */
-        if (!excluding && !with_tcp && names_tcp(name))
+        if (!excluding && !with_tcp && names_include(TCP_NAMES, name))
             name = (struct word){"self", 4};
         if (word_is(name, "cma") || (has_self && word_is(name, "self")))
             continue;
@@ -320,12 +302,11 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char
         strcmp(kvf_option_text(options, "ucx_error_handling_mode"), "peer") == 0;
     backend->force_close = kvf_option_number(options, "ucx_ep_close_force");
     backend->direct_threshold = kvf_option_number(options, "direct_threshold");
-    backend->slow_registration_ms = 5000;
 
     struct settings settings = {.text = strdup(kvf_option_text(options, "engine_config"))};
     kvf_status status = settings.text ? parse_settings(&settings) : FAIL_NO_MEMORY("engine_config");
     if (!status)
-        status = env_number("NIXL_UCX_WARNING_TIMEOUT", UINT32_MAX, &backend->slow_registration_ms);
+        status = kvf_setting_number("NIXL_UCX_WARNING_TIMEOUT", &backend->slow_registration_ms);
     if (!status)
         status = apply_settings(&settings, absent, config);
     if (!status && !backend->devices)
@@ -339,14 +320,16 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char
     if (!status)
         status = choose_devices(options, tcp_devices, backend, config);
     if (!status && !allows_shared_memory(user_setting(&settings, "TLS")))
-        backend->same_host_veto = from_environment("TLS") ? "UCX_TLS excludes shared memory"
-                                                          : "engine_config excludes shared memory";
-    if (!status && !allows(user_setting(&settings, "TLS"), names_cuda_ipc))
-        backend->cuda_ipc_veto = from_environment("TLS") ? "UCX_TLS excludes cuda_ipc"
-                                                         : "engine_config excludes cuda_ipc";
-    backend->allows_tcp = allows(transports, names_tcp);
-    const char *ration = user_setting(&settings, "MAX_HCA_PER_GPU");
-    backend->equipment.cards_are_rationed = ration && strcmp(ration, "inf") != 0;
+        backend->same_host_disabled_reason = from_environment("TLS")
+                                                 ? "UCX_TLS excludes shared memory"
+                                                 : "engine_config excludes shared memory";
+    if (!status && !allows(user_setting(&settings, "TLS"), CUDA_IPC_NAMES))
+        backend->cuda_ipc_disabled_reason = from_environment("TLS")
+                                                ? "UCX_TLS excludes cuda_ipc"
+                                                : "engine_config excludes cuda_ipc";
+    backend->allows_tcp = allows(transports, TCP_NAMES);
+    const char *nics_per_gpu = user_setting(&settings, "MAX_HCA_PER_GPU");
+    backend->caps.limits_nics_per_gpu = nics_per_gpu && strcmp(nics_per_gpu, "inf") != 0;
     free(transports);
     free(settings.text);
     return status;

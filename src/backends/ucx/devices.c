@@ -1,11 +1,12 @@
-/* Which UCX was loaded, the devices that it drives, and the RDMA cards that it does not. */
+/* Which UCX was loaded, the devices that it drives, and the RDMA NICs that it does not. */
 #include "backends/ucx/ucx.h"
+#include "base/text_file.h"
 
 #include <dlfcn.h>
 #include <glob.h>
-#include <limits.h>
+
 #include <pthread.h>
-#include <stdio.h>
+
 #include <stdlib.h>
 #include <uct/api/uct.h>
 
@@ -60,37 +61,37 @@ static void list_domain(uct_component_h component, const char *name, struct writ
     uct_md_close(domain);
 }
 
-struct survey {
+struct device_query {
     const char *domain; /* the only one to open, or NULL for all */
     bool has_verbs, found_domain;
     struct writer lines;
 };
 
-static void survey_component(uct_component_h component, struct survey *survey)
+static void query_component(uct_component_h component, struct device_query *query)
 {
     uct_component_attr_t about = {.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME |
                                                 UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT};
     if (uct_component_query(component, &about) != UCS_OK)
         return;
-    survey->has_verbs |= strcmp(about.name, "ib") == 0;
+    query->has_verbs |= strcmp(about.name, "ib") == 0;
     if (!about.md_resource_count)
         return;
     about.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
     about.md_resources = calloc(about.md_resource_count, sizeof *about.md_resources);
-    survey->lines.failed |= !about.md_resources;
+    query->lines.failed |= !about.md_resources;
     if (about.md_resources && uct_component_query(component, &about) == UCS_OK) {
         for (unsigned i = 0; i < about.md_resource_count; i++) {
             const char *name = about.md_resources[i].md_name;
-            if (survey->domain && strcmp(name, survey->domain) != 0)
+            if (query->domain && strcmp(name, query->domain) != 0)
                 continue;
-            survey->found_domain = true;
-            list_domain(component, name, &survey->lines);
+            query->found_domain = true;
+            list_domain(component, name, &query->lines);
         }
     }
     free(about.md_resources);
 }
 
-static ucs_status_t take_survey(struct survey *survey)
+static ucs_status_t query_devices(struct device_query *query)
 {
     uct_component_h *components;
     unsigned count;
@@ -98,74 +99,71 @@ static ucs_status_t take_survey(struct survey *survey)
     if (result != UCS_OK)
         return result;
     for (unsigned i = 0; i < count; i++)
-        survey_component(components[i], survey);
+        query_component(components[i], query);
     uct_release_component_list(components);
     return UCS_OK;
 }
 
-static bool has_active_port(const char *card)
+static bool has_active_port(const char *nic)
 {
     char pattern[PATH_MAX];
-    snprintf(pattern, sizeof pattern, RDMA_CARDS "/%s/ports/*/state", card);
+    snprintf(pattern, sizeof pattern, RDMA_NICS "/%s/ports/*/state", nic);
     glob_t states = {0};
     bool active = false;
     bool listed = glob(pattern, 0, NULL, &states) == 0;
     for (size_t i = 0; listed && !active && i < states.gl_pathc; i++) {
-        FILE *file = fopen(states.gl_pathv[i], "re");
-        if (!file)
-            continue;
         char state[32];
-        active = fgets(state, sizeof state, file) && strstr(state, "ACTIVE");
-        fclose(file);
+        read_text_file(state, sizeof state, "%s", states.gl_pathv[i]);
+        active = strstr(state, "ACTIVE");
     }
     globfree(&states);
     return active;
 }
 
-/* UCX names a card's memory domain after the card. */
-static const char *why_undriven(const char *card)
+/* Returns NULL if UCX drives the NIC. UCX names a NIC's memory domain after the NIC. */
+static const char *why_undriven(const char *nic)
 {
-    struct survey survey = {.domain = card};
-    bool surveyed = take_survey(&survey) == UCS_OK && !survey.lines.failed;
-    free(survey.lines.data);
-    if (!surveyed || survey.lines.length)
+    struct device_query query = {.domain = nic};
+    bool is_queried = query_devices(&query) == UCS_OK && !query.lines.failed;
+    free(query.lines.data);
+    if (!is_queried || query.lines.length)
         return NULL;
-    if (!survey.has_verbs)
+    if (!query.has_verbs)
         return "it has no verbs module, or cannot load it. Install kvferry's release wheel, or "
                "choose a UCX with verbs in KVFERRY_UCX";
-    if (!survey.found_domain)
-        return "its libibverbs has no provider for the card, or /dev/infiniband is not accessible";
-    return "it finds no transport on the card. Check `ulimit -l`; iWARP is not supported";
+    if (!query.found_domain)
+        return "its libibverbs has no provider for the NIC, or /dev/infiniband is not accessible";
+    return "it finds no transport on the NIC. Check `ulimit -l`; iWARP is not supported";
 }
 
-static void check_cards(void)
+static void check_nics(void)
 {
-    glob_t cards = {0};
-    bool listed = glob(RDMA_CARDS "/*", 0, NULL, &cards) == 0;
-    for (size_t i = 0; listed && i < cards.gl_pathc; i++) {
-        const char *card = cards.gl_pathv[i] + strlen(RDMA_CARDS "/");
-        const char *why = has_active_port(card) ? why_undriven(card) : NULL;
+    glob_t nics = {0};
+    bool listed = glob(RDMA_NICS "/*", 0, NULL, &nics) == 0;
+    for (size_t i = 0; listed && i < nics.gl_pathc; i++) {
+        const char *nic = nics.gl_pathv[i] + strlen(RDMA_NICS "/");
+        const char *why = has_active_port(nic) ? why_undriven(nic) : NULL;
         if (why)
-            kvf_log(KVF_LOG_WARN, "UCX %s cannot drive the RDMA card %s: %s",
-                    ucx_describe_library(), card, why);
+            kvf_log(KVF_LOG_WARN, "UCX %s cannot drive the RDMA NIC %s: %s", ucx_describe_library(),
+                    nic, why);
     }
-    globfree(&cards);
+    globfree(&nics);
 }
 
-void ucx_warn_of_undriven_cards(void)
+void ucx_warn_of_undriven_nics(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, check_cards);
+    pthread_once(&once, check_nics);
 }
 
 kvf_status ucx_list_devices(char **text_out)
 {
-    ucx_warn_of_undriven_cards();
-    struct survey survey = {.domain = NULL};
-    ucs_status_t result = take_survey(&survey);
+    ucx_warn_of_undriven_nics();
+    struct device_query query = {.domain = NULL};
+    ucs_status_t result = query_devices(&query);
     if (result != UCS_OK)
         return FAIL_UCX(result, "list its components");
-    return writer_take_text(&survey.lines, text_out);
+    return writer_take_text(&query.lines, text_out);
 }
 
 static bool any_path_matches(const char *pattern)
@@ -178,10 +176,19 @@ static bool any_path_matches(const char *pattern)
 
 bool host_has_rdma_device(void)
 {
-    return any_path_matches(RDMA_CARDS "/*");
+    return any_path_matches(RDMA_NICS "/*");
 }
 
 bool host_has_efa(void)
 {
     return any_path_matches("/sys/bus/pci/drivers/efa/*:*");
+}
+
+void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why)
+{
+    if (!atomic_exchange(&backend->warned_of_tcp, true) && host_has_rdma_device())
+        kvf_log(KVF_LOG_WARN,
+                "this host has an RDMA device, but UCX reaches a peer over TCP: %s. Check UCX_TLS "
+                "and UCX_NET_DEVICES on both sides, and that `kvferry info` lists the device",
+                why);
 }

@@ -6,13 +6,14 @@
 #include <stdlib.h>
 
 #define RDMA_PAYLOAD (64 * KIB)
-/* With its table, just under two of the kernel's 64 KiB packets. Just over costs a quarter. */
+/* With its block table, a frame is just under two of the kernel's 64 KiB packets. Just over that is
+ * a quarter slower. */
 #define SOCKET_PAYLOAD (120 * KIB)
 #define UCX_HEADER_ROOM 256
 
 struct ucx_endpoint *endpoint_find(struct ucx_port *port, uint64_t peer_id)
 {
-    /* From the back, where the last one that was found has been put. */
+    /* The most recently used endpoint is kept last, so search backwards. */
     for (struct list *node = port->endpoints.previous; node != &port->endpoints;
          node = node->previous) {
         struct ucx_endpoint *endpoint = CONTAINER_OF(node, struct ucx_endpoint, node);
@@ -21,6 +22,18 @@ struct ucx_endpoint *endpoint_find(struct ucx_port *port, uint64_t peer_id)
             list_append(&port->endpoints, node);
             return endpoint;
         }
+    }
+    return NULL;
+}
+
+struct ucx_channel *channel_find(struct ucx_port *port, uint64_t peer_id, uint64_t id)
+{
+    struct ucx_endpoint *endpoint = endpoint_find(port, peer_id);
+    if (!endpoint)
+        return NULL;
+    LIST_FOR_EACH (node, &endpoint->channels) {
+        if (CONTAINER_OF(node, struct ucx_channel, node)->id == id)
+            return CONTAINER_OF(node, struct ucx_channel, node);
     }
     return NULL;
 }
@@ -38,7 +51,7 @@ void endpoint_fail(struct ucx_endpoint *endpoint, ucs_status_t why)
     endpoint->failure = why;
     endpoint->port->endpoint_failed = true;
     LIST_FOR_EACH (node, &endpoint->channels) {
-        kvf_link_break(CONTAINER_OF(node, struct ucx_channel, node)->link, KVF_ERR_DISCONNECTED,
+        kvf_link_break(CONTAINER_OF(node, struct ucx_channel, node)->conn, KVF_ERR_DISCONNECTED,
                        "the UCX connection ended: %s", ucx_failure_text(why));
     }
 }
@@ -49,28 +62,23 @@ static void peer_failed(void *endpoint, ucp_ep_h ep, ucs_status_t why)
     endpoint_fail(endpoint, why);
 }
 
-static void closed(struct operation *operation)
-{
-    (void)operation;
-}
-
 void endpoint_close(struct ucx_endpoint *endpoint)
 {
     endpoint_fail(endpoint, UCS_ERR_CANCELED);
     list_remove(&endpoint->node);
-    struct nvidia_visit visit = nvidia_enter(endpoint->port->nvidia, NULL);
+    struct nvidia_scope scope = nvidia_enter(endpoint->port->nvidia, NULL);
     endpoint_forget_keys(endpoint);
 
-    ucp_request_param_t param = operation_begin(&endpoint->closing, endpoint, closed);
+    ucp_request_param_t param = operation_begin(&endpoint->closing, endpoint, NULL);
     param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     param.flags = endpoint->reports_peer ? UCP_EP_CLOSE_FLAG_FORCE : 0;
     operation_track(&endpoint->closing, ucp_ep_close_nbx(endpoint->ep, &param));
-    nvidia_leave(visit);
+    nvidia_leave(scope);
     endpoint->references--; /* the port's; the operation holds another */
     operation_seal(&endpoint->closing);
 }
 
-static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_card *card)
+static kvf_status query_lanes(struct ucx_endpoint *endpoint, const struct ucx_address *peer)
 {
     ucp_transport_entry_t lanes[64];
     ucp_ep_attr_t about = {.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS,
@@ -94,7 +102,7 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
     if (transports & (1U << TRANSPORT_CUDA_IPC))
         endpoint->port->nvidia = &backend->nvidia;
     endpoint->joins_gpus =
-        !endpoint->rdma && lanes_join_gpus(transports, &backend->equipment.fabric, &card->fabric);
+        !endpoint->rdma && lanes_join_gpus(transports, &backend->caps.fabric, &peer->fabric);
     endpoint->mapped_types = lanes_mapped_types(transports);
     snprintf(endpoint->description, sizeof endpoint->description, "UCX over %s on %s%s%s",
              named->transport_name, named->device_name, endpoint->rdma ? "" : ", without RDMA",
@@ -102,7 +110,7 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
 
     /* A TCP segment longer than the peer's receive buffer would overrun it. */
     endpoint->payload_bytes = endpoint->rdma ? RDMA_PAYLOAD : SOCKET_PAYLOAD;
-    while (tcp && KVF_FRAME_BYTES(endpoint->payload_bytes) + UCX_HEADER_ROOM > card->tcp_segment) {
+    while (tcp && KVF_FRAME_BYTES(endpoint->payload_bytes) + UCX_HEADER_ROOM > peer->tcp_segment) {
         endpoint->payload_bytes /= 2;
         if (endpoint->payload_bytes < KVF_MIN_PAYLOAD)
             return KVF_FAIL(KVF_ERR_BACKEND, "the peer's UCX_TCP_RX_SEG_SIZE must be 9K or more");
@@ -112,14 +120,14 @@ static kvf_status study_lanes(struct ucx_endpoint *endpoint, const struct ucx_ca
     return KVF_OK;
 }
 
-static kvf_status create(struct ucx_port *port, const struct ucx_card *card,
+static kvf_status create(struct ucx_port *port, const struct ucx_address *peer,
                          struct ucx_endpoint *endpoint)
 {
     endpoint->port = port;
     endpoint->references = 1;
-    endpoint->peer_id = card->id;
+    endpoint->peer_id = peer->id;
     /* The two ends must agree. */
-    endpoint->reports_peer = port->backend->reports_peers || card->reports_peers;
+    endpoint->reports_peer = port->backend->reports_peers || peer->reports_peers;
     list_init(&endpoint->channels);
     kvf_status status = random_id(&endpoint->nonce);
     if (status)
@@ -128,7 +136,7 @@ static kvf_status create(struct ucx_port *port, const struct ucx_card *card,
     ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = card->worker.data,
+        .address = peer->worker.data,
         .err_mode =
             endpoint->reports_peer ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
         .err_handler = {peer_failed, endpoint},
@@ -140,35 +148,29 @@ static kvf_status create(struct ucx_port *port, const struct ucx_card *card,
     return KVF_OK;
 }
 
-/* One that is of no use stays open, since the peer would notice its closing only by keepalive. */
-static kvf_status hand_out(struct ucx_endpoint *endpoint, const struct ucx_card *card,
-                           struct ucx_endpoint **endpoint_out)
-{
-    kvf_status status = endpoint->is_studied ? KVF_OK : study_lanes(endpoint, card);
-    endpoint->is_studied = !status;
-    if (!status)
-        *endpoint_out = endpoint;
-    return status;
-}
-
-kvf_status endpoint_get(struct ucx_port *port, const struct ucx_card *card,
+kvf_status endpoint_get(struct ucx_port *port, const struct ucx_address *peer,
                         struct ucx_endpoint **endpoint_out)
 {
     port->found_no_lane = false;
-    struct ucx_endpoint *endpoint = endpoint_find(port, card->id);
-    if (endpoint && !endpoint->failure)
-        return hand_out(endpoint, card, endpoint_out);
-    if (endpoint)
-        endpoint_close(endpoint);
-
-    endpoint = calloc(1, sizeof *endpoint);
-    kvf_status status = endpoint ? create(port, card, endpoint) : FAIL_NO_MEMORY("a connection");
-    if (status) {
-        free(endpoint);
-        return status;
+    struct ucx_endpoint *endpoint = endpoint_find(port, peer->id);
+    if (!endpoint || endpoint->failure) {
+        if (endpoint)
+            endpoint_close(endpoint);
+        endpoint = calloc(1, sizeof *endpoint);
+        kvf_status status =
+            endpoint ? create(port, peer, endpoint) : FAIL_NO_MEMORY("a connection");
+        if (status) {
+            free(endpoint);
+            return status;
+        }
+        list_append(&port->endpoints, &endpoint->node);
     }
-    list_append(&port->endpoints, &endpoint->node);
-    return hand_out(endpoint, card, endpoint_out);
+    /* An unusable endpoint stays open, since the peer would notice a close only by keepalive. */
+    kvf_status status = endpoint->has_lanes ? KVF_OK : query_lanes(endpoint, peer);
+    endpoint->has_lanes = !status;
+    if (!status)
+        *endpoint_out = endpoint;
+    return status;
 }
 
 void operation_end(struct operation *operation)
@@ -176,7 +178,8 @@ void operation_end(struct operation *operation)
     struct ucx_endpoint *endpoint = operation->endpoint;
     list_remove(&operation->node);
     endpoint->port->had_events = true;
-    operation->ended(operation);
+    if (operation->ended)
+        operation->ended(operation);
     endpoint_drop(endpoint);
 }
 

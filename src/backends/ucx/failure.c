@@ -11,7 +11,7 @@
 
 /* More than a worker on a few devices takes, or than a failed call has since closed. */
 #define DESCRIPTORS_TO_SPARE 32
-/* A card's two datagram transports take some 20 MiB each. */
+/* A NIC's two datagram transports take some 20 MiB each. */
 #define RECEIVE_POOL_BYTES (48 * MIB)
 
 static bool lacks_descriptors(void)
@@ -44,7 +44,7 @@ static bool locking_is_limited(void)
 /* Only the kernel knows what is pinned already, and whether the limit binds this process. */
 kvf_status ucx_check_locked_memory(const struct ucx_backend *backend)
 {
-    if (!backend->equipment.domains[TRANSPORT_RDMA] || !locking_is_limited())
+    if (!backend->caps.domains[TRANSPORT_RDMA] || !locking_is_limited())
         return KVF_OK;
     void *trial =
         mmap(NULL, RECEIVE_POOL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -57,7 +57,7 @@ kvf_status ucx_check_locked_memory(const struct ucx_backend *backend)
     munmap(trial, RECEIVE_POOL_BYTES);
     if (result != UCS_OK)
         return KVF_FAIL(KVF_ERR_BACKEND,
-                        "UCX needs %zu MiB of locked memory for each worker and RDMA card; raise "
+                        "UCX needs %zu MiB of locked memory for each worker and RDMA NIC; raise "
                         "`ulimit -l`, or set UCX_TLS=tcp",
                         RECEIVE_POOL_BYTES / MIB);
     return KVF_OK;

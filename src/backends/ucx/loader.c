@@ -1,29 +1,24 @@
 /* The plugin that the library opens. It links no UCX, so that KVFERRY_UCX can choose one, and then
  * hands over to the backend, which lies beside it. */
+#include "sys/dynlib.h"
+
 #include <kvferry/backend.h>
 
-#include <dlfcn.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+
 #include <unistd.h>
 
 /* Takes whichever libraries of UCX's usual names are loaded already, or else the build's. */
 static const char plain_backend[] = "libkvferry_ucx.so";
-/* In a release wheel: the same, bound to the private UCX that scripts/release adds. */
+/* A release wheel's backend, bound to the private UCX that scripts/release adds. */
 static const char bundled_backend[] = "libkvferry_ucx_bundled.so";
 
-/* Each after those that it needs, so that none is searched for elsewhere. */
+/* In order of dependency, so that the loader searches for none of them elsewhere. */
 static const char *const ucx_libraries[] = {"libucm.so.0", "libucs.so.0", "libuct.so.0",
                                             "libucp.so.0"};
-
-static void *open_library(const char *path)
-{
-    /* Lazily, so that the backend can say for itself that UCX is too old. */
-    return dlopen(path, RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
-}
 
 static bool find_file(const char *directory, const char *name, char path[PATH_MAX])
 {
@@ -40,18 +35,18 @@ static kvf_status load_from_prefix(const char *prefix)
 
     /* libucm calls libucs without naming it. Built to bind at once, as conda-forge's is, it loads
      * only as a dependency of that. */
-    if (find_file(directory, "libucm.so.0", path) && !open_library(path) &&
+    if (find_file(directory, "libucm.so.0", path) && !dynlib_open(path, RTLD_LAZY) &&
         find_file(directory, "libucs.so.0", path))
-        open_library(path);
+        dynlib_open(path, RTLD_LAZY);
 
     for (size_t i = 0; i < sizeof ucx_libraries / sizeof *ucx_libraries; i++) {
         if (!find_file(directory, ucx_libraries[i], path))
             return KVF_FAIL(KVF_ERR_BACKEND, "%s is missing", path);
-        void *library = open_library(path);
+        void *library = dynlib_open(path, RTLD_LAZY);
         if (!library)
             return KVF_FAIL(KVF_ERR_BACKEND, "%s", dlerror());
         /* The first library that was loaded under a name is the one that the backend gets. */
-        if (open_library(ucx_libraries[i]) != library)
+        if (dynlib_open(ucx_libraries[i], RTLD_LAZY) != library)
             return KVF_FAIL(KVF_ERR_BACKEND, "this process has already loaded another %s",
                             ucx_libraries[i]);
     }
@@ -64,7 +59,8 @@ static kvf_status load_chosen_ucx(const char *choice)
         return load_from_prefix(choice);
     if (strcmp(choice, "system") != 0)
         return KVF_FAIL(KVF_ERR_BACKEND, "it takes 'system', or the absolute path of a prefix");
-    return open_library("libucp.so.0") ? KVF_OK : KVF_FAIL(KVF_ERR_BACKEND, "%s", dlerror());
+    return dynlib_open("libucp.so.0", RTLD_LAZY) ? KVF_OK
+                                                 : KVF_FAIL(KVF_ERR_BACKEND, "%s", dlerror());
 }
 
 static kvf_status find_backend(bool prefer_bundled, char path[PATH_MAX])
@@ -94,15 +90,13 @@ static const struct kvf_backend_ops *load_backend(void)
     char path[PATH_MAX];
     if (find_backend(!chosen, path) != KVF_OK)
         return NULL;
-    void *backend = open_library(path);
-    void *symbol = backend ? dlsym(backend, "kvf_plugin_v1") : NULL;
-    if (!symbol) {
-        kvf_set_error("%s", dlerror());
-        return NULL;
-    }
+    /* Binding is lazy, so that the backend can say for itself that UCX is too old. */
     const struct kvf_backend_ops *(*describe)(void);
-    memcpy((void *)&describe, (const void *)&symbol, sizeof describe);
-    return describe();
+    const char *failure = dynlib_load(
+        path, RTLD_LAZY, &(struct dynlib_symbol){"kvf_plugin_v1", (void *)&describe, false}, 1);
+    if (failure)
+        kvf_set_error("%s", failure);
+    return failure ? NULL : describe();
 }
 
 /* Merely loading UCX gives it SIGHUP, the error signals and the thread's alternate stack. */
@@ -118,7 +112,7 @@ static void signals_save(struct signal_state *state)
     for (int number = 1; number < NSIG; number++)
         sigaction(number, NULL, &state->actions[number]);
     sigaltstack(NULL, &state->stack);
-    /* One that comes meanwhile then waits for the program's own handling. */
+    /* A SIGHUP that arrives during the load then waits for the program's own handler. */
     sigset_t hangup;
     sigemptyset(&hangup);
     sigaddset(&hangup, SIGHUP);
@@ -134,7 +128,7 @@ static bool belongs_to_ucx(const struct sigaction *action)
     return dladdr(handler, &library) && strstr(library.dli_fname, "libucs");
 }
 
-/* What the user has asked of UCX stays. */
+/* Restores the program's handlers, except those that the user has asked UCX to install. */
 static void signals_restore(const struct signal_state *state)
 {
     bool keeps_errors = getenv("UCX_HANDLE_ERRORS") || getenv("UCX_ERROR_SIGNALS");

@@ -22,8 +22,8 @@ static ucs_status_t map(const struct ucx_backend *backend, void *address, size_t
 ucs_status_t ucx_map_host(const struct ucx_backend *backend, void *address, size_t length,
                           bool writable, ucp_mem_h *handle_out)
 {
-    /* Under a context, cuda_copy would pin it. That could spoil a graph capture, and an overlapping
-     * registration would come to rely on a pin that is not the application's. */
+    /* Under a CUDA context, cuda_copy would pin the memory. That could spoil a graph capture, and
+     * an overlapping registration would come to rely on a pin that is not the application's. */
     struct nvidia_stack stack;
     nvidia_hide_contexts(&backend->nvidia, &stack);
     ucs_status_t result = map(backend, address, length, writable, handle_out);
@@ -72,7 +72,7 @@ static kvf_status map_and_pack(const struct ucx_backend *backend, const struct k
 
     void *key;
     size_t length;
-    /* Its successor, ucp_memh_pack(), aborts when asked for a plain key. */
+    /* ucp_rkey_pack() is deprecated, but ucp_memh_pack() aborts when asked for a plain key. */
     result = ucp_rkey_pack(backend->context, handle, &key, &length);
     if (result != UCS_OK)
         return FAIL_UCX(result, "pack its key");
@@ -81,12 +81,13 @@ static kvf_status map_and_pack(const struct ucx_backend *backend, const struct k
     return KVF_OK;
 }
 
-/* Returns NULL, or why it gets no key. Mapping reads no memory, whatever UCX takes it for. */
+/* Returns NULL, or why the memory gets no key. Mapping reads none of it, whatever UCX takes it for.
+ */
 static const char *map_gpu_memory(const struct ucx_backend *backend,
                                   const struct kvf_memory *memory,
                                   struct ucx_registration *registration, struct kvf_bytes *key_out)
 {
-    const char *why_not = why_no_gpu_is_reached(&backend->equipment);
+    const char *why_not = why_no_gpu_is_reached(&backend->caps);
     if (why_not)
         return why_not;
     if (map_and_pack(backend, memory, registration, key_out) != KVF_OK)
@@ -101,13 +102,13 @@ static const char *map_gpu_memory(const struct ucx_backend *backend,
         mapping.has_fabric_handle =
             nvidia_has_fabric_handle(&backend->nvidia, memory->desc.address);
     }
-    return why_not_reached(&backend->equipment, &mapping);
+    return why_not_reached(&backend->caps, &mapping);
 }
 
 static void report_no_key(struct ucx_backend *backend, const char *why)
 {
     bool warn = !backend->warned_of_staging &&
-                (host_has_rdma_device() || !why_no_gpu_is_reached(&backend->equipment));
+                (host_has_rdma_device() || !why_no_gpu_is_reached(&backend->caps));
     backend->warned_of_staging |= warn;
     kvf_log(warn ? KVF_LOG_WARN : KVF_LOG_INFO,
             "UCX will not put or get this GPU memory, so between hosts it is staged: %s", why);

@@ -50,8 +50,8 @@ if ucx_dep.found() and ucx_dep.type_name() == 'pkgconfig'
 endif
 
 if ucx_dep.found()
-  ucx_sources = files('accept.c', 'buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c',
-                      'enquiry.c', 'failure.c', 'memory.c', 'nvidia.c', 'plugin.c', 'port.c',
-                      'reach.c', 'rma.c', 'sockets.c', '../../sys/address.c',
+  ucx_sources = files('address.c', 'buffer.c', 'channel.c', 'config.c', 'devices.c', 'endpoint.c',
+                      'failure.c', 'memory.c', 'networks.c', 'nvidia.c', 'overrides.c', 'plugin.c',
+                      'port.c', 'probe.c', 'reach.c', 'rma.c', '../../sys/address.c',
                       '../../sys/interfaces.c')
 endif

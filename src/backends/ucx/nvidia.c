@@ -1,9 +1,7 @@
 #include "backends/ucx/nvidia.h"
 
 #include "base/util.h"
-
-#include <dlfcn.h>
-#include <string.h>
+#include "sys/dynlib.h"
 
 #define HANDLE_FABRIC 8U   /* CU_MEM_HANDLE_TYPE_FABRIC */
 #define FABRIC_COMPLETED 3 /* NVML_GPU_FABRIC_STATE_COMPLETED */
@@ -23,23 +21,17 @@ struct nvml {
     unsigned (*fabric)(void *, struct nvml_fabric *);
 };
 
-static bool find_call(void *library, const char *name, void *call_out)
-{
-    void *symbol = library ? dlsym(library, name) : NULL;
-    memcpy(call_out, (const void *)&symbol, sizeof symbol);
-    return symbol;
-}
-
 void nvidia_find(struct nvidia *nvidia)
 {
-    void *library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     struct nvidia found;
-    if (find_call(library, "cuCtxGetCurrent", (void *)&found.context_current) &&
-        find_call(library, "cuCtxPushCurrent_v2", (void *)&found.context_push) &&
-        find_call(library, "cuCtxPopCurrent_v2", (void *)&found.context_pop) &&
-        find_call(library, "cuThreadExchangeStreamCaptureMode",
-                  (void *)&found.exchange_capture_mode) &&
-        find_call(library, "cuPointerGetAttributes", (void *)&found.pointer_attributes))
+    const struct dynlib_symbol symbols[] = {
+        {"cuCtxGetCurrent", (void *)&found.context_current, false},
+        {"cuCtxPushCurrent_v2", (void *)&found.context_push, false},
+        {"cuCtxPopCurrent_v2", (void *)&found.context_pop, false},
+        {"cuThreadExchangeStreamCaptureMode", (void *)&found.exchange_capture_mode, false},
+        {"cuPointerGetAttributes", (void *)&found.pointer_attributes, false},
+    };
+    if (!dynlib_load("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD, symbols, COUNT_OF(symbols)))
         *nvidia = found;
 }
 
@@ -66,19 +58,19 @@ static struct fabric common_fabric(const struct nvml *nvml)
 
 struct fabric nvidia_fabric(void)
 {
-    struct fabric fabric = {0};
-    void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_NOLOAD);
     struct nvml nvml;
-    if (find_call(library, "nvmlInit_v2", (void *)&nvml.init) &&
-        find_call(library, "nvmlShutdown", (void *)&nvml.shutdown) &&
-        find_call(library, "nvmlDeviceGetCount_v2", (void *)&nvml.count) &&
-        find_call(library, "nvmlDeviceGetHandleByIndex_v2", (void *)&nvml.device) &&
-        find_call(library, "nvmlDeviceGetGpuFabricInfo", (void *)&nvml.fabric) && !nvml.init()) {
-        fabric = common_fabric(&nvml);
-        nvml.shutdown();
-    }
-    if (library)
-        dlclose(library);
+    const struct dynlib_symbol symbols[] = {
+        {"nvmlInit_v2", (void *)&nvml.init, false},
+        {"nvmlShutdown", (void *)&nvml.shutdown, false},
+        {"nvmlDeviceGetCount_v2", (void *)&nvml.count, false},
+        {"nvmlDeviceGetHandleByIndex_v2", (void *)&nvml.device, false},
+        {"nvmlDeviceGetGpuFabricInfo", (void *)&nvml.fabric, false},
+    };
+    if (dynlib_load("libnvidia-ml.so.1", RTLD_LAZY | RTLD_NOLOAD, symbols, COUNT_OF(symbols)) ||
+        nvml.init())
+        return (struct fabric){0};
+    struct fabric fabric = common_fabric(&nvml);
+    nvml.shutdown();
     return fabric;
 }
 
@@ -100,25 +92,25 @@ bool nvidia_has_fabric_handle(const struct nvidia *nvidia, uint64_t address)
            !is_legacy && (handle_types & HANDLE_FABRIC);
 }
 
-struct nvidia_visit nvidia_enter(const struct nvidia *nvidia, cuda_context context)
+struct nvidia_scope nvidia_enter(const struct nvidia *nvidia, cuda_context context)
 {
-    struct nvidia_visit visit = {.capture_mode = CAPTURE_RELAXED};
+    struct nvidia_scope scope = {.capture_mode = CAPTURE_RELAXED};
     if (nvidia && nvidia->exchange_capture_mode &&
-        nvidia->exchange_capture_mode(&visit.capture_mode) == CUDA_OK) {
-        visit.nvidia = nvidia;
-        visit.pushed = context && nvidia->context_push(context) == CUDA_OK;
+        nvidia->exchange_capture_mode(&scope.capture_mode) == CUDA_OK) {
+        scope.nvidia = nvidia;
+        scope.pushed = context && nvidia->context_push(context) == CUDA_OK;
     }
-    return visit;
+    return scope;
 }
 
-void nvidia_leave(struct nvidia_visit visit)
+void nvidia_leave(struct nvidia_scope scope)
 {
-    if (!visit.nvidia)
+    if (!scope.nvidia)
         return;
     cuda_context left;
-    if (visit.pushed)
-        visit.nvidia->context_pop(&left);
-    visit.nvidia->exchange_capture_mode(&visit.capture_mode);
+    if (scope.pushed)
+        scope.nvidia->context_pop(&left);
+    scope.nvidia->exchange_capture_mode(&scope.capture_mode);
 }
 
 void nvidia_hide_contexts(const struct nvidia *nvidia, struct nvidia_stack *stack_out)

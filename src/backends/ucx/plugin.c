@@ -7,15 +7,6 @@
 #define OLDEST_MINOR 19
 #define FIRST_MINOR_THAT_IGNORES_UNUSED_SETTINGS 21
 
-#if !KVFERRY_ENABLE_RCACHE
-/* Merely loading UCX calls this, to patch mmap() and its kin whether or not a cache will listen.
- * Ours comes first in the plugin's lookup order, so UCX installs hooks only once one is wanted. */
-KVF_API void ucm_mmap_init(void); /* NOLINT(misc-use-internal-linkage) */
-void ucm_mmap_init(void)
-{
-}
-#endif
-
 static kvf_status probe(const char **version_out)
 {
     *version_out = ucx_describe_library();
@@ -26,7 +17,7 @@ static kvf_status probe(const char **version_out)
 }
 
 /* The caller frees the text, even on failure. */
-static kvf_status take_stock(struct ucx_backend *backend, char **text_out)
+static kvf_status read_capabilities(struct ucx_backend *backend, char **text_out)
 {
     size_t length;
     FILE *stream = open_memstream(text_out, &length);
@@ -34,7 +25,7 @@ static kvf_status take_stock(struct ucx_backend *backend, char **text_out)
         ucp_context_print_info(backend->context, stream);
     if (!stream || fclose(stream) || !*text_out)
         return FAIL_NO_MEMORY("UCX's list of transports");
-    equipment_parse(*text_out, &backend->equipment);
+    capabilities_parse(*text_out, &backend->caps);
     return KVF_OK;
 }
 
@@ -66,20 +57,21 @@ static kvf_status create_context(const kvf_options *options, unsigned absent,
             status = FAIL_UCX(result, "start with these transports and devices");
     }
     ucp_config_release(config);
-    return status ? status : take_stock(backend, resources);
+    return status ? status : read_capabilities(backend, resources);
 }
 
 static void find_gpus(struct ucx_backend *backend)
 {
-    struct equipment *equipment = &backend->equipment;
-    if (equipment->domains[TRANSPORT_CUDA_COPY] || equipment->domains[TRANSPORT_CUDA_IPC])
+    struct capabilities *caps = &backend->caps;
+    if (caps->domains[TRANSPORT_CUDA_COPY] || caps->domains[TRANSPORT_CUDA_IPC])
         nvidia_find(&backend->nvidia);
-    /* With cards, a key promises only that they reach the memory. UCX still prefers NVLink. */
-    if (equipment->domains[TRANSPORT_CUDA_IPC] && !equipment->domains[TRANSPORT_RDMA])
-        equipment->fabric = nvidia_fabric();
+    /* With NICs, a key promises only that they reach the memory. UCX still prefers NVLink. */
+    if (caps->domains[TRANSPORT_CUDA_IPC] && !caps->domains[TRANSPORT_RDMA])
+        caps->fabric = nvidia_fabric();
 }
 
-/* It takes a context to learn which transports there are, and so whether UCX needs its TCP. */
+/* Only a context tells which transports there are, and so whether UCX needs its TCP. So this may
+ * create the context twice. */
 static kvf_status start(const kvf_options *options, struct ucx_backend *backend)
 {
     char *resources = NULL;
@@ -93,13 +85,12 @@ static kvf_status start(const kvf_options *options, struct ucx_backend *backend)
     unsigned absent = 0;
     for (unsigned i = 0;
          i < TRANSPORTS && !ucx_is_at_least(FIRST_MINOR_THAT_IGNORES_UNUSED_SETTINGS); i++)
-        absent |=
-            backend->equipment.domains[i] || (i == TRANSPORT_TCP && tcp_devices) ? 0 : 1U << i;
+        absent |= backend->caps.domains[i] || (i == TRANSPORT_TCP && tcp_devices) ? 0 : 1U << i;
     if (!status && (tcp_devices || absent))
         status = create_context(options, absent, tcp_devices, backend, &resources);
     free(tcp_devices);
     free(resources);
-    return status ? status : ucx_note_networks(backend);
+    return status ? status : ucx_find_networks(backend);
 }
 
 static void close_backend(void *state)
@@ -114,7 +105,7 @@ static void close_backend(void *state)
 
 static kvf_status open_backend(const kvf_options *options, void **backend_out)
 {
-    ucx_warn_of_undriven_cards();
+    ucx_warn_of_undriven_nics();
     struct ucx_backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("UCX");
@@ -126,14 +117,14 @@ static kvf_status open_backend(const kvf_options *options, void **backend_out)
     return status;
 }
 
-static const char *same_host_veto(void *backend)
+static const char *why_no_same_host(void *backend)
 {
-    return ((struct ucx_backend *)backend)->same_host_veto;
+    return ((struct ucx_backend *)backend)->same_host_disabled_reason;
 }
 
-static const char *cuda_ipc_veto(void *backend)
+static const char *why_no_cuda_ipc(void *backend)
 {
-    return ((struct ucx_backend *)backend)->cuda_ipc_veto;
+    return ((struct ucx_backend *)backend)->cuda_ipc_disabled_reason;
 }
 
 static const char *chosen_devices(const kvf_options *options)
@@ -162,15 +153,15 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .name = "UCX",
         .summary = "InfiniBand and RoCE through UCX, and otherwise TCP",
         .options = ucx_options,
-        .carrier = &ucx_carrier,
+        .carrier = &ucx_transport,
         .probe = probe,
         .devices = ucx_list_devices,
         .open = open_backend,
         .close = close_backend,
-        .same_host_veto = same_host_veto,
+        .same_host_veto = why_no_same_host,
         .memory_register = ucx_memory_register,
         .memory_deregister = ucx_memory_deregister,
-        .cuda_ipc_veto = cuda_ipc_veto,
+        .cuda_ipc_veto = why_no_cuda_ipc,
         .chosen_devices = chosen_devices,
         .tcp_interfaces = tcp_interfaces,
         .tcp_port_range = tcp_port_range,

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-#define LAST_WORDS_NS (100 * MILLISECOND)
+#define LINGER_NS (100 * MILLISECOND)
 #define DRAIN_NS (2 * SECOND)
 
 static bool close_failed_endpoints(struct ucx_port *port)
@@ -24,18 +24,10 @@ static bool close_failed_endpoints(struct ucx_port *port)
 
 static bool progress_worker(struct ucx_port *port)
 {
-    struct nvidia_visit visit = nvidia_enter(port->nvidia, NULL);
+    struct nvidia_scope scope = nvidia_enter(port->nvidia, NULL);
     bool worked = ucp_worker_progress(port->worker) != 0;
-    nvidia_leave(visit);
+    nvidia_leave(scope);
     return worked;
-}
-
-static bool arm_worker(struct ucx_port *port)
-{
-    struct nvidia_visit visit = nvidia_enter(port->nvidia, NULL);
-    bool armed = ucp_worker_arm(port->worker) == UCS_OK;
-    nvidia_leave(visit);
-    return armed;
 }
 
 static bool port_progress(void *state)
@@ -46,7 +38,7 @@ static bool port_progress(void *state)
     port->had_events = false;
     bool worked = progress_worker(port);
     worked |= close_failed_endpoints(port);
-    worked |= ucx_serve_openings(port);
+    worked |= ucx_serve_open_requests(port);
     /* While UCX's descriptor is watched, each packet pays for waking the watchers. */
     if (port->had_events)
         kvf_port_watch(port->host, &port->events, 0);
@@ -61,34 +53,36 @@ static bool port_arm(void *state)
     /* UCX has been seen to miss wake-ups, so a port that has peers sleeps a tick at most. */
     if (!list_is_empty(&port->endpoints) || !list_is_empty(&port->operations))
         kvf_port_request_tick(port->host);
-    if (port_progress(port) || !arm_worker(port))
+    if (port_progress(port))
         return false;
-    if (kvf_port_watch(port->host, &port->events, EPOLLIN) != KVF_OK)
+    struct nvidia_scope scope = nvidia_enter(port->nvidia, NULL);
+    bool is_armed = ucp_worker_arm(port->worker) == UCS_OK;
+    nvidia_leave(scope);
+    if (is_armed && kvf_port_watch(port->host, &port->events, EPOLLIN) != KVF_OK)
         kvf_port_request_tick(port->host);
-    return true;
+    return is_armed;
 }
 
 static bool events_ready(struct kvf_watch *watch, uint32_t events)
 {
     (void)watch;
     (void)events;
-    return false; /* waking the worker was all; port_progress() does the rest */
+    return false; /* the event only wakes the worker; port_progress() does the work */
 }
 
-static bool has_operations(const struct ucx_port *port, bool of_hardware_only)
+static bool has_operations(const struct ucx_port *port, bool rma_only)
 {
     LIST_FOR_EACH (node, &port->operations) {
-        if (!of_hardware_only ||
-            endpoint_has_hardware(CONTAINER_OF(node, struct operation, node)->endpoint))
+        if (!rma_only || endpoint_has_rma(CONTAINER_OF(node, struct operation, node)->endpoint))
             return true;
     }
     return false;
 }
 
-static void drain(struct ucx_port *port, bool hardware_only, uint64_t patience_ns)
+static void drain(struct ucx_port *port, bool rma_only, uint64_t timeout_ns)
 {
-    for (uint64_t deadline = clock_ns() + patience_ns;
-         has_operations(port, hardware_only) && clock_ns() < deadline;)
+    for (uint64_t deadline = clock_ns() + timeout_ns;
+         has_operations(port, rma_only) && clock_ns() < deadline;)
         progress_worker(port);
 }
 
@@ -96,19 +90,20 @@ static void port_close(void *state)
 {
     struct ucx_port *port = state;
     kvf_port_watch(port->host, &port->events, 0);
-    drain(port, false, port->backend->force_close ? 0 : LAST_WORDS_NS);
-    /* The others go with the worker, so that no progress follows their closing. */
+    drain(port, false, port->backend->force_close ? 0 : LINGER_NS);
+    /* The other endpoints are destroyed with the worker, so that no progress follows their closing.
+     */
     LIST_FOR_EACH (node, &port->endpoints) {
         struct ucx_endpoint *endpoint = CONTAINER_OF(node, struct ucx_endpoint, node);
-        if (endpoint_has_hardware(endpoint))
+        if (endpoint_has_rma(endpoint))
             endpoint_close(endpoint);
     }
     drain(port, true, DRAIN_NS);
-    struct nvidia_visit visit = nvidia_enter(&port->backend->nvidia, NULL);
+    struct nvidia_scope scope = nvidia_enter(&port->backend->nvidia, NULL);
     if (port->worker)
         ucp_worker_destroy(port->worker);
-    nvidia_leave(visit);
-    /* The queues of any that are left went with the worker. */
+    nvidia_leave(scope);
+    /* The remaining operations lost their queues with the worker. */
     port->worker = NULL;
     while (!list_is_empty(&port->operations)) {
         struct operation *operation = CONTAINER_OF(port->operations.next, struct operation, node);
@@ -117,46 +112,10 @@ static void port_close(void *state)
     }
     for (struct list *node; (node = list_pop(&port->endpoints));)
         endpoint_drop(CONTAINER_OF(node, struct ucx_endpoint, node));
-    ucx_drop_openings(port);
+    held_messages_free(&port->open_requests);
     buffers_free(port);
-    free(port->card.data);
+    free(port->address.data);
     free(port);
-}
-
-static kvf_status write_card(struct ucx_port *port)
-{
-    ucp_worker_attr_t about = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    ucs_status_t result = ucp_worker_query(port->worker, &about);
-    if (result != UCS_OK)
-        return FAIL_UCX(result, "tell its address");
-    write_u64(&port->card, port->id);
-    write_u32(&port->card, port->backend->reports_peers);
-    write_u64(&port->card, port->backend->tcp_segment);
-    write_u32(&port->card, port->backend->networks.kinds);
-    write_u64(&port->card, port->backend->networks.rocm_network);
-    const struct fabric *fabric = &port->backend->equipment.fabric;
-    write_raw(&port->card, fabric->cluster, sizeof fabric->cluster);
-    write_u32(&port->card, fabric->clique);
-    write_bytes(&port->card, (struct kvf_bytes){about.address, about.address_length});
-    ucp_worker_release_address(port->worker, about.address);
-    return port->card.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
-}
-
-bool card_parse(struct kvf_bytes encoded, struct ucx_card *card)
-{
-    struct reader reader = {.data = encoded.data, .left = encoded.length};
-    card->id = read_u64(&reader);
-    card->reports_peers = read_u32(&reader);
-    card->tcp_segment = read_u64(&reader);
-    card->networks.kinds = read_u32(&reader);
-    card->networks.rocm_network = read_u64(&reader);
-    const void *cluster = read_raw(&reader, sizeof card->fabric.cluster);
-    if (!cluster)
-        return false;
-    memcpy(card->fabric.cluster, cluster, sizeof card->fabric.cluster);
-    card->fabric.clique = read_u32(&reader);
-    card->worker = read_bytes(&reader);
-    return card->worker.length && !reader.left;
 }
 
 static ucs_status_t set_handler(struct ucx_port *port, unsigned id, ucp_am_recv_callback_t receive)
@@ -176,7 +135,7 @@ static kvf_status start_listening(struct ucx_port *port)
 {
     ucs_status_t result = set_handler(port, MESSAGE_ID, ucx_receive);
     if (result == UCS_OK)
-        result = set_handler(port, ENQUIRY_ID, enquiry_receive);
+        result = set_handler(port, PROBE_ID, probe_receive);
     if (result == UCS_OK)
         result = ucp_worker_get_efd(port->worker, &port->events.fd);
     if (result != UCS_OK)
@@ -203,7 +162,7 @@ static kvf_status start_worker(struct ucx_port *port)
     port->worker = worker;
     status = random_id(&port->id);
     if (!status)
-        status = write_card(port);
+        status = ucx_address_write(port);
     return status ? status : start_listening(port);
 }
 
@@ -217,7 +176,7 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     port->host = host;
     list_init(&port->endpoints);
     list_init(&port->operations);
-    list_init(&port->openings);
+    list_init(&port->open_requests);
     list_init(&port->spare_buffers);
     kvf_status status = port->backend->needs_worker ? start_worker(port) : KVF_OK;
     if (status) {
@@ -225,17 +184,18 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
         return status;
     }
     *state_out = port;
-    *address_out = (struct kvf_bytes){port->card.data, port->card.length};
+    *address_out = (struct kvf_bytes){port->address.data, port->address.length};
     return KVF_OK;
 }
 
-const struct kvf_carrier_ops ucx_carrier = {
-    .size = sizeof ucx_carrier,
+const struct kvf_carrier_ops ucx_transport = {
+    .size = sizeof ucx_transport,
     .port_open = port_open,
     .port_close = port_close,
     .port_progress = port_progress,
+    .polls_itself = true,
     .port_arm = port_arm,
-    .port_tick = enquiries_tick,
+    .port_tick = probes_tick,
     .connect = ucx_connect,
     .disconnect = ucx_disconnect,
     .frame_begin = ucx_frame_begin,

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_DOMAINS 64
+#define MAX_DOMAINS 64
 
 unsigned transports_named(const char *name)
 {
@@ -33,38 +33,34 @@ unsigned transports_named(const char *name)
     return 0;
 }
 
-/* From a name such as "tcp/eth0". */
-static void note_network(struct equipment *equipment, const char *resource)
+/* `resource` is a name such as "tcp/eth0". */
+static void classify_resource(struct capabilities *caps, const char *resource)
 {
     static const char *const within_host[] = {"self/", "posix/", "sysv/", "knem/"};
     bool is_known = transports_named(resource);
     for (size_t i = 0; i < COUNT_OF(within_host); i++)
         is_known |= strncmp(resource, within_host[i], strlen(within_host[i])) == 0;
-    equipment->has_other_network |= !is_known;
+    caps->has_other_network |= !is_known;
 
-    char *list = equipment->tcp_interfaces;
-    size_t used = strlen(list);
-    size_t room = sizeof equipment->tcp_interfaces - used;
-    if (strncmp(resource, "tcp/", strlen("tcp/")) == 0 && strlen(resource) < room)
-        snprintf(list + used, room, "%s%s", used ? "," : "", resource + strlen("tcp/"));
+    caps->tcp_leaves_host |= strncmp(resource, "tcp/", 4) == 0 && strcmp(resource, "tcp/lo") != 0;
 }
 
-/* As in "#      resource 2  :  md 1  dev 1  flags -- rc_mlx5/mlx5_0:1". */
-void equipment_parse(const char *text, struct equipment *equipment)
+/* A resource's line reads "#      resource 2  :  md 1  dev 1  flags -- rc_mlx5/mlx5_0:1". */
+void capabilities_parse(const char *text, struct capabilities *caps)
 {
-    memset(equipment->domains, 0, sizeof equipment->domains);
-    equipment->tcp_interfaces[0] = '\0';
+    memset(caps->domains, 0, sizeof caps->domains);
+    caps->tcp_leaves_host = false;
     for (; (text = strstr(text, " resource ")); text++) {
         char number[8];
         char name[32];
         if (sscanf(text, " resource %*s : md %7[0-9] dev %*s flags -%*c %31s", number, name) != 2)
             continue;
-        note_network(equipment, name);
+        classify_resource(caps, name);
         unsigned long domain = strtoul(number, NULL, 10);
-        unsigned transports = domain < MOST_DOMAINS ? transports_named(name) : 0;
+        unsigned transports = domain < MAX_DOMAINS ? transports_named(name) : 0;
         for (unsigned i = 0; i < TRANSPORTS; i++) {
             if (transports & (1U << i))
-                equipment->domains[i] |= UINT64_C(1) << domain;
+                caps->domains[i] |= UINT64_C(1) << domain;
         }
     }
 }
@@ -75,24 +71,24 @@ static bool exists(const struct fabric *fabric)
     return memcmp(fabric->cluster, none.cluster, sizeof none.cluster) != 0;
 }
 
-bool has_fabric(const struct equipment *equipment)
+bool has_fabric(const struct capabilities *caps)
 {
-    return exists(&equipment->fabric);
+    return exists(&caps->fabric);
 }
 
-bool has_nics(const struct equipment *equipment)
+bool has_nics(const struct capabilities *caps)
 {
-    return equipment->domains[TRANSPORT_RDMA] || equipment->has_other_network;
+    return caps->domains[TRANSPORT_RDMA] || caps->has_other_network;
 }
 
-const char *why_no_gpu_is_reached(const struct equipment *equipment)
+const char *why_no_gpu_is_reached(const struct capabilities *caps)
 {
-    const uint64_t *domains = equipment->domains;
+    const uint64_t *domains = caps->domains;
     if (!domains[TRANSPORT_CUDA_COPY] && !domains[TRANSPORT_ROCM_COPY])
         return "UCX has neither cuda_copy nor rocm_copy, so it cannot tell GPU memory. Allow one "
                "in UCX_TLS, and use a UCX that was built for this GPU (KVFERRY_UCX)";
-    if (!domains[TRANSPORT_RDMA] && !domains[TRANSPORT_ROCM_IPC] && !exists(&equipment->fabric))
-        return "UCX uses no RDMA card. Check UCX_TLS, UCX_NET_DEVICES and `kvferry info`";
+    if (!domains[TRANSPORT_RDMA] && !domains[TRANSPORT_ROCM_IPC] && !exists(&caps->fabric))
+        return "UCX uses no RDMA NIC. Check UCX_TLS, UCX_NET_DEVICES and `kvferry info`";
     return NULL;
 }
 
@@ -105,34 +101,34 @@ static uint64_t domains_of(struct kvf_bytes key)
     return domains;
 }
 
-const char *why_not_reached(const struct equipment *equipment, const struct mapping *mapping)
+const char *why_not_reached(const struct capabilities *caps, const struct mapping *mapping)
 {
     if (mapping->type != UCS_MEMORY_TYPE_CUDA && mapping->type != UCS_MEMORY_TYPE_CUDA_MANAGED &&
         mapping->type != UCS_MEMORY_TYPE_ROCM && mapping->type != UCS_MEMORY_TYPE_ROCM_MANAGED)
         return "UCX does not take it for GPU memory. Try UCX_MEMTYPE_CACHE=n";
 
     uint64_t domains = domains_of(mapping->key);
-    uint64_t cards = equipment->domains[TRANSPORT_RDMA];
+    uint64_t nics = caps->domains[TRANSPORT_RDMA];
     /* ROCm's memory cannot be staged, so any lane that takes it is better than none. */
     if (mapping->type == UCS_MEMORY_TYPE_ROCM || mapping->type == UCS_MEMORY_TYPE_ROCM_MANAGED)
-        return domains & (cards | equipment->domains[TRANSPORT_ROCM_IPC])
+        return domains & (nics | caps->domains[TRANSPORT_ROCM_IPC])
                    ? NULL
-                   : "neither an RDMA card nor rocm_ipc can reach it. Check UCX_TLS, and that the "
+                   : "neither an RDMA NIC nor rocm_ipc can reach it. Check UCX_TLS, and that the "
                      "kernel has dma-buf or peer memory for amdgpu";
-    if (!cards)
-        return exists(&equipment->fabric) && mapping->has_fabric_handle &&
-                       (domains & equipment->domains[TRANSPORT_CUDA_IPC])
+    if (!nics)
+        return exists(&caps->fabric) && mapping->has_fabric_handle &&
+                       (domains & caps->domains[TRANSPORT_CUDA_IPC])
                    ? NULL
                    : "NVLink between hosts takes only memory that was allocated with "
                      "CU_MEM_HANDLE_TYPE_FABRIC";
-    if (!(domains & cards))
+    if (!(domains & nics))
         return mapping->type == UCS_MEMORY_TYPE_CUDA_MANAGED
-                   ? "no RDMA card can reach managed memory. Allocate device memory"
-                   : "no RDMA card can reach it. Load nvidia-peermem, or use NVIDIA's open kernel "
+                   ? "no RDMA NIC can reach managed memory. Allocate device memory"
+                   : "no RDMA NIC can reach it. Load nvidia-peermem, or use NVIDIA's open kernel "
                      "modules, which have dma-buf";
-    /* A peer's lanes may end at any of them. */
-    if ((domains & cards) != cards && !equipment->cards_are_rationed)
-        return "only some of the RDMA cards can reach it. Name those in UCX_NET_DEVICES";
+    /* A peer's lanes may end at any of the NICs. */
+    if ((domains & nics) != nics && !caps->limits_nics_per_gpu)
+        return "only some of the RDMA NICs can reach it. Name those in UCX_NET_DEVICES";
     return NULL;
 }
 

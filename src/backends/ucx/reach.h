@@ -27,11 +27,11 @@ struct fabric {
 };
 
 /* What a UCX context has. */
-struct equipment {
+struct capabilities {
     uint64_t domains[TRANSPORTS]; /* bit N: memory domain N has that transport */
-    char tcp_interfaces[512];     /* with commas; as many as fit */
+    bool tcp_leaves_host;         /* TCP has an interface other than loopback */
     bool has_other_network;       /* a transport that is none of the above, and not the host's */
-    bool cards_are_rationed;      /* the user has set MAX_HCA_PER_GPU */
+    bool limits_nics_per_gpu;     /* the user has set MAX_HCA_PER_GPU */
     struct fabric fabric;         /* only where NVLink is the one way to other hosts */
 };
 
@@ -45,16 +45,16 @@ struct mapping {
 /* Bit N: the name is that of transport N. */
 unsigned transports_named(const char *name);
 
-/* From the text of ucp_context_print_info(), since no call tells a context's domains. */
-void equipment_parse(const char *text, struct equipment *equipment);
+/* Parses the text of ucp_context_print_info(), since no call tells a context's domains. */
+void capabilities_parse(const char *text, struct capabilities *caps);
 
-/* Each gives NULL, or a static string with the cause and its cure. The first needs no mapping. */
-const char *why_no_gpu_is_reached(const struct equipment *equipment);
-const char *why_not_reached(const struct equipment *equipment, const struct mapping *mapping);
+/* These return NULL if UCX can put and get, or else a static string with the cause and its cure. */
+const char *why_no_gpu_is_reached(const struct capabilities *caps);
+const char *why_not_reached(const struct capabilities *caps, const struct mapping *mapping);
 
-bool has_fabric(const struct equipment *equipment);
-/* For RDMA, or for a transport that is unknown here. */
-bool has_nics(const struct equipment *equipment);
+bool has_fabric(const struct capabilities *caps);
+/* Whether UCX has an RDMA transport, or one that is unknown here. */
+bool has_nics(const struct capabilities *caps);
 
 /* Whether an endpoint with these lanes and no RDMA can put and get between keyed GPU memory. */
 bool lanes_join_gpus(unsigned lanes, const struct fabric *ours, const struct fabric *theirs);

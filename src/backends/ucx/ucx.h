@@ -1,32 +1,31 @@
-/* The UCX backend: relay frames as active messages, and put and get on RDMA lanes. sockets.c says
- * which peers the library's TCP reaches instead.
+/* The UCX backend: frames as active messages, and put and get on RDMA lanes. networks.c decides
+ * which peers the library's TCP serves instead.
  *
- * UCX pairs up the endpoints that two workers create towards each other, so closing one would
- * break the other's traffic. Two ports therefore share one endpoint, for the channels of both
- * directions, and keep it until it fails. */
+ * UCX pairs up the endpoints that two workers create towards each other, so closing one would break
+ * the other's traffic. Two ports therefore share one endpoint, for the channels of both directions,
+ * and keep it until it fails. */
 #ifndef KVF_UCX_UCX_H
 #define KVF_UCX_UCX_H
 
 #include "backends/ucx/nvidia.h"
-#include "base/codec.h"
+
 #include "base/error.h"
 #include "base/list.h"
-#include "base/text.h"
+#include "sys/interfaces.h"
 
 #include <stdatomic.h>
 #include <ucp/api/ucp.h>
 
-#define RDMA_CARDS "/sys/class/infiniband"
 #define MESSAGE_ID 17
-#define ENQUIRY_ID 18
-#define ENVELOPE_BYTES 24
+#define PROBE_ID 18
+#define HEADER_BYTES 24
 
 enum {
     NETWORK_NICS = 1,
     NETWORK_TCP = 2, /* UCX's, which the user asked for */
 };
 
-/* By what a UCX worker reaches others, besides an NVLink fabric. */
+/* The networks on which a UCX worker reaches others, apart from an NVLink fabric. */
 struct networks {
     uint32_t kinds;
     uint64_t rocm_network; /* the network_id() within which ROCm's IPC works, or 0 */
@@ -44,15 +43,15 @@ struct ucx_backend {
     uint64_t direct_threshold;
     uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
     uint64_t slow_registration_ms;
-    const char *same_host_veto, *cuda_ipc_veto;
-    struct equipment equipment;
+    const char *same_host_disabled_reason, *cuda_ipc_disabled_reason;
+    struct capabilities caps;
     struct nvidia nvidia;
     atomic_bool warned_of_tcp;
     bool warned_of_staging;
 };
 
 /* A port's address. */
-struct ucx_card {
+struct ucx_address {
     uint64_t id;
     bool reports_peers;
     uint64_t tcp_segment;
@@ -67,24 +66,25 @@ struct ucx_port {
     ucp_worker_h worker; /* NULL unless the backend needs_worker */
     struct kvf_watch events;
     uint64_t id;
-    struct writer card;
+    struct writer address;
 
     struct list endpoints;
-    struct list operations; /* all that UCX has yet to complete */
-    struct list openings;   /* requests for a channel, until progress has returned */
+    struct list operations;    /* all that UCX has yet to complete */
+    struct list open_requests; /* held until ucp_worker_progress() has returned */
     struct list spare_buffers;
     size_t spare_count;
     const struct nvidia *nvidia; /* NULL until some endpoint has a cuda_ipc lane */
-    bool endpoint_failed, had_events, has_enquiries;
+    bool endpoint_failed, had_events, has_probes;
     bool found_no_lane; /* why endpoint_get() last failed */
     char last_refusal[160];
 };
 
-/* Something that UCX completes later. It holds a reference to its endpoint. */
+/* Calls that UCX completes later, tracked as one. An operation holds a reference to its endpoint.
+ */
 struct operation {
     struct list node;
     struct ucx_endpoint *endpoint;
-    void (*ended)(struct operation *operation);
+    void (*ended)(struct operation *operation); /* or NULL */
     unsigned pending;
     ucs_status_t status;
 };
@@ -97,7 +97,7 @@ struct ucx_endpoint {
     uint64_t peer_id;
     uint64_t nonce, peer_nonce; /* tell one endpoint between two ports from the next */
     ucs_status_t failure;
-    bool is_studied; /* its lanes are known */
+    bool has_lanes; /* the fields below have been derived from them */
     bool reports_peer, rdma;
     bool joins_gpus; /* without RDMA */
     uint64_t mapped_types;
@@ -108,10 +108,10 @@ struct ucx_endpoint {
     struct operation closing;
 };
 
-/* Only such an endpoint must be closed in order to let go of memory. Closing one over TCP with data
+/* Only an endpoint with RMA must be closed to release memory. Closing one over TCP with data
  * unsent is unsafe: if the peer closes too, UCX 1.22's next progress frees the socket's state while
  * reading, and then writes through it. */
-static inline bool endpoint_has_hardware(const struct ucx_endpoint *endpoint)
+static inline bool endpoint_has_rma(const struct ucx_endpoint *endpoint)
 {
     return endpoint->rdma || endpoint->joins_gpus;
 }
@@ -119,7 +119,7 @@ static inline bool endpoint_has_hardware(const struct ucx_endpoint *endpoint)
 struct ucx_channel {
     struct list node;
     struct ucx_endpoint *endpoint;
-    kvf_link *link;
+    kvf_link *conn;
     uint64_t id;
     uint32_t next_to_send, next_to_receive;
     struct list early_messages;
@@ -130,7 +130,7 @@ struct ucx_channel {
     struct {
         bool is_wanted, is_out;
         unsigned ticks, denials;
-    } enquiry;
+    } probe;
 };
 
 /* failure.c */
@@ -148,7 +148,7 @@ extern const struct kvf_option_spec ucx_options[];
 kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char *tcp_devices,
                          struct ucx_backend *backend, ucp_config_t *config);
 
-/* sockets.c */
+/* networks.c */
 enum device_kind {
     DEVICE_ABSENT,
     DEVICE_INTERFACE,
@@ -160,12 +160,11 @@ struct device_counts {
     unsigned interfaces, nics, absent;
 };
 struct device_counts ucx_count_devices(const char *list);
-/* From a context without TCP and its printed resources: NULL, or ucx_configure()'s `tcp_devices`
- * for one with it, which the caller frees. */
+/* Decides, from a context without TCP and its printed resources, whether UCX needs its own TCP. If
+ * so, gives ucx_configure()'s `tcp_devices`, which the caller frees; otherwise NULL. */
 kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char **devices_out);
-kvf_status ucx_note_networks(struct ucx_backend *backend); /* of the final context */
+kvf_status ucx_find_networks(struct ucx_backend *backend); /* of the final context */
 bool ucx_reaches(void *state, struct kvf_bytes address, bool is_fallback);
-void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why); /* once, if there is RDMA */
 
 /* devices.c */
 kvf_status ucx_list_devices(char **text_out);
@@ -173,7 +172,8 @@ bool host_has_rdma_device(void);
 bool host_has_efa(void);
 bool ucx_is_at_least(unsigned minor);
 const char *ucx_describe_library(void); /* "1.22.0 (/path/libucp.so.0)"; static */
-void ucx_warn_of_undriven_cards(void);  /* once in a process */
+void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why); /* once, if there is RDMA */
+void ucx_warn_of_undriven_nics(void);                               /* once in a process */
 
 /* memory.c */
 ucs_status_t ucx_map_host(const struct ucx_backend *backend, void *address, size_t length,
@@ -183,12 +183,16 @@ kvf_status ucx_memory_register(void *state, const struct kvf_memory *memory, voi
 void ucx_memory_deregister(void *backend, void *handle);
 
 /* port.c */
-extern const struct kvf_carrier_ops ucx_carrier;
-bool card_parse(struct kvf_bytes encoded, struct ucx_card *card);
+extern const struct kvf_carrier_ops ucx_transport;
+
+/* address.c */
+kvf_status ucx_address_write(struct ucx_port *port);
+bool ucx_address_parse(struct kvf_bytes encoded, struct ucx_address *address);
 
 /* endpoint.c */
 struct ucx_endpoint *endpoint_find(struct ucx_port *port, uint64_t peer_id);
-kvf_status endpoint_get(struct ucx_port *port, const struct ucx_card *card,
+struct ucx_channel *channel_find(struct ucx_port *port, uint64_t peer_id, uint64_t id);
+kvf_status endpoint_get(struct ucx_port *port, const struct ucx_address *peer,
                         struct ucx_endpoint **endpoint_out);
 void endpoint_drop(struct ucx_endpoint *endpoint);
 /* Safe inside UCX's callbacks. The endpoint is closed after the current round of progress. */
@@ -209,7 +213,7 @@ struct send_buffer {
     struct ucx_channel *channel;
     ucp_mem_h handle;
     size_t capacity;
-    char envelope[ENVELOPE_BYTES];
+    char header[HEADER_BYTES];
     char *data;
 };
 kvf_status buffer_borrow(struct ucx_port *port, size_t capacity, struct send_buffer **buffer_out);
@@ -218,21 +222,21 @@ void buffer_send(struct ucx_channel *channel, struct send_buffer *buffer, size_t
 void buffers_free(struct ucx_port *port);
 
 /* channel.c */
-kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *link, void **channel_out);
+kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *conn, void **channel_out);
 void ucx_disconnect(void *state, bool abandon);
 void *ucx_frame_begin(void *state, size_t capacity, bool ordered);
 void ucx_frame_send(void *channel, size_t length);
-ucs_status_t ucx_receive(void *state, const void *envelope, size_t envelope_length, void *data,
+ucs_status_t ucx_receive(void *state, const void *header, size_t header_length, void *data,
                          size_t length, const ucp_am_recv_param_t *param);
-bool ucx_serve_openings(struct ucx_port *port);
-void ucx_drop_openings(struct ucx_port *port);
+bool ucx_serve_open_requests(struct ucx_port *port);
+void held_messages_free(struct list *messages);
 
-/* enquiry.c */
-void enquiry_begin(struct ucx_channel *channel); /* for one that we have asked for */
-void enquiries_tick(void *state, uint64_t now_ns);
-ucs_status_t enquiry_receive(void *state, const void *header, size_t header_length, void *data,
-                             size_t length, const ucp_am_recv_param_t *param);
-void enquiry_note_refusal(struct ucx_port *port, const char *reason);
+/* probe.c */
+void probe_begin(struct ucx_channel *channel); /* for a channel that this side has opened */
+void probes_tick(void *state, uint64_t now_ns);
+ucs_status_t probe_receive(void *state, const void *header, size_t header_length, void *data,
+                           size_t length, const ucp_am_recv_param_t *param);
+void probe_record_refusal(struct ucx_port *port, const char *reason);
 
 /* rma.c */
 void ucx_direct_post(void *channel, struct kvf_direct_batch *batch);

@@ -4,24 +4,24 @@
  *   <namespace>/<agent>/<label>  a blob
  */
 #include "base/error.h"
+#include "base/settings.h"
 #include "base/text.h"
 #include "base/util.h"
-#include "metadata/etcd/base64.h"
 #include "metadata/etcd/gateway.h"
 #include "metadata/exchange/driver.h"
 #include "sys/clock.h"
+#include "sys/crypto.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define DEFAULT_NAMESPACE "/nixl/agents/"
-#define MOST_NAMESPACE_BYTES 1024
+#define MAX_NAMESPACE_BYTES 1024
 
 struct etcd {
     struct gateway gateway;
     const char *prefix;
     uint64_t lease_s;
-    json_t *news; /* the watch's latest answer */
+    json_t *watch_answer; /* the watch's latest answer */
     size_t next_event;
     uint64_t quiet_until;
 };
@@ -32,11 +32,37 @@ enum boundary {
     RANGE_END = '0'
 };
 
+/* The JSON gateway carries keys and values in base64. */
+static json_t *base64_encode(const void *data, size_t length)
+{
+    char *text = malloc(length / 3 * 4 + 5);
+    if (text)
+        libcrypto.encode_base64(text, data, (int)length);
+    json_t *string = json_string_nocheck(text);
+    free(text);
+    return string;
+}
+
+/* Appends. Returns false for anything but a base64 string, or when memory runs out. */
+static bool base64_decode(const json_t *string, struct writer *bytes)
+{
+    const char *text = json_string_value(string);
+    size_t length = json_string_length(string);
+    if (!length)
+        return text;
+    size_t decoded = length / 4 * 3; /* OpenSSL writes zeros for the padding */
+    if (length % 4 || !writer_reserve(bytes, decoded) ||
+        libcrypto.decode_base64(bytes->data + bytes->length, text, (int)length) != (int)decoded)
+        return false;
+    bytes->length += decoded - (text[length - 1] == '=') - (text[length - 2] == '=');
+    return true;
+}
+
 /* A NULL agent means the whole namespace. */
 static json_t *make_key(const struct etcd *etcd, const char *agent, enum boundary boundary,
                         const char *label)
 {
-    char key[MOST_NAMESPACE_BYTES + 2 * sizeof(struct key_part) + 2];
+    char key[MAX_NAMESPACE_BYTES + 2 * sizeof(struct key_part) + 2];
     snprintf(key, sizeof key, "%s%s%s%c%s", etcd->prefix, agent ? "/" : "", agent ? agent : "",
              (char)boundary, label);
     return base64_encode(key, strlen(key));
@@ -51,23 +77,24 @@ static void close_etcd(void *connection)
 {
     struct etcd *etcd = connection;
     gateway_close(&etcd->gateway);
-    json_decref(etcd->news);
+    json_decref(etcd->watch_answer);
     free(etcd);
 }
 
 static kvf_status open_etcd(const struct store_config *config, int cancel_fd, void **connection_out)
 {
-    const char *prefix = config->prefix ? config->prefix : DEFAULT_NAMESPACE;
-    if (strlen(prefix) > MOST_NAMESPACE_BYTES)
+    const char *prefix = config->prefix ? config->prefix : DEFAULT_ETCD_NAMESPACE;
+    if (strlen(prefix) > MAX_NAMESPACE_BYTES)
         return KVF_FAIL(KVF_ERR_LIMIT, "NIXL_ETCD_NAMESPACE has over %d bytes",
-                        MOST_NAMESPACE_BYTES);
+                        MAX_NAMESPACE_BYTES);
     struct etcd *etcd = calloc(1, sizeof *etcd);
     if (!etcd)
         return FAIL_NO_MEMORY("a connection to etcd");
     etcd->prefix = prefix;
     etcd->lease_s = config->lease_s;
-    kvf_status status =
-        gateway_open(&etcd->gateway, config->endpoints, cancel_fd, config->patience_ns);
+    kvf_status status = crypto_load("etcd");
+    if (!status)
+        status = gateway_open(&etcd->gateway, config->endpoints, cancel_fd, config->timeout_ns);
     if (status) {
         close_etcd(etcd);
         return status;
@@ -76,44 +103,36 @@ static kvf_status open_etcd(const struct store_config *config, int cancel_fd, vo
     return KVF_OK;
 }
 
-/* The gateway leaves out fields that are empty or zero; those give NULL too. */
-static kvf_status read_field(struct etcd *etcd, const char *agent, const char *label,
-                             const char *field, json_t **value_out)
+/* Returns a field of a kv/range answer's one key. The gateway leaves out those that are empty or
+ * zero, so they give NULL, as a missing key does. */
+static const json_t *field_of(const json_t *answer, const char *field)
 {
-    json_t *answer;
-    kvf_status status =
-        gateway_call(&etcd->gateway, "kv/range", one_key(etcd, agent, label), &answer);
-    if (status)
-        return status;
-    const json_t *pair = json_array_get(json_object_get(answer, "kvs"), 0);
-    *value_out = json_incref(json_object_get(pair, field));
-    json_decref(answer);
-    return KVF_OK;
+    return json_object_get(json_array_get(json_object_get(answer, "kvs"), 0), field);
 }
 
 static kvf_status read_marker(void *connection, const char *agent, uint64_t *token_out)
 {
-    json_t *lease;
-    kvf_status status = read_field(connection, agent, "", "lease", &lease);
-    if (status)
-        return status;
-    if (!parse_number(json_string_value(lease), token_out))
+    struct etcd *etcd = connection;
+    json_t *answer = NULL;
+    kvf_status status = gateway_call(&etcd->gateway, "kv/range", one_key(etcd, agent, ""), &answer);
+    if (!status && !parse_number(json_string_value(field_of(answer, "lease")), token_out))
         *token_out = 0;
-    json_decref(lease);
-    return KVF_OK;
+    json_decref(answer);
+    return status;
 }
 
 static kvf_status read_entry(void *connection, const char *agent, const char *label,
                              struct writer *blob)
 {
-    json_t *value;
-    kvf_status status = read_field(connection, agent, label, "value", &value);
-    if (status)
-        return status;
+    struct etcd *etcd = connection;
+    json_t *answer = NULL;
+    kvf_status status =
+        gateway_call(&etcd->gateway, "kv/range", one_key(etcd, agent, label), &answer);
+    const json_t *value = field_of(answer, "value");
     if (value && !base64_decode(value, blob))
         status = blob->failed ? FAIL_NO_MEMORY("metadata")
                               : KVF_FAIL(KVF_ERR_MISMATCH, "etcd sent a value that is not base64");
-    json_decref(value);
+    json_decref(answer);
     return status;
 }
 
@@ -132,8 +151,8 @@ static kvf_status write_entry(void *connection, const char *agent, const char *l
     return status;
 }
 
-/* In one transaction with the comparison, so that a successor's keys stay. A missing marker
- * compares as lease zero. */
+/* Compares the lease and deletes in one transaction, so that a successor's keys stay. A missing
+ * marker compares as lease zero. */
 static kvf_status delete_keys(struct etcd *etcd, const char *agent, uint64_t token, json_t *range)
 {
     if (token == ANY_TOKEN)
@@ -183,8 +202,8 @@ static kvf_status erase_marker(void *connection, const char *agent, uint64_t tok
 static kvf_status watch(void *connection)
 {
     struct etcd *etcd = connection;
-    json_decref(etcd->news);
-    etcd->news = NULL;
+    json_decref(etcd->watch_answer);
+    etcd->watch_answer = NULL;
     etcd->quiet_until = clock_ns() + WATCH_QUIET_NS;
     json_t *request =
         json_pack("{s{so so s[s]}}", "create_request", "key", make_key(etcd, NULL, RANGE_START, ""),
@@ -211,17 +230,17 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
                               struct key_part *agent_out)
 {
     struct etcd *etcd = connection;
-    const json_t *events = json_object_get(etcd->news, "events");
+    const json_t *events = json_object_get(etcd->watch_answer, "events");
     while (etcd->next_event < json_array_size(events)) {
         if (names_marker(etcd, json_array_get(events, etcd->next_event++), agent_out))
             return KVF_OK;
     }
-    json_decref(etcd->news);
-    etcd->news = NULL;
+    json_decref(etcd->watch_answer);
+    etcd->watch_answer = NULL;
     etcd->next_event = 0;
 
-    kvf_status status =
-        gateway_next(&etcd->gateway, wake_fd, min_u64(deadline, etcd->quiet_until), &etcd->news);
+    kvf_status status = gateway_next(&etcd->gateway, wake_fd, min_u64(deadline, etcd->quiet_until),
+                                     &etcd->watch_answer);
     if (status == KVF_IN_PROGRESS && clock_ns() >= etcd->quiet_until) {
         etcd->quiet_until = clock_ns() + WATCH_QUIET_NS;
         status = gateway_call(&etcd->gateway, "kv/range", one_key(etcd, NULL, ""), NULL);

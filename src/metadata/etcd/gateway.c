@@ -2,21 +2,30 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "metadata/exchange/waiting.h"
+#include "base/util.h"
+#include "sys/clock.h"
 #include "sys/curl_options.h"
 #include "sys/pipe_signal.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define DEFAULT_PORT "2379"
-#define MOST_ANSWER_BYTES (KVF_MAX_METADATA_BYTES / 2 * 3)
+#define MAX_ANSWER_BYTES (KVF_MAX_METADATA_BYTES / 2 * 3)
 
 enum grpc_code {
     GRPC_CANCELED = 1,
     GRPC_DEADLINE_EXCEEDED = 4,
     GRPC_UNAVAILABLE = 14,
+};
+
+/* With Hasleader, a member that is cut off from its cluster says so, and ends its watches. */
+static const struct curl_slist headers[] = {
+    {"Content-Type: application/json", (struct curl_slist *)&headers[1]},
+    {"Expect:", (struct curl_slist *)&headers[2]},
+    {"Grpc-Metadata-Hasleader: true", NULL},
 };
 
 static bool has_part(CURLU *url, CURLUPart part, const char *unless)
@@ -36,18 +45,18 @@ static bool parse_member(struct word word, char member[URL_BYTES])
         return false;
     CURLU *url = curl_url();
     char *whole = NULL;
-    bool sound =
+    bool is_valid =
         url && curl_url_set(url, CURLUPART_URL, text, 0) == CURLUE_OK &&
         !(has_part(url, CURLUPART_SCHEME, "http") && has_part(url, CURLUPART_SCHEME, "https")) &&
         !has_part(url, CURLUPART_PATH, "/") && !strpbrk(text, "?#") &&
         (has_part(url, CURLUPART_PORT, "") ||
          curl_url_set(url, CURLUPART_PORT, DEFAULT_PORT, 0) == CURLUE_OK) &&
         curl_url_get(url, CURLUPART_URL, &whole, 0) == CURLUE_OK;
-    if (sound)
+    if (is_valid)
         snprintf(member, URL_BYTES, "%.*s", (int)strlen(whole) - 1, whole); /* without the "/" */
     curl_free(whole);
     curl_url_cleanup(url);
-    return sound;
+    return is_valid;
 }
 
 static kvf_status parse_members(struct gateway *gateway, const char *endpoints)
@@ -56,9 +65,9 @@ static kvf_status parse_members(struct gateway *gateway, const char *endpoints)
         return KVF_FAIL(KVF_ERR_INVALID, "NIXL_ETCD_ENDPOINTS cannot take a user or a password");
     char separator = strchr(endpoints, ',') ? ',' : ';';
     for (struct word word; next_word(&endpoints, separator, &word);) {
-        if (gateway->member_count == MOST_MEMBERS)
+        if (gateway->member_count == MAX_MEMBERS)
             return KVF_FAIL(KVF_ERR_LIMIT, "NIXL_ETCD_ENDPOINTS has over %d endpoints",
-                            MOST_MEMBERS);
+                            MAX_MEMBERS);
         if (!parse_member(word, gateway->members[gateway->member_count++]))
             return KVF_FAIL(KVF_ERR_INVALID,
                             "NIXL_ETCD_ENDPOINTS takes a list of [http:// or https://]host[:port], "
@@ -76,24 +85,14 @@ static void start_curl(void)
 }
 
 kvf_status gateway_open(struct gateway *gateway, const char *endpoints, int cancel_fd,
-                        uint64_t patience_ns)
+                        uint64_t timeout_ns)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_curl);
-    *gateway = (struct gateway){.cancel_fd = cancel_fd, .patience_ns = patience_ns};
+    *gateway = (struct gateway){.cancel_fd = cancel_fd, .timeout_ns = timeout_ns};
     kvf_status status = parse_members(gateway, endpoints);
     if (status)
         return status;
-
-    /* With the last, a member that is cut off from its cluster says so, and ends its watches. */
-    static const char *const headers[] = {"Content-Type: application/json",
-                                          "Expect:", "Grpc-Metadata-Hasleader: true"};
-    for (size_t i = 0; i < COUNT_OF(headers); i++) {
-        struct curl_slist *longer = curl_slist_append(gateway->headers, headers[i]);
-        if (!longer)
-            return FAIL_NO_MEMORY("a connection to etcd");
-        gateway->headers = longer;
-    }
     gateway->multi = curl_multi_init();
     return gateway->multi ? KVF_OK : FAIL_NO_MEMORY("a connection to etcd");
 }
@@ -115,13 +114,12 @@ void gateway_close(struct gateway *gateway)
     if (gateway->multi)
         curl_multi_cleanup(gateway->multi);
     pipe_signal_discard(was_blocked);
-    curl_slist_free_all(gateway->headers);
 }
 
 static size_t receive(char *data, size_t size, size_t count, void *argument)
 {
     struct writer *received = argument;
-    if (received->length + size * count > MOST_ANSWER_BYTES)
+    if (received->length + size * count > MAX_ANSWER_BYTES)
         return 0;
     write_raw(received, data, size * count);
     return received->failed ? 0 : size * count;
@@ -137,7 +135,7 @@ static kvf_status begin_transfer(struct gateway *gateway, struct transfer *trans
     if (!handle)
         return FAIL_NO_MEMORY("a request to etcd");
     if (set_usual_curl_options(handle) || curl_easy_setopt(handle, CURLOPT_URL, url) ||
-        curl_easy_setopt(handle, CURLOPT_HTTPHEADER, gateway->headers) ||
+        curl_easy_setopt(handle, CURLOPT_HTTPHEADER, (struct curl_slist *)headers) ||
         curl_easy_setopt(handle, CURLOPT_COPYPOSTFIELDS, body) ||
         curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, receive) ||
         curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer->received) ||
@@ -189,7 +187,7 @@ static kvf_status await_answer(struct gateway *gateway, struct transfer *transfe
     return KVF_OK;
 }
 
-/* What etcd's codes do not tell apart, by its words, which its own client matches too. */
+/* Errors that etcd's codes do not tell apart. Its own client matches their words too. */
 static const struct refusal {
     const char *words;
     kvf_status status;
@@ -224,10 +222,10 @@ static kvf_status check_refusal(const char *member, const json_t *answer)
     }
     json_int_t code = json_integer_value(json_object_get(error, "code")) |
                       json_integer_value(json_object_get(error, "grpc_code"));
-    bool may_pass = code == GRPC_CANCELED || code == GRPC_DEADLINE_EXCEEDED ||
-                    code == GRPC_UNAVAILABLE || error == nested;
-    return KVF_FAIL(may_pass ? KVF_ERR_DISCONNECTED : KVF_ERR_BACKEND, "etcd at %s refused: %.300s",
-                    member, message);
+    bool is_transient = code == GRPC_CANCELED || code == GRPC_DEADLINE_EXCEEDED ||
+                        code == GRPC_UNAVAILABLE || error == nested;
+    return KVF_FAIL(is_transient ? KVF_ERR_DISCONNECTED : KVF_ERR_BACKEND,
+                    "etcd at %s refused: %.300s", member, message);
 }
 
 /* A watch that etcd refuses, or whose events were compacted away, ends with no error. */
@@ -277,15 +275,15 @@ static kvf_status take_answer(struct gateway *gateway, struct transfer *transfer
     return status;
 }
 
-/* The members share the patience, so that a silent one leaves time for the others. */
-static kvf_status ask_in_turn(struct gateway *gateway, struct transfer *transfer, const char *path,
+/* The members share the timeout, so that a silent one leaves time for the others. */
+static kvf_status try_members(struct gateway *gateway, struct transfer *transfer, const char *path,
                               json_t *request, json_t **answer_out)
 {
     char *body = request ? json_dumps(request, JSON_COMPACT) : NULL;
     json_decref(request);
     if (!body)
         return FAIL_NO_MEMORY("a request to etcd");
-    uint64_t share_ns = max_u64(gateway->patience_ns / gateway->member_count, SECOND);
+    uint64_t share_ns = max_u64(gateway->timeout_ns / gateway->member_count, SECOND);
     kvf_status status = KVF_OK;
     for (size_t i = 0; i < gateway->member_count; i++) {
         end_transfer(gateway, transfer);
@@ -310,7 +308,7 @@ kvf_status gateway_call(struct gateway *gateway, const char *path, json_t *reque
                         json_t **answer_out)
 {
     bool was_blocked = pipe_signal_hold();
-    kvf_status status = ask_in_turn(gateway, &gateway->call, path, request, answer_out);
+    kvf_status status = try_members(gateway, &gateway->call, path, request, answer_out);
     end_transfer(gateway, &gateway->call);
     pipe_signal_discard(was_blocked);
     return status;
@@ -318,7 +316,7 @@ kvf_status gateway_call(struct gateway *gateway, const char *path, json_t *reque
 
 kvf_status gateway_stream(struct gateway *gateway, const char *path, json_t *request)
 {
-    return ask_in_turn(gateway, &gateway->stream, path, request, NULL);
+    return try_members(gateway, &gateway->stream, path, request, NULL);
 }
 
 kvf_status gateway_next(struct gateway *gateway, int wake_fd, uint64_t deadline,

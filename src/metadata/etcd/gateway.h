@@ -7,7 +7,7 @@
 #include <curl/curl.h>
 #include <jansson.h>
 
-#define MOST_MEMBERS 16
+#define MAX_MEMBERS 16
 #define URL_BYTES 320
 
 struct transfer {
@@ -20,19 +20,18 @@ struct transfer {
 };
 
 struct gateway {
-    char members[MOST_MEMBERS][URL_BYTES];
+    char members[MAX_MEMBERS][URL_BYTES];
     size_t member_count;
     size_t preferred; /* the member to try first */
     int cancel_fd;
-    uint64_t patience_ns;
+    uint64_t timeout_ns;
     CURLM *multi; /* keeps connections between calls */
-    struct curl_slist *headers;
     struct transfer call, stream;
 };
 
 /* Call gateway_close() even after a failure. */
 kvf_status gateway_open(struct gateway *gateway, const char *endpoints, int cancel_fd,
-                        uint64_t patience_ns);
+                        uint64_t timeout_ns);
 void gateway_close(struct gateway *gateway);
 
 /* Takes over the request, which is NULL if memory ran out. The caller releases *answer_out, unless
@@ -41,7 +40,7 @@ void gateway_close(struct gateway *gateway);
 kvf_status gateway_call(struct gateway *gateway, const char *path, json_t *request,
                         json_t **answer_out);
 
-/* The same for a call with many answers, of which this awaits and drops the first. It ends the
+/* As gateway_call(), for a call with many answers. It awaits and drops the first, and ends the
  * previous stream. */
 kvf_status gateway_stream(struct gateway *gateway, const char *path, json_t *request);
 

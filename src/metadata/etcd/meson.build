@@ -6,9 +6,10 @@ etcd_deps = [
 etcd_module = []
 if etcd_deps[0].found() and etcd_deps[1].found()
   etcd_module += shared_module(
-    'kvferry_etcd', 'base64.c', 'etcd.c', 'gateway.c', '../../base/codec.c', '../../base/text.c',
+    'kvferry_etcd', 'etcd.c', 'gateway.c', '../../base/codec.c', '../../base/text.c',
+    '../../sys/crypto.c',
     include_directories: internal_includes,
-    dependencies: [kvferry_dep, etcd_deps],
+    dependencies: [kvferry_dep, system_deps, etcd_deps],
     gnu_symbol_visibility: 'hidden',
     install: true,
     install_dir: library_dir,

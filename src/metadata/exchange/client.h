@@ -2,12 +2,12 @@
 #ifndef KVF_EXCHANGE_CLIENT_H
 #define KVF_EXCHANGE_CLIENT_H
 
-#include "metadata/exchange/wire.h"
+#include "metadata/exchange/tcp_client.h"
 
-kvf_status client_send(const struct endpoint *listener, const char *secret, struct kvf_bytes blob);
-kvf_status client_fetch(const struct endpoint *listener, const char *secret, int cancel_fd,
+kvf_status client_send(const struct host_port *listener, const char *secret, struct kvf_bytes blob);
+kvf_status client_fetch(const struct host_port *listener, const char *secret, int cancel_fd,
                         struct writer *blob);
-kvf_status client_invalidate(const struct endpoint *listener, const char *secret,
+kvf_status client_invalidate(const struct host_port *listener, const char *secret,
                              const kvf_agent *agent);
 
 #endif

@@ -16,7 +16,7 @@
 /* How long a watch may be silent before it checks that the store is still there. */
 #define WATCH_QUIET_NS (10 * SECOND)
 
-/* No session has it, since etcd's lease IDs are signed. */
+/* No session has this token, since etcd's lease IDs are signed. */
 #define ANY_TOKEN UINT64_MAX
 
 /* An agent's name or a label as it stands in a key: '/' and '%' are percent-encoded. */
@@ -28,14 +28,14 @@ struct store_config {
     char *endpoints;
     char *prefix; /* NULL for the default */
     uint64_t lease_s;
-    uint64_t patience_ns; /* for one request */
+    uint64_t timeout_ns; /* for one request */
 };
 
 /* One thread at a time uses a connection. It reaches the store when needed, and again after a
  * failure. KVF_ERR_DISCONNECTED means that trying again may help. */
 struct store_driver {
-    /* With them, both kinds of erasing do nothing unless the marker still has `token`, and
-     * erase_marker() takes all the agent's entries along. */
+    /* With transactions, both kinds of erasing do nothing unless the marker still has `token`, and
+     * erase_marker() erases all the agent's entries too. */
     bool has_transactions;
 
     /* Checks the configuration, which outlives the connection. Once cancel_fd, which may be -1, is
@@ -46,7 +46,7 @@ struct store_driver {
     /* The token is zero when there is no marker. */
     kvf_status (*read_marker)(void *connection, const char *agent, uint64_t *token_out);
     kvf_status (*write_marker)(void *connection, const char *agent, uint64_t token);
-    /* Also tells the watches. */
+    /* Erasing a marker also notifies the watches. */
     kvf_status (*erase_marker)(void *connection, const char *agent, uint64_t token);
     /* Keeps a session from expiring. NULL where none does. */
     kvf_status (*renew)(void *connection, uint64_t token);

@@ -4,7 +4,7 @@
 #include "metadata/exchange/client.h"
 #include "metadata/exchange/fetcher.h"
 #include "metadata/exchange/follower.h"
-#include "metadata/exchange/identify.h"
+
 #include "metadata/exchange/publisher.h"
 #include "metadata/exchange/server.h"
 #include "sys/fork.h"
@@ -30,19 +30,20 @@ struct kvf_exchange {
     struct follower *follower;
 };
 
-static kvf_status attempt_fetch(void *owner, const struct fetch_order *order, int cancel_fd,
-                                bool *hopeless)
+static kvf_status attempt_fetch(void *owner, const struct fetch_request *request, int cancel_fd,
+                                bool *is_permanent)
 {
     kvf_exchange *exchange = owner;
-    if (!order->listener.host[0])
-        return follower_fetch(exchange->follower, order->peer, order->label, hopeless);
+    if (!request->listener.host[0])
+        return follower_fetch(exchange->follower, request->peer, request->label, is_permanent);
 
     struct writer blob = {0};
     uint64_t instance;
-    kvf_status status = client_fetch(&order->listener, exchange->secret, cancel_fd, &blob);
-    *hopeless = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_BUSY;
+    kvf_status status = client_fetch(&request->listener, exchange->secret, cancel_fd, &blob);
+    *is_permanent = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_BUSY;
     if (!status)
-        status = identify_blob((struct kvf_bytes){blob.data, blob.length}, order->peer, &instance);
+        status =
+            identify_blob((struct kvf_bytes){blob.data, blob.length}, request->peer, &instance);
     if (!status)
         status = kvf_peer_add(exchange->agent, blob.data, blob.length, NULL);
     free(blob.data);
@@ -54,13 +55,12 @@ static kvf_status start_listening(kvf_exchange *exchange, const struct kvf_excha
     if (opts->listen_port < 0 || opts->listen_port > UINT16_MAX)
         return KVF_FAIL(KVF_ERR_INVALID, "cannot listen on port %d: ports go from 0 to 65535",
                         opts->listen_port);
-    if (opts->listen_address && *opts->listen_address)
-        return server_start(exchange->agent, exchange->secret, opts->listen_address,
-                            opts->listen_port, &exchange->server);
+    bool is_given = opts->listen_address && *opts->listen_address;
     char *setting = NULL;
-    kvf_status status = kvf_setting("KVFERRY_LISTEN_ADDRESS", &setting);
+    kvf_status status = is_given ? KVF_OK : kvf_setting("KVFERRY_LISTEN_ADDRESS", &setting);
     if (!status)
-        status = server_start(exchange->agent, exchange->secret, setting, opts->listen_port,
+        status = server_start(exchange->agent, exchange->secret,
+                              is_given ? opts->listen_address : setting, opts->listen_port,
                               &exchange->server);
     kvf_free(setting);
     return status;
@@ -83,7 +83,7 @@ kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts 
         return FAIL_NO_MEMORY("an exchange");
     exchange->agent = agent;
     exchange->forks = process_forks;
-    exchange->listener_timeout_ns = PATIENCE_NS;
+    exchange->listener_timeout_ns = IO_TIMEOUT_NS;
     fetcher_init(&exchange->fetcher, attempt_fetch, exchange);
 
     struct store *store = &exchange->store;
@@ -151,27 +151,27 @@ static kvf_status copy_name(const char *kind, const char *text, char copy[KVF_MA
 
 /* Fills in either the listener or the label. */
 static kvf_status route(const kvf_exchange *exchange, const char *host, int port, const char *label,
-                        struct fetch_order *order)
+                        struct fetch_request *request)
 {
-    *order = (struct fetch_order){.peer = ""};
+    *request = (struct fetch_request){.peer = ""};
     kvf_status status = check_usable(exchange);
     if (status)
         return status;
     if (host && *host) {
         if (port < 1 || port > UINT16_MAX)
             return KVF_FAIL(KVF_ERR_INVALID, "a listener's port is from 1 to 65535, not %d", port);
-        return endpoint_set(&order->listener, host, strlen(host), port);
+        return host_port_set(&request->listener, host, strlen(host), port);
     }
     if (!exchange->publisher)
         return KVF_FAIL(KVF_ERR_INVALID, "metadata exchange needs a listener's address, or a store "
                                          "in NIXL_ETCD_ENDPOINTS or NIXL_TCPSTORE_ENDPOINT");
-    return copy_name("label", label && *label ? label : DEFAULT_LABEL, order->label);
+    return copy_name("label", label && *label ? label : DEFAULT_LABEL, request->label);
 }
 
 kvf_status kvf_exchange_send(kvf_exchange *exchange, const char *host, int port, const char *label,
                              const struct kvf_metadata_opts *user_opts)
 {
-    struct fetch_order to;
+    struct fetch_request to;
     struct kvf_metadata_opts opts;
     kvf_status status = route(exchange, host, port, label, &to);
     if (!status)
@@ -196,16 +196,17 @@ kvf_status kvf_exchange_send(kvf_exchange *exchange, const char *host, int port,
 kvf_status kvf_exchange_fetch(kvf_exchange *exchange, const char *peer, const char *host, int port,
                               const char *label)
 {
-    struct fetch_order order;
-    kvf_status status = route(exchange, host, port, label, &order);
+    struct fetch_request request;
+    kvf_status status = route(exchange, host, port, label, &request);
     if (!status)
-        status = copy_name("peer's name", peer, order.peer);
+        status = copy_name("peer's name", peer, request.peer);
     if (status)
         return status;
-    if (strcmp(order.peer, kvf_agent_name(exchange->agent)) == 0)
+    if (strcmp(request.peer, kvf_agent_name(exchange->agent)) == 0)
         return KVF_FAIL(KVF_ERR_INVALID, "cannot fetch '%s', which is this agent's own name", peer);
-    return fetcher_add(&exchange->fetcher, &order,
-                       order.label[0] ? exchange->store.timeout_ns : exchange->listener_timeout_ns);
+    return fetcher_add(&exchange->fetcher, &request,
+                       request.label[0] ? exchange->store.timeout_ns
+                                        : exchange->listener_timeout_ns);
 }
 
 kvf_status kvf_exchange_wait(kvf_exchange *exchange, const char *peer, int64_t timeout_ms)
@@ -216,7 +217,7 @@ kvf_status kvf_exchange_wait(kvf_exchange *exchange, const char *peer, int64_t t
 
 kvf_status kvf_exchange_invalidate(kvf_exchange *exchange, const char *host, int port)
 {
-    struct fetch_order to;
+    struct fetch_request to;
     kvf_status status = route(exchange, host, port, NULL, &to);
     if (status)
         return status;

@@ -1,22 +1,23 @@
 #include "metadata/exchange/fetcher.h"
 
 #include "base/error.h"
+#include "metadata/blob.h"
 #include "metadata/exchange/waiting.h"
-#include "sys/poller.h"
+
 #include "sys/thread.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define MOST_FETCHES 4096
-#define LONGEST_PAUSE_NS (200 * MILLISECOND)
+#define MAX_FETCHES 4096
+#define MAX_BACKOFF_NS (200 * MILLISECOND)
 
 struct fetch {
     struct list node;
-    struct fetch_order order;
-    uint64_t deadline, due, pause_ns;
+    struct fetch_request request;
+    uint64_t deadline, due, attempts;
     bool attempting;
-    bool repeated;      /* ordered again during the attempt, which may have read older metadata */
+    bool repeated;      /* requested again during the attempt, which may have read older metadata */
     kvf_status failure; /* KVF_OK while it runs */
     char error[ERROR_TEXT_BYTES];
 };
@@ -68,20 +69,21 @@ static struct fetch *first_due(struct fetcher *fetcher)
 }
 
 static void conclude_attempt(struct fetcher *fetcher, struct fetch *fetch, kvf_status status,
-                             bool hopeless)
+                             bool is_permanent)
 {
     uint64_t now = clock_ns();
     if (fetch->repeated || fetcher->stopping) {
         fetch->due = now; /* behind those that have waited */
         return;
     }
-    if (status && !hopeless && now < fetch->deadline) {
-        fetch->pause_ns = next_pause(fetch->pause_ns, LONGEST_PAUSE_NS);
-        fetch->due = min_u64(now + fetch->pause_ns, fetch->deadline);
+    if (status && !is_permanent && now < fetch->deadline) {
+        fetch->due = min_u64(now + backoff_ns(MIN_BACKOFF_NS, MAX_BACKOFF_NS, fetch->attempts++),
+                             fetch->deadline);
         return;
     }
     if (status) {
-        kvf_set_error("cannot fetch the metadata of '%s': %s", fetch->order.peer, kvf_last_error());
+        kvf_set_error("cannot fetch the metadata of '%s': %s", fetch->request.peer,
+                      kvf_last_error());
         snprintf(fetch->error, sizeof fetch->error, "%s", kvf_last_error());
         fetch->failure = status;
         kvf_log(KVF_LOG_WARN, "%s", fetch->error);
@@ -107,22 +109,22 @@ static void *run_fetches(void *argument)
         if (first_due(fetcher))
             pthread_cond_signal(&fetcher->queued); /* another thread takes over the timer */
         pthread_mutex_unlock(&fetcher->lock);
-        bool hopeless = false;
+        bool is_permanent = false;
         kvf_status status =
-            fetcher->attempt(fetcher->owner, &fetch->order, fetcher->cancel_fd, &hopeless);
+            fetcher->attempt(fetcher->owner, &fetch->request, fetcher->cancel_fd, &is_permanent);
         pthread_mutex_lock(&fetcher->lock);
         fetch->attempting = false;
-        conclude_attempt(fetcher, fetch, status, hopeless);
+        conclude_attempt(fetcher, fetch, status, is_permanent);
     }
     pthread_mutex_unlock(&fetcher->lock);
     return NULL;
 }
 
-/* A thread for each fetch, up to a point, so that a silent host holds up no other. */
-static kvf_status staff_another_fetch(struct fetcher *fetcher)
+/* Starts a thread for each fetch, up to a limit, so that a silent host holds up no other. */
+static kvf_status ensure_thread(struct fetcher *fetcher)
 {
     if (fetcher->thread_count > fetcher->running_count ||
-        fetcher->thread_count == MOST_FETCH_THREADS)
+        fetcher->thread_count == MAX_FETCH_THREADS)
         return KVF_OK;
     kvf_status status = fetcher->cancel_fd < 0 ? event_open(&fetcher->cancel_fd) : KVF_OK;
     if (!status)
@@ -133,37 +135,37 @@ static kvf_status staff_another_fetch(struct fetcher *fetcher)
     return fetcher->thread_count ? KVF_OK : status;
 }
 
-static bool is_same(const struct fetch_order *a, const struct fetch_order *b)
+static bool is_same(const struct fetch_request *a, const struct fetch_request *b)
 {
     return strcmp(a->peer, b->peer) == 0 && strcmp(a->label, b->label) == 0 &&
            strcmp(a->listener.host, b->listener.host) == 0 && a->listener.port == b->listener.port;
 }
 
-static kvf_status enter(struct fetcher *fetcher, const struct fetch_order *order,
+static kvf_status enter(struct fetcher *fetcher, const struct fetch_request *request,
                         struct fetch **fetch_out)
 {
     struct fetch *expendable = NULL;
     LIST_FOR_EACH (node, &fetcher->fetches) {
         struct fetch *fetch = CONTAINER_OF(node, struct fetch, node);
-        bool same = is_same(&fetch->order, order);
+        bool same = is_same(&fetch->request, request);
         if (same && !fetch->failure) {
             *fetch_out = fetch;
             return KVF_OK;
         }
-        if (same || (fetch->failure && !expendable && fetcher->fetch_count == MOST_FETCHES))
+        if (same || (fetch->failure && !expendable && fetcher->fetch_count == MAX_FETCHES))
             expendable = fetch;
     }
     if (expendable)
         forget(fetcher, expendable);
-    if (fetcher->fetch_count == MOST_FETCHES)
-        return KVF_FAIL(KVF_ERR_LIMIT, "%d fetches are already running", MOST_FETCHES);
-    kvf_status status = staff_another_fetch(fetcher);
+    if (fetcher->fetch_count == MAX_FETCHES)
+        return KVF_FAIL(KVF_ERR_LIMIT, "%d fetches are already running", MAX_FETCHES);
+    kvf_status status = ensure_thread(fetcher);
     if (status)
         return status;
     struct fetch *fetch = calloc(1, sizeof *fetch);
     if (!fetch)
         return FAIL_NO_MEMORY("a fetch");
-    fetch->order = *order;
+    fetch->request = *request;
     fetch->due = clock_ns();
     list_append(&fetcher->fetches, &fetch->node);
     fetcher->fetch_count++;
@@ -173,12 +175,12 @@ static kvf_status enter(struct fetcher *fetcher, const struct fetch_order *order
     return KVF_OK;
 }
 
-kvf_status fetcher_add(struct fetcher *fetcher, const struct fetch_order *order,
+kvf_status fetcher_add(struct fetcher *fetcher, const struct fetch_request *request,
                        uint64_t timeout_ns)
 {
     pthread_mutex_lock(&fetcher->lock);
     struct fetch *fetch;
-    kvf_status status = enter(fetcher, order, &fetch);
+    kvf_status status = enter(fetcher, request, &fetch);
     if (!status) {
         fetch->deadline = clock_ns() + timeout_ns;
         fetch->repeated = true;
@@ -192,7 +194,7 @@ static kvf_status collect(struct fetcher *fetcher, const char *peer)
     kvf_status status = KVF_OK;
     LIST_FOR_EACH (node, &fetcher->fetches) {
         struct fetch *fetch = CONTAINER_OF(node, struct fetch, node);
-        if (strcmp(fetch->order.peer, peer) != 0)
+        if (strcmp(fetch->request.peer, peer) != 0)
             continue;
         if (fetch->failure) {
             status = KVF_FAIL(fetch->failure, "%s", fetch->error);
@@ -211,5 +213,16 @@ kvf_status fetcher_wait(struct fetcher *fetcher, const char *peer, uint64_t dead
     while ((status = collect(fetcher, peer)) == KVF_IN_PROGRESS && clock_ns() < deadline)
         condition_wait(&fetcher->ended, &fetcher->lock, deadline);
     pthread_mutex_unlock(&fetcher->lock);
+    return status;
+}
+
+kvf_status identify_blob(struct kvf_bytes encoded, const char *peer, uint64_t *instance_out)
+{
+    struct blob blob;
+    kvf_status status = blob_parse(encoded, &blob);
+    if (!status && strcmp(blob.name, peer) != 0)
+        status = KVF_FAIL(KVF_ERR_NOT_FOUND, "the agent found there is named '%s'", blob.name);
+    if (!status)
+        *instance_out = blob.instance;
     return status;
 }

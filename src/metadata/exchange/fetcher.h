@@ -3,21 +3,21 @@
 #define KVF_EXCHANGE_FETCHER_H
 
 #include "base/list.h"
-#include "metadata/exchange/wire.h"
+#include "metadata/exchange/tcp_client.h"
 
 #include <pthread.h>
 
-#define MOST_FETCH_THREADS 32
+#define MAX_FETCH_THREADS 32
 
-struct fetch_order {
+struct fetch_request {
     char peer[KVF_MAX_NAME_BYTES + 1];
     char label[KVF_MAX_NAME_BYTES + 1];
-    struct endpoint listener; /* its host is empty for the store */
+    struct host_port listener; /* its host is empty for the store */
 };
 
-/* Sets *hopeless when a failure will not go away by itself. */
-typedef kvf_status fetch_attempt(void *owner, const struct fetch_order *order, int cancel_fd,
-                                 bool *hopeless);
+/* Makes one attempt. Sets *is_permanent when a retry cannot help. */
+typedef kvf_status fetch_attempt(void *owner, const struct fetch_request *request, int cancel_fd,
+                                 bool *is_permanent);
 
 struct fetcher {
     fetch_attempt *attempt;
@@ -26,17 +26,21 @@ struct fetcher {
     pthread_cond_t queued, ended;
     struct list fetches;
     size_t fetch_count, running_count, thread_count;
-    pthread_t threads[MOST_FETCH_THREADS]; /* started as they are needed */
+    pthread_t threads[MAX_FETCH_THREADS]; /* started as they are needed */
     int cancel_fd;
     bool stopping;
 };
 
 void fetcher_init(struct fetcher *fetcher, fetch_attempt *attempt, void *owner);
 void fetcher_destroy(struct fetcher *fetcher);
-kvf_status fetcher_add(struct fetcher *fetcher, const struct fetch_order *order,
+kvf_status fetcher_add(struct fetcher *fetcher, const struct fetch_request *request,
                        uint64_t timeout_ns);
 
 /* As kvf_exchange_wait(). */
 kvf_status fetcher_wait(struct fetcher *fetcher, const char *peer, uint64_t deadline);
+
+/* Checks that a fetched blob is sound. KVF_ERR_NOT_FOUND: it describes another agent than `peer`.
+ */
+kvf_status identify_blob(struct kvf_bytes encoded, const char *peer, uint64_t *instance_out);
 
 #endif

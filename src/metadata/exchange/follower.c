@@ -1,19 +1,18 @@
 #include "metadata/exchange/follower.h"
 
 #include "base/error.h"
-#include "base/list.h"
-#include "metadata/exchange/identify.h"
+
+#include "metadata/exchange/fetcher.h"
 #include "metadata/exchange/waiting.h"
 #include "metadata/peers.h"
-#include "sys/poller.h"
+
 #include "sys/thread.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#define MOST_SPARE_CONNECTIONS 4
-#define LONGEST_PAUSE_NS SECOND
+#define MAX_SPARE_CONNECTIONS 4
+#define MAX_BACKOFF_NS SECOND
 
 struct followed {
     struct list node;
@@ -21,7 +20,7 @@ struct followed {
     struct key_part key;
     uint64_t token, instance;
     uint64_t check_at; /* when to read its marker again */
-    bool excused;      /* the store was away, and may have lost the marker */
+    bool has_grace;    /* the store was away, and may have lost the marker */
 };
 
 /* A removed peer is fenced on a thread of its own, since a dead one takes a second. */
@@ -42,7 +41,7 @@ struct follower {
     pthread_mutex_t lock; /* for all below, and for adding and removing the agent's peers */
     struct list peers;    /* only the thread takes any out */
     struct list fencings;
-    void *spares[MOST_SPARE_CONNECTIONS];
+    void *spares[MAX_SPARE_CONNECTIONS];
     size_t spare_count;
     bool has_thread;
 };
@@ -64,7 +63,7 @@ static void join_fencings(struct list *fencings)
     }
 }
 
-/* Under the lock. Takes those that have ended, and those of `name`. */
+/* Under the lock. Moves the fencings that have ended, and those of `name`, to `taken`. */
 static void take_fencings(struct follower *follower, const char *name, struct list *taken)
 {
     list_init(taken);
@@ -75,15 +74,6 @@ static void take_fencings(struct follower *follower, const char *name, struct li
             list_append(taken, node);
         }
     }
-}
-
-static void await_fencings(struct follower *follower, const char *name)
-{
-    struct list taken;
-    pthread_mutex_lock(&follower->lock);
-    take_fencings(follower, name, &taken);
-    pthread_mutex_unlock(&follower->lock);
-    join_fencings(&taken);
 }
 
 /* Under the lock. */
@@ -131,7 +121,7 @@ static struct followed *find(struct follower *follower, const struct key_part *k
     return NULL;
 }
 
-/* These two are called with the lock, and let go of it while they wait. */
+/* Under the lock, which it releases while it waits for the store. */
 static kvf_status check_marker(struct follower *follower, struct followed *peer)
 {
     const struct store *store = follower->store;
@@ -143,9 +133,9 @@ static kvf_status check_marker(struct follower *follower, struct followed *peer)
     if (status || peer->check_at != NEVER) /* fetched again, so what was read may be stale */
         return status;
 
-    bool excused = peer->excused;
-    peer->excused = false;
-    if (!found && excused) {
+    bool has_grace = peer->has_grace;
+    peer->has_grace = false;
+    if (!found && has_grace) {
         /* A peer that is alive puts its marker back well within a lease. */
         peer->check_at = clock_ns() + store->config.lease_s * SECOND;
     } else if (found != peer->token) {
@@ -156,7 +146,8 @@ static kvf_status check_marker(struct follower *follower, struct followed *peer)
     return KVF_OK;
 }
 
-static kvf_status await_news(struct follower *follower, uint64_t deadline)
+/* Under the lock, which it releases while it waits for the store. */
+static kvf_status await_erasure(struct follower *follower, uint64_t deadline)
 {
     struct key_part erased;
     pthread_mutex_unlock(&follower->lock);
@@ -167,7 +158,7 @@ static kvf_status await_news(struct follower *follower, uint64_t deadline)
     struct followed *peer = status == KVF_OK ? find(follower, &erased) : NULL;
     if (peer) {
         peer->check_at = 0;
-        peer->excused = false;
+        peer->has_grace = false;
     }
     return status == KVF_IN_PROGRESS ? KVF_OK : status;
 }
@@ -180,18 +171,18 @@ static void follow_watch(struct follower *follower)
         struct followed *peer = first_due(follower);
         uint64_t due = peer ? peer->check_at : NEVER;
         status =
-            peer && due <= clock_ns() ? check_marker(follower, peer) : await_news(follower, due);
+            peer && due <= clock_ns() ? check_marker(follower, peer) : await_erasure(follower, due);
     }
     pthread_mutex_unlock(&follower->lock);
 }
 
-static void excuse_all(struct follower *follower)
+static void recheck_all(struct follower *follower)
 {
     pthread_mutex_lock(&follower->lock);
     LIST_FOR_EACH (node, &follower->peers) {
         struct followed *peer = CONTAINER_OF(node, struct followed, node);
         peer->check_at = 0;
-        peer->excused = true;
+        peer->has_grace = true;
     }
     pthread_mutex_unlock(&follower->lock);
 }
@@ -200,19 +191,20 @@ static void *follow(void *argument)
 {
     struct follower *follower = argument;
     const struct store *store = follower->store;
-    for (uint64_t pause_ns = 0; !readable_by(store->cancel_fd, clock_ns() + pause_ns);) {
+    unsigned failures = 0;
+    do {
         if (store->driver->watch(follower->connection) == KVF_OK) {
             uint64_t since = clock_ns();
             follow_watch(follower);
-            if (clock_ns() - since > LONGEST_PAUSE_NS)
-                pause_ns = 0;
+            if (clock_ns() - since > MAX_BACKOFF_NS)
+                failures = 0;
         }
-        if (!pause_ns && !readable_by(store->cancel_fd, 0))
+        if (!failures && !readable_by(store->cancel_fd, 0))
             kvf_log(KVF_LOG_WARN, "cannot watch for invalidated peers, and will retry: %s",
                     kvf_last_error());
-        excuse_all(follower);
-        pause_ns = next_pause(pause_ns, LONGEST_PAUSE_NS);
-    }
+        recheck_all(follower);
+    } while (!readable_by(store->cancel_fd,
+                          clock_ns() + backoff_ns(MIN_BACKOFF_NS, MAX_BACKOFF_NS, failures++)));
     return NULL;
 }
 
@@ -268,7 +260,7 @@ static kvf_status borrow_connection(struct follower *follower, void **connection
 static void return_connection(struct follower *follower, void *connection)
 {
     pthread_mutex_lock(&follower->lock);
-    bool kept = follower->spare_count < MOST_SPARE_CONNECTIONS;
+    bool kept = follower->spare_count < MAX_SPARE_CONNECTIONS;
     if (kept)
         follower->spares[follower->spare_count++] = connection;
     pthread_mutex_unlock(&follower->lock);
@@ -331,7 +323,7 @@ static kvf_status admit(struct follower *follower, struct followed **fetched, st
 }
 
 kvf_status follower_fetch(struct follower *follower, const char *name, const char *label,
-                          bool *hopeless)
+                          bool *is_permanent)
 {
     struct followed *peer = calloc(1, sizeof *peer);
     if (!peer)
@@ -344,10 +336,16 @@ kvf_status follower_fetch(struct follower *follower, const char *name, const cha
     struct kvf_bytes bytes = {blob.data, blob.length};
     if (!status) {
         status = identify_blob(bytes, name, &peer->instance);
-        *hopeless = status != KVF_OK;
+        *is_permanent = status != KVF_OK;
     }
     while (!status) {
-        await_fencings(follower, name); /* a predecessor's bytes must not follow its successor's */
+        /* A predecessor's bytes must not land after its successor's. */
+        struct list fencings;
+        pthread_mutex_lock(&follower->lock);
+        take_fencings(follower, name, &fencings);
+        pthread_mutex_unlock(&follower->lock);
+        join_fencings(&fencings);
+
         pthread_mutex_lock(&follower->lock);
         status = admit(follower, &peer, bytes);
         pthread_mutex_unlock(&follower->lock);
@@ -357,7 +355,7 @@ kvf_status follower_fetch(struct follower *follower, const char *name, const cha
         status = kvf_peer_add(follower->agent, bytes.data, bytes.length, NULL);
     }
     /* Not found may also mean that the addresses are in an entry that is still being fetched. */
-    *hopeless |= status != KVF_ERR_NOT_FOUND && status != KVF_ERR_DISCONNECTED;
+    *is_permanent |= status != KVF_ERR_NOT_FOUND && status != KVF_ERR_DISCONNECTED;
     free(blob.data);
     free(peer);
     return status;

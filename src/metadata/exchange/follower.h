@@ -14,6 +14,6 @@ void follower_destroy(struct follower *follower);
 
 /* One attempt; see fetch_attempt. */
 kvf_status follower_fetch(struct follower *follower, const char *name, const char *label,
-                          bool *hopeless);
+                          bool *is_permanent);
 
 #endif

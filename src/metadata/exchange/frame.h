@@ -56,11 +56,11 @@ static inline uint64_t frame_payload_bytes(const struct frame_head *head)
 }
 
 static inline bool frame_is(const struct frame_head *head, const char *command,
-                            uint64_t most_payload_bytes)
+                            uint64_t max_payload_bytes)
 {
     return memcmp(head->magic, FRAME_MAGIC, FRAME_MAGIC_BYTES) == 0 &&
            memcmp(head->command, command, FRAME_COMMAND_BYTES) == 0 &&
-           frame_payload_bytes(head) <= most_payload_bytes;
+           frame_payload_bytes(head) <= max_payload_bytes;
 }
 
 #endif

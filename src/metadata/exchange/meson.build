@@ -3,12 +3,11 @@ exchange_sources = files(
   'exchange.c',
   'fetcher.c',
   'follower.c',
-  'identify.c',
   'publisher.c',
   'server.c',
   'session.c',
   'sockets.c',
   'store.c',
+  'tcp_client.c',
   'tcpstore.c',
-  'wire.c',
 )

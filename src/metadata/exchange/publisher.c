@@ -9,9 +9,9 @@
 
 #include <stdlib.h>
 
-#define LONGEST_BEAT_NS (10 * SECOND)
-#define LONGEST_PAUSE_NS (500 * MILLISECOND)
-#define FAREWELL_NS SECOND
+#define MAX_KEEPALIVE_NS (10 * SECOND)
+#define MAX_BACKOFF_NS (500 * MILLISECOND)
+#define WITHDRAW_TIMEOUT_NS SECOND
 
 /* Lets a namesake find out whether we are alive. No label is encoded like this. */
 static const struct key_part addresses_label = {"%addresses"};
@@ -35,12 +35,6 @@ struct publisher {
     bool incomplete;       /* the store may lack some entries */
     bool has_thread;
 };
-
-static void empty_entry(struct entry *entry)
-{
-    free(entry->blob.data);
-    entry->blob = (struct writer){0};
-}
 
 static void forget_entries(struct publisher *publisher)
 {
@@ -96,7 +90,7 @@ static kvf_status restore(struct publisher *publisher, uint64_t found)
     return status;
 }
 
-static kvf_status beat(struct publisher *publisher)
+static kvf_status refresh(struct publisher *publisher)
 {
     const struct store_driver *driver = publisher->store->driver;
     uint64_t found;
@@ -119,16 +113,17 @@ static void *keep_alive(void *argument)
 {
     struct publisher *publisher = argument;
     const struct store *store = publisher->store;
-    uint64_t beat_ns = min_u64(store->config.lease_s * SECOND / 3, LONGEST_BEAT_NS);
-    uint64_t pause_ns = 0;
-    while (!readable_by(store->cancel_fd, clock_ns() + (pause_ns ? pause_ns : beat_ns))) {
+    uint64_t keepalive_ns = min_u64(store->config.lease_s * SECOND / 3, MAX_KEEPALIVE_NS);
+    unsigned failures = 0;
+    for (uint64_t wait_ns = keepalive_ns; !readable_by(store->cancel_fd, clock_ns() + wait_ns);) {
         pthread_mutex_lock(&publisher->lock);
-        kvf_status status = publisher->token ? beat(publisher) : KVF_OK;
+        kvf_status status = publisher->token ? refresh(publisher) : KVF_OK;
         pthread_mutex_unlock(&publisher->lock);
-        if (status && status != KVF_ERR_CANCELED && !pause_ns)
+        if (status && status != KVF_ERR_CANCELED && !failures)
             kvf_log(KVF_LOG_WARN, "cannot keep the metadata of '%s' published, and will retry: %s",
                     publisher->agent.text, kvf_last_error());
-        pause_ns = status ? next_pause(pause_ns, LONGEST_PAUSE_NS) : 0;
+        wait_ns = status ? backoff_ns(MIN_BACKOFF_NS, MAX_BACKOFF_NS, failures) : keepalive_ns;
+        failures = status ? failures + 1 : 0;
     }
     return NULL;
 }
@@ -156,11 +151,11 @@ kvf_status publisher_create(const struct store *store, kvf_agent *agent,
 
 /* Nobody should fetch a closed agent. The marker stays, so that peers can still finish with us:
  * collect their last results, and remove us themselves. */
-static void say_farewell(struct publisher *publisher)
+static void withdraw_entries(struct publisher *publisher)
 {
     const struct store_driver *driver = publisher->store->driver;
     struct store_config config = publisher->store->config;
-    config.patience_ns = min_u64(config.patience_ns, FAREWELL_NS);
+    config.timeout_ns = min_u64(config.timeout_ns, WITHDRAW_TIMEOUT_NS);
     void *connection;
     if (driver->open(&config, -1, &connection))
         return;
@@ -178,7 +173,7 @@ void publisher_destroy(struct publisher *publisher)
         pthread_join(publisher->thread, NULL);
     publisher->store->driver->close(publisher->connection);
     if (publisher->token)
-        say_farewell(publisher);
+        withdraw_entries(publisher);
     forget_entries(publisher);
     pthread_mutex_destroy(&publisher->lock);
     free(publisher);
@@ -212,16 +207,21 @@ static kvf_status begin_session(struct publisher *publisher)
         status = kvf_metadata_export(publisher->owner, &no_regions, &blob, &length);
     if (status)
         return status;
-    empty_entry(entry);
+    writer_reset(&entry->blob);
     entry->blob = (struct writer){.data = blob, .length = length};
     publisher->token = max_u64(id >> 1, 1); /* etcd's lease IDs are signed */
     return KVF_OK;
 }
 
+static bool is_foreign(const struct publisher *publisher, uint64_t token)
+{
+    return token && token != publisher->token && token != publisher->marked_token;
+}
+
 /* Refuses the name while the agent that has the marker answers. */
 static kvf_status check_name_is_free(struct publisher *publisher, uint64_t found)
 {
-    if (!found || found == publisher->token || found == publisher->marked_token)
+    if (!is_foreign(publisher, found))
         return KVF_OK;
     struct writer blob = {0};
     kvf_status status = publisher->store->driver->read(publisher->connection, publisher->agent.text,
@@ -266,7 +266,7 @@ static kvf_status send_once(struct publisher *publisher, const struct key_part *
         free(copy.data);
         return status;
     }
-    empty_entry(entry);
+    writer_reset(&entry->blob);
     entry->blob = copy;
     return KVF_OK;
 }
@@ -275,45 +275,34 @@ kvf_status publisher_send(struct publisher *publisher, const char *label, struct
 {
     struct key_part part = key_part(label);
     uint64_t deadline = clock_ns() + publisher->store->timeout_ns;
-    for (uint64_t pause_ns = 0;;) {
+    for (unsigned attempts = 0;; attempts++) {
         pthread_mutex_lock(&publisher->lock);
         kvf_status status = send_once(publisher, &part, blob);
         pthread_mutex_unlock(&publisher->lock);
         if (status != KVF_ERR_DISCONNECTED || clock_ns() >= deadline)
             return status;
-        pause_ns = next_pause(pause_ns, LONGEST_PAUSE_NS);
-        poll_until(NULL, 0, min_u64(clock_ns() + pause_ns, deadline));
+        uint64_t wait_ns = backoff_ns(MIN_BACKOFF_NS, MAX_BACKOFF_NS, attempts);
+        poll_until(NULL, 0, min_u64(clock_ns() + wait_ns, deadline));
     }
-}
-
-/* An agent that has never held the name clears what an earlier run left, if that has ended. */
-static kvf_status look_for_holder(struct publisher *publisher, uint64_t *found_out,
-                                  bool *exists_out)
-{
-    uint64_t found = 0;
-    kvf_status status =
-        publisher->store->driver->read_marker(publisher->connection, publisher->agent.text, &found);
-    *found_out = found;
-    *exists_out = found && found != publisher->marked_token && found != publisher->token;
-    if (status || publisher->marked_token)
-        return status;
-    status = check_name_is_free(publisher, found);
-    *exists_out = status == KVF_ERR_NAME_TAKEN;
-    return *exists_out ? KVF_OK : status;
 }
 
 /* The session ends even if the store cannot be told, so that a lease runs out. */
 kvf_status publisher_invalidate(struct publisher *publisher)
 {
-    pthread_mutex_lock(&publisher->lock);
-    bool is_replaced;
-    uint64_t found;
     const struct store_driver *driver = publisher->store->driver;
-    kvf_status status = look_for_holder(publisher, &found, &is_replaced);
-    publisher->token = 0;
-    LIST_FOR_EACH (node, &publisher->entries) {
-        empty_entry(CONTAINER_OF(node, struct entry, node));
+    uint64_t found = 0;
+    pthread_mutex_lock(&publisher->lock);
+    kvf_status status = driver->read_marker(publisher->connection, publisher->agent.text, &found);
+    bool is_replaced = is_foreign(publisher, found);
+    /* An agent that has never held the name clears what an earlier run left, if that has ended. */
+    if (!status && !publisher->marked_token) {
+        status = check_name_is_free(publisher, found);
+        is_replaced = status == KVF_ERR_NAME_TAKEN;
+        status = is_replaced ? KVF_OK : status;
     }
+    publisher->token = 0;
+    LIST_FOR_EACH (node, &publisher->entries)
+        writer_reset(&CONTAINER_OF(node, struct entry, node)->blob);
     if (!status && !is_replaced && !driver->has_transactions)
         status = erase_entries(publisher, publisher->connection, found);
     if (!status)

@@ -6,7 +6,8 @@
 
 struct server;
 
-/* `addresses` and `port` are as for sockets_open(). `secret` may be NULL, and must outlive it. */
+/* `addresses` is a list with commas; an empty one means the agent's interfaces and loopback. Port 0
+ * picks one. `secret` may be NULL, and must outlive the server. */
 kvf_status server_start(kvf_agent *agent, const char *secret, const char *addresses, int port,
                         struct server **server_out);
 int server_port(const struct server *server);

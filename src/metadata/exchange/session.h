@@ -4,32 +4,32 @@
 
 #include "base/error.h"
 #include "metadata/exchange/frame.h"
+#include "sys/service.h"
 
 #define OWN_HOST_ONLY                                                                              \
     "it serves only its own host. Set the same KVFERRY_SECRET on both hosts or, on a trusted "     \
     "network, give the listener an address, in KVFERRY_LISTEN_ADDRESS or in the call"
 
 struct session {
+    struct service_client io;
     kvf_agent *agent;
     const char *secret; /* or NULL */
     struct frame_head head;
-    struct writer buffer; /* the request's payload, then the answer */
-    bool answering;
-    bool is_dared, is_trusted;
+    const struct command *command; /* that the head names */
+    bool is_challenged, is_trusted;
     struct token challenge;
     char outcome[1 + ERROR_TEXT_BYTES]; /* the payload of a DONE */
 };
 
-/* Both go by the head. A stranger's payload is read only so that it gets to hear the refusal. */
-bool session_has_request(const struct session *session);
+/* Returns whether the head is that of a valid request. */
+bool session_parse_head(struct session *session);
+/* False for an untrusted client, whose payload is read only so that it receives the refusal. */
 bool session_keeps_payload(const struct session *session);
 
-/* Takes a whole request, and sets `answering` if it has an answer. Returns false, having done
- * nothing, for one that must wait for a peer unless `may_wait`. */
+/* Runs a complete request. Without `may_wait`, returns false and does nothing if the request would
+ * have to wait for a peer. */
 bool session_serve(struct session *session, bool may_wait);
-/* Ends such a request with KVF_ERR_BUSY, after which clients try again. */
-void session_refuse_busy(struct session *session);
-
-void session_empty_buffer(struct session *session);
+/* Ends the request with that status. After KVF_ERR_BUSY, clients try again. */
+void session_finish(struct session *session, kvf_status status);
 
 #endif

@@ -1,23 +1,12 @@
 #include "metadata/exchange/sockets.h"
 
 #include "base/error.h"
-#include "base/text.h"
-#include "metadata/exchange/wire.h"
-#include "metadata/peers.h"
+
+#include "metadata/exchange/tcp_client.h"
 
 #include <ifaddrs.h>
-#include <net/if.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 
-#define MOST_NAMED_ADDRESSES 8
-
-static void tune(int fd)
-{
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    /* A client then comes with its request, and is served before others can crowd it out. */
-    setsockopt(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){1}, sizeof(int));
-}
+#define MAX_NAMED_ADDRESSES 8
 
 static bool is_repeat(const struct addrinfo *list, const struct addrinfo *entry)
 {
@@ -28,49 +17,33 @@ static bool is_repeat(const struct addrinfo *list, const struct addrinfo *entry)
 }
 
 /* A name may have addresses that this machine lacks, such as ::1 where IPv6 is off. */
-static kvf_status listen_on(struct service *service, struct word host)
+kvf_status listen_on_host(struct service *service, struct word host)
 {
-    struct endpoint endpoint;
+    struct host_port name;
     struct addrinfo *list;
-    kvf_status status = endpoint_set(&endpoint, host.text, (size_t)host.length, 0);
+    kvf_status status = host_port_set(&name, host.text, (size_t)host.length, 0);
     if (status)
         return status;
-    if (endpoint_resolve(&endpoint, &list))
+    if (host_port_resolve(&name, &list))
         return KVF_FAIL(KVF_ERR_INVALID, "cannot listen: %s", kvf_last_error());
 
-    size_t before = service->count;
+    size_t before = service->listener.count;
     int error = 0;
-    for (const struct addrinfo *entry = list; entry && (!error || is_unavailable(error));
+    for (const struct addrinfo *entry = list; entry && (!error || errno_is_unavailable(error));
          entry = entry->ai_next) {
         union ip_address address = {.v6.sin6_family = AF_UNSPEC};
         memcpy(&address, entry->ai_addr, min_u64(entry->ai_addrlen, sizeof address));
         if (!is_repeat(list, entry))
-            error = service->count < MOST_NAMED_ADDRESSES ? service_add(service, address) : E2BIG;
+            error = service->listener.count < MAX_NAMED_ADDRESSES ? service_add(service, address)
+                                                                  : E2BIG;
     }
     freeaddrinfo(list);
     if (error == E2BIG)
-        return KVF_FAIL(KVF_ERR_LIMIT, "cannot listen on over %d addresses", MOST_NAMED_ADDRESSES);
-    if (error && (!is_unavailable(error) || service->count == before))
+        return KVF_FAIL(KVF_ERR_LIMIT, "cannot listen on over %d addresses", MAX_NAMED_ADDRESSES);
+    if (error && (!errno_is_unavailable(error) || service->listener.count == before))
         return KVF_FAIL(KVF_ERR_BACKEND, "cannot listen on port %d of %s: %s", service->port,
-                        endpoint.host, errno_text(error));
+                        name.host, errno_text(error));
     return KVF_OK;
-}
-
-kvf_status sockets_open(struct sockets *sockets, kvf_agent *agent, const char *addresses, int port)
-{
-    struct service *service = &sockets->service;
-    kvf_status status = service_init(service, (uint16_t)port, tune);
-    for (struct word host; !status && next_word(&addresses, ',', &host);)
-        status = listen_on(service, host);
-    sockets->is_named = service->count > 0;
-    return status || sockets->is_named ? status : agent_confine_service(agent, service);
-}
-
-void sockets_close(struct sockets *sockets, kvf_agent *agent)
-{
-    if (!sockets->is_named)
-        agent_release_service(agent, &sockets->service);
-    service_destroy(&sockets->service);
 }
 
 /* A socket for both families shows an IPv4 client as ::ffff:a.b.c.d. */

@@ -2,18 +2,19 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "metadata/exchange/wire.h"
+#include "metadata/exchange/tcp_client.h"
+#include "sys/dynlib.h"
 #include "sys/poller.h"
 
-#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
+
 #include <stdlib.h>
 #include <unistd.h>
 
 #define ETCD_MODULE "libkvferry_etcd.so"
-#define DEFAULT_LEASE_S 30
-#define DAY_S UINT64_C(86400)
+/* A TCPStore has no leases. This paces the keepalive, and the grace period after a restart. */
+#define TCPSTORE_LEASE_S 30
 
 /* An empty setting counts as none. */
 static kvf_status read_text(const char *name, char **text_out)
@@ -41,18 +42,18 @@ static void find_etcd(char path[PATH_MAX])
         snprintf(path, PATH_MAX, "%.*s/" ETCD_MODULE, (int)(strrchr(own, '/') - own), own);
 }
 
-/* It is never unloaded: libcurl may own threads. */
 static kvf_status load_etcd(struct store *store)
 {
     char path[PATH_MAX] = ETCD_MODULE;
     find_etcd(path);
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    store->driver = module ? dlsym(module, ETCD_DRIVER_SYMBOL) : NULL;
-    if (!store->driver)
+    const char *failure =
+        dynlib_load(path, RTLD_NOW,
+                    &(struct dynlib_symbol){ETCD_DRIVER_SYMBOL, (void *)&store->driver, false}, 1);
+    if (failure)
         return KVF_FAIL(KVF_ERR_UNSUPPORTED,
                         "NIXL_ETCD_ENDPOINTS is set, but etcd needs a kvferry that was built with "
                         "libcurl and jansson, and both at run time: %s",
-                        dlerror());
+                        failure);
     return KVF_OK;
 }
 
@@ -61,30 +62,29 @@ static kvf_status configure_etcd(struct store *store)
     store->name = "etcd";
     kvf_status status = kvf_setting("NIXL_ETCD_NAMESPACE", &store->config.prefix);
     if (!status)
-        status = env_number_between("KVFERRY_ETCD_LEASE_S", 2, DAY_S, &store->config.lease_s);
+        status = kvf_setting_number("KVFERRY_ETCD_LEASE_S", &store->config.lease_s);
     return status ? status : load_etcd(store);
 }
 
 static kvf_status configure_tcpstore(struct store *store)
 {
-    uint64_t timeout_ms = 30000;
-    uint64_t patience_ms = PATIENCE_NS / MILLISECOND;
-    kvf_status status =
-        env_number_between("NIXL_TCPSTORE_TIMEOUT_MS", 0, DAY_S * 1000, &timeout_ms);
+    uint64_t timeout_ms = 0;
+    uint64_t op_timeout_ms = 0;
+    kvf_status status = kvf_setting_number("NIXL_TCPSTORE_TIMEOUT_MS", &timeout_ms);
     if (!status)
-        status = env_number_between("NIXL_TCPSTORE_OP_TIMEOUT_MS", 1, DAY_S * 1000, &patience_ms);
+        status = kvf_setting_number("NIXL_TCPSTORE_OP_TIMEOUT_MS", &op_timeout_ms);
     store->name = "the TCPStore";
     store->driver = &tcpstore_driver;
+    store->config.lease_s = TCPSTORE_LEASE_S;
     store->timeout_ns = timeout_ms * MILLISECOND;
-    store->config.patience_ns = patience_ms * MILLISECOND;
+    store->config.timeout_ns = op_timeout_ms * MILLISECOND;
     return status;
 }
 
 kvf_status store_configure(struct store *store)
 {
-    *store = (struct store){.config = {.lease_s = DEFAULT_LEASE_S, .patience_ns = PATIENCE_NS},
-                            .timeout_ns = PATIENCE_NS,
-                            .cancel_fd = -1};
+    *store = (struct store){
+        .config = {.timeout_ns = IO_TIMEOUT_NS}, .timeout_ns = IO_TIMEOUT_NS, .cancel_fd = -1};
     char *etcd = NULL;
     char *tcpstore = NULL;
     kvf_status status = read_text("NIXL_ETCD_ENDPOINTS", &etcd);

@@ -6,17 +6,21 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "metadata/exchange/driver.h"
+#include "metadata/exchange/tcp_client.h"
 #include "metadata/exchange/waiting.h"
-#include "metadata/exchange/wire.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define HELLO_MAGIC 0x3C85F7CE
 #define PING_NONCE 0x4B564652
-#define MOST_VALUE_BYTES (8 * MIB) /* the server hangs up on more */
-#define LOG_KEY "/kvferry/invalidations"
+#define MAX_VALUE_BYTES (8 * MIB) /* the server hangs up on more */
+#define ENTRY_KEY(agent, label) make_key("/nixl/agents/%s/%s/NULL_AGENT", label, agent)
+#define MARKER_KEY(agent) make_key("/kvferry/sessions/%s", agent)
+#define LOG_LENGTH_KEY "/kvferry/invalidations"
+#define LOG_KEY(number) make_key(LOG_LENGTH_KEY "/%" PRIu64, number)
 
 enum query {
     QUERY_VALIDATE = 0,
@@ -34,30 +38,19 @@ struct key {
 };
 
 struct tcpstore {
-    struct wire requests, watch;
+    struct tcp_client requests, watch;
     uint64_t awaited; /* the number of the log's next key */
     uint64_t quiet_until;
     bool overdue; /* the awaited number was already taken at the last check */
 };
 
-static struct key entry_key(const char *agent, const char *label)
+static KVF_PRINTF(1) struct key make_key(const char *format, ...)
 {
     struct key key;
-    snprintf(key.text, sizeof key.text, "/nixl/agents/%s/%s/NULL_AGENT", label, agent);
-    return key;
-}
-
-static struct key marker_key(const char *agent)
-{
-    struct key key;
-    snprintf(key.text, sizeof key.text, "/kvferry/sessions/%s", agent);
-    return key;
-}
-
-static struct key log_key(uint64_t number)
-{
-    struct key key;
-    snprintf(key.text, sizeof key.text, LOG_KEY "/%" PRIu64, number);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(key.text, sizeof key.text, format, arguments);
+    va_end(arguments);
     return key;
 }
 
@@ -83,80 +76,79 @@ static struct writer begin_query(enum query type, const char *key)
 }
 
 /* Sends the query, frees it, and reads an answer of a fixed length. */
-static kvf_status ask(struct wire *wire, struct writer *query, void *answer, size_t length)
+static kvf_status transact(struct tcp_client *tcp, struct writer *query, void *answer,
+                           size_t length)
 {
-    wire_restart_clock(wire);
+    tcp_client_restart_clock(tcp);
     kvf_status status = query->failed ? FAIL_NO_MEMORY("a request to the TCPStore")
-                                      : wire_send(wire, query->data, query->length);
+                                      : tcp_client_send(tcp, query->data, query->length);
     free(query->data);
-    return status ? status : wire_receive(wire, answer, length);
-}
-
-static kvf_status fail_protocol(struct wire *wire)
-{
-    wire_close(wire);
-    return KVF_FAIL(KVF_ERR_MISMATCH, "%s does not speak c10d's protocol", wire->title);
+    return status ? status : tcp_client_receive(tcp, answer, length);
 }
 
 /* Ends a query that has no answer with one that has, which confirms both. */
-static kvf_status ask_with_ping(struct wire *wire, struct writer *query)
+static kvf_status transact_with_ping(struct tcp_client *tcp, struct writer *query)
 {
     write_type(query, QUERY_PING);
     write_u32(query, PING_NONCE);
     uint8_t echo[4];
-    kvf_status status = ask(wire, query, echo, sizeof echo);
-    return status || load_u32(echo) == PING_NONCE ? status : fail_protocol(wire);
+    kvf_status status = transact(tcp, query, echo, sizeof echo);
+    if (!status && load_u32(echo) != PING_NONCE)
+        status = KVF_FAIL(KVF_ERR_MISMATCH, "%s does not speak c10d's protocol", tcp->title);
+    if (status)
+        tcp_client_close(tcp);
+    return status;
 }
 
-static kvf_status reach(struct wire *wire)
+static kvf_status ensure_connected(struct tcp_client *tcp)
 {
-    if (wire->fd >= 0 && !readable_by(wire->fd, 0)) /* all that comes unasked is a hang-up */
+    if (tcp->fd >= 0 && !readable_by(tcp->fd, 0)) /* only a hang-up arrives unasked */
         return KVF_OK;
-    wire_close(wire);
-    kvf_status status = wire_connect(wire);
+    tcp_client_close(tcp);
+    kvf_status status = tcp_client_connect(tcp);
     if (status)
         return status;
     struct writer hello = {0};
     write_type(&hello, QUERY_VALIDATE);
     write_u32(&hello, HELLO_MAGIC);
-    status = ask_with_ping(wire, &hello);
-    if (status)
-        wire_close(wire);
+    return transact_with_ping(tcp, &hello);
+}
+
+/* As transact(), but connects first if need be. `answer` is NULL for a query that has none. */
+static kvf_status ask(struct tcp_client *tcp, struct writer query, void *answer, size_t length)
+{
+    kvf_status status = ensure_connected(tcp);
+    if (!status)
+        return answer ? transact(tcp, &query, answer, length) : transact_with_ping(tcp, &query);
+    free(query.data);
     return status;
 }
 
-static kvf_status set(struct wire *wire, struct key key, const void *value, size_t length)
+static kvf_status set(struct tcp_client *tcp, struct key key, const void *value, size_t length)
 {
-    kvf_status status = reach(wire);
-    if (status)
-        return status;
     struct writer query = begin_query(QUERY_SET, key.text);
     write_sized(&query, value, length);
-    return ask_with_ping(wire, &query);
+    return ask(tcp, query, NULL, 0);
 }
 
-/* It checks first, because the older of PyTorch's two servers hangs up over a missing key. */
-static kvf_status get(struct wire *wire, struct key key, struct writer *value)
+/* Checks for the key first, because the older of PyTorch's two servers hangs up over a missing one.
+ */
+static kvf_status get(struct tcp_client *tcp, struct key key, struct writer *value)
 {
-    kvf_status status = reach(wire);
-    if (status)
-        return status;
     uint8_t missing;
-    struct writer query = begin_query(QUERY_CHECK, key.text);
-    status = ask(wire, &query, &missing, 1);
+    kvf_status status = ask(tcp, begin_query(QUERY_CHECK, key.text), &missing, 1);
     if (status || missing)
         return status;
     uint8_t length[8];
-    query = begin_query(QUERY_GET, key.text);
-    status = ask(wire, &query, length, sizeof length);
-    return status ? status : wire_append(wire, load_u64(length), value);
+    status = ask(tcp, begin_query(QUERY_GET, key.text), length, sizeof length);
+    return status ? status : tcp_client_append(tcp, load_u64(length), value);
 }
 
 /* Gives "" for a value that is missing or too long. */
-static kvf_status get_text(struct wire *wire, struct key key, struct key_part *text_out)
+static kvf_status get_text(struct tcp_client *tcp, struct key key, struct key_part *text_out)
 {
     struct writer value = {0};
-    kvf_status status = get(wire, key, &value);
+    kvf_status status = get(tcp, key, &value);
     *text_out = (struct key_part){""};
     if (!status && value.length && value.length < sizeof text_out->text)
         memcpy(text_out->text, value.data, value.length);
@@ -164,31 +156,24 @@ static kvf_status get_text(struct wire *wire, struct key key, struct key_part *t
     return status;
 }
 
-static kvf_status delete_key(struct wire *wire, struct key key)
+static kvf_status delete_key(struct tcp_client *tcp, struct key key)
 {
-    kvf_status status = reach(wire);
-    if (status)
-        return status;
     uint8_t deleted[8];
-    struct writer query = begin_query(QUERY_DELETE, key.text);
-    return ask(wire, &query, deleted, sizeof deleted);
+    return ask(tcp, begin_query(QUERY_DELETE, key.text), deleted, sizeof deleted);
 }
 
-static kvf_status grow_log(struct wire *wire, uint64_t by, uint64_t *length_out)
+static kvf_status grow_log(struct tcp_client *tcp, uint64_t by, uint64_t *length_out)
 {
-    kvf_status status = reach(wire);
-    if (status)
-        return status;
     uint8_t sum[8];
-    struct writer query = begin_query(QUERY_ADD, LOG_KEY);
+    struct writer query = begin_query(QUERY_ADD, LOG_LENGTH_KEY);
     write_u64(&query, by);
-    status = ask(wire, &query, sum, sizeof sum);
+    kvf_status status = ask(tcp, query, sum, sizeof sum);
     if (!status)
         *length_out = load_u64(sum);
     return status;
 }
 
-static kvf_status parse_endpoint(const char *text, struct endpoint *endpoint)
+static kvf_status parse_endpoint(const char *text, struct host_port *address)
 {
     const char *list = text;
     struct word trimmed;
@@ -196,7 +181,7 @@ static kvf_status parse_endpoint(const char *text, struct endpoint *endpoint)
     uint64_t port;
     if (!next_word(&list, '\0', &trimmed) || !colon || colon == trimmed.text ||
         !parse_number(colon + 1, &port) || !port || port > UINT16_MAX ||
-        endpoint_set(endpoint, trimmed.text, (size_t)(colon - trimmed.text), (int)port))
+        host_port_set(address, trimmed.text, (size_t)(colon - trimmed.text), (int)port))
         return KVF_FAIL(KVF_ERR_INVALID,
                         "NIXL_TCPSTORE_ENDPOINT is '%.300s'; it takes host:port, with a port from "
                         "1 to 65535",
@@ -207,14 +192,14 @@ static kvf_status parse_endpoint(const char *text, struct endpoint *endpoint)
 static kvf_status open_tcpstore(const struct store_config *config, int cancel_fd,
                                 void **connection_out)
 {
-    struct endpoint endpoint;
-    kvf_status status = parse_endpoint(config->endpoints, &endpoint);
+    struct host_port address;
+    kvf_status status = parse_endpoint(config->endpoints, &address);
     if (status)
         return status;
     struct tcpstore *store = calloc(1, sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY("a connection to the TCPStore");
-    wire_init(&store->requests, "TCPStore", &endpoint, cancel_fd, config->patience_ns);
+    tcp_client_init(&store->requests, "TCPStore", &address, cancel_fd, config->timeout_ns);
     store->watch = store->requests;
     *connection_out = store;
     return KVF_OK;
@@ -223,8 +208,8 @@ static kvf_status open_tcpstore(const struct store_config *config, int cancel_fd
 static void close_tcpstore(void *connection)
 {
     struct tcpstore *store = connection;
-    wire_close(&store->requests);
-    wire_close(&store->watch);
+    tcp_client_close(&store->requests);
+    tcp_client_close(&store->watch);
     free(store);
 }
 
@@ -232,7 +217,7 @@ static kvf_status read_marker(void *connection, const char *agent, uint64_t *tok
 {
     struct tcpstore *store = connection;
     struct key_part value;
-    kvf_status status = get_text(&store->requests, marker_key(agent), &value);
+    kvf_status status = get_text(&store->requests, MARKER_KEY(agent), &value);
     if (!status && !parse_number(value.text, token_out))
         *token_out = 0;
     return status;
@@ -243,7 +228,7 @@ static kvf_status write_marker(void *connection, const char *agent, uint64_t tok
     struct tcpstore *store = connection;
     char value[24];
     snprintf(value, sizeof value, "%" PRIu64, token);
-    return set(&store->requests, marker_key(agent), value, strlen(value));
+    return set(&store->requests, MARKER_KEY(agent), value, strlen(value));
 }
 
 static kvf_status erase_marker(void *connection, const char *agent, uint64_t token)
@@ -251,17 +236,17 @@ static kvf_status erase_marker(void *connection, const char *agent, uint64_t tok
     (void)token;
     struct tcpstore *store = connection;
     uint64_t number;
-    kvf_status status = delete_key(&store->requests, marker_key(agent));
+    kvf_status status = delete_key(&store->requests, MARKER_KEY(agent));
     if (!status)
         status = grow_log(&store->requests, 1, &number);
-    return status ? status : set(&store->requests, log_key(number), agent, strlen(agent));
+    return status ? status : set(&store->requests, LOG_KEY(number), agent, strlen(agent));
 }
 
 static kvf_status read_entry(void *connection, const char *agent, const char *label,
                              struct writer *blob)
 {
     struct tcpstore *store = connection;
-    return get(&store->requests, entry_key(agent, label), blob);
+    return get(&store->requests, ENTRY_KEY(agent, label), blob);
 }
 
 static kvf_status write_entry(void *connection, const char *agent, const char *label,
@@ -269,11 +254,11 @@ static kvf_status write_entry(void *connection, const char *agent, const char *l
 {
     (void)token;
     struct tcpstore *store = connection;
-    if (blob.length > MOST_VALUE_BYTES)
+    if (blob.length > MAX_VALUE_BYTES)
         return KVF_FAIL(KVF_ERR_LIMIT,
                         "the metadata has %zu bytes, and a TCPStore takes %zu; send it in parts",
-                        blob.length, MOST_VALUE_BYTES);
-    return set(&store->requests, entry_key(agent, label), blob.data, blob.length);
+                        blob.length, MAX_VALUE_BYTES);
+    return set(&store->requests, ENTRY_KEY(agent, label), blob.data, blob.length);
 }
 
 static kvf_status erase_entry(void *connection, const char *agent, const char *label,
@@ -281,22 +266,22 @@ static kvf_status erase_entry(void *connection, const char *agent, const char *l
 {
     (void)token;
     struct tcpstore *store = connection;
-    return delete_key(&store->requests, entry_key(agent, label));
+    return delete_key(&store->requests, ENTRY_KEY(agent, label));
 }
 
 static kvf_status await_next_key(struct tcpstore *store)
 {
-    struct key key = log_key(++store->awaited);
+    struct key key = LOG_KEY(++store->awaited);
     struct writer query = begin_query(QUERY_WAIT, key.text);
     store->quiet_until = clock_ns() + WATCH_QUIET_NS;
     store->overdue = false;
-    return ask(&store->watch, &query, NULL, 0);
+    return transact(&store->watch, &query, NULL, 0);
 }
 
 static kvf_status watch(void *connection)
 {
     struct tcpstore *store = connection;
-    wire_close(&store->watch);
+    tcp_client_close(&store->watch);
     kvf_status status = grow_log(&store->watch, 0, &store->awaited);
     return status ? status : await_next_key(store);
 }
@@ -319,9 +304,8 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
                               struct key_part *agent_out)
 {
     struct tcpstore *store = connection;
-    struct wire *wire = &store->watch;
-    struct pollfd fds[] = {
-        {wire->fd, POLLIN, 0}, {wire->cancel_fd, POLLIN, 0}, {wake_fd, POLLIN, 0}};
+    struct tcp_client *tcp = &store->watch;
+    struct pollfd fds[] = {{tcp->fd, POLLIN, 0}, {tcp->cancel_fd, POLLIN, 0}, {wake_fd, POLLIN, 0}};
     poll_until(fds, COUNT_OF(fds), min_u64(deadline, store->quiet_until));
     if (fds[1].revents)
         return KVF_FAIL(KVF_ERR_CANCELED, "the watch was canceled");
@@ -329,10 +313,10 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
         return clock_ns() < store->quiet_until ? KVF_IN_PROGRESS : check_quiet_log(store);
 
     uint8_t answer;
-    wire_restart_clock(wire);
-    kvf_status status = wire_receive(wire, &answer, 1);
+    tcp_client_restart_clock(tcp);
+    kvf_status status = tcp_client_receive(tcp, &answer, 1);
     if (!status)
-        status = get_text(&store->requests, log_key(store->awaited), agent_out);
+        status = get_text(&store->requests, LOG_KEY(store->awaited), agent_out);
     return status ? status : await_next_key(store);
 }
 

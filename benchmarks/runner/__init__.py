@@ -1,0 +1,1 @@
+"""What all suites share: processes, rounds, results, targets, tables and plots."""

@@ -1,1 +1,0 @@
-"""What kvferry promises besides bandwidth. Each program runs in fresh processes."""

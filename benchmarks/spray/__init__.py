@@ -1,0 +1,1 @@
+"""SPRAY over UDP beside the TCP backend, on loopback, where the CPU is the limit."""

@@ -1,0 +1,1 @@
+"""The POSIX backend beside NIXL's, on one file."""

@@ -1,1 +1,0 @@
-gds_sources = files('backend.c', 'cufile.c', 'transfer.c')

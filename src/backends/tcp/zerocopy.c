@@ -1,0 +1,99 @@
+#include "backends/tcp/zerocopy.h"
+
+#include "sys/pipe_signal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define ALL_SLOTS_BYTES (ZC_SLOTS * SLOT_BYTES)
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+/* The kernel takes references to huge pages much faster. */
+static char *map_slots(void)
+{
+    char *start = mmap(NULL, ALL_SLOTS_BYTES + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    size_t before = -(uintptr_t)start % HUGE_PAGE_BYTES;
+    if (before)
+        munmap(start, before);
+    munmap(start + before + ALL_SLOTS_BYTES, HUGE_PAGE_BYTES - before);
+    madvise(start + before, ALL_SLOTS_BYTES, MADV_HUGEPAGE);
+    madvise(start + before, ALL_SLOTS_BYTES, MADV_DONTFORK);
+    return start + before;
+}
+
+bool zc_open(struct zc_sender *zc)
+{
+    if (pipe2(zc->pipe, O_CLOEXEC | O_NONBLOCK))
+        return false;
+    fcntl(zc->pipe[1], F_SETPIPE_SZ, (int)SLOT_BYTES); /* a smaller pipe only costs more calls */
+    zc->slots = map_slots();
+    zc->piped = 0;
+    if (!zc->slots) {
+        close(zc->pipe[0]);
+        close(zc->pipe[1]);
+    }
+    return zc->slots;
+}
+
+void zc_close(struct zc_sender *zc)
+{
+    if (!zc->slots)
+        return;
+    munmap(zc->slots, ALL_SLOTS_BYTES);
+    close(zc->pipe[0]);
+    close(zc->pipe[1]);
+    zc->slots = NULL;
+}
+
+unsigned zc_free_slot(const struct zc_sender *zc)
+{
+    return (unsigned)__builtin_ctz(~zc->in_flight);
+}
+
+/* splice() has no MSG_NOSIGNAL, and this may be one of the application's threads. */
+static ssize_t splice_quietly(int pipe, int socket, size_t length)
+{
+    const sigset_t broken_pipe = pipe_signal_alone();
+    bool was_blocked = pipe_signal_hold();
+    sigset_t pending;
+    bool is_the_applications =
+        was_blocked && !sigpending(&pending) && sigismember(&pending, SIGPIPE);
+    ssize_t sent = splice(pipe, NULL, socket, NULL, length, SPLICE_F_NONBLOCK);
+    int error = errno;
+    if (!is_the_applications && sent != (ssize_t)length && (sent >= 0 || error != EAGAIN))
+        sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
+    if (!was_blocked)
+        pthread_sigmask(SIG_UNBLOCK, &broken_pipe, NULL);
+    errno = error;
+    return sent;
+}
+
+ssize_t zc_send(struct zc_sender *zc, int socket, const char *rest, size_t length)
+{
+    size_t done = 0;
+    do {
+        if (!zc->piped) {
+            struct iovec pages = {(char *)rest + done, length - done};
+            ssize_t piped = vmsplice(zc->pipe[1], &pages, 1, SPLICE_F_NONBLOCK);
+            if (piped <= 0) {
+                errno = EOPNOTSUPP;
+                break;
+            }
+            zc->piped = (size_t)piped;
+        }
+        ssize_t sent = splice_quietly(zc->pipe[0], socket, zc->piped);
+        if (sent < 0 && (errno == EPERM || errno == ENOSYS || errno == EINVAL))
+            errno = EOPNOTSUPP;
+        if (sent <= 0)
+            break;
+        zc->piped -= (size_t)sent;
+        done += (size_t)sent;
+    } while (!zc->piped && done < length);
+    return done ? (ssize_t)done : -1;
+}

@@ -1,0 +1,38 @@
+/* A port's address, as it travels in the metadata and in a request for a channel. */
+#include "backends/ucx/ucx.h"
+
+kvf_status ucx_address_write(struct ucx_port *port)
+{
+    ucp_worker_attr_t about = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    ucs_status_t result = ucp_worker_query(port->worker, &about);
+    if (result != UCS_OK)
+        return FAIL_UCX(result, "tell its address");
+    write_u64(&port->address, port->id);
+    write_u32(&port->address, port->backend->reports_peers);
+    write_u64(&port->address, port->backend->tcp_segment);
+    write_u32(&port->address, port->backend->networks.kinds);
+    write_u64(&port->address, port->backend->networks.rocm_network);
+    const struct fabric *fabric = &port->backend->caps.fabric;
+    write_raw(&port->address, fabric->cluster, sizeof fabric->cluster);
+    write_u32(&port->address, fabric->clique);
+    write_bytes(&port->address, (struct kvf_bytes){about.address, about.address_length});
+    ucp_worker_release_address(port->worker, about.address);
+    return port->address.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+}
+
+bool ucx_address_parse(struct kvf_bytes encoded, struct ucx_address *address)
+{
+    struct reader reader = {.data = encoded.data, .left = encoded.length};
+    address->id = read_u64(&reader);
+    address->reports_peers = read_u32(&reader);
+    address->tcp_segment = read_u64(&reader);
+    address->networks.kinds = read_u32(&reader);
+    address->networks.rocm_network = read_u64(&reader);
+    const void *cluster = read_raw(&reader, sizeof address->fabric.cluster);
+    if (!cluster)
+        return false;
+    memcpy(address->fabric.cluster, cluster, sizeof address->fabric.cluster);
+    address->fabric.clique = read_u32(&reader);
+    address->worker = read_bytes(&reader);
+    return address->worker.length && !reader.left;
+}

@@ -1,0 +1,169 @@
+/* Chooses between UCX and the library's TCP for each peer. UCX's TCP ports serve its emulated put
+ * and get to anyone, so they open only where the user asks for them, or where a lane between GPUs
+ * has no other way to be set up. */
+#include "backends/ucx/ucx.h"
+#include "sys/identity.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum device_kind ucx_device_kind(struct word name)
+{
+    char path[128];
+    snprintf(path, sizeof path, RDMA_NICS "/%.*s", name.length, name.text);
+    char *device = path + strlen(RDMA_NICS "/");
+    device[strcspn(device, ":")] = '\0';
+    if (access(path, F_OK) == 0)
+        return DEVICE_NIC;
+    /* The lookup needs a descriptor, so only ENODEV proves that the device is absent. */
+    return if_nametoindex(device) || errno != ENODEV ? DEVICE_INTERFACE : DEVICE_ABSENT;
+}
+
+struct device_counts ucx_count_devices(const char *list)
+{
+    struct device_counts counts = {0};
+    if (*list == '^')
+        return counts;
+    for (struct word name; next_word(&list, ',', &name);) {
+        if (word_is(name, "all"))
+            return (struct device_counts){0};
+        enum device_kind kind = ucx_device_kind(name);
+        counts.nics += kind == DEVICE_NIC;
+        counts.interfaces += kind == DEVICE_INTERFACE;
+        counts.absent += kind == DEVICE_ABSENT;
+    }
+    return counts;
+}
+
+/* Keeps the list terminated. */
+static void add_name(struct writer *list, struct word name)
+{
+    if (list->failed || names_include((const char *)list->data, name))
+        return;
+    if (list->length)
+        list->data[list->length - 1] = ',';
+    write_raw(list, name.text, (size_t)name.length);
+    write_raw(list, "", 1);
+}
+
+/* Adds the context's devices that have ports, as in "flags -- rc_mlx5/mlx5_0:1". */
+static void add_nics(struct writer *list, const char *resources)
+{
+    for (; (resources = strstr(resources, " resource ")); resources++) {
+        char name[64];
+        if (sscanf(resources, " resource %*[^/\n]/%63s", name) == 1 && strchr(name, ':'))
+            add_name(list, (struct word){name, (int)strlen(name)});
+    }
+}
+
+static kvf_status choose_interfaces(const struct ucx_backend *backend, struct interfaces *allowed)
+{
+    const struct interface_filter filters[] = {
+        {backend->devices_setting, backend->devices, FILTER_UCX},
+        {"KVFERRY_TCP_INTERFACES", getenv("KVFERRY_TCP_INTERFACES"), FILTER_OPTION},
+    };
+    return interfaces_choose("UCX", "any", filters, COUNT_OF(filters), allowed);
+}
+
+kvf_status ucx_plan_tcp(struct ucx_backend *backend, const char *resources, char **devices_out)
+{
+    const struct capabilities *caps = &backend->caps;
+    *devices_out = NULL;
+    struct device_counts named = ucx_count_devices(backend->devices);
+    if (named.absent && !named.interfaces && !named.nics && !has_nics(caps)) {
+        struct interfaces allowed; /* another setting may still allow some */
+        kvf_status status =
+            backend->allows_tcp ? choose_interfaces(backend, &allowed) : KVF_ERR_UNSUPPORTED;
+        if (status == KVF_ERR_UNSUPPORTED)
+            return KVF_FAIL(KVF_ERR_BACKEND,
+                            "no peer could reach backend UCX: %s is '%s', which this host lacks",
+                            backend->devices_setting, backend->devices);
+        if (status)
+            return status;
+        kvf_log(KVF_LOG_WARN, "%s is '%s', which this host lacks, so TCP carries the data",
+                backend->devices_setting, backend->devices);
+    }
+    if (named.absent && named.interfaces)
+        kvf_log(KVF_LOG_WARN, "%s is '%s', of which this host lacks some", backend->devices_setting,
+                backend->devices);
+
+    bool joins_gpus = has_fabric(caps) || caps->domains[TRANSPORT_ROCM_IPC];
+    if (!backend->allows_tcp || (named.nics && !named.interfaces) ||
+        !(backend->wants_ucx_tcp || (joins_gpus && !has_nics(caps))))
+        return KVF_OK;
+
+    struct writer list = {0};
+    if (!backend->wants_ucx_tcp && !has_fabric(caps)) {
+        add_name(&list, (struct word){"lo", 2}); /* ROCm's IPC stays on its host */
+    } else {
+        struct interfaces allowed;
+        kvf_status status = choose_interfaces(backend, &allowed);
+        if (status)
+            return status == KVF_ERR_UNSUPPORTED && has_nics(caps) ? KVF_OK : status;
+        for (const struct interface *one = allowed.entries; one < allowed.entries + allowed.count;
+             one++) {
+            backend->needs_more_than_loopback |= !address_is_loopback(&one->address);
+            if (allowed.is_confined)
+                add_name(&list, (struct word){one->name, (int)strcspn(one->name, ":")});
+        }
+        if (allowed.is_confined)
+            add_nics(&list, resources);
+    }
+
+    return writer_take_text(&list, devices_out);
+}
+
+kvf_status ucx_find_networks(struct ucx_backend *backend)
+{
+    const struct capabilities *caps = &backend->caps;
+    bool has_tcp = caps->domains[TRANSPORT_TCP];
+    bool is_stranded = backend->needs_more_than_loopback && !caps->tcp_leaves_host;
+    if (is_stranded)
+        kvf_log(KVF_LOG_WARN,
+                "UCX's TCP has no interface that leads to other hosts, since it passes "
+                "over bridges and labelled addresses; kvferry's TCP is used instead");
+    bool has_rocm = caps->domains[TRANSPORT_ROCM_IPC];
+    backend->needs_worker = has_tcp || has_rocm || has_nics(caps) ||
+                            (backend->wants_ucx_tcp && !backend->same_host_disabled_reason);
+    backend->networks.kinds = (has_nics(caps) ? NETWORK_NICS : 0) |
+                              (has_tcp && backend->wants_ucx_tcp && !is_stranded ? NETWORK_TCP : 0);
+    return has_rocm ? network_id(&backend->networks.rocm_network) : KVF_OK;
+}
+
+/* NULL, or why the library's TCP must carry the frames. */
+static const char *why_unreached(struct ucx_port *port, const struct ucx_address *peer,
+                                 bool is_fallback)
+{
+    const struct ucx_backend *backend = port->backend;
+    const struct networks *ours = &backend->networks;
+    unsigned common = ours->kinds & peer->networks.kinds;
+    if (!port->worker)
+        return "UCX uses no RDMA NIC here";
+    if (!peer->worker.length)
+        return "the peer's UCX uses no RDMA NIC";
+    if ((common & NETWORK_TCP) ||
+        (ours->rocm_network && ours->rocm_network == peer->networks.rocm_network) ||
+        (has_fabric(&backend->caps) &&
+         memcmp(&backend->caps.fabric, &peer->fabric, sizeof peer->fabric) == 0))
+        return NULL;
+    if (!(common & NETWORK_NICS))
+        return "only one side's UCX uses an RDMA NIC";
+    /* NICs may be on different fabrics, which only making the endpoint tells. */
+    struct ucx_endpoint *endpoint;
+    return !is_fallback && endpoint_get(port, peer, &endpoint) && port->found_no_lane
+               ? "UCX finds no lane between the NICs"
+               : NULL;
+}
+
+bool ucx_reaches(void *state, struct kvf_bytes address, bool is_fallback)
+{
+    struct ucx_port *port = state;
+    struct ucx_address peer = {0};
+    if (address.length && !ucx_address_parse(address, &peer))
+        return true; /* connecting reports it */
+    const char *why = why_unreached(port, &peer, is_fallback);
+    if (why && !is_fallback)
+        ucx_warn_of_tcp(port->backend, why);
+    return !why;
+}

@@ -1,0 +1,136 @@
+/* A connection's states. */
+#include "conn/internal.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define TO(state) (1U << (state))
+
+/* It goes back to CONNECTING to try its next candidate, or in place of a stale attempt. */
+static const unsigned legal_moves[] = {
+    [CONN_BACKOFF] = TO(CONN_CONNECTING) | TO(CONN_DRAINING),
+    [CONN_CONNECTING] = TO(CONN_CONNECTING) | TO(CONN_HANDSHAKE) | TO(CONN_DRAINING),
+    [CONN_HANDSHAKE] = TO(CONN_CONNECTING) | TO(CONN_ESTABLISHED) | TO(CONN_DRAINING),
+    [CONN_ESTABLISHED] = TO(CONN_DRAINING),
+    [CONN_DRAINING] = TO(CONN_CONNECTING) | TO(CONN_CLOSED),
+    [CONN_CLOSED] = 0,
+};
+
+void conn_set_state(struct conn *conn, enum conn_state state)
+{
+    (void)legal_moves; /* a build without assertions has no other use of it */
+    assert(legal_moves[conn->state] & TO(state));
+    assert(state != CONN_CONNECTING || (!conn->proto_count && !conn->failure.teardown_ns));
+    conn->state = state;
+}
+
+struct conn *conn_new(struct worker *worker, bool inbound)
+{
+    kvf_link *link = calloc(1, sizeof *link);
+    if (!link)
+        return NULL;
+    struct conn *conn = &link->conn;
+    conn->worker = worker;
+    conn->agent = worker->config.agent;
+    conn->inbound = inbound;
+    conn->task.progress = conn->agent->progress_conn;
+    conn->tick.expire = conn->agent->tick_conn;
+    conn->rma.threshold = UINT64_MAX;
+    list_init(&conn->task.node);
+    for (size_t i = 0; i < QUEUES; i++)
+        list_init(&conn->gpu[i].batches);
+    list_append(&worker->conns, &conn->node);
+    conn_request_tick(conn); /* for the handshake's timeout */
+    return conn;
+}
+
+void conn_free(struct conn *conn)
+{
+    conn_set_state(conn, CONN_CLOSED);
+    conn_leave_port(conn);
+    for (struct conn_proto *proto = conn->protos; proto < conn->protos + conn->proto_count;
+         proto++) {
+        assert(sched_is_empty(&proto->sched));
+        if (proto->ops && proto->ops->close)
+            proto->ops->close(proto->state);
+        free(proto->state);
+    }
+    filters_close(conn);
+    timer_cancel(&conn->tick);
+    list_remove(&conn->node);
+    list_remove(&conn->task.node);
+    free(conn);
+}
+
+void conn_activate(struct conn *conn)
+{
+    if (!list_is_linked(&conn->task.node))
+        list_append(&conn->worker->tasks, &conn->task.node);
+    if (!conn->inbound)
+        conn_request_tick(conn);
+}
+
+void conn_disconnect(struct conn *conn, bool abandon)
+{
+    if (conn->channel)
+        conn->port->transport.disconnect(conn->channel, abandon);
+    conn->channel = NULL;
+}
+
+void conn_leave_port(struct conn *conn)
+{
+    conn_disconnect(conn, false);
+    if (conn->port)
+        conn->port->conn_count--;
+}
+
+void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments)
+{
+    conn->failure.peer_is_gone |= status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED;
+    if (conn_has_failed(conn))
+        return;
+    vsnprintf(conn->failure.text, sizeof conn->failure.text, format, arguments);
+    conn->failure.status = status < KVF_OK ? status : KVF_ERR_BACKEND; /* a plugin's may be wrong */
+    conn_set_state(conn, CONN_DRAINING);
+    conn_activate(conn);
+}
+
+void conn_fail(struct conn *conn, kvf_status status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    conn_vfail(conn, status, format, arguments);
+    va_end(arguments);
+}
+
+void conn_fail_with_last_error(struct conn *conn, kvf_status status)
+{
+    conn_fail(conn, status, "%s", kvf_last_error());
+}
+
+void conn_malformed(struct conn *conn, const char *what)
+{
+    conn_fail(conn, KVF_ERR_MISMATCH, "the other side broke the protocol: %s", what);
+}
+
+bool conn_send_message(struct conn *conn, const struct header *header, const void *body,
+                       size_t body_length)
+{
+    char *frame = conn_frame_begin(conn, HEADER_BYTES + body_length, true);
+    if (!frame)
+        return false;
+    header_store(frame, header);
+    if (body_length)
+        memcpy(frame + HEADER_BYTES, body, body_length);
+    conn_frame_send(conn, HEADER_BYTES + body_length);
+    return true;
+}
+
+void conn_supersede(struct conn *conn)
+{
+    if (conn_has_failed(conn))
+        return;
+    conn_fail(conn, KVF_ERR_DISCONNECTED, "the initiator has connected anew");
+    conn->failure.peer_is_gone =
+        !initiator_holds_leases(conn); /* it may have yet to unmap our memory */
+}

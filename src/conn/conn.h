@@ -1,0 +1,463 @@
+/* A connection joins an initiator to a target, and requests go one way on it. This is what the
+ * protocols see of it. All calls run under the lock of its worker. See docs/protocol.md. */
+#ifndef KVF_CONN_CONN_H
+#define KVF_CONN_CONN_H
+
+#include "conn/endpoint.h"
+#include "conn/frame.h"
+#include "device/device.h"
+#include "sys/secret.h"
+
+#include <assert.h>
+
+/* How many ACKs or READs share a frame in the middle of a large request. */
+#define MESSAGES_PER_FRAME 4
+
+enum conn_state {
+    CONN_BACKOFF,    /* it has no port yet, and may be waiting to replace one that failed */
+    CONN_CONNECTING, /* the transport is not ready */
+    CONN_HANDSHAKE,
+    CONN_ESTABLISHED,
+    CONN_DRAINING, /* it has failed, and waits until no NIC, GPU or peer can touch memory */
+    CONN_CLOSED,
+};
+
+enum handshake_step {
+    HANDSHAKE_HELLO,      /* is still to be sent, or to be received */
+    HANDSHAKE_HELLO_SENT, /* WELCOME or CHALLENGE may come */
+    HANDSHAKE_PROOF,      /* is still to be sent, or to be received */
+    HANDSHAKE_PROOF_SENT,
+    HANDSHAKE_DONE, /* WELCOME has left or arrived, which is never so within one agent */
+};
+
+struct handshake {
+    enum handshake_step step;
+    uint64_t sent_ns; /* of the initiator's last message */
+    uint64_t offered; /* the initiator's capabilities */
+    struct token challenge, response;
+};
+
+/* What the transport's puts and gets can do, from its traits. */
+struct rma_traits {
+    uint64_t threshold; /* UINT64_MAX where there are none */
+    uint64_t mapped_types;
+    bool gpu_only, is_stoppable;
+};
+
+/* A data frame, or the notification of a WRITE, that the target has yet to answer. */
+struct slot {
+    uint64_t tag;            /* 0: free */
+    struct request *request; /* NULL once the request has been abandoned */
+    kvf_op op;
+    struct cursor start;
+    uint64_t bytes; /* 0 for a notification */
+    uint64_t sent_ns;
+    bool found_no_queue; /* the window was at its smallest, so its RTT is the path's own */
+};
+
+struct window {
+    unsigned size; /* the data frames that the transport wants in flight */
+    unsigned cwnd; /* those that bulk requests may have in flight now */
+    unsigned used, used_by_notifs;
+    uint64_t frames_sent, min_rtt_ns;
+    uint8_t free[KVF_MAX_WINDOW];
+    struct slot slots[KVF_MAX_WINDOW];
+};
+
+/* The WRITEs that were cancelled on one connection. */
+struct fence {
+    struct list node;            /* among the peer's fencing_conns */
+    uint64_t oldest;             /* the epoch of the first that is unconfirmed, or 0 */
+    uint64_t oldest_unannounced; /* the same, among those since the last FENCE left */
+    uint64_t slots;              /* of their unanswered frames */
+    uint64_t announced_epoch;
+    uint64_t sent, answered;  /* FENCEs */
+    bool target_has_quiesced; /* the target has said GOODBYE, and that nothing more lands */
+};
+
+/* Passes from a failed connection to its successor. */
+struct retry {
+    unsigned attempts;   /* since a notification was last confirmed */
+    uint64_t contact_ns; /* when one was, or was refused for a full inbox */
+    uint64_t connect_ns; /* when this attempt is due, or began */
+    bool is_background;  /* no request has waited for this attempt */
+};
+
+/* Copies of the notifications that one connection has sent, until the target confirms them. */
+struct retransmit_buffer {
+    uint64_t session_id; /* 0 until the connection is established */
+    uint64_t sent, confirmed;
+    struct writer copies; /* of those in between: u64 accepted_ns, and bytes */
+};
+
+/* The initiator's side of notifications. */
+struct notif_sender {
+    struct list queue;
+    uint64_t frames_sent;
+    bool is_blocked, is_refused, wants_ack;
+    bool is_final; /* no successor may take over its notifications */
+    struct {
+        uint64_t bytes, spent_since_request; /* in notif_cost() */
+        uint64_t requests, request_after_ns;
+        uint64_t notifs_before_request; /* which the answer confirms */
+        bool is_requested;
+    } credit;
+    struct retransmit_buffer buffer;
+    /* What a failed connection left, until the target has said how much of it arrived. */
+    struct {
+        struct retransmit_buffer buffer;
+        size_t unsent; /* notifications, at the head of the queue */
+        bool is_requested;
+    } resume;
+};
+
+struct transport_address {
+    kvf_port *port;
+    struct kvf_bytes address; /* lives as long as the peer */
+};
+
+/* How to reach a peer. With no ports at all, the peer is the agent itself. */
+struct candidates {
+    struct transport_address first, fallback;
+    const char *why_not_shared; /* static, or NULL */
+    enum conn_role role;
+    bool is_first_endpoint;
+};
+
+struct initiator {
+    struct peer_state *peer;
+    struct endpoint *endpoint; /* NULL once the connection is retired */
+    struct candidates candidates;
+    bool may_fall_back;
+    bool got_goodbye; /* by the target, which waits for our puts and gets to drain */
+    bool owes_alive;
+    uint64_t generation;
+    char reason[ROUTE_REASON_BYTES];
+    char rma_refusal[80]; /* empty, or why the endpoint's ROLE_RMA connection is not waited for */
+
+    struct list requests;
+    uint64_t requests_started;
+    unsigned rma_ops, leased_rma_ops; /* that the transport holds; the first includes the second */
+    struct held_leases *leases;       /* NULL until it first asks for one */
+    struct retry retry;
+    struct fence fence;
+    struct notif_sender notifs;
+    struct window window;
+};
+
+/* How many notifications an inbound connection has delivered. */
+struct session {
+    uint64_t id; /* random; 0 until the connection is established */
+    uint64_t name_hash, count;
+    bool is_final;
+};
+
+/* The target's side of notifications. */
+struct notif_receiver {
+    struct sender *sender;
+    struct rx_notif *partial;
+    size_t partial_bytes;
+    struct list held; /* of WRITEs with frames yet to land */
+    unsigned held_count;
+    uint64_t credit_bytes, reserved_bytes;
+    uint64_t requested_bytes, requested_ns; /* of a CREDIT_REQUEST that has yet to be answered */
+    struct session session;
+    uint64_t acked_count, acked_ns;
+    bool has_resumed;
+};
+
+enum lease_state {
+    LEASE_HELD,
+    LEASE_WANTED, /* back; RECALL is still to be sent */
+    LEASE_RECALLED,
+    LEASE_STATES
+};
+
+enum admission {
+    ADMISSION_PENDING,
+    ADMISSION_DROPPED, /* to make room for a newer pending connection */
+    ADMISSION_GRANTED,
+};
+
+struct target {
+    struct initiator_state *initiator;
+    char name[KVF_MAX_NAME_BYTES + 1];
+    struct header hello;
+    enum admission admission;
+    bool is_owed_reason; /* the initiator gets time to read our GOODBYE */
+    bool said_goodbye;
+
+    /* A window, WELCOME, FENCED, CREDIT, PROBE, and NOTIF_ACKs. */
+    struct header replies[KVF_MAX_WINDOW + 6 + MESSAGES_PER_FRAME];
+    unsigned reply_count;
+    uint64_t replies_due_ns;
+    struct header held_fence; /* of kind 0, or the answer that waits for staged writes to land */
+
+    /* For each slot of the window. */
+    uint64_t lowest_tags[KVF_MAX_WINDOW]; /* those below were cancelled or rejected */
+    uint64_t landed_tags[KVF_MAX_WINDOW];
+    uint64_t generation, probed_generation, alive_generation;
+
+    struct header lease_request; /* of kind 0 once it has been answered */
+    struct list leases[LEASE_STATES];
+    uint64_t leases_expire_ns; /* on the network, should the connection be lost */
+
+    struct notif_receiver notifs;
+};
+
+/* What a connection may wait for. Each is timed by itself, so that none hides another's stall. */
+enum wait_kind {
+    WAIT_HANDSHAKE,
+    WAIT_FRAME,
+    WAIT_BATCH,
+    WAIT_FENCE,
+    WAIT_CREDIT,
+    WAIT_ROOM_FOR_NOTIF,
+    WAIT_NOTIF_ACK,
+    WAIT_ANY_PROGRESS,
+    WAIT_KINDS
+};
+
+struct stall_timers {
+    struct {
+        uint64_t oldest_id; /* changes when the oldest of its kind is answered; 0: there is none */
+        uint64_t waited_ns;
+    } waits[WAIT_KINDS];
+    uint64_t tick_ns;
+    bool advanced; /* since that tick */
+};
+
+/* One row of the table of protocols, on one connection. */
+struct conn_proto {
+    const struct proto_ops *ops; /* NULL where the peer lacks it */
+    void *state;
+    struct sched sched;     /* the requests that have more to move this way */
+    bool may_have_requests; /* saves a look at each queue in each round */
+};
+
+struct batch_queue {
+    struct list batches;
+    unsigned count;
+    bool is_full; /* a batch was not to be had, and none of these has ended since */
+    void (*on_done)(struct conn *conn, const struct copy_batch *batch); /* or NULL */
+};
+
+struct conn {
+    struct worker *worker;
+    struct agent_state *agent;
+    kvf_port *port; /* NULL on a connection to the agent itself */
+    void *channel;
+    struct list node;
+    struct task task;
+    struct timer tick;
+    enum conn_state state;
+    bool inbound;
+    bool reader_is_distant;
+    bool follows_another; /* whose notifications may still be on their way */
+    uint32_t payload_bytes;
+    uint64_t capabilities; /* that both sides have */
+    struct rma_traits rma;
+    struct filter_chain *filters; /* NULL without any */
+    unsigned proto_count;         /* 0 until it is established */
+    struct conn_proto protos[MAX_PROTOCOLS];
+    struct batch_queue gpu[QUEUES];
+
+    struct handshake handshake;
+    struct stall_timers stall;
+    struct {
+        kvf_status status;
+        bool peer_is_gone;
+        uint64_t teardown_ns; /* when the event loop began that, or 0 */
+        char text[ERROR_TEXT_BYTES];
+    } failure;
+
+    union {
+        struct initiator out;
+        struct target in;
+    };
+};
+
+/* What transports call a connection. */
+struct kvf_link {
+    struct conn conn;
+};
+
+/* ---- conn.c ---- */
+
+/* Only the first reason counts. The event loop then tears the connection down. */
+void conn_fail(struct conn *conn, kvf_status status, const char *format, ...) KVF_PRINTF(3);
+void conn_fail_with_last_error(struct conn *conn, kvf_status status);
+void conn_malformed(struct conn *conn, const char *what);
+
+/* The event loop then runs it in each round, until it is idle. */
+void conn_activate(struct conn *conn);
+
+/* Sends one message in an ordered frame. Returns false when the channel is full. */
+bool conn_send_message(struct conn *conn, const struct header *header, const void *body,
+                       size_t body_length);
+
+char *filters_frame_begin(struct conn *conn, size_t capacity, bool ordered);
+void filters_frame_send(struct conn *conn, size_t length);
+
+/* Returns NULL when the channel is full. The room may be left unused. */
+static inline char *conn_frame_begin(struct conn *conn, size_t capacity, bool ordered)
+{
+    return conn->filters ? filters_frame_begin(conn, capacity, ordered)
+                         : conn->port->transport.frame_begin(conn->channel, capacity, ordered);
+}
+
+static inline void conn_frame_send(struct conn *conn, size_t length)
+{
+    if (conn->filters)
+        filters_frame_send(conn, length);
+    else
+        conn->port->transport.frame_send(conn->channel, length);
+}
+
+static inline void conn_gather(const struct conn *conn, char *to, const struct span *spans,
+                               size_t count, uint64_t bytes)
+{
+    gather(to, spans, count,
+           conn->reader_is_distant && !conn->filters && bytes > KVF_SHORT_FRAME_BYTES);
+}
+
+static inline bool conn_is_established(const struct conn *conn)
+{
+    return conn->state == CONN_ESTABLISHED;
+}
+
+static inline bool conn_has_failed(const struct conn *conn)
+{
+    return conn->state >= CONN_DRAINING;
+}
+
+/* Whether it leads to another agent on this host, with which it can share GPU memory. */
+static inline bool conn_passes_fds(const struct conn *conn)
+{
+    return conn->port && conn->port->transport.send_fd;
+}
+
+static inline kvf_route conn_route(const struct conn *conn)
+{
+    if (!conn->port)
+        return KVF_ROUTE_SELF;
+    return conn->port == &conn->worker->ports[PORT_SAME_HOST] ? KVF_ROUTE_SHARED_MEMORY
+                                                              : KVF_ROUTE_RELAY;
+}
+
+static inline bool conn_has_rma(const struct conn *conn)
+{
+    return conn->rma.threshold != UINT64_MAX;
+}
+
+static inline void *conn_proto_state(const struct conn *conn, const struct proto_ops *ops)
+{
+    const struct conn_proto *proto = conn->protos;
+    while (proto->ops != ops)
+        proto++;
+    assert(proto < conn->protos + conn->proto_count);
+    return proto->state;
+}
+
+/* ---- request.c. The request may be gone after each of these ---- */
+
+/* Call it after any change: it sees to a failure, the next protocol, the notification or the end.
+ */
+void request_update(struct request *request);
+void request_fail(struct request *request, kvf_status status, const char *why);
+
+/* Moves the cursor back, so that the data from there on is sent again. */
+void request_rewind(struct request *request, struct cursor start);
+
+/* A WRITE's notification of one frame leaves at once, and the target holds it until the data has
+ * landed. That saves an RTT. */
+static inline bool notif_may_precede_acks(const struct request *request)
+{
+    return request->op == KVF_WRITE && request->notif.length &&
+           request->notif.length <= request->conn->payload_bytes - MAX_TAGS_BYTES;
+}
+
+/* ---- window.c ---- */
+
+/* How many more data frames that request may send now. */
+unsigned window_room(const struct request *request);
+/* Takes a slot for the bytes at the request's cursor, and returns its tag. */
+uint64_t window_take(struct request *request, uint64_t bytes);
+/* Frees the slot that an ACK, a DATA or a REJECT answers, and copies it. If there is none, it fails
+ * the connection and returns false. */
+bool window_release(struct conn *conn, const struct header *answer, struct slot *slot_out);
+
+/* ---- fence.c ---- */
+
+/* Has the target drop the frames in those slots, and holds back later WRITEs until it has. */
+void fence_cancel(struct request *request, uint64_t slots);
+/* Raises the peer's epoch over the connection's cancels, since no FENCED will come for them. */
+void fence_orphan_cancels(struct conn *conn);
+/* Frames carry the cancels of their own connection, but could be overwritten by a late frame of
+ * another one. Returns true until the target has confirmed those. */
+bool frames_need_fence(const struct request *request);
+/* RMA and IPC writes bypass the target's checks, so any late frame of a cancelled WRITE could
+ * overwrite them. Returns true until the target has confirmed all earlier cancels. */
+bool request_needs_fence(const struct request *request);
+
+/* ---- epoch.c and target.c, for a protocol that serves WRITEs and READs ---- */
+
+/* Takes the epoch and the cancelled slots that a WRITE or a FENCE carries. */
+void target_take_fence(struct conn *conn, const struct header *header, uint64_t cancelled_slots);
+/* Whether a WRITE or its notification comes too late. It stays so under the regions' read lock. */
+bool target_has_fenced(const struct conn *conn, const struct header *header);
+/* False while a fence waits for earlier staged writes. Otherwise counts one, until it has ended. */
+bool target_begin_staged_write(struct conn *conn);
+void target_end_staged_write(struct conn *conn);
+void target_acknowledge(struct conn *conn, struct header ack);
+void target_reject(struct conn *conn, uint64_t tag, enum rejection why, uint64_t key);
+
+/* ---- staging.c. Where one of these fails it fails the connection, and acts as if it must wait
+ * ---- */
+
+/* Whether a request should start more work that ends in that queue. */
+bool stage_has_room(const struct conn *conn, enum device_queue queue);
+/* Returns NULL when some batches must end first. */
+struct copy_batch *stage_take(struct conn *conn, struct device *gpu, enum device_queue queue,
+                              bool with_frame);
+/* Call it under the read lock of the regions that the batch uses. `request` may be NULL. */
+bool stage_launch(struct conn *conn, struct copy_batch *batch, struct request *request);
+/* Gathers behind the `head_bytes` that are in the batch's frame, and then sends that frame. */
+bool stage_out(struct conn *conn, struct copy_batch *batch, struct request *request,
+               size_t head_bytes, const struct span *spans, size_t count);
+/* Scatters a payload. Returns its batch, in whose frame the caller may keep a header, or NULL. */
+struct copy_batch *stage_in(struct conn *conn, struct device *gpu, struct request *request,
+                            const void *payload, const struct span *spans, size_t count);
+/* Copies a payload to one side of the plan, from `start` on. Returns false if a GPU has no room. */
+bool request_scatter(struct request *request, enum side side, struct cursor start,
+                     const char *payload, uint64_t bytes);
+
+/* ---- lease_holder.c ---- */
+
+/* A peer's GPU allocation, as this process has mapped it. */
+struct imported_mapping {
+    struct ipc_mapping mapping;
+    uint64_t shift; /* from the owner's addresses to ours */
+};
+
+static inline const struct imported_mapping *mapping_of(const struct region *entry)
+{
+    return (const void *)entry->handles;
+}
+
+enum lease_answer {
+    LEASE_MAPPED,
+    LEASE_PENDING,
+    LEASE_REFUSED, /* for good; lease_refusal() says why */
+    LEASE_NOT_NOW, /* the peer has deregistered the region, or is about to */
+};
+
+/* Finds the mapping of that address for that GPU, or asks for one. */
+enum lease_answer lease_map(struct conn *conn, struct device *gpu, const struct region *remote,
+                            uint64_t address, const struct region **entry_out);
+const char *lease_refusal(const struct conn *conn);
+/* Whether the transport may put to and get from that region now. If not, it asks for the lease. */
+bool lease_permits(struct conn *conn, uint64_t key);
+bool leases_are_recalled(const struct conn *conn);
+
+#endif

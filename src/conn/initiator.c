@@ -1,0 +1,214 @@
+/* The initiator's side of a connection: what it sends next, the answers that all protocols share,
+ * and its teardown. */
+#include "conn/internal.h"
+
+#include <stdio.h>
+
+/* Thousands of requests may wait for a GPU, and passing over them all would delay its next batch.
+ */
+#define MAX_BLOCKED_PER_ROUND 256
+
+static void take_goodbye(struct conn *conn, const struct header *goodbye, struct reader *body)
+{
+    kvf_status status = -(kvf_status)goodbye->code;
+    if (status != KVF_ERR_MISMATCH && status != KVF_ERR_LIMIT)
+        status = KVF_ERR_DISCONNECTED;
+    char why[ERROR_TEXT_BYTES];
+    int length = (int)min_u64(body->left, 200);
+    snprintf(why, sizeof why, "the peer says: %.*s", length,
+             (const char *)read_raw(body, body->left));
+    if (goodbye->flags & FLAG_ALIVE)
+        handshake_mark_answered(conn);
+    if (conn->out.got_goodbye)
+        return;
+    retransmit_confirm(conn, goodbye->value);
+    conn->out.fence.target_has_quiesced = goodbye->flags & FLAG_CANCELS;
+    conn->out.notifs.is_final |= (goodbye->flags & FLAG_FINAL) != 0;
+    if (!(goodbye->flags & FLAG_RMA) || !conn_has_rma(conn) || !conn_is_established(conn)) {
+        conn_fail(conn, status, "%s", why);
+        return;
+    }
+    /* The target takes our closing as proof that no put is still on its way. */
+    conn->out.got_goodbye = true;
+    conn_hand_over(conn, status, why);
+}
+
+static void take_probe(struct conn *conn, const struct header *probe, struct reader *body)
+{
+    (void)body;
+    conn->out.generation = max_u64(conn->out.generation, probe->value);
+    conn->out.owes_alive = true;
+}
+
+static void take_fenced(struct conn *conn, const struct header *fenced, struct reader *body)
+{
+    (void)body;
+    if (!fence_is_out(conn)) {
+        conn_malformed(conn, "a message answers nothing that was sent");
+        return;
+    }
+    conn->stall.advanced = true;
+    conn->out.fence.answered++;
+    fence_confirm_epoch(conn);
+    retransmit_confirm(conn, fenced->value);
+}
+
+static void take_ack(struct conn *conn, const struct header *ack, struct reader *body)
+{
+    (void)body;
+    struct slot slot;
+    if (!window_release(conn, ack, &slot) || !slot.request)
+        return;
+    /* A notification's ACK stands for those of the data, and the target may be gone before long. */
+    if (!slot.bytes)
+        window_detach(slot.request);
+    request_update(slot.request);
+}
+
+/* A frame that a fence has overtaken, or that named a stale key, is sent again, with whatever
+ * followed it. That counts as no progress. */
+static void take_reject(struct conn *conn, const struct header *reject, struct reader *body)
+{
+    (void)body;
+    struct initiator *out = &conn->out;
+    struct slot slot;
+    if (!window_release(conn, reject, &slot) || !slot.request)
+        return;
+    if (reject->code == REJECT_UNKNOWN_KEY) {
+        conn->stall.advanced |= region_map_hide(out->peer->regions, reject->value);
+    } else if (reject->code == REJECT_FENCED) {
+        /* The epoch may be that of a connection from before the peer was removed and added again.
+         */
+        raise_to(&out->peer->epoch, min_u64(reject->epoch, atomic_load(&conn->agent->last_epoch)));
+        out->generation = max_u64(out->generation, reject->value);
+    } else {
+        request_set_error(slot.request, KVF_ERR_INVALID, "the peer refused a block that %s",
+                          reject->code == REJECT_READ_ONLY ? "is read-only" : "is out of range");
+    }
+    if (slot.bytes)
+        request_rewind(slot.request, slot.start);
+    else
+        slot.request->notif_is_sent = false;
+    request_update(slot.request);
+}
+
+message_handler *const initiator_handlers[MESSAGE_KINDS] = {
+    [MESSAGE_ACK] = take_ack,
+    [MESSAGE_REJECT] = take_reject,
+    [MESSAGE_FENCED] = take_fenced,
+    [MESSAGE_GOODBYE] = take_goodbye,
+    [MESSAGE_GRANT] = held_leases_receive,
+    [MESSAGE_RECALL] = held_leases_receive,
+    [MESSAGE_CREDIT] = credit_take_grant,
+    [MESSAGE_NOTIF_ACK] = retransmit_take_ack,
+    [MESSAGE_PROBE] = take_probe,
+};
+
+static bool has_work(const struct conn *conn)
+{
+    const struct initiator *out = &conn->out;
+    if (!list_is_empty(&out->requests) || !list_is_empty(&out->notifs.queue) ||
+        notifs_are_resuming(conn) || leases_are_recalled(conn))
+        return true;
+    if (!conn_had_handshake(conn))
+        return out->retry.attempts && fence_wants_connection(conn);
+    return !out->got_goodbye && (fence_is_out(conn) || fence_is_due(conn) || out->owes_alive);
+}
+
+bool initiator_is_idle(const struct conn *conn)
+{
+    enum handshake_step step = conn->handshake.step;
+    bool must_send =
+        conn->state == CONN_HANDSHAKE && (step == HANDSHAKE_HELLO || step == HANDSHAKE_PROOF);
+    return conn->state != CONN_BACKOFF && !must_send && !conn_is_retired(conn) && !has_work(conn);
+}
+
+static bool answer_probe(struct conn *conn)
+{
+    struct initiator *out = &conn->out;
+    if (!out->owes_alive ||
+        !conn_send_message(conn, &(struct header){.kind = MESSAGE_ALIVE, .value = out->generation},
+                           NULL, 0))
+        return false;
+    out->owes_alive = false;
+    return true;
+}
+
+/* Gives one step to the request whose turn it is with that protocol. */
+static bool run_scheduler(struct conn *conn, struct conn_proto *proto)
+{
+    struct sched_entry *entry = sched_next(&proto->sched, NULL);
+    proto->may_have_requests = entry;
+    size_t tries = conn_has_batches(conn) ? MAX_BLOCKED_PER_ROUND : SIZE_MAX;
+    for (; entry && tries--; entry = sched_next(&proto->sched, entry)) {
+        struct request *request = CONTAINER_OF(entry, struct request, entry);
+        uint64_t bytes = 0;
+        enum step step = proto->ops->progress(request, &bytes);
+        if (step == STEP_FULL && !request->status)
+            return false;
+        if (step == STEP_BLOCKED && !request->status)
+            continue;
+        request->was_declined = step == STEP_DECLINED;
+        if (request->was_declined || request->cursor.index == request->plan.count)
+            list_remove(&entry->node);
+        sched_charge(&proto->sched, entry, bytes);
+        request_update(request);
+        return true;
+    }
+    return false;
+}
+
+bool initiator_progress(struct conn *conn)
+{
+    if ((conn_is_retired(conn) || conn->state == CONN_BACKOFF) && !has_work(conn)) {
+        conn_fail(conn, KVF_ERR_CLOSED, "the connection is no longer needed");
+        conn_retire(conn, KVF_ERR_CLOSED, conn->failure.text); /* so that no new request joins it */
+        return true;
+    }
+    if (conn->state == CONN_BACKOFF) {
+        bool is_due = clock_ns() >= conn->out.retry.connect_ns;
+        conn_request_tick(conn);
+        if (is_due)
+            conn_connect(conn);
+        return is_due;
+    }
+    if (!conn_is_established(conn))
+        return handshake_progress(conn);
+
+    bool worked = conn_poll_protocols(conn);
+    if (conn->port) {
+        worked |= answer_probe(conn);
+        worked |= fence_send(conn);
+        worked |= held_leases_progress(conn);
+    }
+    worked |= notifs_progress(conn);
+    bool moved = false;
+    for (unsigned i = 0; i < conn->proto_count && conn_is_established(conn); i++)
+        moved |= conn->protos[i].may_have_requests && run_scheduler(conn, &conn->protos[i]);
+    /* A WRITE's notification leaves right behind its last frame. */
+    if (moved && conn_is_established(conn) && !list_is_empty(&conn->out.notifs.queue))
+        notifs_progress(conn);
+    return worked || moved;
+}
+
+bool initiator_close(struct conn *conn)
+{
+    struct initiator *out = &conn->out;
+    if (!conn->failure.teardown_ns) {
+        conn->failure.teardown_ns = clock_ns();
+        if (out->got_goodbye)
+            conn_fail_requests(conn, conn->failure.status, conn->failure.text);
+        else
+            conn_hand_over(conn, conn->failure.status, conn->failure.text);
+    }
+    staging_progress(conn);
+    /* Leases first, since the target takes the connection's end as proof of their end. */
+    if (conn_has_batches(conn) || !held_leases_close(conn))
+        return false;
+    conn_disconnect(conn, conn->failure.status == KVF_ERR_STALLED || out->rma_ops);
+    conn_poll_protocols(conn);
+    if (!list_is_empty(&out->requests))
+        return false;
+    peer_state_drop(out->peer);
+    return true;
+}

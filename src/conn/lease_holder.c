@@ -1,0 +1,301 @@
+/* The initiator asks for the target's GPU allocations as requests come to them, one at a time, and
+ * keeps each mapped until the target recalls its region or the connection ends. Where the transport
+ * does the mapping, it asks in the same way for leases on whole regions, and renews them while in
+ * use.
+ */
+#include "conn/internal.h"
+
+#include "sys/poller.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define CACHED_REFUSALS 256
+#define REFUSAL_BACKOFF_NS (10 * MILLISECOND)
+#define MAX_RECALLS ((size_t)1 << 22)
+
+struct recall {
+    struct list node;
+    uint64_t key;
+};
+
+struct held_leases {
+    struct region_map entries; /* by the owner's addresses; `device` stands for region and GPU */
+    struct {
+        bool is_pending;
+        struct device *gpu;
+        uint64_t key, address, region_start, region_end, at_ns;
+    } requested;
+    uint64_t renew_ns, expire_ns, forget_refusals_ns; /* where the transport does the mapping */
+    struct list recalls;
+    size_t recall_count;
+    uint64_t refused[CACHED_REFUSALS];
+    uint64_t refused_once;
+    char refusal[120];
+};
+
+static uint64_t label_of(uint64_t key, const struct device *gpu)
+{
+    return mix_u64(key) + gpu->domain;
+}
+
+static struct held_leases *leases_of(struct conn *conn)
+{
+    if (conn->out.leases)
+        return conn->out.leases;
+    struct held_leases *leases = calloc(1, sizeof *leases);
+    if (leases) {
+        region_map_init(&leases->entries);
+        list_init(&leases->recalls);
+    } else {
+        conn_fail(conn, KVF_ERR_NO_MEMORY, "out of memory for a lease");
+    }
+    conn->out.leases = leases;
+    return leases;
+}
+
+/* Returns false when it must be tried again. */
+static bool request_lease(struct conn *conn, uint64_t key, uint64_t address)
+{
+    struct held_leases *leases = conn->out.leases;
+    struct header lease = {.kind = MESSAGE_LEASE, .tag = key, .value = address};
+    if (leases->requested.is_pending || !conn_send_message(conn, &lease, NULL, 0))
+        return false;
+    leases->requested.is_pending = true;
+    leases->requested.key = key;
+    leases->requested.address = address;
+    return true;
+}
+
+enum lease_answer lease_map(struct conn *conn, struct device *gpu, const struct region *remote,
+                            uint64_t address, const struct region **entry_out)
+{
+    struct held_leases *leases = leases_of(conn);
+    if (!leases)
+        return LEASE_PENDING;
+    uint64_t label = label_of(remote->key, gpu);
+    *entry_out = region_map_at(&leases->entries, (struct place){KVF_MEM_VRAM, label, address},
+                               (struct region_filter){1, UINT64_MAX});
+    if (*entry_out)
+        return LEASE_MAPPED;
+    if (leases->refused_once == label) {
+        leases->refused_once = 0;
+        return LEASE_NOT_NOW;
+    }
+    if (leases->refused[label % CACHED_REFUSALS] == label)
+        return LEASE_REFUSED;
+
+    if (request_lease(conn, remote->key, address)) {
+        leases->requested.gpu = gpu;
+        leases->requested.region_start = remote->start.address;
+        leases->requested.region_end = remote->end;
+    }
+    return LEASE_PENDING;
+}
+
+bool lease_permits(struct conn *conn, uint64_t key)
+{
+    struct held_leases *leases = leases_of(conn);
+    if (!leases)
+        return false;
+    uint64_t now_ns = clock_ns();
+    if (leases->forget_refusals_ns && now_ns >= leases->forget_refusals_ns) {
+        memset(leases->refused, 0, sizeof leases->refused);
+        leases->forget_refusals_ns = 0;
+    }
+    if (leases->recall_count || leases->refused[key % CACHED_REFUSALS] == key)
+        return false;
+    bool is_held = region_map_by_key(&leases->entries, key) != NULL;
+    if ((!is_held || now_ns >= leases->renew_ns) && request_lease(conn, key, 0))
+        leases->requested.at_ns = now_ns;
+    return is_held && now_ns < leases->expire_ns;
+}
+
+const char *lease_refusal(const struct conn *conn)
+{
+    return conn->out.leases->refusal;
+}
+
+bool leases_are_recalled(const struct conn *conn)
+{
+    return conn->out.leases && conn->out.leases->recall_count;
+}
+
+static kvf_status read_handle(struct conn *conn, const struct header *grant, struct reader *body,
+                              struct ipc_handle *handle)
+{
+    if (grant->code == IPC_NONE)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "%.*s", (int)min_u64(body->left, 200),
+                        (const char *)body->data);
+    handle->kind = (enum ipc_kind)grant->code;
+    handle->start = read_u64(body);
+    handle->length = read_u64(body);
+    const uint8_t *opaque = read_raw(body, sizeof handle->opaque);
+    const struct kvf_carrier_ops *transport = &conn->port->transport;
+    uint64_t address = conn->out.leases->requested.address;
+    if (!opaque || grant->code > IPC_ADDRESS || address < handle->start ||
+        address - handle->start >= handle->length || handle->length > UINT64_MAX - handle->start ||
+        (handle->kind == IPC_ADDRESS && !transport->is_this_process(conn->channel)))
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the peer's offer is malformed");
+    memcpy(&handle->opaque, opaque, sizeof handle->opaque);
+    if (handle->kind != IPC_FD)
+        return KVF_OK;
+    handle->fd = transport->take_fd(conn->channel);
+    return handle->fd < 0 ? KVF_FAIL(KVF_ERR_BACKEND, "its descriptor did not arrive") : KVF_OK;
+}
+
+/* Only the region's part of the allocation is entered, since the lease is for that alone. */
+static kvf_status import_mapping(struct held_leases *leases, const struct ipc_handle *handle)
+{
+    struct region *entry = region_new(0, sizeof(struct imported_mapping));
+    kvf_status status =
+        entry ? region_map_reserve(&leases->entries, 1) : FAIL_NO_MEMORY("a mapping");
+    struct imported_mapping *imported = entry ? (void *)entry->handles : NULL;
+    if (!status)
+        status = ipc_import(leases->requested.gpu, handle, &imported->mapping);
+    if (status) {
+        free(entry);
+        return status;
+    }
+    imported->shift = imported->mapping.start - handle->start;
+    entry->key = leases->requested.key;
+    entry->start = (struct place){KVF_MEM_VRAM, label_of(entry->key, leases->requested.gpu),
+                                  max_u64(handle->start, leases->requested.region_start)};
+    entry->end = min_u64(handle->start + handle->length, leases->requested.region_end);
+    entry->backends = 1;
+    region_map_insert(&leases->entries, entry);
+    return KVF_OK;
+}
+
+static void receive_handle(struct conn *conn, const struct header *grant, struct reader *body)
+{
+    struct held_leases *leases = conn->out.leases;
+    struct ipc_handle handle = {.fd = -1};
+    if (read_handle(conn, grant, body, &handle) != KVF_OK ||
+        import_mapping(leases, &handle) != KVF_OK) {
+        uint64_t label = label_of(leases->requested.key, leases->requested.gpu);
+        if (grant->flags & FLAG_NOT_NOW) {
+            leases->refused_once = label;
+        } else {
+            leases->refused[label % CACHED_REFUSALS] = label;
+            snprintf(leases->refusal, sizeof leases->refusal, "%.119s", kvf_last_error());
+        }
+    }
+    close_fd(&handle.fd);
+    read_raw(body, body->left);
+    conn->stall.advanced = true;
+}
+
+static void record_lease(struct conn *conn, uint64_t key)
+{
+    struct region_map *entries = &conn->out.leases->entries;
+    struct region *entry = region_new(0, 0);
+    if (!entry || region_map_reserve(entries, 1) != KVF_OK) {
+        free(entry);
+        conn_fail(conn, KVF_ERR_NO_MEMORY, "out of memory for a lease");
+        return;
+    }
+    entry->key = entry->start.device = key;
+    region_map_insert(entries, entry);
+    conn->stall.advanced = true;
+}
+
+/* The term counts from our asking, since the answer may have been long on its way. */
+static void receive_access(struct conn *conn, const struct header *grant)
+{
+    struct held_leases *leases = conn->out.leases;
+    uint64_t key = leases->requested.key;
+    leases->renew_ns = leases->requested.at_ns + grant->value / 2;
+    leases->expire_ns = leases->requested.at_ns + grant->value;
+    if (grant->flags & FLAG_NOT_NOW) {
+        leases->refused[key % CACHED_REFUSALS] = key;
+        leases->forget_refusals_ns = clock_ns() + REFUSAL_BACKOFF_NS;
+    } else if (!grant->code) {
+        conn->stall.advanced |= region_map_hide(conn->out.peer->regions, key);
+    } else if (!region_map_by_key(&leases->entries, key)) {
+        record_lease(conn, key);
+    }
+}
+
+void held_leases_receive(struct conn *conn, const struct header *header, struct reader *body)
+{
+    struct held_leases *leases = conn->out.leases;
+    if (!leases || leases->recall_count == MAX_RECALLS ||
+        (header->kind == MESSAGE_GRANT && !leases->requested.is_pending)) {
+        conn_malformed(conn, "a message about GPU memory answers nothing that was sent");
+        return;
+    }
+    if (header->kind == MESSAGE_GRANT) {
+        if (conn_passes_fds(conn))
+            receive_handle(conn, header, body);
+        else
+            receive_access(conn, header);
+        leases->requested.is_pending = false;
+        return;
+    }
+    struct recall *recall = malloc(sizeof *recall);
+    if (!recall) {
+        conn_fail(conn, KVF_ERR_NO_MEMORY, "out of memory for a message");
+        return;
+    }
+    recall->key = header->tag;
+    list_append(&leases->recalls, &recall->node);
+    leases->recall_count++;
+}
+
+static void unmap(struct conn *conn, struct region *entry)
+{
+    if (conn_passes_fds(conn))
+        ipc_unmap(&mapping_of(entry)->mapping);
+    region_map_remove(&conn->out.leases->entries, entry);
+    free(entry);
+}
+
+static bool leases_are_in_use(const struct conn *conn)
+{
+    return conn->gpu[QUEUE_COPY].count || conn->out.leased_rma_ops;
+}
+
+bool held_leases_progress(struct conn *conn)
+{
+    struct held_leases *leases = conn->out.leases;
+    /* A grant that is still on its way may be for the very region. */
+    if (!leases_are_recalled(conn) || leases->requested.is_pending || leases_are_in_use(conn))
+        return false;
+    struct recall *recall = CONTAINER_OF(leases->recalls.next, struct recall, node);
+    for (struct region *entry; (entry = region_map_by_key(&leases->entries, recall->key));)
+        unmap(conn, entry);
+    if (!conn_send_message(conn, &(struct header){.kind = MESSAGE_RETURNED, .tag = recall->key},
+                           NULL, 0))
+        return false;
+    free(CONTAINER_OF(list_pop(&leases->recalls), struct recall, node));
+    leases->recall_count--;
+    conn->stall.advanced = true;
+    return true;
+}
+
+bool held_leases_close(struct conn *conn)
+{
+    struct held_leases *leases = conn->out.leases;
+    if (!leases)
+        return true;
+    bool is_in_use = leases_are_in_use(conn);
+    /* Once the worker has stopped, only closing the port ends the transport's operations. */
+    if (is_in_use && !conn->worker->is_closing)
+        return false;
+    /* If this is lost, the target waits for the leases to expire. */
+    if (!is_in_use && !conn_passes_fds(conn))
+        conn_send_message(conn, &(struct header){.kind = MESSAGE_RETURNED, .flags = FLAG_FINAL},
+                          NULL, 0);
+    for (struct region *entry = region_map_next(&leases->entries, NULL), *next; entry;
+         entry = next) {
+        next = region_map_next(&leases->entries, entry);
+        unmap(conn, entry);
+    }
+    for (struct list *node; (node = list_pop(&leases->recalls));)
+        free(CONTAINER_OF(node, struct recall, node));
+    region_map_destroy(&leases->entries);
+    free(leases);
+    conn->out.leases = NULL;
+    return true;
+}

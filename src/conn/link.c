@@ -1,0 +1,177 @@
+/* What transports call: the kvf_port_* and kvf_link_* functions of backend.h. */
+#include "conn/internal.h"
+
+#include "base/sized.h"
+
+#include <stdio.h>
+
+kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events)
+{
+    return poller_watch(&port->worker->poller, watch, epoll_events);
+}
+
+bool kvf_port_poll(kvf_port *port)
+{
+    return poller_dispatch(&port->worker->poller);
+}
+
+void kvf_port_request_tick(kvf_port *port)
+{
+    worker_set_tick(port->worker, &port->tick);
+}
+
+uint64_t kvf_port_now_ns(const kvf_port *port)
+{
+    return port->worker->now_ns;
+}
+
+uint64_t kvf_port_handshake_timeout_ns(const kvf_port *port)
+{
+    return port->worker->config.agent->handshake_ns;
+}
+
+void kvf_port_count_drops(kvf_port *port, const uint64_t *drops, size_t count)
+{
+    struct traffic_sink *sink = port->worker->config.agent->traffic_sink;
+    uint64_t known[KVF_DROP_REASONS] = {0};
+    memcpy(known, drops, min_u64(count, KVF_DROP_REASONS) * sizeof *drops);
+    if (sink)
+        sink->count_drops(sink, known);
+}
+
+kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
+{
+    struct conn *conn = conn_new(port->worker, true);
+    if (!conn)
+        return FAIL_NO_MEMORY("a connection");
+    conn_set_state(conn, CONN_CONNECTING);
+    list_init(&conn->in.notifs.held);
+    for (size_t i = 0; i < LEASE_STATES; i++)
+        list_init(&conn->in.leases[i]);
+    conn->port = port;
+    conn->channel = channel;
+    port->conn_count++;
+    admission_arrive(conn);
+    *link_out = CONTAINER_OF(conn, kvf_link, conn);
+    return KVF_OK;
+}
+
+void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *theirs)
+{
+    struct conn *conn = &link->conn;
+    struct kvf_channel_traits traits;
+    if (conn->state != CONN_CONNECTING)
+        return;
+    kvf_status status = sized_read(&traits, sizeof traits, theirs);
+    if (status) {
+        conn_fail(conn, status, "the traits of a channel: %s", kvf_last_error());
+        return;
+    }
+    const struct kvf_carrier_ops *transport = &conn->port->transport;
+    bool has_rma = traits.direct_threshold && transport->direct_post && transport->direct_flush;
+    conn->payload_bytes =
+        (uint32_t)min_u64(max_u64(traits.payload_bytes, KVF_MIN_PAYLOAD), KVF_MAX_PAYLOAD);
+    conn->rma = (struct rma_traits){has_rma ? traits.direct_threshold : UINT64_MAX,
+                                    traits.direct_mapped_types, traits.direct_gpu_only,
+                                    traits.direct_stoppable};
+    conn_set_state(conn, CONN_HANDSHAKE);
+    if (conn->inbound)
+        return;
+    window_init(&conn->out.window, (unsigned)min_u64(max_u64(traits.window, 1), KVF_MAX_WINDOW));
+    size_t used = strlen(conn->out.reason);
+    snprintf(conn->out.reason + used, sizeof conn->out.reason - used, "%s%s",
+             traits.description ? traits.description : "",
+             conn->port->description_suffix ? conn->port->description_suffix : "");
+    conn_activate(conn);
+}
+
+static message_handler *find_handler(const struct conn *conn, unsigned kind)
+{
+    if (kind >= MESSAGE_KINDS)
+        return NULL;
+    message_handler *ours = (conn->inbound ? target_handlers : initiator_handlers)[kind];
+    /* A refusal comes in place of WELCOME, and a PROBE may overtake it. */
+    if (!conn_is_established(conn))
+        return ours && (kind == MESSAGE_GOODBYE || kind == MESSAGE_PROBE) ? ours
+                                                                          : handshake_receive;
+    if (!conn_had_handshake(conn))
+        return NULL; /* no initiator speaks before WELCOME */
+    if (ours || conn->inbound != (kind < FIRST_TARGET_MESSAGE))
+        return ours;
+    for (const struct conn_proto *proto = conn->protos + conn->proto_count;
+         proto-- > conn->protos;) {
+        for (const struct handler *handler = proto->ops ? proto->ops->handlers : NULL;
+             handler && handler->kind; handler++) {
+            if (handler->kind == kind)
+                return handler->receive;
+        }
+    }
+    return NULL;
+}
+
+void kvf_link_receive(kvf_link *link, const void *frame, size_t length)
+{
+    struct conn *conn = &link->conn;
+    struct reader reader = {.data = frame, .left = length};
+    if (conn->filters)
+        reader = filters_decode(conn, reader);
+    if (conn_has_failed(conn))
+        leases_receive_while_draining(conn, reader);
+    while (reader.left && !conn_has_failed(conn)) {
+        const uint8_t *encoded = read_raw(&reader, HEADER_BYTES);
+        if (!encoded || conn->state == CONN_CONNECTING) {
+            conn_malformed(conn, "a message is cut short or comes too early");
+            return;
+        }
+        struct header header = header_load((const char *)encoded);
+        message_handler *handler = find_handler(conn, header.kind);
+        if (!conn->inbound) {
+            conn->out.may_fall_back = false; /* another route would lead to the same answer */
+            conn_activate(conn);
+        }
+        if (handler)
+            handler(conn, &header, &reader);
+        else
+            conn_malformed(conn, "a message is of no known kind, or out of turn");
+    }
+}
+
+void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    conn_vfail(&link->conn, status, format, arguments);
+    va_end(arguments);
+}
+
+static const char *peer_name(const struct conn *conn)
+{
+    return conn->inbound ? conn->in.name : conn->out.peer->name;
+}
+
+kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info)
+{
+    const struct conn *conn = &link->conn;
+    struct kvf_link_info ours = {
+        .is_established = conn_is_established(conn),
+        .is_waiting = !conn_is_established(conn) || (!conn->inbound && !initiator_is_idle(conn)),
+        .has_leases = initiator_holds_leases(conn),
+        .peer_name = peer_name(conn),
+        .peer_instance = conn->inbound ? 0 : conn->out.peer->instance,
+    };
+    return sized_write(info, &ours, sizeof ours);
+}
+
+void kvf_link_set_reader_distant(kvf_link *link, bool is_distant)
+{
+    link->conn.reader_is_distant = is_distant;
+}
+
+void kvf_link_count_path(kvf_link *link, unsigned path, const uint64_t *metrics, size_t count)
+{
+    struct traffic_sink *sink = link->conn.agent->traffic_sink;
+    struct path_traffic traffic = {0};
+    memcpy(traffic.figures, metrics, min_u64(count, KVF_PATH_METRICS) * sizeof *metrics);
+    if (sink)
+        sink->count_path(sink, peer_name(&link->conn), path, &traffic);
+}

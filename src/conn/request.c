@@ -1,0 +1,131 @@
+/* A request's life on a connection, whichever protocol moves it. */
+#include "conn/internal.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static bool is_split_off(const struct request *request)
+{
+    return request->parent && request->parent->child == request;
+}
+
+/* Names the connection in the reason and in the error, which a parent does for its `child`. */
+static void finish(struct request *request)
+{
+    const struct conn *conn = request->conn;
+    char text[ERROR_TEXT_BYTES];
+    if (request->reason[0]) {
+        snprintf(text, sizeof text, "%s%s", conn->out.reason, request->reason);
+        snprintf(request->reason, sizeof request->reason, "%.*s", (int)ROUTE_REASON_BYTES - 1,
+                 text);
+    } else if (request->route != KVF_ROUTE_NONE) {
+        memcpy(request->reason, conn->out.reason, sizeof request->reason);
+    }
+    if (request->status && !is_split_off(request)) {
+        kvf_status status = request->status;
+        memcpy(text, request->error, sizeof text);
+        request->status = KVF_OK;
+        request_set_error(request, status, "%s peer '%s' over %s: %s",
+                          request->op == KVF_READ ? "READ from" : "WRITE to", conn->out.peer->name,
+                          conn->worker->config.backend_name, text);
+    }
+    request_complete(request);
+}
+
+void notif_enqueue(struct conn *conn, struct tx_notif *notif)
+{
+    notif->sent = 0;
+    list_append(&conn->out.notifs.queue, &notif->node);
+    if (notif->request) {
+        notif->accepted_ns = conn->worker->now_ns;
+        conn->out.notifs.credit.request_after_ns = 0; /* a request deserves a fresh answer */
+    }
+    conn_activate(conn);
+}
+
+void notif_done(struct conn *conn, struct tx_notif *notif)
+{
+    list_remove(&notif->node);
+    if (notif->request) {
+        finish(notif->request);
+        return;
+    }
+    atomic_fetch_sub(&conn->out.peer->queued_notif_bytes, notif_footprint(notif->length));
+    free(notif);
+}
+
+/* Stops all that can be stopped. Batches that a NIC or a GPU has can only drain. */
+static void abort_request(struct request *request)
+{
+    list_remove(&request->entry.node);
+    list_remove(&request->notif.node);
+    uint64_t slots = window_detach(request);
+    if (slots && request->op == KVF_WRITE)
+        fence_cancel(request, slots);
+    if (request->proto && request->proto->abort)
+        request->proto->abort(request);
+    conn_activate(request->conn);
+}
+
+void request_update(struct request *request)
+{
+    assert(request->is_running && request->conn);
+    if (request->status)
+        abort_request(request);
+    if (request->status && is_split_off(request) && !request->parent->status) {
+        request_set_error(request->parent, request->status, "%s", request->error);
+        abort_request(request->parent);
+    }
+    if (request->status && request->child && request->child->is_running) {
+        request_fail(request->child, request->status, request->error); /* its end brings us back */
+        return;
+    }
+    if (list_is_linked(&request->entry.node))
+        return;
+    if (request->proto && request->proto->settle)
+        request->proto->settle(request);
+    if (request->batches_out || list_is_linked(&request->notif.node))
+        return;
+
+    bool owes_notif = request->notif.length && !request->notif_is_sent;
+    if (request->frames_out) {
+        if (owes_notif && !request->was_declined && notif_may_precede_acks(request))
+            notif_enqueue(request->conn, &request->notif);
+    } else if (request->was_declined && !request->status) {
+        request->was_declined = false;
+        request->proto_index++;
+        request_select(request);
+    } else if (owes_notif && !request->status) {
+        notif_enqueue(request->conn, &request->notif);
+    } else {
+        finish(request);
+    }
+}
+
+void request_fail(struct request *request, kvf_status status, const char *why)
+{
+    request_set_error(request, status, "%s", why);
+    request_update(request);
+}
+
+void request_enqueue(struct request *request)
+{
+    struct conn_proto *proto = &request->conn->protos[request->proto_index];
+    request->proto = proto->ops;
+    proto->may_have_requests = true;
+    sched_add(&proto->sched, &request->entry, request->priority, request->plan.bytes);
+}
+
+void request_rewind(struct request *request, struct cursor start)
+{
+    if (cursor_is_before(start, request->cursor))
+        request->cursor = start;
+    list_remove(&request->notif.node);
+    request_enqueue(request);
+}
+
+void conn_fail_requests(struct conn *conn, kvf_status status, const char *why)
+{
+    LIST_FOR_EACH (node, &conn->out.requests)
+        request_fail(CONTAINER_OF(node, struct request, node), status, why);
+}

@@ -1,0 +1,108 @@
+/* Choosing the protocol and the connection for a request. Protocols are probed best first. One that
+ * declines later, in the middle of the request, leaves the rest to the next that fits. */
+#include "conn/internal.h"
+
+#include <stdio.h>
+
+static void move_to(struct request *request, struct conn *conn)
+{
+    assert(!request->frames_out && !request->batches_out);
+    list_remove(&request->node);
+    list_append(&conn->out.requests, &request->node);
+    request->conn = conn;
+    request->serial = ++conn->out.requests_started;
+    request->had_to_wait |= !conn_is_established(conn);
+    conn_activate(conn);
+}
+
+static void child_completed(struct request *child)
+{
+    request_merge(child);
+    child->parent->batches_out--;
+    request_update(child->parent);
+}
+
+/* Hands the blocks from `min_block` up to the child, which its parent counts as a batch. */
+static void split(struct request *request, uint64_t min_block)
+{
+    struct request *child = request->child;
+    request_inherit(child, request);
+    request_begin(child);
+    child->on_complete = child_completed;
+    child->conn = request->conn;
+    child->earlier_cancel = request->earlier_cancel;
+    child->proto_index = request->proto_index;
+    child->cursor = request->cursor;
+    child->min_block = min_block;
+    child->max_block = request->max_block;
+    request->max_block = min_block - 1;
+    request->batches_out++;
+    request_enqueue(child);
+}
+
+void request_select(struct request *request)
+{
+    assert(request->conn->proto_count && !list_is_linked(&request->entry.node));
+    request->proto = NULL;
+    if (!request->direct_bytes)
+        request->route = conn_route(request->conn);
+    if (!request->plan.count) {
+        request_update(request);
+        return;
+    }
+    for (; request->proto_index < request->conn->proto_count; request->proto_index++) {
+        const struct proto_ops *ops = request->conn->protos[request->proto_index].ops;
+        struct proto_choice choice = {request->conn, 0};
+        enum fit fit = ops && ops->probe ? ops->probe(request, &choice) : FIT_DECLINED;
+        /* A parent and its child stay on one connection, whose failure then ends both. */
+        bool may_move = list_is_linked(&request->node) && !request->batches_out;
+        if (fit == FIT_DECLINED && may_move && request->conn->out.candidates.role != ROLE_MAIN &&
+            request->max_block == UINT64_MAX) {
+            request->proto_index++;
+            request_attach(request);
+            return;
+        }
+        if (fit == FIT_DECLINED || (choice.conn != request->conn && !may_move))
+            continue;
+        if (choice.conn != request->conn) {
+            move_to(request, choice.conn);
+            if (fit == FIT_TAKES)
+                request_select(request);
+            return;
+        }
+        assert(fit == FIT_TAKES);
+        if (choice.min_block <= max_u64(request->plan.shortest, request->min_block)) {
+            request_enqueue(request);
+            return;
+        }
+        if (request->child && !request->child->is_running)
+            split(request, choice.min_block);
+    }
+    request_fail(request, KVF_ERR_UNSUPPORTED, "no protocol that both sides have can move it");
+}
+
+void request_attach(struct request *request)
+{
+    kvf_status status = endpoint_connect(request->endpoint, ROLE_MAIN);
+    if (status) {
+        request_refuse(request, status, kvf_last_error());
+        return;
+    }
+    move_to(request, request->endpoint->conns[ROLE_MAIN]);
+    if (conn_is_established(request->conn))
+        request_select(request);
+}
+
+void conn_return_requests(struct conn *conn, const char *why)
+{
+    struct conn *main_conn = conn->out.endpoint ? conn->out.endpoint->conns[ROLE_MAIN] : NULL;
+    if (!main_conn)
+        return;
+    snprintf(main_conn->out.rma_refusal, sizeof main_conn->out.rma_refusal, "%.79s",
+             *why ? why : "its connection failed");
+    LIST_FOR_EACH (node, &conn->out.requests) {
+        struct request *request = CONTAINER_OF(node, struct request, node);
+        if (!(request->traits & REQUEST_FOREIGN)) /* that memory has no other way */
+            request_attach(request);
+    }
+}

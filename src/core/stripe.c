@@ -1,0 +1,138 @@
+/* A large request in stripes, each a child request on another worker. Its notification follows them
+ * all, on the endpoint that the whole would have taken, and so keeps its order with others. */
+#include "core/xfer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Enough that waking another thread is a small share of its time. */
+#define MIN_STRIPE_BYTES (2 * MIB)
+
+struct stripe {
+    struct endpoint *endpoint;
+    struct plan plan;
+    struct request request;
+};
+
+static void cut_segment(struct plan *plan, size_t index, uint64_t kept)
+{
+    struct segment *cut = plan->segments + index;
+    memmove(cut + 1, cut, (plan->count++ - index) * sizeof *cut);
+    cut->length = kept;
+    cut[1].length -= kept;
+    for (enum side side = LOCAL; side < SIDES; side++)
+        cut[1].address[side] += kept;
+    plan->shortest = min_u64(plan->shortest, min_u64(kept, cut[1].length));
+}
+
+/* Returns about `wanted` bytes, from segment `first` on. */
+static struct plan take_share(struct plan *plan, size_t first, uint64_t wanted)
+{
+    size_t end = first;
+    uint64_t bytes = 0;
+    while (end < plan->count && bytes < wanted)
+        bytes += plan->segments[end++].length;
+    if (bytes > wanted + wanted / 16) {
+        cut_segment(plan, end - 1, plan->segments[end - 1].length - (bytes - wanted));
+        bytes = wanted;
+    }
+    struct plan share = *plan;
+    share.segments += first;
+    share.count = end - first;
+    share.bytes = bytes;
+    return share;
+}
+
+kvf_status stripes_prepare(kvf_xfer *xfer, struct endpoint *endpoints, unsigned endpoint_count)
+{
+    struct plan *plan = &xfer->request.plan;
+    size_t count = min_u64(min_u64(endpoint_count, MAX_STRIPES), plan->bytes / MIN_STRIPE_BYTES);
+    /* Within one agent two blocks may share a destination, and then their order matters. */
+    if (count < 2 || request_uses_gpu(&xfer->request) || !xfer->agent->threaded ||
+        xfer->peer->shared.is_self)
+        return KVF_OK;
+    xfer->stripes = calloc(count, sizeof *xfer->stripes);
+    if (!xfer->stripes)
+        return FAIL_NO_MEMORY("a request");
+    xfer->stripe_count = (unsigned)count;
+
+    kvf_status status = KVF_OK;
+    size_t taken = 0;
+    uint64_t left = plan->bytes;
+    for (size_t i = 0; !status && i < count; i++) {
+        struct stripe *stripe = &xfer->stripes[i];
+        stripe->endpoint =
+            &endpoints[((size_t)(xfer->request.endpoint - endpoints) + i) % endpoint_count];
+        stripe->plan = stripe->request.plan = take_share(plan, taken, left / (count - i));
+        status = request_alloc_child(&stripe->request);
+        taken += stripe->plan.count;
+        left -= stripe->plan.bytes;
+    }
+    return status;
+}
+
+void stripes_free(kvf_xfer *xfer)
+{
+    for (unsigned i = 0; i < xfer->stripe_count; i++)
+        free(xfer->stripes[i].request.child);
+    free(xfer->stripes);
+}
+
+static void notif_completed(struct request *child)
+{
+    request_merge(child);
+    request_complete(child->parent);
+}
+
+static void stripe_completed(struct request *child)
+{
+    struct request *whole = child->parent;
+    kvf_xfer *xfer = CONTAINER_OF(whole, kvf_xfer, request);
+    if (atomic_fetch_sub(&xfer->stripes_running, 1) > 1)
+        return; /* and the request may be gone */
+
+    for (const struct stripe *stripe = xfer->stripes; stripe < xfer->stripes + xfer->stripe_count;
+         stripe++) {
+        if (whole->route == KVF_ROUTE_NONE || stripe->request.direct_bytes)
+            memcpy(whole->reason, stripe->request.reason, sizeof whole->reason);
+        request_merge(&stripe->request);
+    }
+    size_t used = strlen(whole->reason);
+    if (used)
+        snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u workers",
+                 xfer->stripe_count);
+    if (whole->status || !whole->notif.length) {
+        request_complete(whole);
+        return;
+    }
+    struct request *first = &xfer->stripes->request;
+    first->plan.count = first->plan.bytes = 0;
+    first->notif = (struct tx_notif){
+        .request = first, .message = whole->notif.message, .length = whole->notif.length};
+    first->on_complete = notif_completed;
+    if (child == first)
+        request_start(first);
+    else
+        request_submit(first);
+}
+
+void stripes_start(kvf_xfer *xfer)
+{
+    request_begin(&xfer->request);
+    atomic_store(&xfer->stripes_running, xfer->stripe_count);
+    for (struct stripe *stripe = xfer->stripes; stripe < xfer->stripes + xfer->stripe_count;
+         stripe++) {
+        request_inherit(&stripe->request, &xfer->request);
+        stripe->request.endpoint = stripe->endpoint;
+        stripe->request.plan = stripe->plan;
+        stripe->request.on_complete = stripe_completed;
+        request_submit(&stripe->request);
+    }
+}
+
+/* The first stripe comes last, since the end of any other may hand it the notification. */
+void stripes_cancel(kvf_xfer *xfer)
+{
+    for (unsigned i = xfer->stripe_count; i--;)
+        request_cancel(&xfer->stripes[i].request);
+}

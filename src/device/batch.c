@@ -1,0 +1,105 @@
+/* The pool of a device's copy batches, and their launch and completion. */
+#include "base/error.h"
+#include "device/device.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#define TABLE_BYTES (32 * KIB)
+#define PINNED_BYTES (TABLE_BYTES + KVF_FRAME_BYTES(KVF_MAX_PAYLOAD))
+
+static kvf_status batch_new(struct device *device, struct copy_batch **batch_out)
+{
+    const struct device_ops *ops = device->context.ops;
+    struct copy_batch *batch = calloc(1, sizeof *batch);
+    if (!batch)
+        return FAIL_NO_MEMORY("staging");
+    void *pinned = NULL;
+    kvf_status status;
+    IN_CONTEXT (device->context, &status) {
+        status = ops->alloc(PINNED_BYTES, &pinned);
+        if (!status)
+            status = ops->event_create(&batch->event);
+        if (status && pinned)
+            ops->free(pinned);
+    }
+    if (status) {
+        free(batch);
+        return status;
+    }
+    batch->device = device;
+    batch->pieces = pinned;
+    batch->frame = (char *)pinned + TABLE_BYTES;
+    *batch_out = batch;
+    return KVF_OK;
+}
+
+kvf_status copy_batch_take(struct device *device, enum device_queue queue, bool with_frame,
+                           bool is_first, struct copy_batch **batch_out)
+{
+    kvf_status status = KVF_IN_PROGRESS;
+    struct copy_batch *batch = NULL;
+    pthread_mutex_lock(&device->lock);
+    if (!list_is_empty(&device->spare_batches)) {
+        batch = CONTAINER_OF(device->spare_batches.previous, struct copy_batch, node);
+        list_remove(&batch->node);
+    } else if (is_first || device->batch_count < MAX_DEVICE_BATCHES) {
+        status = batch_new(device, &batch);
+        device->batch_count += batch != NULL;
+    }
+    pthread_mutex_unlock(&device->lock);
+    if (!batch)
+        return status < KVF_OK && is_first ? status : KVF_IN_PROGRESS;
+
+    list_init(&batch->node);
+    batch->owner = NULL;
+    batch->bytes = 0;
+    batch->ended = false;
+    batch->queue = queue;
+    batch->piece_count = 0;
+    batch->copy_count = 0;
+    /* A frame is short, so it takes small pieces to keep enough warps busy. */
+    batch->piece_capacity = (with_frame ? TABLE_BYTES : PINNED_BYTES) / sizeof(struct copy);
+    batch->max_piece_bytes = with_frame ? 4 * KIB : 32 * KIB;
+    batch->min_engine_bytes = with_frame ? 60 * KIB : 2 * MIB;
+    *batch_out = batch;
+    return KVF_OK;
+}
+
+/* The batch is kept for reuse, because freeing pinned memory waits for all work on the device. */
+void copy_batch_release(struct copy_batch *batch)
+{
+    struct device *device = batch->device;
+    list_remove(&batch->node);
+    pthread_mutex_lock(&device->lock);
+    list_append(&device->spare_batches, &batch->node);
+    pthread_mutex_unlock(&device->lock);
+}
+
+kvf_status copy_batch_launch(struct copy_batch *batch)
+{
+    const struct device_ops *ops = batch->device->context.ops;
+    void *stream = batch->device->streams[batch->queue];
+    assert(batch->piece_count <= batch->piece_capacity && batch->copy_count <= MAX_ENGINE_COPIES);
+    kvf_status status;
+    IN_CONTEXT (batch->device->context, &status) {
+        status = ops->copy(batch, stream);
+        if (!status)
+            status = ops->record(batch->event, stream);
+        if (status)
+            ops->synchronize(stream);
+    }
+    return status;
+}
+
+kvf_status copy_batch_test(const struct copy_batch *batch)
+{
+    const struct device_ops *ops = batch->device->context.ops;
+    kvf_status status;
+    IN_CONTEXT (batch->device->context, &status) {
+        status = ops->query(batch->event, "finish a copy");
+        if (status < KVF_OK)
+            ops->synchronize(batch->device->streams[batch->queue]);
+    }
+    return status;
+}

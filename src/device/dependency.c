@@ -1,0 +1,67 @@
+/* Waiting for the application's streams and events. */
+#include "base/error.h"
+#include "device/device.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+/* A stream or event is of the preferred device's kind, or else of the first kind that has any. */
+static kvf_status find_context(const struct device_set *set, void *stream,
+                               const struct device *preferred, struct device_context *context)
+{
+    *context = preferred ? preferred->context : (struct device_context){0};
+    for (const struct device_ops *const *kind = set->kinds; *kind && !context->ops; kind++)
+        context->ops = (*kind)->stream_context ? *kind : NULL;
+    if (!context->ops || !context->ops->stream_context)
+        return KVF_FAIL(KVF_ERR_UNSUPPORTED, "the request's device has no streams or events");
+    return context->ops->stream_context(stream, &context->handle);
+}
+
+kvf_status dependency_add(struct dependency *first, const struct device_set *set, void *stream,
+                          void *event, const struct device *preferred)
+{
+    assert(first && !(event && dependency_is_set(first)));
+    struct device_context context;
+    kvf_status status = find_context(set, stream, preferred, &context);
+    if (status)
+        return status;
+    for (const struct dependency *known = first; known; known = known->next) {
+        if (known->event && known->stream == stream && context_equal(known->context, context))
+            return KVF_OK;
+    }
+    struct dependency *added = first->event ? malloc(sizeof *added) : first;
+    if (!added)
+        return FAIL_NO_MEMORY("waiting for a stream");
+    *added = (struct dependency){.context = context, .stream = stream, .next = first->next};
+    if (added != first)
+        first->next = added;
+    IN_CONTEXT (context, &status)
+        status = context.ops->mark(stream, event, &added->event);
+    return status;
+}
+
+kvf_status dependency_test(const struct dependency *dependency)
+{
+    kvf_status status = KVF_OK;
+    for (const struct dependency *each = dependency; each && !status; each = each->next) {
+        if (each->event)
+            IN_CONTEXT (each->context, &status)
+                status = each->context.ops->query(each->event,
+                                                  "finish the work that the request waits for");
+    }
+    return status;
+}
+
+void dependency_clear(struct dependency *dependency)
+{
+    assert(dependency);
+    for (struct dependency *each = dependency, *next; each; each = next) {
+        if (each->event)
+            IN_CONTEXT (each->context, NULL)
+                each->context.ops->event_destroy(each->event);
+        next = each->next;
+        if (each != dependency)
+            free(each);
+    }
+    *dependency = (struct dependency){0};
+}

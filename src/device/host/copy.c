@@ -1,0 +1,169 @@
+/* The copy loop for each instruction set, and the choice among them. */
+#include "device/host/copy_loop.h"
+
+#include <stdatomic.h>
+
+static bool always(void)
+{
+    return true;
+}
+
+static inline void copy_line_plain(char *to, const char *from)
+{
+    memcpy(to, from, CACHE_LINE);
+}
+
+static void copy_plain(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
+{
+    copy_with(copy_line_plain, NULL, kind, frame, spans, count);
+}
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2")))
+#define AVX512 __attribute__((target("avx512f")))
+
+static void end_streaming(enum copy_kind kind)
+{
+    if (kind == GATHER_STREAMING || kind == SCATTER_STREAMING)
+        _mm_sfence();
+}
+
+static bool has_avx2(void)
+{
+    return __builtin_cpu_supports("avx2");
+}
+
+AVX2 static inline void copy_line_avx2(char *to, const char *from)
+{
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+    _mm256_storeu_si256((void *)to, low);
+    _mm256_storeu_si256((void *)(to + 32), high);
+}
+
+AVX2 static inline void stream_line_avx2(char *to, const char *from)
+{
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+    _mm256_stream_si256((void *)to, low);
+    _mm256_stream_si256((void *)(to + 32), high);
+}
+
+AVX2 static void copy_avx2(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
+{
+    copy_with(copy_line_avx2, stream_line_avx2, kind, frame, spans, count);
+    end_streaming(kind);
+}
+
+/* Processors without VBMI2, such as Skylake, lower their clock for 512-bit moves. */
+static bool has_avx512(void)
+{
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2");
+}
+
+AVX512 static inline void copy_line_avx512(char *to, const char *from)
+{
+    _mm512_storeu_si512(to, _mm512_loadu_si512(from));
+}
+
+AVX512 static inline void stream_line_avx512(char *to, const char *from)
+{
+    _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
+}
+
+AVX512 static void copy_avx512(enum copy_kind kind, char *frame, const struct span *spans,
+                               size_t count)
+{
+    copy_with(copy_line_avx512, stream_line_avx512, kind, frame, spans, count);
+    end_streaming(kind);
+}
+
+static bool is_zen5_or_later(void)
+{
+    const unsigned zen5_extended_family = 0x1a - 0xf;
+    unsigned signature = 0;
+    unsigned unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return has_avx512() && __builtin_cpu_is("amd") &&
+           (signature >> 20 & 0xff) >= zen5_extended_family;
+}
+
+/* Prefetching gathers long blocks up to a quarter faster on Zen 5, but pages slower. */
+AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span *spans,
+                             size_t count)
+{
+    if (kind == GATHER_CACHED && count && typical_length(spans, count) >= INTERLEAVE * PIECE_BYTES)
+        copy_spans((struct mode){copy_line_avx512, NULL, true, true}, frame, spans, count);
+    else
+        copy_avx512(kind, frame, spans, count);
+}
+
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+static inline void copy_line_neon(char *to, const char *from)
+{
+    vst1q_u8_x4((uint8_t *)to, vld1q_u8_x4((const uint8_t *)from));
+}
+
+/* Barriers order STNP like any store, so no fence of its own is needed. */
+static inline void stream_line_neon(char *to, const char *from)
+{
+    uint8x16x4_t line = vld1q_u8_x4((const uint8_t *)from);
+    __asm__("stnp %q2, %q3, [%1]\n\tstnp %q4, %q5, [%1, #32]"
+            : "=m"(*(char (*)[CACHE_LINE])to)
+            : "r"(to), "w"(line.val[0]), "w"(line.val[1]), "w"(line.val[2]), "w"(line.val[3]));
+}
+
+static void copy_neon(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
+{
+    copy_with(copy_line_neon, stream_line_neon, kind, frame, spans, count);
+}
+#endif
+
+const struct copier copiers[] = {
+#if defined(__x86_64__)
+    {"AVX-512 for Zen 5", is_zen5_or_later, copy_zen5},
+    {"AVX-512", has_avx512, copy_avx512},
+    {"AVX2", has_avx2, copy_avx2},
+#elif defined(__aarch64__)
+    {"NEON", always, copy_neon},
+#endif
+    {"plain C", always, copy_plain},
+    {NULL, NULL, NULL},
+};
+
+static const struct copier *best_copier(void)
+{
+    static _Atomic(const struct copier *) chosen;
+    const struct copier *copier = atomic_load_explicit(&chosen, memory_order_relaxed);
+    if (copier)
+        return copier;
+    for (copier = copiers; !copier->is_usable();)
+        copier++;
+    atomic_store_explicit(&chosen, copier, memory_order_relaxed);
+    return copier;
+}
+
+void gather(void *frame, const struct span *spans, size_t count, bool bypass_cache)
+{
+    best_copier()->copy(bypass_cache ? GATHER_STREAMING : GATHER_CACHED, frame, spans, count);
+}
+
+void scatter(const void *frame, const struct span *spans, size_t count, bool bypass_cache)
+{
+    best_copier()->copy(bypass_cache ? SCATTER_STREAMING : SCATTER_CACHED, (char *)frame, spans,
+                        count);
+}
+
+void copy_block(void *to, const void *from, size_t length, bool bypass_cache)
+{
+    uintptr_t distance = min_u64((uintptr_t)to - (uintptr_t)from, (uintptr_t)from - (uintptr_t)to);
+    if (distance < length)
+        memmove(to, from, length);
+    else
+        scatter(from, &(struct span){to, length}, 1, bypass_cache);
+}

@@ -1,0 +1,80 @@
+conformance = executable(
+  'test_conformance',
+  'main.c',
+  'transfers.c',
+  'registration.c',
+  'notifications.c',
+  'faults.c',
+  'gpu.c',
+  'storage.c',
+  kwargs: test_program,
+)
+setups = ['self', 'shared_memory_no_threads', 'tcp4', 'tcp6', 'tcp_no_threads']
+setups += ['shared_memory_many_cpus', 'tcp_many_cpus']
+setups += ['posix', 'posix_uring', 'posix_no_threads', 'gds_staged']
+if ucx_dep.found()
+  setups += ['shared_memory', 'ucx', 'ucx_workers', 'ucx_no_threads', 'ucx_own_tcp']
+endif
+foreach setup : setups
+  test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)
+endforeach
+
+# Each line has a setup, and the local and remote memory. The runs above cover dram-dram.
+foreach line : import('fs').read('gpu-runs.txt').strip().split('\n')
+  run = line.split()
+  if run[0] in setups or run[0] in ['cuda_ipc_no_threads', 'gds', 'gds_mt'] or ucx_dep.found()
+    test(
+      '_'.join(run), conformance,
+      args: [run[0], '--memory', run[1]],
+      suite: 'gpu_conformance',
+      env: {'LD_LIBRARY_PATH': fake_cuda_dir},
+      depends: [plugins, fake_cuda, fake_cufile],
+      timeout: 600,
+    )
+  endif
+endforeach
+
+if has_obj
+  foreach memory : ['dram-object', 'vram-object']
+    test(
+      'obj_' + memory, find_program('python3'),
+      args: [seaweed_script, conformance, 'obj', '--memory', memory],
+      suite: 'conformance',
+      env: {'LD_LIBRARY_PATH': fake_cuda_dir},
+      depends: [plugins, fake_cuda],
+      timeout: 600,
+    )
+  endforeach
+endif
+
+test(
+  'example_backend', conformance,
+  args: ['--backend', 'unix'],
+  suite: 'conformance',
+  env: {'KVFERRY_PLUGIN_DIR': fs.parent(example_backend.full_path())},
+  depends: example_backend,
+  timeout: 600,
+)
+test('storage_backend_by_name', conformance, args: ['--backend', 'POSIX'], suite: 'conformance',
+     depends: plugins, timeout: 600)
+
+# SPRAY with loss, and each on a loopback of another MTU.
+lossy = find_program('lossy.sh')
+foreach name, mtu : {'swift': '9000', 'timely': '1500', 'eqds': '9000', 'no_threads': '65536'}
+  test(
+    'spray_' + name, lossy,
+    args: [mtu, conformance, 'spray_' + name],
+    suite: ['conformance', 'spray'],
+    depends: plugins,
+    timeout: 600,
+  )
+endforeach
+test('spray_same_host', conformance, args: 'spray_same_host', suite: ['conformance', 'spray'], timeout: 600)
+test(
+  'spray_vram', conformance,
+  args: ['spray_swift', '--memory', 'vram-vram'],
+  suite: ['gpu_conformance', 'spray'],
+  env: {'LD_LIBRARY_PATH': fake_cuda_dir},
+  depends: fake_cuda,
+  timeout: 600,
+)

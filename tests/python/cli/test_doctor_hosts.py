@@ -1,0 +1,158 @@
+"""`kvferry doctor` between two hosts, which are network namespaces."""
+
+import os
+from pathlib import Path
+
+import pytest
+from doctor_report import MEASURED, Doctor, examine, make_network, shell
+
+FAKE_CUDA = os.environ.get("FAKE_CUDA_DIR", str(Path(__file__).parents[3] / "build/fake_cuda"))
+SECRET = "0123456789abcdef0123456789abcdef"
+# The namespaces share a kernel, so they would try shared memory first, and warn.
+APART = {"KVFERRY_SAME_HOST": "0"}
+ROUTES = "--only routes"
+CALL = f"{ROUTES} --connect 10.0.1.2"
+
+
+@pytest.fixture
+def network():
+    with make_network() as network:
+        yield network
+
+
+@pytest.fixture
+def hosts(network):
+    caller, listener = network.add_host(), network.add_host()
+    network.connect(caller, "10.0.1.1/24", listener, "10.0.1.2/24")
+    return caller, listener
+
+
+def listen(host, flags="", **variables):
+    if "KVFERRY_SECRET" not in variables:
+        variables.setdefault("KVFERRY_LISTEN_ADDRESS", "10.0.1.2")
+    doctor = Doctor(host, f"{ROUTES} --listen {flags}", **APART, **variables)
+    doctor.port = doctor.read_until(r"listening on port (\d+),")[1]
+    return doctor
+
+
+def meet(hosts, flags, **variables):
+    listener = listen(hosts[1], flags, **variables)
+    return examine(hosts[0], f"{CALL} {flags}", **APART, **variables), listener.report()
+
+
+def test_healthy_hosts_try_every_route_both_ways(hosts):
+    for report in meet(hosts, "--strict", KVFERRY_SECRET=SECRET):
+        assert report.status == 0, report.text
+        report.expect(
+            "ok",
+            "has the same secret",
+            *(f"^UCX: relay, {MEASURED} .*TCP to 10.0.1.{end}:.*of UCX" for end in (1, 2)),
+            *(f"^TCP: relay, {MEASURED} .*TCP to 10.0.1.{end}:" for end in (1, 2)),
+            *(f"^SPRAY: relay, {MEASURED} .*UDP to 10.0.1.{end}:" for end in (1, 2)),
+            "both hosts have kvferry",
+            "both hosts have UCX",
+            "the MTU is 1500 at both ends",
+        )
+
+
+def test_gpu_memory_is_tried_when_both_have_a_gpu(hosts):
+    for report in meet(hosts, "--backend TCP", LD_LIBRARY_PATH=FAKE_CUDA):
+        report.expect("ok", *(f"TCP, GPU memory: relay, .*10.0.1.{end}:" for end in (1, 2)))
+
+
+def test_unequal_mtus_are_told_on_both_sides(hosts):
+    hosts[0].ip("link set near1 mtu 9000")
+    caller, listener = meet(hosts, "--backend TCP")
+    caller.expect_only("WARN", "9000 from near1 to 10.0.1.2, but 1500 on its far1.*-> Give both")
+    listener.expect_only("WARN", "1500 from far1 to 10.0.1.1, but 9000 on its near1")
+    assert (caller.status, listener.status) == (0, 0)
+
+
+def test_a_switch_that_drops_large_packets_is_found(network):
+    caller, listener, switch = (network.add_host() for _ in range(3))
+    switch.ip("link add name bridge up type bridge")
+    for number, host in enumerate((caller, listener), start=1):
+        near, far = network.connect(host, f"10.0.1.{number}/24", switch)
+        # Segments that are not cut yet would pass any MTU.
+        host.ip(f"link set {near} mtu 9000 gso_max_segs 1")
+        switch.ip(f"link set {far} master bridge")
+    for report in meet((caller, listener), "--backend TCP --timeout 2"):
+        assert report.status == 1
+        report.expect("FAIL", "TCP: 512 bytes pass, but 2048 do not.*drops large packets")
+        report.expect("ok", "the MTU is 9000 at both ends")
+
+
+def test_a_firewall_that_opens_only_the_listeners_port(hosts):
+    hosts[0].ip("rule add pref 10 ipproto tcp dport 1-18599 prohibit")
+    hosts[0].ip("rule add pref 11 ipproto tcp dport 18601-65534 prohibit")
+    caller, listener = meet(hosts, "--backend TCP --timeout 2")
+    caller.expect_only("FAIL", "^TCP: .*10.0.1.2.*-> Let TCP through")
+    listener.expect_only("FAIL", "^TCP: .*no progress.*while connecting.*-> Let TCP through")
+    caller.expect("note", "with no route, the hosts cannot be compared")
+
+
+def test_one_blocked_backend_leaves_the_others(hosts):
+    shell(hosts[1], "ip rule add ipproto udp blackhole")
+    for report in meet(hosts, "--backend SPRAY,TCP --timeout 2"):
+        assert report.status == 1
+        report.expect_only("FAIL", *["^SPRAY: .*-> Let UDP through"] * 2)
+        report.expect("ok", f"^TCP: relay, {MEASURED}")
+        report.expect("note", "TCP did better than SPRAY")
+
+
+def test_a_backend_that_the_other_host_lacks(hosts):
+    listener = listen(hosts[1], "--backend TCP")
+    caller = examine(hosts[0], f"{CALL} --backend SPRAY,TCP", **APART)
+    caller.expect_only("WARN", "SPRAY: .*-> The peer lacks this backend")
+    assert (caller.status, listener.report().status) == (0, 0)
+
+
+def test_by_default_the_listener_refuses_other_hosts_and_both_say_why(hosts):
+    listener = Doctor(hosts[1], f"{ROUTES} --backend TCP --listen", **APART)
+    listener.read_until("Other hosts will be refused.*--bind.*KVFERRY_SECRET")
+    report = examine(hosts[0], f"{CALL} --backend TCP", **APART)
+    report.expect_only("FAIL", "only its own host.*-> .*KVFERRY_SECRET, or add --bind 10.0.1.2")
+
+
+def test_only_the_right_secret_gets_through(hosts):
+    listener = listen(hosts[1], "--backend TCP", KVFERRY_SECRET=SECRET)
+    for variables, cause in [
+        ({"KVFERRY_SECRET": SECRET[::-1]}, "different values of KVFERRY_SECRET"),
+        ({}, "it has a KVFERRY_SECRET, and the client has none"),
+    ]:
+        report = examine(hosts[0], f"{CALL} --backend TCP", **APART, **variables)
+        report.expect_only("FAIL", f"{cause}.*-> Give both hosts the same KVFERRY_SECRET")
+        assert report.status == 1
+    assert examine(hosts[0], f"{CALL} --backend TCP", **APART, KVFERRY_SECRET=SECRET).status == 0
+    assert listener.report().status == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [("--bind fd00::2", {}), ("", {"KVFERRY_LISTEN_ADDRESS": "fd00::2"})],
+)
+def test_the_listener_is_only_where_it_was_bound(network, hosts, flags, variables):
+    network.connect(hosts[0], "fd00::1/64", hosts[1], "fd00::2/64")
+    listener = listen(hosts[1], f"--backend TCP --port 0 {flags}", **variables)
+    call = f"{ROUTES} --backend TCP --connect"
+    report = examine(hosts[0], f"{call} 10.0.1.2:{listener.port} --wait 1", **APART)
+    report.expect_only("FAIL", f"refused.*--listen --port {listener.port}.*firewall")
+    assert examine(hosts[0], f"{call} [fd00::2]:{listener.port}", **APART).status == 0
+
+
+def test_a_listener_gives_up_and_a_taken_port_is_told(hosts):
+    listen(hosts[1], "--backend TCP")
+    examine(hosts[1], f"{ROUTES} --backend TCP --listen").expect_only("FAIL", "18600.*free --port")
+    alone = examine(hosts[0], f"{ROUTES} --backend TCP --listen --wait 1")
+    alone.expect_only("FAIL", "no doctor got through within 1 s")
+
+
+def test_a_listener_that_dies_is_noticed(hosts):
+    shell(hosts[1], "ip rule add ipproto udp blackhole")
+    listener = listen(hosts[1], "--backend SPRAY --timeout 60")
+    caller = Doctor(hosts[0], f"{CALL} --backend SPRAY --timeout 1 --wait 1", **APART)
+    listener.read_until("the other doctor is there")
+    listener.process.kill()
+    report = caller.report()
+    assert report.status == 1
+    assert report.has("FAIL", "did not finish") or report.has("FAIL", "cannot send metadata")

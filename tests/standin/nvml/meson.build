@@ -1,4 +1,0 @@
-# UCX loads its CUDA modules only where it finds NVML too. This has a folder of its own, since they
-# leak a few bytes in a process without a CUDA context, which would fail tests of host memory.
-standin_nvml = shared_library('nvidia-ml', 'nvml.c', soversion: 1)
-standin_with_nvml_dirs = [standin_dir, meson.current_build_dir()]

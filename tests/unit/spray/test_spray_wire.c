@@ -1,0 +1,115 @@
+/* A new wire plugs in as one file and one row: real agents on unix_wire.c, which this program's
+ * copy of the table of wires puts first. */
+#include "support/testing.h"
+#include "unix_wire.h"
+
+#define POOL MIB
+
+static uint8_t ours[POOL], theirs[POOL];
+static kvf_agent *initiator, *target;
+
+static void open_agents(const char *initiators_wire, const char *targets_wire,
+                        enum unix_wire_fault fault)
+{
+    unix_wire_fault = fault;
+    unix_wire_received_bytes = 0;
+    initiator = make_agent("initiator", NULL, "SPRAY", PARAMS({"wire", initiators_wire}));
+    target = make_agent("target", NULL, "SPRAY", PARAMS({"wire", targets_wire}));
+    register_block(initiator, ours, POOL);
+    register_block(target, theirs, POOL);
+    introduce(target, initiator);
+}
+
+static int close_agents(void **state)
+{
+    (void)state;
+    kvf_agent_destroy(initiator);
+    kvf_agent_destroy(target);
+    initiator = target = NULL;
+    return 0;
+}
+
+static kvf_xfer *whole_pool(kvf_op op)
+{
+    return make_xfer(initiator, op, block_at(ours, POOL), "target", block_at(theirs, POOL));
+}
+
+static void expect_moves(const char *route_reason)
+{
+    static uint64_t seed;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        fill_random(op == KVF_WRITE ? ours : theirs, POOL, ++seed);
+        kvf_xfer *xfer = whole_pool(op);
+        expect_ok(run_xfer(xfer));
+        assert_true(memcmp(ours, theirs, POOL) == 0);
+        expect_text(describe_xfer(xfer).route_reason, route_reason);
+        expect_ok(kvf_xfer_destroy(xfer));
+    }
+}
+
+static void expect_failure(kvf_status status, const char *text)
+{
+    kvf_xfer *xfer = whole_pool(KVF_READ);
+    expect_error(run_xfer(xfer), status, text);
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
+static void the_new_wire_carries_the_bytes_by_name_and_as_the_best(void **state)
+{
+    const char *const wires[] = {"unix", "auto"};
+    for (size_t i = 0; i < COUNT_OF(wires); i++) {
+        open_agents(wires[i], wires[i], UNIX_WIRE_WORKS);
+        expect_moves("SPRAY over a Unix socket");
+        assert_true(unix_wire_received_bytes > 2 * POOL);
+        close_agents(state);
+    }
+}
+
+static void a_peer_without_the_wire_is_reached_by_udp(void **state)
+{
+    (void)state;
+    open_agents("auto", "udp", UNIX_WIRE_WORKS);
+    expect_moves("which has no Unix socket");
+    assert_int_equal(unix_wire_received_bytes, 0);
+}
+
+static void a_side_that_names_the_wire_refuses_udp(void **state)
+{
+    open_agents("unix", "udp", UNIX_WIRE_WORKS);
+    expect_failure(KVF_ERR_MISMATCH, "the peer uses no Unix socket");
+    close_agents(state);
+    open_agents("udp", "unix", UNIX_WIRE_WORKS);
+    expect_failure(KVF_ERR_MISMATCH, "the initiator has no Unix socket");
+}
+
+static void auto_falls_back_to_udp_wherever_the_wire_fails(void **state)
+{
+    for (enum unix_wire_fault fault = UNIX_WIRE_DROPS_ALL; fault <= UNIX_WIRE_TARGET_CANNOT_CONNECT;
+         fault++) {
+        open_agents("auto", "auto", fault);
+        expect_moves("which the Unix sockets cannot reach");
+        assert_int_equal(unix_wire_received_bytes, 0);
+        close_agents(state);
+    }
+}
+
+static void a_named_wire_that_fails_is_an_error(void **state)
+{
+    (void)state;
+    open_agents("unix", "auto", UNIX_WIRE_INITIATOR_CANNOT_CONNECT);
+    expect_failure(KVF_ERR_BACKEND, "the test forbids it");
+}
+
+int main(void)
+{
+    setenv("KVFERRY_SAME_HOST", "0", 1);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_teardown(the_new_wire_carries_the_bytes_by_name_and_as_the_best,
+                                  close_agents),
+        cmocka_unit_test_teardown(a_peer_without_the_wire_is_reached_by_udp, close_agents),
+        cmocka_unit_test_teardown(a_side_that_names_the_wire_refuses_udp, close_agents),
+        cmocka_unit_test_teardown(auto_falls_back_to_udp_wherever_the_wire_fails, close_agents),
+        cmocka_unit_test_teardown(a_named_wire_that_fails_is_an_error, close_agents),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
