@@ -103,10 +103,14 @@ static kvf_status establish(struct conn *conn)
 
 /* ---- The initiator ---- */
 
+/* A request that another connection hands back joins the end of the list, with its protocol. */
 static void select_waiting_requests(struct conn *conn)
 {
-    LIST_FOR_EACH (node, &conn->out.requests)
-        request_select(CONTAINER_OF(node, struct request, node));
+    LIST_FOR_EACH (node, &conn->out.requests) {
+        struct request *request = CONTAINER_OF(node, struct request, node);
+        if (!request->proto)
+            request_select(request);
+    }
 }
 
 static kvf_status send_hello(struct conn *conn)

@@ -123,8 +123,7 @@ void conn_fail_requests(struct conn *conn, kvf_status status, const char *why);
 void request_attach(struct request *request);
 /* Finds the next protocol for a request whose connection is established. */
 void request_select(struct request *request);
-/* For a ROLE_RMA connection that cannot be opened, or not soon. Its requests go on by the main one.
- */
+/* Moves the requests of a ROLE_RMA connection whose handshake fails or hangs to the main one. */
 void conn_return_requests(struct conn *conn, const char *why);
 
 /* ---- retransmit.c, credit.c and notify.c: the initiator's notifications ---- */

@@ -95,7 +95,10 @@ void request_attach(struct request *request)
 
 void conn_return_requests(struct conn *conn, const char *why)
 {
-    struct conn *main_conn = conn->out.endpoint ? conn->out.endpoint->conns[ROLE_MAIN] : NULL;
+    struct endpoint *endpoint = conn->out.endpoint;
+    if (endpoint && !list_is_empty(&conn->out.requests))
+        endpoint_open(endpoint, ROLE_MAIN); /* it may have broken while they waited */
+    struct conn *main_conn = endpoint ? endpoint->conns[ROLE_MAIN] : NULL;
     if (!main_conn)
         return;
     snprintf(main_conn->out.rma_refusal, sizeof main_conn->out.rma_refusal, "%.79s",

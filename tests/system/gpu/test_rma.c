@@ -5,6 +5,7 @@
 #include "scripted/stage.h"
 
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define POOL_BYTES (8 * LARGE)
@@ -363,6 +364,55 @@ static void refused_ipc_is_staged_until_a_slow_rdma_handshake_ends(void **state)
     assert_int_equal(move(KVF_READ, LARGE).route, KVF_ROUTE_DIRECT);
 }
 
+/* The sockets of the shared memory route are the only ones with both ends in this process. */
+static void break_shared_memory_connection(void)
+{
+    for (int fd = 0; fd < 1024; fd++) {
+        struct ucred peer;
+        struct sockaddr_storage address;
+        if (!getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) &&
+            !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) &&
+            peer.pid == getpid())
+            shutdown(fd, SHUT_RDWR);
+    }
+    eventually((stage_step(), kvf_peer_check(stage.initiator, "target", KVF_MEM_DRAM, NULL, 0) ==
+                                  KVF_ERR_DISCONNECTED));
+}
+
+static void expect_shared_memory(kvf_xfer *xfer)
+{
+    eventually((stage_step(), kvf_xfer_test(xfer) != KVF_IN_PROGRESS));
+    assert_int_equal(describe_xfer(xfer).route, KVF_ROUTE_SHARED_MEMORY);
+    expect_ok(stage_finish(xfer));
+}
+
+static void a_slow_rdma_handshake_gives_way_even_if_shared_memory_must_reconnect(void **state)
+{
+    (void)state;
+    use_pools(CUDA, HOST);
+    kvf_xfer *xfer = post(KVF_READ, LARGE, NULL);
+    eventually((stage_step(), script.frame_count));
+    break_shared_memory_connection();
+    expect_shared_memory(xfer);
+}
+
+static void requests_that_wait_for_a_reconnect_survive_a_peer_without_rma(void **state)
+{
+    (void)state;
+    use_pools(CUDA, HOST);
+    kvf_xfer *first = post(KVF_READ, LARGE, NULL);
+    eventually((stage_step(), script.frame_count));
+    char *capabilities = stage_advance_to(MESSAGE_WELCOME)->data + HEADER_BYTES;
+    store_u64(capabilities, load_u64(capabilities) & ~(uint64_t)CAPABILITY_RMA);
+    stage_deliver_all();
+    expect_shared_memory(first);
+
+    break_shared_memory_connection();
+    kvf_xfer *waiting[] = {post(KVF_READ, LARGE, NULL), post(KVF_READ, LARGE, NULL)};
+    for (size_t i = 0; i < COUNT_OF(waiting); i++)
+        expect_shared_memory(waiting[i]);
+}
+
 static void on_one_host_a_put_is_made_visible_before_a_standalone_notification(void **state)
 {
     (void)state;
@@ -576,6 +626,8 @@ int main(int argc, char **argv)
         ONE_HOST_TEST(on_one_host_rdma_takes_the_large_blocks_of_gpu_memory_alone),
         ONE_HOST_TEST(refused_ipc_is_staged_where_rdma_would_map_the_memory_too),
         ONE_HOST_TEST(refused_ipc_is_staged_until_a_slow_rdma_handshake_ends),
+        ONE_HOST_TEST(a_slow_rdma_handshake_gives_way_even_if_shared_memory_must_reconnect),
+        ONE_HOST_TEST(requests_that_wait_for_a_reconnect_survive_a_peer_without_rma),
         ONE_HOST_TEST(on_one_host_a_put_is_made_visible_before_a_standalone_notification),
         ONE_HOST_TEST(refused_ipc_is_staged_where_rdma_cannot_connect),
         RMA_TEST(foreign_memory_fails_clearly_where_no_rma_takes_it),
