@@ -6,7 +6,6 @@
 #include "base/toml.h"
 #include "base/util.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdatomic.h>

@@ -1,6 +1,7 @@
 #ifndef KVF_BASE_UTIL_H
 #define KVF_BASE_UTIL_H
 
+#include <assert.h>
 #include <stddef.h>
 #include <stdint.h>
 

@@ -8,8 +8,6 @@
 #include "device/device.h"
 #include "sys/secret.h"
 
-#include <assert.h>
-
 /* How many ACKs or READs share a frame in the middle of a large request. */
 #define MESSAGES_PER_FRAME 4
 

@@ -108,13 +108,14 @@ struct endpoint_choice backend_pick_endpoints(struct backend *backend, uint64_t 
 
 /* region_life.c. Both need setup_lock. */
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               uint32_t backends, bool read_only, struct region **region_out);
+                               const char *name, uint32_t backends, bool read_only,
+                               struct region **region_out);
 void agent_release_region(kvf_agent *agent, struct region *region);
 
 /* storage.c. All need setup_lock. */
 kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend);
-kvf_status agent_open_file(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                           const char *name, uint32_t backends, struct region **region_out);
+kvf_status agent_open_file(kvf_agent *agent, struct region *region, const char *name,
+                           uint32_t backends);
 void agent_close_file(kvf_agent *agent, struct region *region);
 
 /* registration.c */

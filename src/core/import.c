@@ -3,7 +3,6 @@
 #include "core/peer.h"
 #include "metadata/peers.h"
 
-#include <assert.h>
 #include <stdlib.h>
 
 struct import {

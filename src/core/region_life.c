@@ -66,8 +66,11 @@ static kvf_status identify_and_register(kvf_agent *agent, struct region *region,
                                         struct kvf_desc desc, uint32_t backends)
 {
     struct device_set *devices = &agent->shared.devices;
+    kvf_status status = random_id(&region->key);
+    if (status)
+        return status;
     if (region->start.type == KVF_MEM_VRAM) {
-        kvf_status status = device_identify(devices, desc, &region->device);
+        status = device_identify(devices, desc, &region->device);
         if (status)
             return status == KVF_ERR_NOT_FOUND ? register_foreign(agent, region, desc, backends)
                                                : status;
@@ -79,7 +82,8 @@ static kvf_status identify_and_register(kvf_agent *agent, struct region *region,
 }
 
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                               uint32_t backends, bool read_only, struct region **region_out)
+                               const char *name, uint32_t backends, bool read_only,
+                               struct region **region_out)
 {
     struct region *region = region_new(agent->backend_count, 0);
     if (!region)
@@ -88,9 +92,9 @@ kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_d
     region->end = desc.address + desc.length;
     region->read_only = read_only;
     region->serial = ++agent->last_serial;
-    kvf_status status = random_id(&region->key);
-    if (!status)
-        status = identify_and_register(agent, region, desc, backends);
+    kvf_status status = is_storage_type(type)
+                            ? agent_open_file(agent, region, name, backends)
+                            : identify_and_register(agent, region, desc, backends);
     if (region->read_only)
         atomic_store(&agent->self->had_read_only_region, true);
     if (status)

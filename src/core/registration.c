@@ -57,15 +57,13 @@ static kvf_status register_one(kvf_agent *agent, kvf_mem_type type, struct kvf_d
     if (desc_wraps(desc))
         return KVF_FAIL(KVF_ERR_INVALID, "it overflows the address space");
     /* A file is opened anew each time: its descriptor or path may have come to mean another. */
-    bool is_file = is_storage_type(type);
-    struct region *region = is_file ? NULL : find_exact(agent, type, desc, backends);
+    struct region *region = is_storage_type(type) ? NULL : find_exact(agent, type, desc, backends);
     if (region)
         return register_again(region, desc, read_only);
     kvf_status status =
         type == KVF_MEM_DRAM ? check_host_memory(agent, cache, desc, &read_only) : KVF_OK;
     if (!status)
-        status = is_file ? agent_open_file(agent, type, desc, name, backends, &region)
-                         : agent_create_region(agent, type, desc, backends, read_only, &region);
+        status = agent_create_region(agent, type, desc, name, backends, read_only, &region);
     if (status)
         return status;
     region->registrations = 1;

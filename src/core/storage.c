@@ -56,37 +56,29 @@ static void inherit_stamp(kvf_agent *agent, struct region *region)
         region->stamp = earlier->stamp;
 }
 
-kvf_status agent_open_file(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,
-                           const char *name, uint32_t backends, struct region **region_out)
+kvf_status agent_open_file(kvf_agent *agent, struct region *region, const char *name,
+                           uint32_t backends)
 {
     char spare[24];
     struct kvf_file parsed;
-    kvf_status status = file_name_parse(type, desc.device, name, spare, &parsed);
+    kvf_status status =
+        file_name_parse(region->start.type, region->start.device, name, spare, &parsed);
     if (!status)
         status = check_id(agent, &parsed);
     if (status)
         return status;
-    struct region *region = region_new(agent->backend_count, 0);
-    if (!region)
-        return FAIL_NO_MEMORY("a region");
-    region->start = desc_start(type, desc);
-    region->end = desc.address + desc.length;
-    region->serial = ++agent->last_serial;
     region->key = mix_u64(region->serial); /* no peer ever learns it */
     for (unsigned i = 0; i < region->handle_count; i++) {
         struct kvf_file *file;
         if (!(backends & (1U << i)))
             continue;
         status = storage_file_open(agent->backends[i]->storage, &parsed, &file);
-        if (status) {
-            agent_close_file(agent, region);
+        if (status)
             return status;
-        }
         region->handles[i].handle = file;
         region->backends |= 1U << i;
     }
     inherit_stamp(agent, region);
-    *region_out = region;
     return KVF_OK;
 }
 

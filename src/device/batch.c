@@ -2,7 +2,6 @@
 #include "base/error.h"
 #include "device/device.h"
 
-#include <assert.h>
 #include <stdlib.h>
 
 #define TABLE_BYTES (32 * KIB)

@@ -2,7 +2,6 @@
 #include "base/error.h"
 #include "device/device.h"
 
-#include <assert.h>
 #include <stdlib.h>
 
 /* A stream or event is of the preferred device's kind, or else of the first kind that has any. */

@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "sys/clock.h"
 
-#include <assert.h>
 #include <stdlib.h>
 
 #define MAX_DEVICES 1024

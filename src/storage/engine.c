@@ -4,7 +4,6 @@
 #include "sys/poller.h"
 #include "sys/thread.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <sched.h>
 #include <stdlib.h>

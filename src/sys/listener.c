@@ -5,7 +5,6 @@
 #include "sys/clock.h"
 #include "sys/poller.h"
 
-#include <assert.h>
 #include <sys/resource.h>
 
 #define MIN_BACKOFF_NS (25 * MILLISECOND)

@@ -1,7 +1,5 @@
 #include "worker/sched.h"
 
-#include <assert.h>
-
 /* Higher priorities move this many bytes for each one of a lower priority that waits. */
 #define BYPASS_RATIO 15
 /* Between priorities a tiny step counts as this much, since it takes a slot as a large one does. */

@@ -2,7 +2,6 @@
 #include "backends/spray/transport.h"
 #include "sys/identity.h"
 
-#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 

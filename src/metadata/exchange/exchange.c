@@ -13,7 +13,6 @@
 
 #include <kvferry/exchange.h>
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #define DEFAULT_LABEL "metadata"

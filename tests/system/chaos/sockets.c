@@ -79,7 +79,7 @@ static ino_t inode_of(int fd)
     return fd >= 0 && fstat(fd, &about) == 0 ? about.st_ino : 0;
 }
 
-/* The TCP backend has the kernel disrecord what is unsent on the streams that it opens. */
+/* The TCP backend has the kernel discard what is unsent on the streams that it opens. */
 static bool is_initiators(int fd)
 {
     return socket_option(fd, SO_LINGER) == 1;

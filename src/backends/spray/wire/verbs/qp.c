@@ -1,8 +1,6 @@
 /* Creates, connects and destroys QPs. */
 #include "backends/spray/wire/verbs/verbs.h"
 
-#include <stdlib.h>
-
 /* On RC the NIC stops retransmitting after about half a second, and the QP is then replaced. */
 #define ACK_TIMEOUT_67_MS 14
 #define RETRIES 7
