@@ -72,9 +72,9 @@ void worker_set_tick(struct worker *worker, struct timer *timer)
 
 /* One round, in which each connection receives and sends about one frame. Returns whether anything
  * happened. */
-static bool step(struct worker *worker)
+static bool step(struct worker *worker, uint64_t now_ns)
 {
-    worker->now_ns = clock_ns();
+    worker->now_ns = now_ns;
     bool worked = worker_take_submissions(worker);
     worked |= retake_blocked(worker);
 
@@ -183,7 +183,7 @@ static void *run(void *argument)
     placement_begin(&worker->config.placement);
     while (!atomic_load(&worker->stopping)) {
         await_turn(worker);
-        bool worked = step(worker);
+        bool worked = step(worker, clock_ns());
         if (worked) {
             worked_ns = 0;
             placement_follow(&worker->config.placement, worker->last_block, worker->now_ns);
@@ -244,7 +244,8 @@ void worker_submit(struct worker *worker, struct submission *submission, void (*
         pthread_mutex_unlock(&worker->lock);
     }
     /* The thread may wake on our core. This keeps it back until we have had time to poll. */
-    record_help(worker);
+    if (atomic_load(&worker->asleep))
+        record_help(worker);
     wake(worker);
     record_help(worker);
 }
@@ -263,7 +264,7 @@ bool worker_help(struct worker *worker)
     bool worked = false;
     if (try_lock(worker)) {
         record_help(worker);
-        worked = !atomic_load(&worker->closed) && step(worker);
+        worked = !atomic_load(&worker->closed) && step(worker, last_poll_ns);
         /* A sleeping thread counts on ports that are no longer armed. */
         worker_unlock(worker);
     }
@@ -282,7 +283,7 @@ void worker_step_and_arm(struct worker *worker)
 {
     worker_lock(worker);
     event_clear(worker->wake_fd);
-    if (!atomic_load(&worker->closed) && (step(worker) || !arm(worker)))
+    if (!atomic_load(&worker->closed) && (step(worker, clock_ns()) || !arm(worker)))
         event_raise(worker->wake_fd);
     pthread_mutex_unlock(&worker->lock);
 }
