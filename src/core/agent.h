@@ -116,7 +116,6 @@ void agent_release_region(kvf_agent *agent, struct region *region);
 kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend);
 kvf_status agent_open_file(kvf_agent *agent, struct region *region, const char *name,
                            uint32_t backends);
-void agent_close_file(kvf_agent *agent, struct region *region);
 
 /* registration.c */
 void agent_deregister_all(kvf_agent *agent);

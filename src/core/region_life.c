@@ -15,15 +15,15 @@ static bool backend_registers(const struct backend *backend, const struct region
 
 void agent_release_region(kvf_agent *agent, struct region *region)
 {
-    if (is_storage_type(region->start.type)) {
-        agent_close_file(agent, region);
-        return;
-    }
     struct device_scope scope;
     device_enter(region->device, &scope); /* the backends must let go even if this fails */
     for (unsigned i = 0; i < region->handle_count; i++) {
         const struct backend *backend = agent->backends[i];
-        if ((region->backends & (1U << i)) && backend_registers(backend, region))
+        if (!(region->backends & (1U << i)))
+            continue;
+        if (is_storage_type(region->start.type))
+            storage_file_close(backend->storage, region->handles[i].handle);
+        else if (backend_registers(backend, region))
             backend->type->ops.memory_deregister(backend->state, region->handles[i].handle);
     }
     device_leave(&scope);

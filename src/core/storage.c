@@ -17,15 +17,6 @@ kvf_status backend_open_storage(kvf_agent *agent, struct backend *backend)
     return storage_open(&config, &backend->storage);
 }
 
-void agent_close_file(kvf_agent *agent, struct region *region)
-{
-    for (unsigned i = 0; i < region->handle_count; i++) {
-        if (region->backends & (1U << i))
-            storage_file_close(agent->backends[i]->storage, region->handles[i].handle);
-    }
-    free(region);
-}
-
 static const struct kvf_file *file_of(const struct region *region)
 {
     return region->handles[__builtin_ctz(region->backends)].handle;
