@@ -125,6 +125,7 @@ library_sources = files(
   'backends/same_host/ring.c',
   'backends/same_host/segment.c',
   'backends/tcp/backend.c',
+  'backends/tcp/channel.c',
   'backends/tcp/handshake.c',
   'backends/tcp/zerocopy.c',
   'backends/tcp/send.c',

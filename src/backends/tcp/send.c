@@ -50,21 +50,6 @@ static char *frame_being_filled(const struct tcp_channel *channel)
     return channel->zc.slots + channel->filling_slot * SLOT_BYTES + FRAME_START;
 }
 
-static struct stream *choose_stream(const struct tcp_channel *channel, size_t capacity,
-                                    bool ordered)
-{
-    /* The first stream takes only ordered and short frames, so that they queue behind no bulk. */
-    bool may_take_first =
-        ordered || capacity <= 2 * KVF_SHORT_FRAME_BYTES || channel->stream_count == 1;
-    unsigned others = channel->stream_count - 1;
-    for (unsigned i = !may_take_first; i <= (ordered ? 0 : others); i++) {
-        struct stream *stream = channel->streams[i ? 1 + (channel->turn + i) % others : 0];
-        if (!stream->to_send)
-            return stream;
-    }
-    return NULL;
-}
-
 static void *begin_on(struct stream *stream, unsigned slot)
 {
     struct tcp_channel *channel = stream->channel;
@@ -80,7 +65,7 @@ static void *begin_on(struct stream *stream, unsigned slot)
 
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
 {
-    struct stream *stream = choose_stream(state, capacity, ordered);
+    struct stream *stream = channel_choose_stream(state, capacity, ordered);
     return stream ? begin_on(stream, choose_slot(state, capacity)) : NULL;
 }
 
@@ -163,7 +148,7 @@ void tcp_frame_send(void *state, size_t length)
 /* Only what the socket does not take is copied to the stream's buffer. */
 bool tcp_frame_send_from(void *state, const void *frame, size_t length)
 {
-    struct stream *stream = choose_stream(state, length, false);
+    struct stream *stream = channel_choose_stream(state, length, false);
     char *room = stream ? begin_on(stream, ZC_SLOTS) : NULL;
     if (!room)
         return false;

@@ -1,4 +1,4 @@
-/* An open stream: its buffers, its end, and the frames that arrive on it. */
+/* An open stream: its buffers, and the frames that arrive on it. */
 #include "backends/tcp/tcp.h"
 
 #include <stdlib.h>
@@ -9,7 +9,6 @@
 #define BLIND_READ_BYTES KVF_SHORT_FRAME_BYTES
 #define COMPLETIONS_PER_MESSAGE 6 /* fewer wait for a frame that goes out anyway */
 #define READS_PER_POLL 8
-#define LINGER_NS SECOND
 
 char *stream_borrow_buffer(struct stream *stream)
 {
@@ -41,22 +40,6 @@ void stream_free(struct pending_conn *pending)
     port_return_buffer(stream->port, &stream->in);
     port_return_buffer(stream->port, &stream->out);
     free(stream);
-}
-
-/* The first stream is read to its end, since notifications or their answers may still be on it. */
-void stream_ended(struct stream *stream, bool while_reading, const char *why)
-{
-    struct tcp_channel *channel = stream->channel;
-    /* The library may keep the channel for seconds, until its leases have expired. */
-    if (while_reading)
-        kvf_port_watch(stream->port->host, &stream->watch, 0);
-    if (while_reading ? stream == channel->streams[0] : !channel->inbound) {
-        kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "the TCP connection ended: %s", why);
-        return;
-    }
-    if (!channel->break_at_ns)
-        channel->break_at_ns = clock_ns() + LINGER_NS;
-    kvf_port_request_tick(stream->port->host);
 }
 
 static bool is_zc(uint32_t prefix)

@@ -109,12 +109,16 @@ bool tcp_accept(struct kvf_watch *watch, uint32_t events);
 void tcp_disconnect(void *state, bool abandon);
 void tcp_tick(void *state, uint64_t now_ns);
 
+/* channel.c */
+struct stream *channel_choose_stream(const struct tcp_channel *channel, size_t capacity,
+                                     bool ordered);
+void stream_ended(struct stream *stream, bool while_reading, const char *why);
+
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);
 void stream_free(struct pending_conn *pending);
 char *stream_borrow_buffer(struct stream *stream); /* NULL: the connection has failed */
 void port_return_buffer(struct tcp_port *port, char **buffer);
-void stream_ended(struct stream *stream, bool while_reading, const char *why);
 bool tcp_progress(void *state);
 
 /* send.c */
