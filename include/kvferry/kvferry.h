@@ -195,7 +195,8 @@ KVF_API const char *kvf_agent_backend(kvf_agent *agent, size_t index);
 
 /* A descriptor for poll() or epoll that turns readable when a request ends or a notification
  * arrives, and without threads when there is work to do. The agent owns it. When it is readable,
- * call kvf_agent_progress(), and then test requests and receive notifications. */
+ * call kvf_agent_progress(), and then test requests and receive notifications. With many requests,
+ * kvf_xfer_watch() tells which to test. */
 KVF_API kvf_status kvf_agent_fd(kvf_agent *agent, int *fd_out);
 
 /* Clears the descriptor's readiness. Without threads it also does some pending work. */
@@ -419,6 +420,15 @@ KVF_API kvf_status kvf_xfer_test(kvf_xfer *xfer);
 
 /* As kvf_xfer_test(), but KVF_IN_PROGRESS only after the timeout. */
 KVF_API kvf_status kvf_xfer_wait(kvf_xfer *xfer, int64_t timeout_ms);
+
+/* Has kvf_agent_take_ended() give `tag` once, and the agent's descriptor turn readable, when this
+ * post has ended: at once if the request is not running. The tag still comes if the request is
+ * destroyed. A running request that is watched already keeps its first tag. */
+KVF_API kvf_status kvf_xfer_watch(kvf_xfer *xfer, uint64_t tag);
+
+/* Takes up to `capacity` such tags, oldest first, and returns their number. Any thread. Call it
+ * after kvf_agent_progress(), until it returns less than `capacity`. */
+KVF_API size_t kvf_agent_take_ended(kvf_agent *agent, uint64_t *tags, size_t capacity);
 
 /* Ends a running request as KVF_ERR_CANCELED, and drops its notification, unless that
  * arrives first, behind all of the data. One that has ended keeps its result. See `fenced` for what

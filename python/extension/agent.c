@@ -228,7 +228,7 @@ static PyObject *agent_fileno(struct agent *agent, PyObject *Py_UNUSED(unused))
     return status == KVF_OK ? PyLong_FromLong(fd) : agent_raise_last(agent, status);
 }
 
-static PyObject *agent_progress(struct agent *agent, PyObject *Py_UNUSED(unused))
+static PyObject *agent_take_ended(struct agent *agent, PyObject *Py_UNUSED(unused))
 {
     if (!agent_check_usable(agent)) {
         return NULL;
@@ -236,7 +236,15 @@ static PyObject *agent_progress(struct agent *agent, PyObject *Py_UNUSED(unused)
     PyThreadState *thread = PyEval_SaveThread();
     kvf_agent_progress(agent->handle);
     PyEval_RestoreThread(thread);
-    Py_RETURN_NONE;
+    PyObject *tags = PyList_New(0);
+    for (uint64_t tag = 0; tags && kvf_agent_take_ended(agent->handle, &tag, 1);) {
+        PyObject *item = PyLong_FromUnsignedLongLong(tag);
+        if (!item || PyList_Append(tags, item) != 0) {
+            Py_CLEAR(tags);
+        }
+        Py_XDECREF(item);
+    }
+    return tags;
 }
 
 static PyObject *agent_closed(struct agent *agent, void *Py_UNUSED(closure))
@@ -253,7 +261,7 @@ static PyMethodDef methods[] = {
     {"add_backend", AS_METHOD(agent_add_backend), METH_VARARGS, NULL},
     {"backend", AS_METHOD(agent_backend), METH_O, NULL},
     {"fileno", AS_METHOD(agent_fileno), METH_NOARGS, NULL},
-    {"progress", AS_METHOD(agent_progress), METH_NOARGS, NULL},
+    {"take_ended", AS_METHOD(agent_take_ended), METH_NOARGS, NULL},
     {"close", AS_METHOD(agent_close), METH_NOARGS, NULL},
     {"register", AS_METHOD(regions_register), METH_VARARGS, NULL},
     {"deregister", AS_METHOD(regions_deregister), METH_VARARGS, NULL},

@@ -163,6 +163,18 @@ static PyObject *xfer_wait(struct xfer *xfer, PyObject *timeout)
     return NULL;
 }
 
+static PyObject *xfer_watch(struct xfer *xfer, PyObject *tag_object)
+{
+    uint64_t tag = PyLong_AsUnsignedLongLong(tag_object);
+    PyThreadState *thread = PyErr_Occurred() ? NULL : begin_call(xfer);
+    if (!thread) {
+        return NULL;
+    }
+    kvf_status status = kvf_xfer_watch(xfer->handle, tag);
+    end_call(xfer, thread);
+    return agent_result(xfer->agent, status);
+}
+
 static PyObject *xfer_cancel(struct xfer *xfer, PyObject *Py_UNUSED(unused))
 {
     if (atomic_load(&xfer->guard.state) == GUARD_DESTROYED) {
@@ -323,6 +335,7 @@ static PyMethodDef methods[] = {
     {"set_deadline", AS_METHOD(xfer_set_deadline), METH_O, NULL},
     {"test", AS_METHOD(xfer_test), METH_NOARGS, NULL},
     {"wait", AS_METHOD(xfer_wait), METH_O, NULL},
+    {"watch", AS_METHOD(xfer_watch), METH_O, NULL},
     {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},
     {"describe", AS_METHOD(xfer_describe), METH_NOARGS, NULL},
     {"estimate", AS_METHOD(xfer_estimate), METH_NOARGS, NULL},

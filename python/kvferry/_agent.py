@@ -282,7 +282,6 @@ class Agent:
     def close(self) -> None:
         """Ends all requests and deregisters all memory. It also happens at interpreter exit."""
         self._core.close()
-        self._watcher.wake_all()
 
     def __enter__(self) -> Self:
         return self

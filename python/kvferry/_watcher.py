@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,20 +13,23 @@ from kvferry import _core
 
 @dataclass
 class _Watch:
-    """One event loop's awaiters. Only that loop's thread touches them."""
+    """One event loop's awaiters, by the id of their request. Only its thread changes them."""
 
     fd: int
-    awaiters: dict[asyncio.Future[None], _core.Xfer] = field(default_factory=dict)
+    awaiters: dict[int, dict[asyncio.Future[None], _core.Xfer]] = field(default_factory=dict)
 
-    def wake_ended(self) -> None:
-        for future, xfer in list(self.awaiters.items()):
-            if future.done():
-                continue
-            try:
-                if xfer.test():
-                    future.set_result(None)
-            except Exception as error:
-                future.set_exception(error)
+    def wake(self, tags: list[int]) -> None:
+        for tag in tags:
+            for future, xfer in list(self.awaiters.get(tag, {}).items()):
+                if future.done():
+                    continue
+                try:
+                    if xfer.test():
+                        future.set_result(None)
+                    else:  # It was posted again, or the tag is of an earlier request with its id.
+                        xfer.watch(tag)
+                except Exception as error:
+                    future.set_exception(error)
 
 
 class Watcher:
@@ -43,17 +47,19 @@ class Watcher:
             return
         loop = asyncio.get_running_loop()
         watch = self._join(loop)
-        future = loop.create_future()
-        watch.awaiters[future] = xfer
+        future, tag = loop.create_future(), id(xfer)
+        awaiters = watch.awaiters.setdefault(tag, {})
+        awaiters[future] = xfer
         try:
-            # Another loop may have cleared the descriptor before we joined.
-            if not xfer.test():
-                await future
+            xfer.watch(tag)
+            await future
         except asyncio.CancelledError:
             xfer.cancel()
             raise
         finally:
-            del watch.awaiters[future]
+            del awaiters[future]
+            if not awaiters:
+                del watch.awaiters[tag]
             if not watch.awaiters:
                 self._leave(loop, watch)
 
@@ -70,25 +76,24 @@ class Watcher:
         self._suspended[task] = awaiter
         return future
 
-    def wake_all(self) -> None:
+    def _on_readable(self, ours: _Watch) -> None:
+        ended = self._core.take_ended()
         with self._lock:
             watches = list(self._watches.items())
         for loop, watch in watches:
-            try:
-                loop.call_soon_threadsafe(watch.wake_ended)
-            except RuntimeError:  # The loop was closed over its awaiters.
+            if loop.is_closed():  # Over its awaiters.
                 self._leave(loop, watch)
-
-    def _on_readable(self) -> None:
-        self._core.progress()
-        self.wake_all()
+            elif watch is not ours and (tags := [tag for tag in ended if tag in watch.awaiters]):
+                with suppress(RuntimeError):  # It has closed just now.
+                    loop.call_soon_threadsafe(watch.wake, tags)
+        ours.wake(ended)
 
     def _join(self, loop: asyncio.AbstractEventLoop) -> _Watch:
         with self._lock:
             if loop not in self._watches:
                 # A copy of our own stays valid whenever the agent closes the original.
-                self._watches[loop] = _Watch(os.dup(self._core.fileno()))
-                loop.add_reader(self._watches[loop].fd, self._on_readable)
+                watch = self._watches[loop] = _Watch(os.dup(self._core.fileno()))
+                loop.add_reader(watch.fd, self._on_readable, watch)
             return self._watches[loop]
 
     def _leave(self, loop: asyncio.AbstractEventLoop, watch: _Watch) -> None:

@@ -232,6 +232,7 @@ struct conn_proto {
     const struct proto_ops *ops; /* NULL where the peer lacks it */
     void *state;
     struct sched sched; /* the requests that have more to move this way */
+    struct scan scan;
 };
 
 struct batch_queue {

@@ -4,10 +4,6 @@
 
 #include <stdio.h>
 
-/* Thousands of requests may wait for a GPU, and passing over them all would delay its next batch.
- */
-#define MAX_BLOCKED_PER_ROUND 256
-
 static void take_goodbye(struct conn *conn, const struct header *goodbye, struct reader *body)
 {
     kvf_status status = -(kvf_status)goodbye->code;
@@ -142,8 +138,9 @@ static bool run_scheduler(struct conn *conn, unsigned row)
     struct sched_entry *entry = sched_next(&proto->sched, NULL);
     if (!entry)
         conn->queued_rows &= ~(1U << row);
-    size_t tries = conn_has_batches(conn) ? MAX_BLOCKED_PER_ROUND : SIZE_MAX;
-    for (; entry && tries--; entry = sched_next(&proto->sched, entry)) {
+    size_t blocked = 0;
+    size_t limit = scan_limit(&proto->scan, conn->worker->now_ns);
+    for (; entry && blocked < limit; entry = sched_next(&proto->sched, entry), blocked++) {
         struct request *request = CONTAINER_OF(entry, struct request, entry);
         uint64_t bytes = 0;
         enum step step = proto->ops->progress(request, &bytes);
@@ -158,6 +155,8 @@ static bool run_scheduler(struct conn *conn, unsigned row)
         request_update(request);
         return true;
     }
+    scan_passed_over(&proto->scan, conn->worker->now_ns, blocked);
+    conn->worker->must_poll |= entry != NULL;
     return false;
 }
 

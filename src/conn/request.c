@@ -121,6 +121,7 @@ void request_enqueue(struct request *request)
 {
     struct conn_proto *proto = &request->conn->protos[request->proto_index];
     request->proto = proto->ops;
+    proto->scan = (struct scan){0}; /* it may be behind many that are blocked */
     request->conn->queued_rows |= 1U << request->proto_index;
     sched_add(&proto->sched, &request->entry, request->priority, request->plan.bytes);
 }

@@ -29,6 +29,8 @@ void agent_drop(kvf_agent *agent)
         backend_free(agent->backends[i]);
     telemetry_free(agent->telemetry);
     close_fd(&agent->epoll_fd);
+    watches_destroy(&agent->watches);
+    free(agent->dead_serials.ranges);
     secret_free(agent->shared.secret);
     peer_counts_destroy(&agent->shared.revoked);
     inbox_destroy(&agent->shared.inbox);
@@ -138,6 +140,7 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     pthread_mutex_init(&agent->setup_lock, NULL);
     pthread_mutex_init(&agent->peers_lock, NULL);
     list_init(&agent->peers);
+    watches_init(&agent->watches);
     list_init(&agent->shared.initiators);
     region_map_init(&agent->shared.regions);
     inbox_init(&agent->shared.inbox);

@@ -5,7 +5,8 @@
 
 #include "conn/endpoint.h"
 #include "core/own_tcp.h"
-#include "metadata/blob.h"
+#include "core/watch.h"
+#include "metadata/serials.h"
 #include "storage/storage.h"
 #include "sys/fork.h"
 #include "telemetry/telemetry.h"
@@ -41,12 +42,14 @@ struct kvf_agent {
     uint64_t pack_mib; /* of buffers, for each GPU */
     bool threaded, same_host, cuda_ipc, numa;
     struct telemetry *telemetry; /* NULL without an exporter */
+    struct watches watches;
 
     /* Held to add a backend, register, deregister, export and close. */
     pthread_mutex_t setup_lock;
     struct backend *backends[MAX_BACKENDS];
     atomic_uint backend_count; /* publishes the entries below it */
     uint64_t last_serial;
+    struct dead_serials dead_serials;
     int epoll_fd;
     struct service *services; /* listeners that follow the backends' interfaces */
 

@@ -6,6 +6,9 @@
 
 #include <stdlib.h>
 
+/* Of a partial blob, with two more for each region, so that a peer forgets as fast as it learns. */
+#define MAX_DEAD_RANGES 32
+
 static void write_backend(struct writer *writer, const struct backend *backend, bool with_addresses)
 {
     unsigned port_count = with_addresses ? backend->worker_count : 0;
@@ -65,14 +68,13 @@ static kvf_status encode(const kvf_agent *agent, const struct kvf_metadata_opts 
                         .started_ns = agent->started_ns,
                         .backend_count = choice.count};
     memcpy(blob.name, agent->shared.name, sizeof blob.name);
-    struct backend_choice all;
-    if (!(opts->flags & KVF_METADATA_PARTIAL) && !agent_choose_network(agent, NULL, &all) &&
-        choice.count == all.count)
-        blob.complete_to = agent->last_serial;
     blob_write_head(writer, &blob);
     for (unsigned i = 0; i < choice.count; i++)
         write_backend(writer, agent->backends[choice.order[i]],
                       !(opts->flags & KVF_METADATA_NO_ADDRESSES));
+    size_t max_dead =
+        opts->flags & KVF_METADATA_PARTIAL ? MAX_DEAD_RANGES + 2 * opts->region_count : SIZE_MAX;
+    dead_serials_write(&agent->dead_serials, max_dead, writer);
 
     struct writer regions = {0};
     status = write_regions(agent, opts, &choice, &regions, &blob.region_count);

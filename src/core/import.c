@@ -63,21 +63,14 @@ static struct region *copy_entry(const struct region *entry, const struct kvf_by
     return region;
 }
 
-static void drop_region(struct region_map *map, struct region *region)
+static kvf_status merge_entry(struct peer *peer, struct region *entry, struct kvf_bytes *rkeys)
 {
-    region_map_remove(map, region);
-    free(region);
-}
-
-static kvf_status merge_entry(struct region_map *map, struct region *entry, struct kvf_bytes *rkeys,
-                              bool is_full_blob)
-{
-    struct region *old = region_map_by_key(map, entry->key);
-    if (old) {
-        old->listed_in = entry->listed_in;
+    struct region *old = region_map_by_key(&peer->regions, entry->key);
+    if (old)
         old->is_hidden = false;
-        if (!(entry->backends & ~old->backends))
-            return KVF_OK;
+    if (!(entry->backends & ~(old ? old->backends : 0)))
+        return KVF_OK;
+    if (old) {
         /* The registration gains backends. It keeps its stamp, so its lists and requests go on. */
         for (unsigned i = 0; i < old->handle_count; i++) {
             if (!(entry->backends & (1U << i)))
@@ -85,42 +78,42 @@ static kvf_status merge_entry(struct region_map *map, struct region *entry, stru
         }
         entry->backends |= old->backends;
         entry->stamp = old->stamp;
-    } else {
-        /* A partial blob does not tell what is gone, so the newer of two with one range wins. */
-        if (!is_full_blob)
-            old = region_map_exact(map, entry->start, entry->end, entry->backends);
-        if (!entry->backends || (old && old->serial >= entry->serial))
-            return KVF_OK;
     }
     struct region *region = copy_entry(entry, rkeys);
     if (!region)
         return FAIL_NO_MEMORY("a peer's regions");
-    if (old)
-        drop_region(map, old);
-    region_map_insert(map, region);
+    if (old) {
+        region_map_remove(&peer->regions, old);
+        free(old);
+    } else {
+        bool is_new;
+        kvf_status status = known_serials_add(&peer->serials, region, &is_new);
+        if (status || !is_new) {
+            free(region);
+            return status;
+        }
+    }
+    region_map_insert(&peer->regions, region);
     return KVF_OK;
 }
 
 static kvf_status merge_regions(const kvf_agent *agent, struct peer *peer, struct import *import)
 {
     struct region_map *map = &peer->regions;
-    uint64_t load = ++peer->loads;
+    struct blob *blob = &import->blob;
+    kvf_status status = KVF_OK;
     pthread_rwlock_wrlock(&map->lock);
-    kvf_status status = region_map_reserve(map, import->blob.region_count);
-    for (uint64_t i = 0; !status && i < import->blob.region_count; i++) {
-        struct region entry = {
-            .registrations = 1, .listed_in = load, .handle_count = agent->backend_count};
+    for (uint64_t i = 0; !status && i < blob->dead_count; i++)
+        status = known_serials_forget(&peer->serials, blob_read_dead(&blob->dead), map);
+    if (!status)
+        status = region_map_reserve(map, blob->region_count);
+    for (uint64_t i = 0; !status && i < blob->region_count; i++) {
+        struct region entry = {.registrations = 1, .handle_count = agent->backend_count};
         struct kvf_bytes rkeys[MAX_BACKENDS] = {0};
         read_entry(import, &entry, rkeys);
         if (entry.read_only)
             atomic_store(&peer->had_read_only_region, true);
-        status = merge_entry(map, &entry, rkeys, import->blob.complete_to);
-    }
-    struct region *next = !status && import->blob.complete_to ? region_map_next(map, NULL) : NULL;
-    for (struct region *region; (region = next);) {
-        next = region_map_next(map, region);
-        if (region->listed_in != load && region->serial <= import->blob.complete_to)
-            drop_region(map, region);
+        status = merge_entry(peer, &entry, rkeys);
     }
     pthread_rwlock_unlock(&map->lock);
     return status;

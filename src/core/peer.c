@@ -12,6 +12,7 @@ static void peer_free(struct peer_state *shared)
     struct peer *peer = CONTAINER_OF(shared, struct peer, shared);
     for (size_t i = 0; i < MAX_BACKENDS; i++)
         free(peer->endpoints[i]);
+    known_serials_destroy(&peer->serials);
     region_map_destroy(&peer->regions);
     pthread_mutex_destroy(&shared->fence_lock);
     free(peer);

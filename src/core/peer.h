@@ -11,7 +11,7 @@ struct peer {
     atomic_uint backends;                     /* bit N publishes endpoints[N] */
     struct endpoint *endpoints[MAX_BACKENDS]; /* one for each worker */
     struct region_map regions;
-    uint64_t loads; /* of its metadata */
+    struct known_serials serials;
     atomic_bool had_read_only_region;
 };
 

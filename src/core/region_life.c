@@ -26,6 +26,7 @@ void agent_release_region(kvf_agent *agent, struct region *region)
             backend->type->ops.memory_deregister(backend->state, region->handles[i].handle);
     }
     device_leave(&scope);
+    dead_serials_add(&agent->dead_serials, region->serial);
     free(region);
 }
 
@@ -69,6 +70,9 @@ kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_d
                                const char *name, uint32_t backends, bool read_only,
                                struct region **region_out)
 {
+    kvf_status status = dead_serials_reserve(&agent->dead_serials, agent->last_serial + 1);
+    if (status)
+        return status;
     struct region *region = region_new(agent->backend_count, 0);
     if (!region)
         return FAIL_NO_MEMORY("a region");
@@ -76,9 +80,8 @@ kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_d
     region->end = desc.address + desc.length;
     region->read_only = read_only;
     region->serial = ++agent->last_serial;
-    kvf_status status = is_storage_type(type)
-                            ? agent_open_file(agent, region, name, backends)
-                            : identify_and_register(agent, region, desc, backends);
+    status = is_storage_type(type) ? agent_open_file(agent, region, name, backends)
+                                   : identify_and_register(agent, region, desc, backends);
     if (region->read_only)
         atomic_store(&agent->self->had_read_only_region, true);
     if (status)

@@ -5,9 +5,12 @@
 #include "core/peer.h"
 #include "memory/reach.h"
 
-/* A request's state is a status, offset to be positive, and a bit for sleeping waiters. */
+/* A request's state is a status, offset to be positive, and while it runs two bits: for sleeping
+ * waiters, and for kvf_xfer_watch(). */
 #define STATE_OF(status) ((unsigned)((status) + 128))
 #define STATE_WAITERS 0x100U
+#define STATE_WATCHED 0x200U
+#define STATE_FLAGS (STATE_WAITERS | STATE_WATCHED)
 
 #define MAX_STRIPES 8
 
@@ -21,6 +24,7 @@ struct kvf_xfer {
     uint64_t descriptors;     /* after merging */
     uint64_t removals[SIDES]; /* of the region maps, when the plan was last checked */
     uint64_t post_ns, end_ns;
+    atomic_uint_least64_t tag; /* with STATE_WATCHED */
     atomic_uint milestones;
     bool left_upload; /* whose answer never came, so that the store may yet act on it */
     char *message;
@@ -35,11 +39,16 @@ struct kvf_xfer {
     struct segment segments[];
 };
 
+static inline bool state_is_running(unsigned state)
+{
+    return (state & ~STATE_FLAGS) == STATE_OF(KVF_IN_PROGRESS);
+}
+
 static inline kvf_status xfer_status(kvf_xfer *xfer)
 {
     /* Pairs with the exchange that ends a request: whoever sees the result sees the data. */
     unsigned state = atomic_load_explicit(&xfer->state, memory_order_acquire);
-    return (kvf_status)((int)(state & ~STATE_WAITERS) - 128);
+    return (kvf_status)((int)(state & ~STATE_FLAGS) - 128);
 }
 
 /* xfer_create.c */

@@ -39,7 +39,7 @@ static void count_when_complete(kvf_xfer *xfer)
 static void completed(struct request *request)
 {
     kvf_xfer *xfer = CONTAINER_OF(request, kvf_xfer, request);
-    struct inbox *inbox = &xfer->agent->shared.inbox;
+    kvf_agent *agent = xfer->agent;
     atomic_uint *state = &xfer->state;
     xfer->end_ns = clock_ns();
     if (request->status && request->op == KVF_WRITE && request->plan.type[REMOTE] == KVF_MEM_OBJECT)
@@ -48,10 +48,17 @@ static void completed(struct request *request)
         !request_uses_gpu(request))
         xfer_update_estimates(xfer);
     count_when_complete(xfer);
+    unsigned before = atomic_load(state);
+    uint64_t tag;
+    do
+        tag = atomic_load(&xfer->tag);
+    while (!atomic_compare_exchange_weak(state, &before, STATE_OF(request->status)));
     /* The owner may free the request from here on. */
-    if (atomic_exchange(state, STATE_OF(request->status)) & STATE_WAITERS)
+    if (before & STATE_WAITERS)
         futex_wake(state);
-    inbox_raise_event(inbox);
+    if (before & STATE_WATCHED)
+        watches_report(&agent->watches, tag);
+    inbox_raise_event(&agent->shared.inbox);
 }
 
 static kvf_status report(kvf_xfer *xfer)
@@ -207,9 +214,9 @@ static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
     }
     if (xfer->request.endpoint)
         worker_hand_back(xfer->request.endpoint->worker);
-    unsigned state = STATE_OF(KVF_IN_PROGRESS);
+    unsigned state = atomic_load(&xfer->state);
     unsigned awaited = state | STATE_WAITERS;
-    if (atomic_compare_exchange_strong(&xfer->state, &state, awaited) || state == awaited)
+    if (state_is_running(state) && atomic_compare_exchange_strong(&xfer->state, &state, awaited))
         futex_wait(&xfer->state, awaited, deadline_ns);
 }
 

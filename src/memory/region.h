@@ -34,7 +34,6 @@ struct region {
     struct device *device;           /* the owner of our own device memory */
     struct device_context pinned_by; /* of our own host memory, where kernels can reach it */
     uint64_t registrations;
-    uint64_t listed_in; /* the latest load of a peer's metadata that had it */
     atomic_uint users;  /* RMA and storage operations in flight */
     atomic_uint leases; /* connections whose initiators may have it mapped */
     bool is_recalled;   /* so that no more leases are granted */

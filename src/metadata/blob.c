@@ -5,7 +5,7 @@
 #include <inttypes.h>
 
 #define MAGIC 0x4D46564BU /* "KVFM" */
-#define VERSION 2
+#define VERSION 3
 #define LENGTH_AT 8
 #define PREAMBLE_BYTES 16
 #define CHECKSUM_BYTES 8
@@ -21,7 +21,6 @@ void blob_write_head(struct writer *writer, const struct blob *blob)
     write_u64(writer, blob->instance);
     write_u64(writer, blob->host);
     write_u64(writer, blob->started_ns);
-    write_u64(writer, blob->complete_to);
     write_u32(writer, blob->backend_count);
 }
 
@@ -40,6 +39,12 @@ void blob_write_port(struct writer *writer, struct port_addresses port,
     if (own_tcp)
         write_bytes(writer, *own_tcp);
     write_bytes(writer, port.same_host);
+}
+
+void blob_write_dead(struct writer *writer, struct serial_range range)
+{
+    write_u64(writer, range.first);
+    write_u64(writer, range.last);
 }
 
 void blob_write_region(struct writer *regions, const struct region *region, const uint8_t *order,
@@ -79,6 +84,12 @@ kvf_status blob_finish(struct writer *writer, const struct writer *regions, uint
         write_u64(writer, checksum(writer->data, writer->length));
     }
     return writer->failed ? FAIL_NO_MEMORY("metadata") : KVF_OK;
+}
+
+struct serial_range blob_read_dead(struct reader *reader)
+{
+    uint64_t first = read_u64(reader);
+    return (struct serial_range){first, read_u64(reader)};
 }
 
 bool blob_read_region(struct reader *reader, struct region *region,
@@ -132,13 +143,20 @@ static bool read_body(struct reader *reader, struct blob *blob)
     blob->instance = read_u64(reader);
     blob->host = read_u64(reader);
     blob->started_ns = read_u64(reader);
-    blob->complete_to = read_u64(reader);
 
     blob->backend_count = read_u32(reader);
     if (blob->backend_count > MAX_BACKENDS)
         return false;
     for (size_t i = 0; i < blob->backend_count; i++) {
         if (!read_backend(reader, &blob->backends[i]))
+            return false;
+    }
+
+    blob->dead_count = read_u64(reader);
+    blob->dead = *reader;
+    for (uint64_t i = 0; i < blob->dead_count; i++) {
+        struct serial_range range = blob_read_dead(reader);
+        if (reader->failed || range.first > range.last)
             return false;
     }
 

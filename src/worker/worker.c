@@ -44,12 +44,18 @@ bool worker_take_submissions(struct worker *worker)
 static bool retake_blocked(struct worker *worker)
 {
     bool any_started = false;
+    size_t blocked = 0;
+    size_t limit = scan_limit(&worker->blocked_scan, worker->now_ns);
     LIST_FOR_EACH (node, &worker->blocked) {
         struct submission *submission = CONTAINER_OF(node, struct submission, node);
         const struct list *before = node->previous;
         submission->take(submission);
         any_started |= before->next != node;
+        blocked += before->next == node;
+        if (blocked == limit)
+            break;
     }
+    scan_passed_over(&worker->blocked_scan, worker->now_ns, blocked);
     worker->must_poll = !list_is_empty(&worker->blocked);
     return any_started;
 }

@@ -7,6 +7,7 @@
 #include "base/list.h"
 #include "sys/poller.h"
 #include "worker/placement.h"
+#include "worker/scan.h"
 #include "worker/timer.h"
 
 #include <pthread.h>
@@ -74,7 +75,8 @@ struct worker {
     bool must_poll;         /* for a GPU or another worker, which no descriptor announces */
     const void *last_block; /* that was copied; the thread follows it to its NUMA node */
     struct list tasks;
-    struct list blocked; /* submissions that wait for a dependency, and are taken each round */
+    struct list blocked; /* submissions that wait for a dependency, and are taken again */
+    struct scan blocked_scan;
     struct timer_queue timers;
     struct kvf_watch timerfd;
     uint64_t timerfd_ns; /* when it expires, or NEVER */

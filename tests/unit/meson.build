@@ -28,6 +28,8 @@ test(
   timeout: 600,
 )
 
+test('watch', executable('test_watch', 'test_watch.c', kwargs: test_program), suite: 'races')
+
 test(
   'allocation',
   executable('test_allocation', 'test_allocation.c', export_dynamic: true, kwargs: test_program),

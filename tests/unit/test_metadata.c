@@ -217,7 +217,7 @@ static void a_partial_blob_takes_regions_exactly_as_registered(void **state)
     assert_null(blob);
 }
 
-static void a_full_blob_drops_what_was_deregistered_but_nothing_newer(void **state)
+static void a_blob_drops_what_was_deregistered_but_nothing_newer(void **state)
 {
     (void)state;
     expect_ok(load(export(0, 0)));
@@ -231,8 +231,6 @@ static void a_full_blob_drops_what_was_deregistered_but_nothing_newer(void **sta
 
     deregister_part(1);
     expect_ok(load(export(KVF_METADATA_PARTIAL, 0)));
-    assert_int_equal(known_parts(), 07);
-    expect_ok(load(export(0, 0)));
     assert_int_equal(known_parts(), 05);
 
     const int64_t indices[] = {0, 1};
@@ -250,6 +248,82 @@ static void a_full_blob_drops_what_was_deregistered_but_nothing_newer(void **sta
     expect_ok(load(export(KVF_METADATA_PARTIAL, 1)));
     expect_ok(load(delayed));
     assert_int_equal(known_parts(), 07);
+}
+
+static void a_late_blob_brings_no_dead_region_back(void **state)
+{
+    (void)state;
+    struct blob full = export(0, 0);
+    struct blob partial = export(KVF_METADATA_PARTIAL, 1);
+    deregister_part(1);
+    expect_ok(load(export(KVF_METADATA_PARTIAL, 0)));
+    expect_ok(load(partial));
+    assert_int_equal(known_parts(), 01);
+    expect_ok(load(full));
+    assert_int_equal(known_parts(), 05);
+}
+
+#define BUFFERS 6000
+#define LIVE_BUFFERS 500
+
+static char arena[BUFFERS];
+
+static bool knows_buffer(size_t index)
+{
+    struct kvf_desc buffer = block_at(arena + index, 1);
+    return kvf_peer_check(reader, "owner", KVF_MEM_DRAM, &buffer, 1) == KVF_OK;
+}
+
+/* Each byte of the arena is registered and announced in turn, and ends a random earlier one. */
+static void announce_buffers(struct blob *blobs, bool *is_live)
+{
+    size_t live[LIVE_BUFFERS];
+    for (size_t i = 0; i < BUFFERS; i++) {
+        size_t slot = i < LIVE_BUFFERS ? i : mix_u64(i) % LIVE_BUFFERS;
+        if (i >= LIVE_BUFFERS) {
+            struct kvf_desc old = block_at(arena + live[slot], 1);
+            expect_ok(kvf_memory_deregister(owner, KVF_MEM_DRAM, &old, 1));
+            is_live[live[slot]] = false;
+        }
+        live[slot] = i;
+        is_live[i] = true;
+        register_block(owner, arena + i, 1);
+        struct kvf_desc buffer = block_at(arena + i, 1);
+        struct kvf_metadata_opts opts = {.size = sizeof opts,
+                                         .flags = KVF_METADATA_PARTIAL,
+                                         .regions = &buffer,
+                                         .region_count = 1};
+        expect_ok(kvf_metadata_export(owner, &opts, (void **)&blobs[i].data, &blobs[i].length));
+        assert_true(blobs[i].length < blobs[0].length + 1024);
+    }
+}
+
+static void dead_regions_stay_few_in_any_order_and_live_ones_stay(void **state)
+{
+    (void)state;
+    static struct blob blobs[BUFFERS];
+    static bool is_live[BUFFERS];
+    announce_buffers(blobs, is_live);
+    /* Forwards, backwards and scrambled. */
+    static const size_t strides[] = {1, BUFFERS - 1, 2711};
+    for (size_t order = 0; order < COUNT_OF(strides); order++) {
+        for (size_t i = 0; i < BUFFERS; i++) {
+            struct blob blob = blobs[((i + 1) * strides[order] - (order == 0)) % BUFFERS];
+            expect_ok(kvf_peer_add(reader, blob.data, blob.length, NULL));
+        }
+        size_t dead = 0;
+        for (size_t i = 0; i < BUFFERS; i++) {
+            assert_true(!is_live[i] || knows_buffer(i));
+            dead += !is_live[i] && knows_buffer(i);
+        }
+        assert_in_range(dead, 0, LIVE_BUFFERS / 8);
+        expect_ok(load(export(0, 0)));
+        for (size_t i = 0; i < BUFFERS; i++)
+            assert_int_equal(knows_buffer(i), is_live[i]);
+        expect_ok(kvf_peer_remove(reader, "owner"));
+    }
+    for (size_t i = 0; i < BUFFERS; i++)
+        kvf_free(blobs[i].data);
 }
 
 static void a_restarted_peer_replaces_its_predecessor(void **state)
@@ -401,7 +475,9 @@ int main(void)
         BLOB_TEST(partial_blobs_add_up),
         BLOB_TEST(metadata_for_more_backends_leaves_requests_valid),
         BLOB_TEST(a_partial_blob_takes_regions_exactly_as_registered),
-        BLOB_TEST(a_full_blob_drops_what_was_deregistered_but_nothing_newer),
+        BLOB_TEST(a_blob_drops_what_was_deregistered_but_nothing_newer),
+        BLOB_TEST(a_late_blob_brings_no_dead_region_back),
+        BLOB_TEST(dead_regions_stay_few_in_any_order_and_live_ones_stay),
         BLOB_TEST(a_restarted_peer_replaces_its_predecessor),
         BLOB_TEST(an_older_instance_is_refused_even_when_its_successor_has_gone),
         BLOB_TEST(a_restart_on_a_host_whose_clock_is_behind_replaces_its_predecessor),

@@ -39,6 +39,54 @@ def test_many_awaiters_share_a_loop(agent, peer, remote, pool):
     assert np.array_equal(pool, pattern())
 
 
+class CountsTests:
+    """Stands in for the extension's request."""
+
+    def __init__(self, xfer):
+        self.xfer, self.tests = xfer, 0
+
+    def test(self):
+        self.tests += 1
+        return self.xfer.test()
+
+    def __getattr__(self, name):
+        return getattr(self.xfer, name)
+
+
+def test_an_await_tests_no_other_awaited_request(agent, peer, remote, pool):
+    async def main():
+        with remote.paused():
+            waiting = [read_part(agent, peer, remote, pool, part) for part in range(100)]
+            for request in waiting:
+                request._xfer = CountsTests(request._xfer)
+            tasks = await start_awaiting(*waiting)
+            half = POOL_BYTES // 2
+            for _ in range(20):
+                await agent.read(pool[half:][:PART], agent.name, kvferry.Blocks.of(pool[-PART:]))
+            assert {request._xfer.tests for request in waiting} == {1}
+        await asyncio.gather(*tasks)
+
+    run(main())
+
+
+def test_two_loops_await_one_request(agent, peer, remote, pool):
+    are_waiting = threading.Barrier(3)
+
+    async def wait_for(request):
+        [task] = await start_awaiting(request)
+        are_waiting.wait(TIMEOUT_S)
+        await task
+
+    with ThreadPoolExecutor(2) as threads:
+        with remote.paused():
+            request = agent.read(pool, peer, remote.span())
+            loops = [threads.submit(run, wait_for(request)) for _ in range(2)]
+            are_waiting.wait(TIMEOUT_S)
+        for loop in loops:
+            loop.result()
+    assert np.array_equal(pool, pattern())
+
+
 def test_loops_in_several_threads_all_wake(agent, peer, remote, pool):
     async def read_quarter(first):
         for part in range(first, 256, 4):
