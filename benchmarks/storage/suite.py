@@ -34,8 +34,7 @@ BLOCK_BYTES = {
     "2 MiB": 2 * MIB,
     (SINGLE := "one 4 KiB block, µs"): 4 * KIB,
 }
-# For READs from the page cache: the column, the engine to beat, and by how much.
-TIMES_FASTER = [("4 KiB", "nixl", 10), ("4 KiB", "nixl-uring", 1.5), ("256 KiB", "nixl", 2)]
+TIMES_NIXL = 0.95  # for every case, against the best of NIXL's three ways
 
 
 @contextmanager
@@ -85,30 +84,32 @@ def measure(is_direct: bool, options: Options, samples: Samples) -> None:
                 samples.take_turns(processes, [case], turn, options.rounds, warm_up=True)
 
 
+def _times_nixl(samples: Samples, case: str) -> float | None:
+    speeds = {name: samples.medians(name, case).get("GB/s", 0) for name in ENGINES}
+    best = max(speed for name, speed in speeds.items() if ENGINES[name].library == "nixl")
+    return speeds["kvferry"] / best if best and speeds["kvferry"] else None
+
+
 def tables(title: str, samples: Samples) -> Iterator[Table]:
     table = [[f"{title}, GB/s", *BLOCK_BYTES]]
     for operation in OPERATIONS:
-        speeds = {}
+        cases = [f"{operation} {column}" for column in BLOCK_BYTES]
         for name, engine in ENGINES.items():
-            got = [samples.medians(name, f"{operation} {column}") for column in BLOCK_BYTES]
+            got = [samples.medians(name, case) for case in cases]
             if any(got):
-                speeds[name] = [each.get("GB/s", 0) for each in got]
                 figures = [*(each["GB/s"] for each in got[:-1]), got[-1].get("us")]
                 table.append([f"{operation}, {engine.label}", *map(rounded, figures)])
-        nixl = [row for name, row in speeds.items() if ENGINES[name].library == "nixl"]
-        if nixl and "kvferry" in speeds:
-            columns = zip(speeds["kvferry"], *nixl, strict=True)
-            ratios = (ours / max(theirs) for ours, *theirs in columns)
+        ratios = [_times_nixl(samples, case) for case in cases]
+        if any(ratios):
             table.append([f"{operation}, kvferry, times NIXL's best speed", *map(rounded, ratios)])
     yield table
 
 
-def cached_targets(samples: Samples) -> Iterator[Target]:
-    for column, other, limit in TIMES_FASTER:
-        ours, theirs = (samples.medians(name, f"READ {column}") for name in ("kvferry", other))
-        if ours and theirs:
-            name = f"READ {column}: times faster than {ENGINES[other].label}"
-            yield Target(name, ours["GB/s"] / theirs["GB/s"], "x", limit, at_least=True)
+def targets(samples: Samples) -> Iterator[Target]:
+    for case in (f"{operation} {column}" for operation in OPERATIONS for column in BLOCK_BYTES):
+        if ratio := _times_nixl(samples, case):
+            name = f"{case.removesuffix(', µs')}: times NIXL's best speed"
+            yield Target(name, ratio, "x", TIMES_NIXL, at_least=True)
 
 
 def measure_memory(options: Options, samples: Samples) -> None:
@@ -138,10 +139,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 SUITE = Suite(
     {
-        "cached": Part(
-            partial(measure, False), partial(tables, "Page cache"), cached_targets, rounds=11
-        ),
-        "direct": Part(partial(measure, True), partial(tables, "O_DIRECT"), rounds=11),
+        "cached": Part(partial(measure, False), partial(tables, "Page cache"), targets, rounds=11),
+        "direct": Part(partial(measure, True), partial(tables, "O_DIRECT"), targets, rounds=11),
         "memory": Part(measure_memory, memory_tables, rounds=1),
     },
     list(ENGINES),

@@ -134,6 +134,14 @@ struct kvf_storage_ops {
      * the name does not exist. The batch has no channel and no extents. */
     kvf_status (*query)(const struct kvf_batch *batch, const char *const *names, size_t count,
                         struct kvf_stored *answers);
+
+    /* Both or neither, for files. A request of one short block of host memory may be offered to
+     * `start` in its post, as a batch of one extent, and one at a time. That must not block. It
+     * returns true if it has left an operation in flight. `reap` is then called, on any thread,
+     * until it returns true, and blocks only with `may_wait`. An extent that they leave neither
+     * done nor failed goes to `run`, from its beginning. */
+    bool (*start)(struct kvf_batch *batch);
+    bool (*reap)(struct kvf_batch *batch, bool may_wait);
 };
 
 /* Whether the request was cancelled, has failed or has passed its deadline, or the agent closes. */

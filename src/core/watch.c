@@ -70,6 +70,8 @@ kvf_status kvf_xfer_watch(kvf_xfer *xfer, uint64_t tag)
         has_ended = !status && !mark_watched(xfer, tag);
     }
     pthread_mutex_unlock(&watches->lock);
+    if (xfer->request.io)
+        io_request_hand_over(&xfer->request);
     if (has_ended) {
         watches_report(watches, tag);
         inbox_raise_event(&xfer->agent->shared.inbox);

@@ -151,6 +151,8 @@ static kvf_status post_locked(kvf_xfer *xfer)
     xfer->post_ns = clock_ns() - request->start_ns;
     count_when_complete(xfer);
     bool went_to_storage = !status && request->io;
+    if (went_to_storage && atomic_load(&xfer->agent->shared.inbox.event_wanted))
+        io_request_hand_over(request); /* an event loop does not poll */
     pthread_mutex_unlock(&xfer->lock);
     /* However soon a descriptor fails, the caller learns it in the same place. */
     return went_to_storage && xfer_status(xfer) != KVF_OK ? KVF_IN_PROGRESS : report(xfer);
@@ -203,6 +205,8 @@ static bool help(kvf_xfer *xfer)
 {
     if (!xfer->agent->threaded)
         return agent_help(xfer->agent);
+    if (xfer->request.io)
+        io_request_poll(&xfer->request);
     return xfer->request.endpoint && worker_help(xfer->request.endpoint->worker);
 }
 
@@ -214,6 +218,8 @@ static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
     }
     if (xfer->request.endpoint)
         worker_hand_back(xfer->request.endpoint->worker);
+    else if (xfer->request.io)
+        io_request_hand_over(&xfer->request);
     unsigned state = atomic_load(&xfer->state);
     unsigned awaited = state | STATE_WAITERS;
     if (state_is_running(state) && atomic_compare_exchange_strong(&xfer->state, &state, awaited))
@@ -253,10 +259,12 @@ kvf_status kvf_xfer_test(kvf_xfer *xfer)
     if (status)
         return status;
     bool threaded = xfer->agent->threaded;
-    if (xfer->request.io && threaded)
-        yield_to_storage(xfer);
-    else if (xfer_status(xfer) == KVF_IN_PROGRESS && (!threaded || caller_is_spinning()))
+    if (xfer->request.io && threaded) {
+        if (!io_request_poll(&xfer->request))
+            yield_to_storage(xfer);
+    } else if (xfer_status(xfer) == KVF_IN_PROGRESS && (!threaded || caller_is_spinning())) {
         help(xfer);
+    }
     return report(xfer);
 }
 

@@ -25,16 +25,30 @@ static kvf_status reserve_tables(struct io_thread *thread, size_t fragments)
     return KVF_OK;
 }
 
+static kvf_status reserve_hold(struct io_thread *thread)
+{
+    if (thread->held_count < thread->held_capacity)
+        return KVF_OK;
+    size_t capacity = max_u64(2 * thread->held_capacity, 64);
+    void *held = reallocarray((void *)thread->held, capacity, sizeof(struct region *));
+    if (!held)
+        return FAIL_NO_MEMORY("a batch");
+    thread->held = (struct region **)held;
+    thread->held_capacity = capacity;
+    return KVF_OK;
+}
+
+kvf_status batch_reserve(struct io_thread *thread)
+{
+    kvf_status status = reserve_tables(thread, 1);
+    return status ? status : reserve_hold(thread);
+}
+
 static kvf_status hold(struct io_thread *thread, struct region *region)
 {
-    if (thread->held_count == thread->held_capacity) {
-        size_t capacity = max_u64(2 * thread->held_capacity, 64);
-        void *held = reallocarray((void *)thread->held, capacity, sizeof(struct region *));
-        if (!held)
-            return FAIL_NO_MEMORY("a batch");
-        thread->held = (struct region **)held;
-        thread->held_capacity = capacity;
-    }
+    kvf_status status = reserve_hold(thread);
+    if (status)
+        return status;
     atomic_fetch_add(&region->users, 1);
     thread->held[thread->held_count++] = region;
     return KVF_OK;

@@ -24,8 +24,7 @@ static void wake(struct storage *storage, struct io_thread *thread)
     futex_wake(&thread->asleep);
 }
 
-/* Wakes one thread at most. That thread wakes the next, if there is more to do. */
-static void wake_a_thread(struct storage *storage)
+void storage_wake_a_thread(struct storage *storage)
 {
     if (!storage->config.threaded)
         event_raise(storage->event_fd);
@@ -105,9 +104,7 @@ static struct io_request *next_request(struct storage *storage)
     return NULL;
 }
 
-/* For a request with no dependency left: queues it if it has batches left, and else ends it once
- * none is in flight. */
-static void requeue_or_finish(struct storage *storage, struct io_request *io)
+void storage_requeue_or_finish(struct storage *storage, struct io_request *io)
 {
     struct request *request = io->request;
     if (request->cursor.index < io->order_count || io->uncommitted) {
@@ -127,7 +124,7 @@ static void halt(struct storage *storage, struct io_request *io, kvf_status stat
     io_request_stop(io, status);
     dependency_clear(&io->request->dependency);
     timer_cancel(&io->dependency_poll);
-    requeue_or_finish(storage, io);
+    storage_requeue_or_finish(storage, io);
 }
 
 static void deadline_passed(struct timer *timer)
@@ -151,7 +148,7 @@ static void poll_dependency(struct timer *timer)
         halt(storage, io, status);
     } else {
         dependency_clear(&io->request->dependency);
-        requeue_or_finish(storage, io);
+        storage_requeue_or_finish(storage, io);
     }
 }
 
@@ -161,11 +158,18 @@ static void run_timers(struct storage *storage)
         timer_queue_run(&storage->timers, clock_ns());
 }
 
+static bool may_finish_inline(const struct storage *storage)
+{
+    return storage->inline_io.state == INLINE_HANDED_OVER &&
+           storage->busy < storage->traits.threads;
+}
+
 /* Called by a thread that is about to block in the driver. */
 static void wake_for_the_rest(struct storage *storage)
 {
-    if (next_request(storage) || timer_queue_next_ns(&storage->timers) < storage->wakeup_ns)
-        wake_a_thread(storage);
+    if (may_finish_inline(storage) || next_request(storage) ||
+        timer_queue_next_ns(&storage->timers) < storage->wakeup_ns)
+        storage_wake_a_thread(storage);
 }
 
 /* Called with the lock, by the last thread to leave an object of several parts. */
@@ -206,7 +210,7 @@ static void work_on(struct io_thread *thread, struct io_request *io)
     storage->busy++;
     storage->busy_with_bulk += is_bulk;
     assert(storage->busy <= storage->traits.threads);
-    requeue_or_finish(storage, io);
+    storage_requeue_or_finish(storage, io);
     io->unpaid_bytes = thread->item.bytes;
     pay_turn(storage, io);
     wake_for_the_rest(storage);
@@ -229,9 +233,19 @@ static void work_on(struct io_thread *thread, struct io_request *io)
     batch_release_regions(thread);
     io->request->batches_out--;
     storage->busy_with_bulk -= is_bulk;
-    requeue_or_finish(storage, io);
+    storage_requeue_or_finish(storage, io);
     if (thread->batch.wants_cleanup && storage->config.ops->cleanup)
         cleanup(thread);
+    storage->busy--;
+}
+
+static void finish_inline(struct storage *storage)
+{
+    storage->inline_io.state = INLINE_HELD;
+    storage->busy++;
+    wake_for_the_rest(storage);
+    keep_a_spare_thread(storage);
+    inline_finish(storage);
     storage->busy--;
 }
 
@@ -283,7 +297,9 @@ static void *serve(void *argument)
     for (bool may_spin = false;;) {
         run_timers(storage);
         struct io_request *io = next_request(storage);
-        if (io) {
+        if (may_finish_inline(storage)) {
+            finish_inline(storage);
+        } else if (io) {
             work_on(thread, io);
             may_spin = true;
         } else if (atomic_load(&storage->closed)) {
@@ -340,13 +356,17 @@ void io_request_start(struct request *request)
         keep_a_spare_thread(storage);
     }
     storage->poster_cpu = sched_getcpu();
+    bool needs_thread = true;
     if (atomic_load(&storage->closed))
         halt(storage, io, closed_error());
     else if (dependency_is_set(&request->dependency))
         timer_set(&storage->timers, &io->dependency_poll, request->start_ns);
+    else if (inline_start(io))
+        needs_thread = false;
     else
-        requeue_or_finish(storage, io);
-    wake_a_thread(storage);
+        storage_requeue_or_finish(storage, io);
+    if (needs_thread)
+        storage_wake_a_thread(storage);
     pthread_mutex_unlock(&storage->lock);
 }
 
@@ -356,7 +376,7 @@ void io_request_cancel(struct request *request)
     pthread_mutex_lock(&storage->lock);
     if (request->is_running) {
         halt(storage, request->io, KVF_FAIL(KVF_ERR_CANCELED, CANCELLED_TEXT));
-        wake_a_thread(storage);
+        storage_wake_a_thread(storage);
     }
     pthread_mutex_unlock(&storage->lock);
 }
@@ -407,14 +427,18 @@ kvf_status storage_open(const struct storage_config *config, struct storage **st
     list_init(&storage->idle);
 
     kvf_status status = config->threaded ? KVF_OK : event_open(&storage->event_fd);
+    if (!status)
+        status = inline_open(storage);
     pthread_mutex_lock(&storage->lock);
     if (!status)
         status = add_thread(storage);
     pthread_mutex_unlock(&storage->lock);
-    if (status)
+    if (status) {
+        inline_close(storage);
         storage_free(storage);
-    else
+    } else {
         *storage_out = storage;
+    }
     return status;
 }
 
@@ -428,6 +452,14 @@ void storage_stop(struct storage *storage)
     atomic_fetch_add(&storage->arrivals, 1);
     LIST_FOR_EACH (node, &storage->requests)
         halt(storage, CONTAINER_OF(node, struct request, node)->io, closed_error());
+    while (storage->inline_io.state == INLINE_HELD) { /* by a post or a thread */
+        pthread_mutex_unlock(&storage->lock);
+        nanosleep(&(struct timespec){.tv_nsec = DEPENDENCY_POLL_NS}, NULL);
+        pthread_mutex_lock(&storage->lock);
+    }
+    if (storage->inline_io.state == INLINE_POLLED || storage->inline_io.state == INLINE_HANDED_OVER)
+        inline_finish(storage);
+    inline_close(storage);
     LIST_FOR_EACH (node, &storage->idle)
         wake(storage, CONTAINER_OF(node, struct io_thread, idle_node));
     pthread_mutex_unlock(&storage->lock);

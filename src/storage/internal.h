@@ -54,6 +54,21 @@ struct io_thread {
     const struct device *staging_device;
 };
 
+enum inline_state {
+    INLINE_OFF,
+    INLINE_FREE,
+    INLINE_HELD,        /* by a caller or a thread that is in the driver */
+    INLINE_POLLED,      /* in flight, for its owner to reap */
+    INLINE_HANDED_OVER, /* in flight, for the next free thread */
+};
+
+/* The one block that was started in its post. */
+struct inline_io {
+    _Atomic(enum inline_state) state;
+    struct timer timer;
+    struct io_thread thread;
+};
+
 struct storage {
     struct storage_config config;
     struct kvf_storage_traits traits;
@@ -71,7 +86,8 @@ struct storage {
     unsigned thread_count, busy, busy_with_bulk, waking;
     int poster_cpu; /* of the latest post */
     bool has_spinner, has_deadlines, cannot_add_threads;
-    uint64_t wakeup_ns;         /* when a sleeping thread will next look at the timers; or NEVER */
+    uint64_t wakeup_ns; /* when a sleeping thread will next look at the timers; or NEVER */
+    struct inline_io inline_io;
     struct io_thread threads[]; /* one more than may be busy */
 };
 
@@ -85,6 +101,21 @@ static inline const struct kvf_file *file_of(const struct storage *storage,
 {
     return region->handles[storage->config.backend_index].handle;
 }
+
+/* engine.c. Both under its lock. */
+/* Wakes one thread at most. That thread wakes the next, if there is more to do. */
+void storage_wake_a_thread(struct storage *storage);
+/* For a request with no dependency left: queues it if it has batches left, and else ends it once
+ * none is in flight. */
+void storage_requeue_or_finish(struct storage *storage, struct io_request *io);
+
+/* inline.c */
+kvf_status inline_open(struct storage *storage);
+void inline_close(struct storage *storage); /* also after that has failed */
+/* These two give up the engine's lock while the driver works. The first returns false if the
+ * request is to be queued. The second waits for a block that was handed over. */
+bool inline_start(struct io_request *io);
+void inline_finish(struct storage *storage);
 
 /* work_item.c. All under the engine's lock. */
 void io_request_reset(struct io_request *io);
@@ -102,6 +133,8 @@ void io_request_fail_commit(struct io_request *io, struct object *object, kvf_st
 void io_request_count_failures(struct io_request *io);
 
 /* batch.c. These run without the lock. */
+/* Makes room for a short batch, whose preparation then allocates nothing. */
+kvf_status batch_reserve(struct io_thread *thread);
 /* Turns the work item into extents, and holds their regions until batch_release_regions(), even on
  * failure. */
 kvf_status batch_prepare(struct io_thread *thread);

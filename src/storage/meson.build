@@ -1,1 +1,1 @@
-storage_sources = files('batch.c', 'engine.c', 'file.c', 'io_request.c', 'staging.c', 'work_item.c')
+storage_sources = files('batch.c', 'engine.c', 'file.c', 'inline.c', 'io_request.c', 'staging.c', 'work_item.c')

@@ -63,6 +63,11 @@ void io_request_start(struct request *request);
 /* If the request is running, it ends as soon as the driver has let go. No post may race with it. */
 void io_request_cancel(struct request *request);
 
+/* Returns whether the request was started in its post, and is left to its owner to reap. */
+bool io_request_poll(struct request *request);
+/* Its owner stops polling. */
+void io_request_hand_over(struct request *request);
+
 /* For an engine without threads. storage_help() runs one batch, and returns whether there was one.
  * The descriptor is readable while requests run. */
 bool storage_help(struct storage *storage);

@@ -21,7 +21,7 @@ enum file_engine {
 /* POSIX's state for the backend, for a file and for a channel. GDS's states begin with these. */
 struct files {
     enum file_engine engine;
-    bool syncs;
+    bool syncs, starts_inline;
     uint64_t mode; /* of those that it creates */
     unsigned threads, cpus, queue_depth;
     char threads_reason[120]; /* says why there is no io_uring, where that is so */
@@ -35,6 +35,7 @@ struct file_identity {
 struct file {
     int fd, flags;
     bool is_ours;
+    bool lacks_nowait[2]; /* for reads, and for writes */
     struct file_identity identity;
     uint32_t memory_alignment; /* 1 without O_DIRECT, like kvf_file.write_alignment */
     struct syncs *syncs;       /* NULL without the option `sync` */
@@ -42,7 +43,8 @@ struct file {
 
 struct file_channel {
     struct io_uring *ring;
-    bool lacks_ring;
+    unsigned long aio; /* a context, or 0 */
+    bool lacks_ring, lacks_aio;
     char *bounce;
     struct kvf_extent *queued[KVF_MAX_FILE_VECTORS]; /* for the ring */
 };
@@ -65,6 +67,12 @@ static inline bool batch_is_worth_polling(const struct kvf_batch *batch)
            (file_of(batch->extents->file)->flags & (O_DIRECT | O_DSYNC)) == O_DIRECT;
 }
 
+/* These errors may report a failed writeback, which Linux would not report to a retry. */
+static inline bool error_is_final(kvf_op op, ssize_t result)
+{
+    return op == KVF_WRITE && (result == -EIO || result == -ENOSPC || result == -EDQUOT);
+}
+
 /* open.c. Zero threads means the default. */
 kvf_status files_open(struct files *files, const kvf_options *options, unsigned threads,
                       unsigned queue_depth);
@@ -83,11 +91,18 @@ void files_run(struct kvf_batch *batch);
  * for each extent until it is done or has failed. */
 void files_move(struct kvf_batch *batch, void (*try_all)(struct kvf_batch *batch),
                 void (*move_next)(struct kvf_batch *batch, struct kvf_extent *extent));
+/* One system call for what is left. Returns bytes, or a negative errno. */
+ssize_t extent_move(kvf_op op, const struct kvf_extent *extent, int flags);
 /* Counts an operation, and advances or fails the extent by its result: bytes or a negative errno.
  */
 void extent_account(struct kvf_batch *batch, struct kvf_extent *extent, ssize_t result);
 /* Fails an extent whose system call gave `result`, which is zero or a negative errno. */
 void extent_fail_with(struct kvf_batch *batch, struct kvf_extent *extent, ssize_t result);
+
+/* nowait.c */
+bool files_start(struct kvf_batch *batch);
+bool files_reap(struct kvf_batch *batch, bool may_wait);
+void aio_close(struct file_channel *channel);
 
 /* sync.c. All registrations of one file share a record of its syncs. */
 kvf_status syncs_join(struct file *file);

@@ -23,7 +23,8 @@ kvf_status files_open(struct files *files, const kvf_options *options, unsigned 
                             .threads = threads ? threads : DEFAULT_THREADS,
                             .queue_depth = queue_depth,
                             .threads_reason = "thread pool"};
-    if (strcmp(engine, "auto") != 0)
+    files->starts_inline = strcmp(engine, "auto") == 0;
+    if (!files->starts_inline)
         files->engine = strcmp(engine, "uring") == 0 ? ENGINE_URING : ENGINE_THREADS;
     kvf_status status = planned_cpu_count(&files->cpus);
     if (!status)

@@ -56,6 +56,8 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .channel_close = file_channel_close,
         .run = files_run,
         .query = files_query,
+        .start = files_start,
+        .reap = files_reap,
     };
     static const struct kvf_backend_ops ops = {
         .size = sizeof ops,

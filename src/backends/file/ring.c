@@ -42,19 +42,13 @@ static void prepare(struct io_uring *ring, kvf_op op, struct kvf_extent *extent)
     io_uring_sqe_set_data(entry, extent);
 }
 
-/* These errors may report a failed writeback, which Linux would not report to a retry. */
-static bool is_final(kvf_op op, int result)
-{
-    return op == KVF_WRITE && (result == -EIO || result == -ENOSPC || result == -EDQUOT);
-}
-
 static unsigned reap(struct io_uring *ring, struct kvf_batch *batch)
 {
     unsigned count = 0;
     for (struct io_uring_cqe *event; io_uring_peek_cqe(ring, &event) == 0; count++) {
         struct kvf_extent *extent = io_uring_cqe_get_data(event);
         extent->done = event->res > 0 ? (uint64_t)event->res : 0;
-        if (is_final(batch->op, event->res))
+        if (error_is_final(batch->op, event->res))
             extent_fail_with(batch, extent, event->res);
         io_uring_cqe_seen(ring, event);
     }

@@ -12,6 +12,7 @@ void file_channel_close(void *backend, void *state)
     (void)backend;
     struct file_channel *channel = state;
     ring_close(channel->ring);
+    aio_close(channel);
     free(channel->bounce);
 }
 
@@ -45,8 +46,7 @@ void extent_account(struct kvf_batch *batch, struct kvf_extent *extent, ssize_t 
         extent_fail_with(batch, extent, result);
 }
 
-/* One system call for what is left. Returns bytes, or a negative errno. */
-static ssize_t move_some(kvf_op op, const struct kvf_extent *extent, int flags)
+ssize_t extent_move(kvf_op op, const struct kvf_extent *extent, int flags)
 {
     int fd = file_of(extent->file)->fd;
     struct iov_cursor at = iov_seek(extent->vectors, extent->done);
@@ -60,8 +60,8 @@ static ssize_t move_some(kvf_op op, const struct kvf_extent *extent, int flags)
     off_t offset = (off_t)(extent->offset + extent->done);
     ssize_t result;
     if (op == KVF_WRITE)
-        result = count == 1 ? pwrite(fd, first.iov_base, first.iov_len, offset)
-                            : pwritev(fd, vectors, count, offset);
+        result = count == 1 && !flags ? pwrite(fd, first.iov_base, first.iov_len, offset)
+                                      : pwritev2(fd, vectors, count, offset, flags);
     else
         result = count == 1 && !flags ? pread(fd, first.iov_base, first.iov_len, offset)
                                       : preadv2(fd, vectors, count, offset, flags);
@@ -71,7 +71,7 @@ static ssize_t move_some(kvf_op op, const struct kvf_extent *extent, int flags)
 static void call_kernel(struct kvf_batch *batch, struct kvf_extent *extent)
 {
     if (extent_is_aligned(extent))
-        extent_account(batch, extent, move_some(batch->op, extent, 0));
+        extent_account(batch, extent, extent_move(batch->op, extent, 0));
     else
         extent_bounce(batch, extent);
 }
@@ -101,7 +101,7 @@ static bool wants_ring(const struct files *files, struct kvf_batch *batch,
         return flags & O_DSYNC;
     if (!*is_cached)
         return true;
-    ssize_t result = move_some(batch->op, extent, RWF_NOWAIT);
+    ssize_t result = extent_move(batch->op, extent, RWF_NOWAIT);
     batch->operations++;
     extent->done = result > 0 ? (uint64_t)result : 0;
     *is_cached = result != -EAGAIN;

@@ -49,15 +49,15 @@ def test_the_readme_lists_every_page():
     assert {page.resolve() for page in PAGES[1:]} <= {path for path, _ in links(PAGES[0])}
 
 
-@pytest.mark.parametrize("with_event_loop", [False, True])
-def test_the_c_program(tmp_path, with_event_loop):
+@pytest.mark.parametrize("event_loop", [None, 0, 1])
+def test_the_c_program(tmp_path, event_loop):
     page = (ROOT / "docs/c.md").read_text()
-    program, choose_backend, urgent, event_loop = re.findall(r"```c\n(.*?)```", page, re.DOTALL)
-    if with_event_loop:
+    program, choose_backend, urgent, *loops = re.findall(r"```c\n(.*?)```", page, re.DOTALL)
+    if event_loop is not None:
         for old, new in {
             'check(kvf_agent_create("decode", NULL, &decode));': choose_backend,
             "check(kvf_xfer_pick(KVF_READ, local, into, remote, from, 3, NULL, &xfer));": urgent,
-            "check(kvf_xfer_post(xfer));": event_loop,
+            "check(kvf_xfer_post(xfer));": loops[event_loop],
             "#include <stdio.h>": "#include <poll.h>\n#include <stdio.h>",
         }.items():
             assert old in program

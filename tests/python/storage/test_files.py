@@ -94,15 +94,57 @@ def test_direct_writes_take_aligned_and_unaligned_memory(direct_path, backend, s
     assert (report.route, way in report.route_reason) == ("storage", True), report
 
 
-@pytest.mark.parametrize(("length", "is_polled"), [(64 * KIB, True), (128 * KIB, False)])
-def test_a_lone_short_direct_block_is_polled_on_the_ring(direct_path, length, is_polled):
+@pytest.mark.parametrize(
+    ("engine", "length", "way"),
+    [
+        ("auto", 64 * KIB, "Linux AIO"),
+        ("auto", 128 * KIB, "thread pool"),
+        ("threads", 4 * KIB, "thread pool"),
+    ],
+)
+def test_a_lone_short_direct_block_starts_in_its_post(direct_path, engine, length, way):
     source, back = noise(length), pages(length)
-    way = "io_uring" if is_polled and has_io_uring() else "thread pool"
-    with storage_agent("POSIX") as agent:
+    with storage_agent("POSIX", engine=engine) as agent:
         remote = agent.register_file(direct_path, "write", direct=True).blocks(length)
-        for op, array in [("write", source), ("read", back)]:
-            assert move(agent, op, array, remote).route_reason.startswith(way)
+        # The kernel refuses to extend a file without waiting, so a thread does that.
+        assert "AIO" not in move(agent, "write", source, remote).route_reason
+        assert move(agent, "read", back, remote).route_reason.startswith(way)
     assert np.array_equal(back, source)
+
+
+def test_a_lone_direct_block_ends_with_no_further_call(direct_path):
+    source, back = noise(4 * KIB), pages(4 * KIB)
+    source.tofile(direct_path)
+    with storage_agent("POSIX") as agent:
+        file = agent.register_file(direct_path, direct=True)
+        registration = agent.register(back)
+        for _ in range(3):  # The first finds the page dirty.
+            back[:] = 0
+            request = agent.read(back, "me", file.blocks(4 * KIB))
+            while not np.array_equal(back, source):
+                time.sleep(0.001)
+            registration.close()  # Only a request that has ended lets go of its memory.
+            assert request.done()
+            registration = agent.register(back)
+        assert request.report().route_reason.startswith("Linux AIO")
+
+
+def test_a_lone_block_comes_from_the_page_cache_in_its_post_or_else_by_a_thread(direct_path):
+    source, back = noise(4 * KIB), pages(4 * KIB)
+    source.tofile(direct_path)
+    with storage_agent("POSIX") as agent, open(direct_path, "rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError:
+            pytest.skip("the temporary folder does not offer RWF_NOWAIT")
+        remote = agent.register_file(file).blocks(4 * KIB)
+        assert move(agent, "read", back, remote).route_reason == "the page cache, in the post"
+        assert np.array_equal(back, source)
+        back[:] = 0
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        move(agent, "read", back, remote)
+        assert np.array_equal(back, source)
 
 
 def test_neighbours_in_the_file_become_one_operation_in_any_order(tmp_path):

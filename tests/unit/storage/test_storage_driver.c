@@ -22,6 +22,14 @@ static struct script {
     bool holds[FILES]; /* its batches wait for `release` */
     sem_t held, release;
 
+    enum {
+        START_DECLINES,
+        START_MOVES,
+        START_SUBMITS
+    } start;
+    atomic_bool has_landed, lands_short; /* what was submitted */
+    atomic_uint starts, waits;
+
     atomic_uint running[FILES], overlaps[FILES];
     atomic_size_t logged;
     struct {
@@ -36,6 +44,25 @@ static kvf_status fail_query(const struct kvf_batch *batch, const char *const *n
     return KVF_FAIL(KVF_ERR_BACKEND, "this entry lies beyond the table's size");
 }
 
+static bool start(struct kvf_batch *batch)
+{
+    script.starts++;
+    if (script.start == START_MOVES)
+        batch->extents->done = batch->extents->length;
+    return script.start == START_SUBMITS;
+}
+
+static bool reap(struct kvf_batch *batch, bool may_wait)
+{
+    script.waits += may_wait;
+    while (may_wait && !script.has_landed)
+        sleep_ms(1);
+    if (!script.has_landed)
+        return false;
+    batch->extents->done = batch->extents->length - script.lands_short;
+    return true;
+}
+
 void ramdisk_on_load(struct kvf_backend_ops *backend, struct kvf_storage_ops *storage)
 {
     backend->name = script.name;
@@ -46,6 +73,9 @@ void ramdisk_on_load(struct kvf_backend_ops *backend, struct kvf_storage_ops *st
     } else if (strcmp(script.name, "older") == 0) {
         storage->size = offsetof(struct kvf_storage_ops, query);
         storage->query = fail_query;
+    } else if (strcmp(script.name, "inline") == 0) {
+        storage->start = start;
+        storage->reap = reap;
     }
 }
 
@@ -136,6 +166,78 @@ static uint64_t bytes_before(uint64_t file, uint64_t other, uint64_t other_bytes
         bytes[script.log[i].file] += script.log[i].bytes;
     }
     return bytes[file];
+}
+
+static kvf_agent *open_inline_ramdisk(int start)
+{
+    script.name = "inline";
+    script.traits.threads = 2;
+    script.start = start;
+    return open_ramdisk();
+}
+
+static void a_short_block_ends_in_its_post_or_else_goes_to_a_thread(void **state)
+{
+    (void)state;
+    kvf_agent *agent = open_inline_ramdisk(START_MOVES);
+    kvf_xfer *xfer = post_write(agent, 0, 64 * KIB, KVF_PRIORITY_NORMAL);
+    assert_int_equal(kvf_xfer_post(xfer), KVF_OK);
+    assert_int_equal(script.logged, 0);
+    finish(post_write(agent, 0, 64 * KIB + 1, KVF_PRIORITY_NORMAL));
+    assert_true(script.starts == 2 && script.logged == 1);
+
+    script.start = START_DECLINES;
+    expect_ok(run_xfer(xfer));
+    script.start = START_SUBMITS;
+    script.has_landed = script.lands_short = true;
+    expect_ok(run_xfer(xfer));
+    assert_true(script.starts == 4 && script.logged == 3 && script.log[2].bytes == 64 * KIB);
+    expect_ok(kvf_xfer_destroy(xfer));
+    kvf_agent_destroy(agent);
+}
+
+static void a_thread_ends_a_submitted_block_that_nobody_polls(void **state)
+{
+    (void)state;
+    kvf_agent *agent = open_inline_ramdisk(START_SUBMITS);
+    kvf_xfer *xfer = post_write(agent, 0, KIB, KVF_PRIORITY_NORMAL);
+    eventually(script.waits);
+    finish(post_write(agent, 1, KIB, KVF_PRIORITY_NORMAL));
+    assert_true(script.starts == 1 && script.logged == 1);
+    assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+    script.has_landed = true;
+    struct kvf_xfer_info info = {.size = sizeof info};
+    eventually(kvf_xfer_describe(xfer, &info) == KVF_OK && info.route == KVF_ROUTE_STORAGE);
+    finish(xfer);
+    kvf_agent_destroy(agent);
+}
+
+static void *land_later(void *unused)
+{
+    eventually(script.waits);
+    script.has_landed = true;
+    return unused;
+}
+
+static void cancelling_and_closing_wait_for_a_submitted_block(void **state)
+{
+    for (int closes = 0; closes < 2; closes++) {
+        reset_script(state);
+        kvf_agent *agent = open_inline_ramdisk(START_SUBMITS);
+        script.lands_short = true;
+        kvf_xfer *xfer = post_write(agent, 0, KIB, KVF_PRIORITY_NORMAL);
+        pthread_t device;
+        require(!pthread_create(&device, NULL, land_later, NULL));
+        if (closes)
+            kvf_agent_close(agent);
+        else
+            expect_ok(kvf_xfer_cancel(xfer));
+        assert_true(script.has_landed);
+        assert_int_not_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
+        pthread_join(device, NULL);
+        expect_ok(kvf_xfer_destroy(xfer));
+        kvf_agent_destroy(agent);
+    }
 }
 
 static void blocks_come_back_and_a_failed_one_is_named(void **state)
@@ -318,7 +420,7 @@ static void a_deadline_passes_while_every_thread_is_blocked(void **state)
 /* Links the plugin into the folder under each of its names, or without a plugin removes them. */
 static void link_plugin(const char *folder, const char *plugin)
 {
-    static const char *const names[] = {"ramdisk", "idle", "newer", "older"};
+    static const char *const names[] = {"ramdisk", "idle", "inline", "newer", "older"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s/libkvferry_plugin_%s.so", folder, names[i]);
@@ -339,6 +441,10 @@ int main(int argc, char **argv)
         cmocka_unit_test_setup(an_object_of_one_part_is_one_batch_by_default, reset_script),
         cmocka_unit_test_setup(a_part_that_the_driver_skips_is_not_blamed_on_an_older_error,
                                reset_script),
+        cmocka_unit_test_setup(a_short_block_ends_in_its_post_or_else_goes_to_a_thread,
+                               reset_script),
+        cmocka_unit_test_setup(a_thread_ends_a_submitted_block_that_nobody_polls, reset_script),
+        cmocka_unit_test(cancelling_and_closing_wait_for_a_submitted_block),
         cmocka_unit_test_setup(an_unusable_table_is_refused, reset_script),
         cmocka_unit_test_setup(a_table_is_read_only_up_to_its_size, reset_script),
         cmocka_unit_test_setup(requests_share_bytes_equally_whatever_their_batches, reset_script),
