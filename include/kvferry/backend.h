@@ -185,6 +185,10 @@ struct kvf_carrier_ops {
     /* Optional, where two keys do not prove that the channel's NICs join their memory. Asked before
      * each direct_post: NULL, or a static string that says why they do not. */
     const char *(*direct_veto)(void *channel, void *local_handle, struct kvf_bytes remote_key);
+
+    /* The descriptors that a channel holds on each side. If it holds any, channels that only carry
+     * stripes are opened while the process has some to spare, and are closed when idle. */
+    uint64_t fds_per_channel;
 };
 
 struct kvf_backend_ops {

@@ -76,6 +76,9 @@ kvf_status admission_admit(struct conn *conn)
     conn->in.notifs.session.is_final = revoked;
     if (revoked)
         return fail_revoked(conn->in.name);
+    kvf_status status = conn_is_optional(conn) ? optional_admit(conn) : KVF_OK;
+    if (status)
+        return status;
     if (atomic_fetch_add(&agent->connections, 1) >= agent->max_connections) {
         atomic_fetch_sub(&agent->connections, 1);
         return KVF_FAIL(KVF_ERR_LIMIT,

@@ -1,6 +1,8 @@
 /* A connection's states. */
 #include "conn/internal.h"
 
+#include "sys/spare_fds.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -60,6 +62,7 @@ void conn_free(struct conn *conn)
         copy_batch_release(CONTAINER_OF(node, struct copy_batch, node));
     filters_close(conn);
     timer_cancel(&conn->tick);
+    timer_cancel(&conn->idle);
     list_remove(&conn->node);
     list_remove(&conn->task.node);
     free(conn);
@@ -85,6 +88,8 @@ void conn_leave_port(struct conn *conn)
     conn_disconnect(conn, false);
     if (conn->port)
         conn->port->conn_count--;
+    spare_fds_return(conn->spare_fds);
+    conn->spare_fds = 0;
 }
 
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments)

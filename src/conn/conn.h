@@ -118,7 +118,7 @@ struct candidates {
     struct transport_address first, fallback;
     const char *why_not_shared; /* static, or NULL */
     enum conn_role role;
-    bool is_first_endpoint;
+    bool is_first_endpoint, is_optional;
 };
 
 struct initiator {
@@ -247,7 +247,8 @@ struct conn {
     void *channel;
     struct list node;
     struct task task;
-    struct timer tick;
+    struct timer tick, idle;
+    unsigned spare_fds; /* that it has taken, as an optional connection */
     enum conn_state state;
     bool inbound;
     bool reader_is_distant;

@@ -52,8 +52,12 @@ static void connect_to(struct conn *conn, struct transport_address to)
         return;
     }
     to.port->conn_count++;
-    kvf_status status = to.port->transport.connect(
-        to.port->state, to.address, CONTAINER_OF(conn, kvf_link, conn), &conn->channel);
+    kvf_status status = conn_is_optional(conn) ? optional_admit(conn) : KVF_OK;
+    if (status)
+        conn->out.may_fall_back = false;
+    else
+        status = to.port->transport.connect(to.port->state, to.address,
+                                            CONTAINER_OF(conn, kvf_link, conn), &conn->channel);
     if (status)
         conn_fail_with_last_error(conn, status);
 }
@@ -154,7 +158,9 @@ kvf_status endpoint_open(struct endpoint *endpoint, enum conn_role role)
     if (endpoint->conns[role])
         return KVF_OK;
     struct candidates candidates = {.role = role,
-                                    .is_first_endpoint = endpoint->is_first && role == ROLE_MAIN};
+                                    .is_first_endpoint = endpoint->is_first && role == ROLE_MAIN,
+                                    .is_optional = endpoint->is_optional && role == ROLE_MAIN &&
+                                                   !endpoint->peer->is_self};
     kvf_status status = endpoint->peer->is_self ? KVF_OK : list_candidates(endpoint, &candidates);
     if (status)
         return status;

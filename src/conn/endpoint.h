@@ -21,6 +21,7 @@ struct endpoint {
     struct kvf_bytes network_address, same_host_address;
     const char *why_not_shared; /* static; NULL where shared memory is tried first */
     bool is_first;              /* of the peer's, so that standalone notifications take it */
+    bool is_optional;           /* only stripes take it, and the first can stand in */
     struct ewma latency_ns, picoseconds_per_byte;
 
     /* Under the worker's lock. Each connection is opened on demand. */

@@ -79,6 +79,7 @@ enum {
     FLAG_ON_DEVICE = 1U << 2,    /* PACKED: the buffer is in device memory */
     FLAG_NOT_NOW = 1U << 2,      /* GRANT: this refusal says nothing about later leases */
     FLAG_ALIVE = 1U << 2,        /* GOODBYE: the instance that HELLO named refuses, and lives on */
+    FLAG_OPTIONAL = 1U << 2,     /* HELLO: refuse it if descriptors are short */
     FLAG_FIRST_ENDPOINT = 1U << 3, /* HELLO: the connection that standalone notifications take */
     FLAG_RMA = 1U << 4,            /* HELLO: it may put and get. GOODBYE: drain those, then close */
     FLAG_CREDIT = 1U << 5,         /* WELCOME: with a credit of NOTIF_CREDIT */

@@ -123,6 +123,7 @@ static kvf_status send_hello(struct conn *conn)
                     !(conn_is_retired(conn) && notifs_are_resuming(conn));
     struct header hello = {.kind = MESSAGE_HELLO,
                            .flags = (is_first ? FLAG_FIRST_ENDPOINT : 0) |
+                                    (conn_is_optional(conn) ? FLAG_OPTIONAL : 0) |
                                     (conn_has_rma(conn) ? FLAG_RMA : 0),
                            .code = WIRE_VERSION,
                            .count = conn->payload_bytes,

@@ -96,6 +96,19 @@ bool fence_is_due(const struct conn *conn);
 bool fence_wants_connection(const struct conn *conn);
 bool fence_send(struct conn *conn);
 
+/* ---- optional.c ---- */
+
+/* Takes the descriptors of its port from the process's spare ones, until it leaves that port. */
+kvf_status optional_admit(struct conn *conn);
+void optional_restart_idle_timer(struct conn *conn); /* for any outbound connection */
+
+/* A successor has something to deliver, and must not be refused. */
+static inline bool conn_is_optional(const struct conn *conn)
+{
+    return conn->inbound ? conn->in.hello.flags & FLAG_OPTIONAL
+                         : conn->out.candidates.is_optional && !conn->out.retry.attempts;
+}
+
 /* ---- connect.c ---- */
 
 struct conn *conn_new_outbound(struct worker *worker, struct peer_state *peer,

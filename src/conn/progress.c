@@ -122,6 +122,8 @@ void conn_tick(struct timer *timer)
     stall->tick_ns = conn->worker->now_ns;
     if (conn->inbound && conn_is_established(conn))
         session_acknowledge(conn);
+    if (!conn->inbound)
+        optional_restart_idle_timer(conn);
 
     uint64_t oldest_ids[WAIT_KINDS] = {0};
     find_oldest_ids(conn, oldest_ids);

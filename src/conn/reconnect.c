@@ -70,7 +70,8 @@ void conn_hand_over(struct conn *conn, kvf_status status, const char *why)
     struct initiator *out = &conn->out;
     struct endpoint *endpoint = out->endpoint;
     bool is_main = out->candidates.role == ROLE_MAIN;
-    if (status != KVF_ERR_CLOSED && is_main && !atomic_exchange(&out->peer->broken, true))
+    bool is_needed = is_main && (conn_had_handshake(conn) || !conn_is_optional(conn));
+    if (status != KVF_ERR_CLOSED && is_needed && !atomic_exchange(&out->peer->broken, true))
         kvf_log(KVF_LOG_INFO, "lost peer '%s': %s", out->peer->name, why);
     if (status != KVF_ERR_CLOSED && !is_main && !conn_had_handshake(conn))
         conn_return_requests(conn, why);

@@ -127,7 +127,8 @@ bool target_close(struct conn *conn)
     kvf_status status = conn->failure.status;
     if (!conn->failure.teardown_ns) {
         conn->failure.teardown_ns = clock_ns();
-        bool is_ordinary = status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED;
+        bool is_ordinary = status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED ||
+                           (status == KVF_ERR_LIMIT && conn_is_optional(conn));
         bool is_stray = !in->name[0] && (status == KVF_ERR_STALLED || status == KVF_ERR_LIMIT);
         kvf_log(is_ordinary || is_stray ? KVF_LOG_DEBUG : KVF_LOG_WARN,
                 "dropped the connection from '%s': %s", in->name, conn->failure.text);

@@ -100,6 +100,7 @@ kvf_status peer_add_endpoints(struct peer *peer, struct backend *backend,
         struct port_addresses port = addresses_for(addresses, backend, i);
         struct worker *worker = &backend->workers[(first + i) % backend->worker_count];
         endpoints[i] = (struct endpoint){.peer = &peer->shared, .worker = worker, .is_first = !i};
+        endpoints[i].is_optional = i && backend->shards_by_peer;
         endpoints[i].network_address = keep_bytes(&storage, port.network);
         endpoints[i].same_host_address = keep_bytes(&storage, port.same_host);
         endpoints[i].why_not_shared = why_not_shared(peer, backend, &endpoints[i]);

@@ -16,6 +16,7 @@ struct stripe {
     struct endpoint *endpoint;
     struct plan plan;
     struct request request;
+    bool awaits_rerun;
 };
 
 static void cut_segment(struct plan *plan, size_t index, uint64_t kept)
@@ -85,10 +86,49 @@ void stripes_free(kvf_xfer *xfer)
     free(xfer->stripes);
 }
 
-static void notif_completed(struct request *child)
+/* Its connection was not to be had, as when either side is short of descriptors. */
+static bool was_refused(const struct stripe *stripe)
 {
-    request_merge(child);
-    request_complete(child->parent);
+    const struct request *request = &stripe->request;
+    return stripe->endpoint->is_optional && !request->operations &&
+           (request->status == KVF_ERR_LIMIT || request->status == KVF_ERR_BACKEND);
+}
+
+static void rerun_completed(struct request *first);
+
+/* Once all stripes have ended, the first one's request moves those that were refused, one after
+ * another, and then the notification. `last` is the request that has just ended. */
+static void run_the_rest(kvf_xfer *xfer, const struct request *last)
+{
+    struct request *whole = &xfer->request;
+    struct request *first = &xfer->stripes->request;
+    struct stripe *refused = xfer->stripes + 1;
+    while (refused < xfer->stripes + xfer->stripe_count && !refused->awaits_rerun)
+        refused++;
+    bool has_data = refused < xfer->stripes + xfer->stripe_count;
+    if (whole->status || !(has_data || (whole->notif.length && !first->notif.length))) {
+        request_complete(whole);
+        return;
+    }
+    if (has_data) {
+        refused->awaits_rerun = false;
+        first->plan = refused->plan;
+    } else {
+        first->plan.count = first->plan.bytes = 0;
+        first->notif = (struct tx_notif){
+            .request = first, .message = whole->notif.message, .length = whole->notif.length};
+    }
+    first->on_complete = rerun_completed;
+    if (last == first)
+        request_start(first);
+    else
+        request_submit(first);
+}
+
+static void rerun_completed(struct request *first)
+{
+    request_merge(first);
+    run_the_rest(CONTAINER_OF(first->parent, kvf_xfer, request), first);
 }
 
 static void stripe_completed(struct request *child)
@@ -99,29 +139,27 @@ static void stripe_completed(struct request *child)
         return; /* and the request may be gone */
 
     dependency_clear(&whole->dependency);
-    for (const struct stripe *stripe = xfer->stripes; stripe < xfer->stripes + xfer->stripe_count;
+    unsigned workers = 0;
+    const char *refusal = NULL;
+    for (struct stripe *stripe = xfer->stripes; stripe < xfer->stripes + xfer->stripe_count;
          stripe++) {
+        stripe->awaits_rerun = was_refused(stripe);
+        if (stripe->awaits_rerun) {
+            refusal = strrchr(stripe->request.error, ':');
+            continue;
+        }
         if (whole->route == KVF_ROUTE_NONE || stripe->request.direct_bytes)
             memcpy(whole->reason, stripe->request.reason, sizeof whole->reason);
         request_merge(&stripe->request);
+        workers++;
     }
     size_t used = strlen(whole->reason);
-    if (used)
-        snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u workers",
-                 xfer->stripe_count);
-    if (whole->status || !whole->notif.length) {
-        request_complete(whole);
-        return;
-    }
-    struct request *first = &xfer->stripes->request;
-    first->plan.count = first->plan.bytes = 0;
-    first->notif = (struct tx_notif){
-        .request = first, .message = whole->notif.message, .length = whole->notif.length};
-    first->on_complete = notif_completed;
-    if (child == first)
-        request_start(first);
-    else
-        request_submit(first);
+    if (used && refusal)
+        snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u of %u workers%s",
+                 workers, xfer->stripe_count, refusal);
+    else if (used)
+        snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u workers", workers);
+    run_the_rest(xfer, child);
 }
 
 void stripes_start(kvf_xfer *xfer)
@@ -138,7 +176,7 @@ void stripes_start(kvf_xfer *xfer)
     }
 }
 
-/* The first stripe comes last, since the end of any other may hand it the notification. */
+/* The first stripe comes last, since the end of any other may hand it more to do. */
 void stripes_cancel(kvf_xfer *xfer)
 {
     for (unsigned i = xfer->stripe_count; i--;)

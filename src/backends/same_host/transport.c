@@ -385,4 +385,5 @@ const struct kvf_carrier_ops same_host_transport = {
     .send_fd = pass_descriptor,
     .take_fd = take_descriptor,
     .is_this_process = is_this_process,
+    .fds_per_channel = 2, /* the socket and a pidfd */
 };

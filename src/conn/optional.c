@@ -1,0 +1,33 @@
+/* Optional connections: those that only carry stripes, on a transport whose channels hold
+ * descriptors. Either side may refuse one, and the initiator closes it once it is idle. */
+#include "conn/internal.h"
+
+#include "sys/spare_fds.h"
+
+#define IDLE_NS (5 * SECOND)
+
+kvf_status optional_admit(struct conn *conn)
+{
+    unsigned count = conn->port->transport.fds_per_channel;
+    kvf_status status = count ? spare_fds_take(count, conn->worker->wake_fd) : KVF_OK;
+    conn->spare_fds = status ? 0 : count;
+    return status;
+}
+
+static void close_if_idle(struct timer *timer)
+{
+    struct conn *conn = CONTAINER_OF(timer, struct conn, idle);
+    /* Mapping again would cost far more than connecting. */
+    if (!conn_has_failed(conn) && initiator_is_idle(conn) && !conn->out.window.used &&
+        !conn->out.leases)
+        conn_retire(conn, KVF_ERR_CLOSED, "the connection is idle");
+}
+
+void optional_restart_idle_timer(struct conn *conn)
+{
+    if (!conn->out.candidates.is_optional || !conn_is_established(conn) ||
+        !conn->port->transport.fds_per_channel)
+        return;
+    conn->idle.expire = close_if_idle;
+    timer_set(&conn->worker->timers, &conn->idle, conn->worker->now_ns + IDLE_NS);
+}
