@@ -2,6 +2,7 @@ py.extension_module(
   '_core',
   files(
     'extension/agent.c',
+    'extension/allocation.c',
     'extension/arguments.c',
     'extension/backends.c',
     'extension/deadline.c',

@@ -62,12 +62,11 @@ static void copy_each_block(struct request *request, unsigned thread)
 {
     (void)thread;
     for (struct chunk from, to; claim(request, &from, &to);) {
-        for (size_t i = 0; i < from.count; i++) {
-            __builtin_prefetch(line_ahead(&from, i, 0));
-            __builtin_prefetch(line_ahead(&to, i, 0));
-            /* Up to a page, the fence after a streaming copy costs more than it saves. */
-            copy_block(to.spans[i].data, from.spans[i].data, from.spans[i].length,
-                       request->block > 4 * KIB);
+        struct block_list blocks;
+        for (size_t i = 0; i < from.count; copy_blocks(&blocks, true)) {
+            for (blocks.count = 0; i < from.count && blocks.count < MAX_LISTED_BLOCKS; i++)
+                block_list_add(&blocks, (uintptr_t)to.spans[i].data, (uintptr_t)from.spans[i].data,
+                               from.spans[i].length);
         }
     }
 }

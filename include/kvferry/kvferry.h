@@ -71,6 +71,7 @@ typedef enum kvf_route {
     KVF_ROUTE_DIRECT = 4,        /* RMA put or get, for at least one block */
     KVF_ROUTE_CUDA_IPC = 5,      /* a GPU's copy of mapped memory, for at least one block */
     KVF_ROUTE_STORAGE = 6,       /* to or from a file or an object */
+    KVF_ROUTE_MAPPED = 7,        /* one copy through mapped host memory, for at least one block */
 } kvf_route;
 
 typedef struct kvf_agent kvf_agent;
@@ -252,6 +253,13 @@ KVF_API kvf_status kvf_memory_register(kvf_agent *agent, kvf_mem_type type,
  * stay registered. */
 KVF_API kvf_status kvf_memory_deregister(kvf_agent *agent, kvf_mem_type type,
                                          const struct kvf_desc *regions, size_t count);
+
+/* Zeroed host memory that a peer on this host can map, so that a request copies it once instead of
+ * twice. For that, register all of it as one writable region. It starts on a page, is resident at
+ * once, and holds a descriptor. What a forked child writes to it stays the child's own. */
+KVF_API kvf_status kvf_memory_allocate(size_t bytes, void **memory_out);
+/* Takes NULL too. Deregister the memory first. */
+KVF_API kvf_status kvf_memory_free(void *memory);
 
 /* All zero for what does not exist. */
 struct kvf_stored {

@@ -1,5 +1,6 @@
 /* kvferry._core: the C interface, one to one, under both Python APIs. _core.pyi describes it. */
 #include "agent.h"
+#include "allocation.h"
 #include "backends.h"
 #include "list.h"
 #include "nixl_handle.h"
@@ -8,6 +9,7 @@
 #include "xfer.h"
 
 static PyMethodDef functions[] = {
+    {"allocate", allocation_new, METH_VARARGS, NULL},
     {"backend_describe", backend_describe, METH_VARARGS, NULL},
     {"backend_option", backend_option, METH_VARARGS, NULL},
     {"pack_rows", rows_pack, METH_VARARGS, NULL},
@@ -64,7 +66,8 @@ PyMODINIT_FUNC PyInit__core(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && !(add_constants(module) && agent_type_add(module) && list_type_add(module) &&
-                    xfer_type_add(module) && table_type_add(module) && handle_types_add(module))) {
+                    xfer_type_add(module) && allocation_type_add(module) &&
+                    table_type_add(module) && handle_types_add(module))) {
         Py_CLEAR(module);
     }
     return module;

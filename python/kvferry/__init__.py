@@ -4,6 +4,7 @@ import atexit
 
 from kvferry import _core
 from kvferry._agent import Agent, Notification
+from kvferry._allocation import allocate
 from kvferry._backends import Backend, BackendOption, backends, get_include
 from kvferry._blocks import Blocks
 from kvferry._errors import (
@@ -52,6 +53,7 @@ __all__ = [
     "Stored",
     "StoredInfo",
     "UnsupportedError",
+    "allocate",
     "backends",
     "get_include",
 ]

@@ -41,6 +41,7 @@ ERR_NO_MEMORY: Final[int]
 ERR_CLOSED: Final[int]
 ERR_NAME_TAKEN: Final[int]
 
+def allocate(nbytes: int, /) -> Any: ...
 def backend_describe(index: int, /) -> tuple[str, str, str, str | None, int] | None:
     """Name, summary, version, why it is unavailable, and the mask of memory types."""
 

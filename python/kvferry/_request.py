@@ -23,7 +23,7 @@ class Report:
     descriptors: int
     """Blocks, after neighbours were merged."""
     route: str
-    """One of "self", "cuda_ipc", "shared_memory", "relay", "direct", "storage" and "none"."""
+    """"self", "mapped", "cuda_ipc", "shared_memory", "relay", "direct", "storage" or "none"."""
     route_reason: str
     operations: int
     """Frames, puts, gets, GPU launches, or reads and writes of storage."""

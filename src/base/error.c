@@ -28,7 +28,7 @@ void kvf_set_error(const char *format, ...)
 const char *kvf_route_name(kvf_route route)
 {
     static const char *const names[] = {"none",   "self",     "shared_memory", "relay",
-                                        "direct", "cuda_ipc", "storage"};
+                                        "direct", "cuda_ipc", "storage",       "mapped"};
     return (size_t)route < COUNT_OF(names) ? names[route] : "unknown";
 }
 

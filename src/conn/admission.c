@@ -92,6 +92,10 @@ bool conns_dismiss(struct worker *worker, struct conn_query query)
     sessions_finalise(worker, query.peer);
     LIST_FOR_EACH (node, &worker->conns) {
         struct conn *conn = CONN_OF(node);
+        if (!conn->inbound && strcmp(conn->out.peer->name, query.peer) == 0) {
+            leases_recall(conn, true);
+            may_still_write |= peer_holds_leases(conn);
+        }
         if (!conn_is_from(conn, query.peer))
             continue;
         conn->in.is_owed_reason = conn->in.notifs.session.is_final = true;

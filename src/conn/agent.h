@@ -9,7 +9,7 @@
 #include "device/device.h"
 #include "worker/request.h"
 
-#define MAX_PROTOCOLS 10
+#define MAX_PROTOCOLS 12
 #define MAX_CLOSED_SESSIONS 1024 /* that each worker remembers */
 
 struct agent_state {

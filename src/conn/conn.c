@@ -39,6 +39,8 @@ struct conn *conn_new(struct worker *worker, bool inbound)
     list_init(&conn->task.node);
     for (size_t i = 0; i < QUEUES; i++)
         list_init(&conn->gpu[i].batches);
+    for (size_t i = 0; i < LEASE_STATES; i++)
+        list_init(&conn->leases[i]);
     list_init(&conn->arriving.batches);
     list_append(&worker->conns, &conn->node);
     conn_request_tick(conn); /* for the handshake's timeout */

@@ -43,9 +43,9 @@ struct rma_traits {
 
 /* A data frame, or the notification of a WRITE, that the target has yet to answer. */
 struct slot {
-    uint64_t tag;            /* 0: free */
-    struct request *request; /* NULL once the request has been abandoned */
-    kvf_op op;
+    uint64_t tag;             /* 0: free */
+    struct request *request;  /* NULL once the request has been abandoned */
+    enum message_kind answer; /* unless it is rejected */
     struct cursor start;
     uint64_t bytes; /* 0 for a notification */
     uint64_t sent_ns;
@@ -134,8 +134,9 @@ struct initiator {
 
     struct list requests;
     uint64_t requests_started;
-    unsigned rma_ops;           /* that the transport holds */
-    struct held_leases *leases; /* NULL until it first asks for one */
+    unsigned rma_ops;     /* that the transport holds */
+    uint64_t offered_key; /* of the OFFER that the target has yet to answer, or 0 */
+    bool offers_are_refused;
     struct retry retry;
     struct fence fence;
     struct notif_sender notifs;
@@ -198,7 +199,6 @@ struct target {
     uint64_t last_tag; /* of the latest WRITE that ended a request */
 
     struct header lease_request; /* of kind 0 once it has been answered */
-    struct list leases[LEASE_STATES];
     int offered_fd; /* -1, or what the latest GRANT told the initiator to take from this process */
     uint64_t leases_expire_ns; /* on the network, should the connection be lost */
 
@@ -260,6 +260,8 @@ struct conn {
     /* Bit N: row N has a `poll`; may have requests. They save a look at each row in each round. */
     unsigned polled_rows, queued_rows;
     struct conn_proto protos[MAX_PROTOCOLS];
+    struct list leases[LEASE_STATES]; /* on our memory */
+    struct held_leases *held_leases;  /* on the peer's; NULL until the first */
     struct batch_queue gpu[QUEUES];
     struct {
         struct list batches; /* of frames that have arrived for a GPU, and await their launch */
@@ -488,10 +490,11 @@ void stage_claim(struct conn *conn, struct copy_batch *batch);
 
 /* ---- lease_holder.c ---- */
 
-/* A peer's GPU allocation, as this process has mapped it. */
+/* A peer's allocation, as this process has mapped it. */
 struct imported_mapping {
     struct ipc_mapping mapping;
-    uint64_t shift; /* from the owner's addresses to ours */
+    uint64_t shift;   /* from the owner's addresses to ours */
+    struct list node; /* while it is being populated */
 };
 
 static inline const struct imported_mapping *mapping_of(const struct region *entry)
@@ -502,15 +505,28 @@ static inline const struct imported_mapping *mapping_of(const struct region *ent
 enum lease_answer {
     LEASE_MAPPED,
     LEASE_PENDING,
-    LEASE_REFUSED, /* for good; lease_refusal() says why */
-    LEASE_NOT_NOW, /* the peer has deregistered the region, or is about to */
+    LEASE_REFUSED,    /* for good; lease_refusal() says why */
+    LEASE_NOT_NOW,    /* the peer has deregistered the region, or is about to */
+    LEASE_POPULATING, /* host memory, which until then is slower than frames */
 };
 
-/* Finds the mapping of that address for that GPU, under a lease that has not expired, or asks for
- * one. */
+/* Finds the mapping of that address for that GPU, or with NULL for the CPU, under a lease that has
+ * not expired, or asks for one. */
 enum lease_answer lease_map(struct conn *conn, struct device *gpu, const struct region *remote,
                             uint64_t address, const struct region **entry_out);
 const char *lease_refusal(const struct conn *conn);
 bool leases_are_recalled(const struct conn *conn);
+/* At the target: maps what an OFFER names, unless there is a refusal, and answers it. */
+void lease_take_offer(struct conn *conn, const struct header *offer, struct reader *body,
+                      const char *refusal);
+/* The host memory that is mapped under that key, or NULL. */
+const struct region *lease_find(const struct conn *conn, uint64_t key);
+
+/* ---- lease_owner.c ---- */
+
+/* Whether the target has that mappable region of ours mapped. Offers it if not, behind *first_fd
+ * unless that is -1, and then closes that. Call it under the read lock of the regions. */
+enum lease_answer lease_offer(struct conn *conn, struct region *local, int *first_fd);
+bool lease_is_mapped(struct conn *conn, const struct region *local); /* which offers nothing */
 
 #endif

@@ -9,7 +9,7 @@
 
 #include <kvferry/backend.h>
 
-#define WIRE_VERSION 5
+#define WIRE_VERSION 6
 #define HEADER_BYTES ((size_t)32)
 #define ENTRY_BYTES ((size_t)16)
 #define PAYLOAD_PER_ENTRY 256
@@ -50,6 +50,8 @@ enum message_kind {
     MESSAGE_PACK = 12,
     MESSAGE_UNPACK = 13,
     MESSAGE_RELEASE = 14,
+    MESSAGE_OFFER = 20,
+    MESSAGE_COPY = 21,
 
     /* From the target. */
     MESSAGE_WELCOME = 64,
@@ -65,20 +67,23 @@ enum message_kind {
     MESSAGE_NOTIF_ACK = 74,
     MESSAGE_PROBE = 75,
     MESSAGE_PACKED = 76,
+    MESSAGE_MAPPED = 80,
 };
 
 #define FIRST_TARGET_MESSAGE 64
 #define MESSAGE_KINDS 128
 
 enum {
-    FLAG_BYPASS_CACHE = 1U << 0, /* WRITE: part of a request too large to stay in the cache */
-    FLAG_MORE = 1U << 1,         /* WRITE: more follows, so the ACK may be delayed */
-    FLAG_LAST = 1U << 2,         /* WRITE: its request's last frame */
-    FLAG_SAME_HOST = 1U << 2,    /* LEASE: from a process under the target's kernel */
-    FLAG_SHARES_POOL = 1U << 2,  /* PACK: the memfd of the connection's buffers came before it */
-    FLAG_ON_DEVICE = 1U << 2,    /* PACKED: the buffer is in device memory */
-    FLAG_NOT_NOW = 1U << 2,      /* GRANT: this refusal says nothing about later leases */
-    FLAG_ALIVE = 1U << 2,        /* GOODBYE: the instance that HELLO named refuses, and lives on */
+    FLAG_BYPASS_CACHE = 1U << 0,  /* WRITE: part of a request too large to stay in the cache */
+    FLAG_MORE = 1U << 1,          /* WRITE: more follows, so the ACK may be delayed */
+    FLAG_LAST = 1U << 2,          /* WRITE: its request's last frame */
+    FLAG_SAME_HOST = 1U << 2,     /* LEASE: from a process under the target's kernel */
+    FLAG_SHARES_POOL = 1U << 2,   /* PACK: the memfd of the connection's buffers came before it */
+    FLAG_SHARES_STATES = 1U << 2, /* OFFER: the memfd of the COPY states came before its own */
+    FLAG_TO_TARGET = 1U << 2,     /* COPY: of a WRITE */
+    FLAG_ON_DEVICE = 1U << 2,     /* PACKED: the buffer is in device memory */
+    FLAG_NOT_NOW = 1U << 2,       /* GRANT: this refusal says nothing about later leases */
+    FLAG_ALIVE = 1U << 2,         /* GOODBYE: the instance that HELLO named refuses, and lives on */
     FLAG_FIRST_ENDPOINT = 1U << 3, /* HELLO: the connection that standalone notifications take */
     FLAG_RMA = 1U << 4,            /* HELLO: it may put and get. GOODBYE: drain those, then close */
     FLAG_CREDIT = 1U << 5,         /* WELCOME: with a credit of NOTIF_CREDIT */
@@ -140,6 +145,27 @@ static inline void entry_store(char *table, size_t index, uint64_t offset_or_key
 {
     store_u64(table + index * ENTRY_BYTES, offset_or_key);
     store_u64(table + index * ENTRY_BYTES + 8, length);
+}
+
+/* An entry of a COPY is three words: the target's offset, the initiator's, and a length. With a
+ * length of zero the first two are keys, and make those regions current. */
+#define COPY_ENTRY_BYTES ((size_t)24)
+#define MAX_COPY_ENTRIES 512
+#define MAX_COPY_BYTES (512 * KIB)
+
+/* The two sides share a word for each slot of the window, with the tag and the state of its COPY.
+ */
+enum copy_state {
+    COPY_POSTED,   /* the target may start it, or the initiator take it back */
+    COPY_RUNNING,  /* the target stores bytes only for as long as this holds */
+    COPY_STOPPING, /* the initiator has cancelled it, and the target has yet to notice */
+    COPY_ENDED,
+};
+#define COPY_STATES_BYTES (KVF_MAX_WINDOW * sizeof(uint64_t))
+
+static inline uint64_t copy_word(uint64_t tag, enum copy_state state)
+{
+    return tag << 2 | state;
 }
 
 /* What a notification takes of a credit. */

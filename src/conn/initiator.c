@@ -99,6 +99,8 @@ message_handler *const initiator_handlers[MESSAGE_KINDS] = {
     [MESSAGE_GOODBYE] = take_goodbye,
     [MESSAGE_GRANT] = held_leases_receive,
     [MESSAGE_RECALL] = held_leases_receive,
+    [MESSAGE_MAPPED] = leases_take_mapped,
+    [MESSAGE_RETURNED] = leases_receive,
     [MESSAGE_CREDIT] = credit_take_grant,
     [MESSAGE_NOTIF_ACK] = retransmit_take_ack,
     [MESSAGE_PROBE] = take_probe,
@@ -108,7 +110,7 @@ static bool has_work(const struct conn *conn)
 {
     const struct initiator *out = &conn->out;
     if (!list_is_empty(&out->requests) || !list_is_empty(&out->notifs.queue) ||
-        notifs_are_resuming(conn) || leases_are_recalled(conn) || out->rma_ops)
+        notifs_are_resuming(conn) || leases_have_work(conn) || out->rma_ops)
         return true;
     if (!conn_had_handshake(conn))
         return out->retry.attempts && fence_wants_connection(conn);
@@ -182,6 +184,7 @@ bool initiator_progress(struct conn *conn)
     if (conn->port) {
         worked |= answer_probe(conn);
         worked |= fence_send(conn);
+        worked |= leases_progress(conn);
         worked |= held_leases_progress(conn);
     }
     worked |= notifs_progress(conn);
@@ -213,6 +216,7 @@ bool initiator_close(struct conn *conn)
     conn_poll_protocols(conn);
     if (!list_is_empty(&out->requests) || out->rma_ops)
         return false;
+    leases_end(conn); /* each COPY has been stopped */
     peer_state_drop(out->peer);
     return true;
 }

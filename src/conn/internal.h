@@ -51,12 +51,18 @@ static inline bool conn_is_from(const struct conn *conn, const char *name)
     return conn->inbound && strcmp(conn->in.name, name) == 0;
 }
 
-static inline bool initiator_holds_leases(const struct conn *conn)
+static inline bool peer_holds_leases(const struct conn *conn)
 {
     bool any = false;
-    for (enum lease_state state = LEASE_HELD; conn->inbound && state < LEASE_STATES; state++)
-        any |= !list_is_empty(&conn->in.leases[state]);
+    for (enum lease_state state = LEASE_HELD; state < LEASE_STATES; state++)
+        any |= !list_is_empty(&conn->leases[state]);
     return any;
+}
+
+/* A target that holds one copies only when it is told to, but an initiator at any time. */
+static inline bool initiator_holds_leases(const struct conn *conn)
+{
+    return conn->inbound && peer_holds_leases(conn);
 }
 
 static inline bool fence_is_out(const struct conn *conn)
@@ -214,6 +220,10 @@ void held_leases_close(struct conn *conn); /* once no GPU uses them */
 
 void leases_receive(struct conn *conn, const struct header *header, struct reader *body);
 void leases_receive_while_draining(struct conn *conn, struct reader frame);
+void leases_take_mapped(struct conn *conn, const struct header *mapped, struct reader *body);
+void leases_recall(struct conn *conn, bool all); /* or only those whose regions are recalled */
+void leases_end(struct conn *conn);
+bool leases_have_work(const struct conn *conn); /* in either direction */
 bool leases_progress(struct conn *conn);
 /* Of a failed connection: whether its initiator may be alive, and still count on its leases. */
 bool leases_outlast_connection(struct conn *conn);

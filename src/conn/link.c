@@ -47,8 +47,6 @@ kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
     conn_set_state(conn, CONN_CONNECTING);
     list_init(&conn->in.notifs.held);
     conn->in.offered_fd = -1;
-    for (size_t i = 0; i < LEASE_STATES; i++)
-        list_init(&conn->in.leases[i]);
     conn->port = port;
     conn->channel = channel;
     port->conn_count++;

@@ -37,13 +37,10 @@ static void take_alive(struct conn *conn, const struct header *alive, struct rea
 }
 
 message_handler *const target_handlers[MESSAGE_KINDS] = {
-    [MESSAGE_NOTIF] = delivery_receive,
-    [MESSAGE_FENCE] = take_fence,
-    [MESSAGE_LEASE] = leases_receive,
-    [MESSAGE_RETURNED] = leases_receive,
-    [MESSAGE_CREDIT_REQUEST] = credit_take_request,
-    [MESSAGE_RESUME] = session_take_resume,
-    [MESSAGE_ALIVE] = take_alive,
+    [MESSAGE_NOTIF] = delivery_receive,     [MESSAGE_FENCE] = take_fence,
+    [MESSAGE_LEASE] = leases_receive,       [MESSAGE_RETURNED] = leases_receive,
+    [MESSAGE_RECALL] = held_leases_receive, [MESSAGE_CREDIT_REQUEST] = credit_take_request,
+    [MESSAGE_RESUME] = session_take_resume, [MESSAGE_ALIVE] = take_alive,
 };
 
 static bool send_probe(struct conn *conn)
@@ -68,6 +65,7 @@ bool target_progress(struct conn *conn)
         worked |= credit_grant(conn);
     worked |= send_probe(conn);
     worked |= leases_progress(conn);
+    worked |= held_leases_progress(conn);
     return conn_poll_protocols(conn) || worked;
 }
 
@@ -76,7 +74,7 @@ bool target_is_idle(const struct conn *conn)
     const struct target *in = &conn->in;
     return !conn_has_busy_protocol(conn) && !in->reply_count && !in->held_fence.kind &&
            !in->notifs.requested_bytes && in->probed_generation == in->generation &&
-           !in->lease_request.kind && list_is_empty(&in->leases[LEASE_WANTED]);
+           !in->lease_request.kind && !leases_have_work(conn);
 }
 
 /* Returns false when the channel is full. */
@@ -132,6 +130,7 @@ bool target_close(struct conn *conn)
         kvf_log(is_ordinary || is_stray ? KVF_LOG_DEBUG : KVF_LOG_WARN,
                 "dropped the connection from '%s': %s", in->name, conn->failure.text);
     }
+    held_leases_close(conn);
     in->said_goodbye = in->said_goodbye || say_goodbye(conn);
     staging_progress(conn);
     if (awaits_initiators_close(conn) || conn_has_batches(conn) ||

@@ -41,7 +41,7 @@ uint64_t window_take(struct request *request, uint64_t bytes)
     uint64_t tag = ++window->frames_sent * KVF_MAX_WINDOW + index;
     window->slots[index] = (struct slot){tag,
                                          request,
-                                         request->op,
+                                         request->op == KVF_READ ? MESSAGE_DATA : MESSAGE_ACK,
                                          request->cursor,
                                          bytes,
                                          request->conn->worker->now_ns,
@@ -84,8 +84,7 @@ bool window_release(struct conn *conn, const struct header *answer, struct slot 
     unsigned index = slot_of_tag(answer->tag);
     struct slot slot = window->slots[index];
     bool is_rejection = answer->kind == MESSAGE_REJECT;
-    if (!answer->tag || slot.tag != answer->tag ||
-        (!is_rejection && answer->kind != (slot.op == KVF_READ ? MESSAGE_DATA : MESSAGE_ACK))) {
+    if (!answer->tag || slot.tag != answer->tag || (!is_rejection && answer->kind != slot.answer)) {
         conn_malformed(conn, "a message answers nothing that was sent");
         return false;
     }

@@ -1,6 +1,7 @@
 /* Creating and releasing a region: identifying its memory, and registering it with the backends. */
 #include "core/descriptor.h"
 #include "core/peer.h"
+#include "sys/allocation.h"
 #include "sys/identity.h"
 #include "sys/pages.h"
 
@@ -26,6 +27,7 @@ void agent_release_region(kvf_agent *agent, struct region *region)
             backend->type->ops.memory_deregister(backend->state, region->handles[i].handle);
     }
     device_leave(&scope);
+    allocation_drop(region->allocation);
     free(region);
 }
 
@@ -62,6 +64,10 @@ static kvf_status identify_and_register(kvf_agent *agent, struct region *region,
     } else if (!region->read_only || probe_pages(desc.address, desc.length) == PAGES_WRITABLE) {
         device_locate(devices, desc, &region->pinned_by);
     }
+    /* Its descriptor gives a peer all of an allocation, and the right to write it. */
+    if (region->start.type == KVF_MEM_DRAM && !region->read_only)
+        region->allocation = allocation_hold(desc.address, desc.length);
+    region->is_mappable = region->allocation;
     return register_with_backends(agent, region, desc, backends);
 }
 

@@ -13,8 +13,9 @@ void agent_fence_peer(kvf_agent *agent, const char *peer)
     agent_await_workers(agent, conns_await_initiator, query, clock_ns() + PROBE_TIMEOUT_NS);
     if (agent_visit_workers(agent, conns_abandon_initiator, query))
         kvf_log(KVF_LOG_WARN,
-                "peer '%s' is removed, but a GPU may still be copying for it, which cannot be "
-                "stopped. Revoking the peer or deregistering the memory tells when that has ended",
+                "peer '%s' is removed, but does not answer, and it or a GPU may still be copying "
+                "to our memory. Revoking the peer or deregistering the memory tells when that has "
+                "ended",
                 peer);
 }
 

@@ -220,6 +220,7 @@ enum ipc_kind {
     IPC_FD,      /* virtual memory */
     IPC_FABRIC,  /* virtual memory, for any host of an NVLink cluster */
     IPC_ADDRESS, /* within one process, where CUDA refuses its own handles */
+    IPC_MEMFD,   /* host memory */
 };
 
 /* Where the process that will import a handle is, nearest first. */
@@ -237,20 +238,28 @@ struct ipc_handle {
         char device_kind[8];
         char bytes[64];
     } opaque; /* sent as it is, with every kind of handle */
-    int fd;   /* -1 unless the kind is IPC_FD; the holder closes it */
+    int fd;   /* -1 unless the kind is IPC_FD or IPC_MEMFD; the holder closes it */
 };
 
 struct ipc_mapping {
-    struct device *device;
+    struct device *device; /* NULL for host memory */
     enum ipc_kind kind;
     uint64_t start, length; /* in this process */
     bool kernel_can_reach;
+    uint64_t unpopulated; /* the bytes at its end that would fault on each small page */
 };
 
 /* Whether the allocation at that address has a handle for other hosts. */
 bool ipc_crosses_hosts(const struct device *device, uint64_t address);
 kvf_status ipc_export(const struct device *device, uint64_t address, enum ipc_scope importer,
                       struct ipc_handle *handle);
+struct allocation;
+kvf_status ipc_export_host(const struct allocation *allocation, struct ipc_handle *handle);
+/* Whether an importer can use it at once, with nothing unpopulated. */
+bool ipc_is_quick_to_import(const struct allocation *allocation);
+/* Populates a part that takes some 60 us. */
+void ipc_populate(struct ipc_mapping *mapping);
+/* Without a device it maps host memory. */
 kvf_status ipc_import(struct device *device, const struct ipc_handle *handle,
                       struct ipc_mapping *mapping);
 /* No copy may be using the mapping. */

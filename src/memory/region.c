@@ -153,6 +153,8 @@ kvf_status region_map_reserve(struct region_map *map, size_t more)
 
 void region_map_insert(struct region_map *map, struct region *region)
 {
+    if (region->is_mappable)
+        atomic_store(&map->had_mappable, true);
     if (!region->order)
         region->order = atomic_fetch_add(&map->insertions, 1) + 1;
     if (!region->stamp)

@@ -30,13 +30,15 @@ struct region {
     uint32_t backends; /* bit N: the local agent's backend N may use it */
     bool read_only;
     bool crosses_hosts; /* other hosts of an NVLink cluster can map it */
+    bool is_mappable;   /* host memory that a peer on its host can map */
     uint16_t domain;
     struct device *device;           /* the owner of our own device memory */
     struct device_context pinned_by; /* of our own host memory, where kernels can reach it */
+    struct allocation *allocation;   /* of our own memory that is mappable */
     uint64_t registrations;
     uint64_t listed_in; /* the latest load of a peer's metadata that had it */
     atomic_uint users;  /* RMA and storage operations in flight */
-    atomic_uint leases; /* connections whose initiators may have it mapped */
+    atomic_uint leases; /* connections whose peers may have it mapped */
     bool is_recalled;   /* so that no more leases are granted */
     _Atomic(const struct device *)
         seen_by; /* another device that was found to reach pinned memory */
@@ -60,6 +62,7 @@ struct region {
 struct region_map {
     pthread_rwlock_t lock;
     atomic_uint_least64_t insertions, removals;
+    atomic_bool had_mappable;
     struct region *root;
     struct region **buckets;
     size_t bucket_count, count;

@@ -11,6 +11,7 @@
 #define CHECKSUM_BYTES 8
 #define REGION_READ_ONLY 1U
 #define REGION_CROSSES_HOSTS 2U
+#define REGION_MAPPABLE 4U
 
 void blob_write_head(struct writer *writer, const struct blob *blob)
 {
@@ -48,6 +49,7 @@ void blob_write_region(struct writer *regions, const struct region *region, cons
     write_u32(regions, region->start.type);
     write_u32(regions, (region->read_only ? REGION_READ_ONLY : 0) |
                            (region->crosses_hosts ? REGION_CROSSES_HOSTS : 0) |
+                           (region->is_mappable ? REGION_MAPPABLE : 0) |
                            (uint32_t)region->domain << 16);
     write_u64(regions, region->start.device);
     write_u64(regions, region->start.address);
@@ -89,6 +91,7 @@ bool blob_read_region(struct reader *reader, struct region *region,
     uint32_t flags = read_u32(reader);
     region->read_only = flags & REGION_READ_ONLY;
     region->crosses_hosts = flags & REGION_CROSSES_HOSTS;
+    region->is_mappable = flags & REGION_MAPPABLE;
     region->domain = (uint16_t)(flags >> 16);
     region->start.device = read_u64(reader);
     region->start.address = read_u64(reader);

@@ -175,7 +175,7 @@ static void flush_done(struct rma_op *op, kvf_status status)
     if (status)
         request_set_error(request, status, "%s", kvf_last_error());
     request->flush_failed |= status != KVF_OK;
-    list_append(&state_of(op->conn)->flushed, &request->flush_node);
+    list_append(&state_of(op->conn)->flushed, &request->proto_node);
 }
 
 /* A WRITE has landed only after a flush. What a READ brought may need one before kernels see it. */
@@ -217,7 +217,7 @@ static bool reap(struct conn *conn, void *state)
         end_batch(CONTAINER_OF(node, struct pooled_batch, node)->request);
     }
     for (struct list *node; (node = list_pop(&rma->flushed));)
-        end_batch(CONTAINER_OF(node, struct request, flush_node));
+        end_batch(CONTAINER_OF(node, struct request, proto_node));
     return worked;
 }
 

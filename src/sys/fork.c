@@ -2,6 +2,7 @@
  * lead to it, so closing one needs no call, and UCX and libcurl can close theirs as they like. */
 #include "sys/fork.h"
 
+#include "base/util.h"
 #include "sys/mappings.h"
 
 #include <dirent.h>
@@ -97,10 +98,32 @@ int open_uninherited(int directory, const char *name, int flags, mode_t mode)
     return track_and_unlock(openat(directory, name, flags | O_CLOEXEC, mode));
 }
 
+/* A huge page can be mapped only at a multiple of its size. */
+static void *map_aligned(int fd, size_t bytes)
+{
+    const int access = PROT_READ | PROT_WRITE;
+    if (bytes < HUGE_PAGE_BYTES)
+        return mmap(NULL, bytes, access, MAP_SHARED, fd, 0);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t length = (bytes + page - 1) / page * page;
+    char *room =
+        mmap(NULL, length + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return room;
+    size_t before = -(uintptr_t)room % HUGE_PAGE_BYTES;
+    if (before)
+        munmap(room, before);
+    munmap(room + before + length, HUGE_PAGE_BYTES - before);
+    void *memory = mmap(room + before, length, access, MAP_SHARED | MAP_FIXED, fd, 0);
+    if (memory == MAP_FAILED)
+        munmap(room + before, length);
+    return memory;
+}
+
 void *map_uninherited(int fd, size_t bytes)
 {
     hold_forks();
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *memory = map_aligned(fd, bytes);
     int error = errno;
     if (memory != MAP_FAILED)
         madvise(memory, bytes, MADV_DONTFORK);

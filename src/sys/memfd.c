@@ -10,11 +10,13 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#define FAULT_AROUND_BYTES 65536
+
 kvf_status memfd_open(size_t bytes, int *fd_out)
 {
     int fd = memfd_create("kvferry", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0 && ftruncate(fd, (off_t)bytes) == 0 &&
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0) {
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
         *fd_out = fd;
         return KVF_OK;
     }
@@ -41,4 +43,17 @@ kvf_status memfd_map(int fd, size_t bytes, void **memory_out)
         return KVF_FAIL(KVF_ERR_MISMATCH, "its shared memory has another layout");
     *memory_out = map_uninherited(fd, bytes);
     return *memory_out ? KVF_OK : FAIL_ERRNO(KVF_ERR_BACKEND, "cannot map shared memory");
+}
+
+uint64_t memfd_identify(int fd)
+{
+    struct stat file;
+    return fstat(fd, &file) == 0 && file.st_blocks * S_BLKSIZE >= file.st_size ? file.st_ino : 0;
+}
+
+/* A read maps its neighbours too, and shared memory writable at that. */
+void memfd_populate(void *start, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += FAULT_AROUND_BYTES)
+        (void)((volatile const char *)start)[at];
 }

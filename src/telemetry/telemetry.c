@@ -123,7 +123,7 @@ void telemetry_count_request(struct telemetry *telemetry, const struct finished_
     if (telemetry->counters.page) {
         /* The bytes that RMA or IPC did not move went in frames. */
         kvf_route framed = request->route == KVF_ROUTE_DIRECT ? KVF_ROUTE_RELAY : request->route;
-        if (framed == KVF_ROUTE_CUDA_IPC)
+        if (framed == KVF_ROUTE_CUDA_IPC || framed == KVF_ROUTE_MAPPED)
             framed = KVF_ROUTE_SHARED_MEMORY;
         counters_add_peer_bytes(&telemetry->counters, request->peer, framed, request->op,
                                 request->bytes - request->direct_bytes);

@@ -85,7 +85,7 @@ struct request {
     bool rkey_may_be_stale;  /* the peer has said that it is deregistering a region */
     bool notif_is_sent, needs_flush, flush_failed;
     struct rma_op flush;
-    struct list flush_node;
+    struct list proto_node; /* for a list of its protocol's */
 };
 
 enum fit {

@@ -1,5 +1,5 @@
 /* Gathering and scattering at any length and alignment, against memcpy. */
-#include "device/host/copy.h"
+#include "device/host/guard.h"
 #include "support/testing.h"
 
 #define POOL (256 * KIB)
@@ -60,19 +60,37 @@ static void gathering_and_scattering_change_what_memcpy_would(void **state)
     }
 }
 
-static void a_block_may_overlap_its_copy(void **state)
+static void check_block_copier(const struct copier *copier, bool is_guarded)
+{
+    atomic_uint_least64_t word = 1;
+    const struct thread_guard guard = {{&word, 1}, &(uint64_t){0}};
+    for (uint64_t round = 0, seed = 2; round < 300; round++) {
+        struct block_list blocks;
+        blocks.count = random_spans(&seed, blocks.from);
+        word = is_guarded && round % 3 == 0 ? 2 : 1;
+        fill_random(pool, POOL, round);
+        memset(frame, 0, POOL);
+        memset(expected, 0, POOL);
+        for (size_t i = blocks.count, at = 0; i--; at += blocks.from[i].length) {
+            at += random_below(&seed, CACHE_LINE);
+            blocks.to[i] = frame + at;
+            if (word == 1)
+                memcpy(expected + at, blocks.from[i].data, blocks.from[i].length);
+        }
+        copier->copy_blocks(&blocks, round & 1, is_guarded ? &guard : NULL);
+        if (memcmp(frame, expected, POOL) != 0)
+            fail_msg("%s differs in round %d", copier->name, (int)round);
+    }
+}
+
+static void blocks_are_copied_unless_their_guard_has_changed(void **state)
 {
     (void)state;
-    const size_t used = 64 * KIB;
-    for (uint64_t round = 0, seed = 2; round < 1000; round++) {
-        size_t length = random_length(&seed);
-        size_t from = random_below(&seed, 2 * length);
-        size_t to = random_below(&seed, 2 * length);
-        fill_random(pool, used, round);
-        memcpy(expected, pool, used);
-        memmove(expected + to, expected + from, length);
-        copy_block(pool + to, pool + from, length, round & 1);
-        assert_true(memcmp(pool, expected, used) == 0);
+    for (const struct copier *copier = copiers; copier->name; copier++) {
+        if (copier->is_usable())
+            check_block_copier(copier, false);
+        if (copier->is_usable() && copier->can_guard)
+            check_block_copier(copier, true);
     }
 }
 
@@ -80,7 +98,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gathering_and_scattering_change_what_memcpy_would),
-        cmocka_unit_test(a_block_may_overlap_its_copy),
+        cmocka_unit_test(blocks_are_copied_unless_their_guard_has_changed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

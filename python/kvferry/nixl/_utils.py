@@ -2,26 +2,26 @@
 
 import ctypes
 
+from kvferry._allocation import allocate
+
 __all__ = ["ba_buf", "free_passthru", "malloc_passthru", "verify_transfer"]
 
-_ALIGNMENT = 4096
-
 _libc = ctypes.CDLL(None)
-_libc.posix_memalign.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
 _libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-_libc.free.argtypes = [ctypes.c_void_p]
-_libc.free.restype = None
+
+_allocations: dict[int, memoryview] = {}
 
 
 def malloc_passthru(size: int) -> int:
-    address = ctypes.c_void_p()
-    if _libc.posix_memalign(ctypes.byref(address), _ALIGNMENT, _checked(size)) != 0:
-        raise MemoryError(f"cannot allocate {size} bytes")
-    return address.value or 0
+    memory = allocate(max(_checked(size), 1))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    _allocations[address] = memory
+    return address
 
 
 def free_passthru(addr: int) -> None:
-    _libc.free(int(addr))
+    if addr and _allocations.pop(int(addr), None) is None:
+        raise ValueError(f"{addr:#x} is not from malloc_passthru, or is free already")
 
 
 def ba_buf(addr: int, size: int) -> None:

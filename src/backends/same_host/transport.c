@@ -22,6 +22,7 @@
 #define NEAR_NS 80
 #define NEAR_SAMPLES 2
 #define DISTANT_SAMPLES 5
+#define MAX_PASSED_FDS 4
 
 struct ring_port {
     kvf_port *host;
@@ -42,7 +43,8 @@ struct ring_channel {
     struct ring_writer out;
     struct ring_reader in;
     atomic_uint *our_wake_flags, *their_wake_flags;
-    int passed_fd;
+    int passed_fds[MAX_PASSED_FDS]; /* oldest first */
+    unsigned passed_count;
     bool full, hung_up;
     bool distance_matters; /* a large frame was sent since the distance was last measured */
     bool is_near;
@@ -120,8 +122,13 @@ static bool receive_frame(struct ring_channel *channel)
 static bool receive_doorbells(struct ring_channel *channel)
 {
     char doorbells[64];
-    ssize_t received = receive_descriptor(
-        channel->socket.fd, (struct iovec){doorbells, sizeof doorbells}, &channel->passed_fd);
+    int fd = -1;
+    ssize_t received =
+        receive_descriptor(channel->socket.fd, (struct iovec){doorbells, sizeof doorbells}, &fd);
+    if (fd >= 0 && channel->passed_count < MAX_PASSED_FDS)
+        channel->passed_fds[channel->passed_count++] = fd;
+    else
+        close_fd(&fd);
     if (received > 0 || (received < 0 && errno == EAGAIN))
         return received > 0;
     /* A dying process may lose its socket before the driver has stopped its GPU work. */
@@ -177,7 +184,8 @@ static void disconnect(void *state, bool abandon)
     watch_close(channel->port->host, &channel->process);
     watch_close(channel->port->host, &channel->socket);
     segment_unmap(channel->segment);
-    close_fd(&channel->passed_fd);
+    while (channel->passed_count)
+        close(channel->passed_fds[--channel->passed_count]);
     free(channel);
 }
 
@@ -191,7 +199,6 @@ static kvf_status channel_new(struct ring_port *port, int socket, struct ring_ch
     }
     list_init(&channel->node);
     channel->port = port;
-    channel->passed_fd = -1;
     channel->socket = (struct kvf_watch){.handle = socket_ready, .fd = socket};
     channel->process = (struct kvf_watch){
         .handle = process_ended, .fd = (int)syscall(SYS_pidfd_open, peer_process(channel), 0)};
@@ -358,10 +365,13 @@ static int take_descriptor(void *state)
 {
     struct ring_channel *channel = state;
     /* Each doorbell is a packet of its own, and the socket holds only a few hundred. */
-    for (int reads = 0; reads < 1000 && receive_doorbells(channel); reads++) {
+    for (int reads = 0; reads < 1000 && !channel->passed_count && receive_doorbells(channel);
+         reads++) {
     }
-    int fd = channel->passed_fd;
-    channel->passed_fd = -1;
+    if (!channel->passed_count)
+        return -1;
+    int fd = channel->passed_fds[0];
+    memmove(channel->passed_fds, channel->passed_fds + 1, --channel->passed_count * sizeof fd);
     return fd;
 }
 

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #define ALL_SLOTS_BYTES (ZC_SLOTS * SLOT_BYTES)
-#define HUGE_PAGE_BYTES (2 * MIB)
 
 /* The kernel takes references to huge pages much faster. */
 static char *map_slots(void)

@@ -1,21 +1,31 @@
 /* The copy loop for each instruction set, and the choice among them. */
 #include "device/host/copy_loop.h"
 
-#include <stdatomic.h>
+#include "sys/rseq.h"
 
 static bool always(void)
 {
     return true;
 }
 
-static inline void copy_line_plain(char *to, const char *from)
+static inline void copy_line_plain(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     memcpy(to, from, CACHE_LINE);
 }
 
 static void copy_plain(enum copy_kind kind, char *frame, const struct span *spans, size_t count)
 {
     copy_with(copy_line_plain, NULL, kind, frame, spans, count);
+}
+
+static void blocks_plain(const struct block_list *blocks, bool bypass_cache,
+                         const struct thread_guard *guard)
+{
+    (void)guard;
+    (void)bypass_cache;
+    copy_blocks_with((struct stores){copy_line_plain, NULL, copy_short_plain}, blocks, false,
+                     (struct thread_guard){0});
 }
 
 #if defined(__x86_64__)
@@ -36,16 +46,18 @@ static bool has_avx2(void)
     return __builtin_cpu_supports("avx2");
 }
 
-AVX2 static inline void copy_line_avx2(char *to, const char *from)
+AVX2 static inline void copy_line_avx2(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     __m256i low = _mm256_loadu_si256((const void *)from);
     __m256i high = _mm256_loadu_si256((const void *)(from + 32));
     _mm256_storeu_si256((void *)to, low);
     _mm256_storeu_si256((void *)(to + 32), high);
 }
 
-AVX2 static inline void stream_line_avx2(char *to, const char *from)
+AVX2 static inline void stream_line_avx2(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     __m256i low = _mm256_loadu_si256((const void *)from);
     __m256i high = _mm256_loadu_si256((const void *)(from + 32));
     _mm256_stream_si256((void *)to, low);
@@ -58,19 +70,48 @@ AVX2 static void copy_avx2(enum copy_kind kind, char *frame, const struct span *
     end_streaming(kind);
 }
 
+AVX2 static inline void guard_line_avx2(char *to, const char *from, struct thread_guard guard)
+{
+    for (size_t at = 0; at < CACHE_LINE; at += sizeof(__m256i))
+        GUARDED_STORE(guard, "vmovdqu", to + at, "x",
+                      _mm256_loadu_si256((const void *)(from + at)));
+}
+
+AVX2 static inline void guard_stream_avx2(char *to, const char *from, struct thread_guard guard)
+{
+    for (size_t at = 0; at < CACHE_LINE; at += sizeof(__m256i))
+        GUARDED_STORE(guard, "vmovntdq", to + at, "x",
+                      _mm256_loadu_si256((const void *)(from + at)));
+}
+
+AVX2 static void blocks_avx2(const struct block_list *blocks, bool bypass_cache,
+                             const struct thread_guard *guard)
+{
+    if (guard)
+        copy_blocks_with((struct stores){guard_line_avx2, guard_stream_avx2, copy_short_guarded},
+                         blocks, bypass_cache, *guard);
+    else
+        copy_blocks_with((struct stores){copy_line_avx2, stream_line_avx2, copy_short_plain},
+                         blocks, bypass_cache, (struct thread_guard){0});
+    if (bypass_cache)
+        _mm_sfence();
+}
+
 /* Processors without VBMI2, such as Skylake, lower their clock for 512-bit moves. */
 static bool has_avx512(void)
 {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2");
 }
 
-AVX512 static inline void copy_line_avx512(char *to, const char *from)
+AVX512 static inline void copy_line_avx512(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     _mm512_storeu_si512(to, _mm512_loadu_si512(from));
 }
 
-AVX512 static inline void stream_line_avx512(char *to, const char *from)
+AVX512 static inline void stream_line_avx512(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
 }
 
@@ -79,6 +120,30 @@ AVX512 static void copy_avx512(enum copy_kind kind, char *frame, const struct sp
 {
     copy_with(copy_line_avx512, stream_line_avx512, kind, frame, spans, count);
     end_streaming(kind);
+}
+
+AVX512 static inline void guard_line_avx512(char *to, const char *from, struct thread_guard guard)
+{
+    GUARDED_STORE(guard, "vmovdqu64", to, "v", _mm512_loadu_si512(from));
+}
+
+AVX512 static inline void guard_stream_avx512(char *to, const char *from, struct thread_guard guard)
+{
+    GUARDED_STORE(guard, "vmovntdq", to, "v", _mm512_loadu_si512(from));
+}
+
+AVX512 static void blocks_avx512(const struct block_list *blocks, bool bypass_cache,
+                                 const struct thread_guard *guard)
+{
+    if (guard)
+        copy_blocks_with(
+            (struct stores){guard_line_avx512, guard_stream_avx512, copy_short_guarded}, blocks,
+            bypass_cache, *guard);
+    else
+        copy_blocks_with((struct stores){copy_line_avx512, stream_line_avx512, copy_short_plain},
+                         blocks, bypass_cache, (struct thread_guard){0});
+    if (bypass_cache)
+        _mm_sfence();
 }
 
 static bool is_zen5_or_later(void)
@@ -96,7 +161,10 @@ AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span
                              size_t count)
 {
     if (kind == GATHER_CACHED && count && typical_length(spans, count) >= INTERLEAVE * PIECE_BYTES)
-        copy_spans((struct mode){copy_line_avx512, NULL, true, true}, frame, spans, count);
+        copy_spans((struct mode){{copy_line_avx512, NULL, copy_short_plain},
+                                 .gathering = true,
+                                 .always_prefetches = true},
+                   frame, spans, count);
     else
         copy_avx512(kind, frame, spans, count);
 }
@@ -104,14 +172,16 @@ AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 
-static inline void copy_line_neon(char *to, const char *from)
+static inline void copy_line_neon(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     vst1q_u8_x4((uint8_t *)to, vld1q_u8_x4((const uint8_t *)from));
 }
 
 /* Barriers order STNP like any store, so no fence of its own is needed. */
-static inline void stream_line_neon(char *to, const char *from)
+static inline void stream_line_neon(char *to, const char *from, struct thread_guard guard)
 {
+    (void)guard;
     uint8x16x4_t line = vld1q_u8_x4((const uint8_t *)from);
     __asm__("stnp %q2, %q3, [%1]\n\tstnp %q4, %q5, [%1, #32]"
             : "=m"(*(char (*)[CACHE_LINE])to)
@@ -122,18 +192,26 @@ static void copy_neon(enum copy_kind kind, char *frame, const struct span *spans
 {
     copy_with(copy_line_neon, stream_line_neon, kind, frame, spans, count);
 }
+
+static void blocks_neon(const struct block_list *blocks, bool bypass_cache,
+                        const struct thread_guard *guard)
+{
+    (void)guard;
+    copy_blocks_with((struct stores){copy_line_neon, stream_line_neon, copy_short_plain}, blocks,
+                     bypass_cache, (struct thread_guard){0});
+}
 #endif
 
 const struct copier copiers[] = {
 #if defined(__x86_64__)
-    {"AVX-512 for Zen 5", is_zen5_or_later, copy_zen5},
-    {"AVX-512", has_avx512, copy_avx512},
-    {"AVX2", has_avx2, copy_avx2},
+    {"AVX-512 for Zen 5", is_zen5_or_later, copy_zen5, blocks_avx512, true},
+    {"AVX-512", has_avx512, copy_avx512, blocks_avx512, true},
+    {"AVX2", has_avx2, copy_avx2, blocks_avx2, true},
 #elif defined(__aarch64__)
-    {"NEON", always, copy_neon},
+    {"NEON", always, copy_neon, blocks_neon, false},
 #endif
-    {"plain C", always, copy_plain},
-    {NULL, NULL, NULL},
+    {"plain C", always, copy_plain, blocks_plain, false},
+    {0},
 };
 
 static const struct copier *best_copier(void)
@@ -159,11 +237,22 @@ void scatter(const void *frame, const struct span *spans, size_t count, bool byp
                         count);
 }
 
-void copy_block(void *to, const void *from, size_t length, bool bypass_cache)
+void copy_blocks(const struct block_list *blocks, bool bypass_cache)
 {
-    uintptr_t distance = min_u64((uintptr_t)to - (uintptr_t)from, (uintptr_t)from - (uintptr_t)to);
-    if (distance < length)
-        memmove(to, from, length);
-    else
-        scatter(from, &(struct span){to, length}, 1, bypass_cache);
+    best_copier()->copy_blocks(blocks, bypass_cache, NULL);
+}
+
+const char *why_no_guard(void)
+{
+    if (!best_copier()->can_guard)
+        return "it needs an x86-64 processor with AVX2";
+    return rseq_current_sequence() ? NULL : "it needs rseq, which came with glibc 2.35";
+}
+
+void copy_blocks_guarded(const struct block_list *blocks, bool bypass_cache,
+                         struct copy_guard guard)
+{
+    const struct thread_guard ours = {guard, rseq_current_sequence()};
+    best_copier()->copy_blocks(blocks, bypass_cache, &ours);
+    *ours.sequence = 0; /* the kernel would kill us for one in a library that has been unloaded */
 }

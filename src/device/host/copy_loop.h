@@ -1,4 +1,4 @@
-/* The loop that copies between a frame and scattered blocks, for any instruction set.
+/* The loop that copies scattered blocks, to or from a frame or each other, on any instruction set.
  *
  * Scattered blocks miss the cache and the TLB, so one core's speed is set by how many misses it
  * has under way. The hardware prefetcher keeps to one page and needs time to get going, so the
@@ -7,7 +7,7 @@
 #define KVF_DEVICE_HOST_COPY_LOOP_H
 
 #include "base/util.h"
-#include "device/host/copy.h"
+#include "device/host/guard.h"
 
 #include <string.h>
 
@@ -20,17 +20,34 @@
 #define MIN_STREAM_BYTES 256 /* below this, the partial lines at the ends outweigh the rest */
 #define TOUCH_AHEAD_PAGES 24 /* ahead of the lines that are fetched */
 #define TOUCH_BURST_PAGES 8  /* a tenth faster on small blocks than one at a time */
-#define INTERLEAVE 4         /* pieces that are copied at once */
+#define BLOCKS_AHEAD 8
+#define INTERLEAVE 4 /* pieces that are copied at once */
 
-typedef void line_copier(char *to, const char *from);
+typedef void line_copier(char *to, const char *from, struct thread_guard guard);
+typedef void short_copier(char *to, const char *from, size_t length, struct thread_guard guard);
 
-/* The fields are all constant, so that each use compiles to a loop of its own. */
-struct mode {
+struct stores {
     line_copier *copy_line;
     line_copier *stream_line; /* for an aligned destination; NULL to go through the cache */
+    short_copier *copy_short; /* for less than a line */
+};
+
+/* All but the last two fields are constant, so that each use compiles to a loop of its own. */
+struct mode {
+    struct stores stores;
     bool gathering;
     bool always_prefetches; /* rather than only short pieces */
+    bool is_frameless;      /* each span is gathered to its own destination */
+    char *const *destinations;
+    struct thread_guard guard;
 };
+
+static inline void copy_short_plain(char *to, const char *from, size_t length,
+                                    struct thread_guard guard)
+{
+    (void)guard;
+    memcpy(to, from, length);
+}
 
 struct piece {
     char *to;
@@ -61,6 +78,15 @@ INLINED void touch_pages(struct span_cursor *pages, unsigned count)
     for (; count && pages->span != pages->end; count--) {
         prefetch_line((uintptr_t)pages->span->data + pages->offset);
         advance(pages, PIECE_BYTES);
+    }
+}
+
+/* Partial lines cannot be streamed, so their stores would wait for memory. */
+INLINED void touch_ends(const char *block, size_t length)
+{
+    if (((uintptr_t)block | length) % CACHE_LINE) {
+        prefetch_line((uintptr_t)block);
+        prefetch_line((uintptr_t)block + length - 1);
     }
 }
 
@@ -102,29 +128,29 @@ INLINED void skip(struct piece *piece, size_t bytes)
     *piece = (struct piece){piece->to + bytes, piece->from + bytes, piece->length - bytes};
 }
 
-INLINED void copy_to_line_start(struct piece *piece)
+INLINED void copy_to_line_start(struct mode mode, struct piece *piece)
 {
     size_t head = min_u64(-(uintptr_t)piece->to % CACHE_LINE, piece->length);
     if (head)
-        memcpy(piece->to, piece->from, head);
+        mode.stores.copy_short(piece->to, piece->from, head, mode.guard);
     skip(piece, head);
 }
 
 /* On blocks that miss the cache this is twice as fast as the `rep movsb` that memcpy picks. */
 INLINED void copy_piece(struct mode mode, struct piece piece)
 {
-    if (mode.stream_line && piece.length >= MIN_STREAM_BYTES) {
-        copy_to_line_start(&piece);
+    if (mode.stores.stream_line && piece.length >= MIN_STREAM_BYTES) {
+        copy_to_line_start(mode, &piece);
         for (; piece.length >= CACHE_LINE; skip(&piece, CACHE_LINE))
-            mode.stream_line(piece.to, piece.from);
+            mode.stores.stream_line(piece.to, piece.from, mode.guard);
     }
     if (piece.length >= CACHE_LINE) {
         size_t last = piece.length - CACHE_LINE;
         for (size_t at = 0; at < last; at += CACHE_LINE)
-            mode.copy_line(piece.to + at, piece.from + at);
-        mode.copy_line(piece.to + last, piece.from + last);
+            mode.stores.copy_line(piece.to + at, piece.from + at, mode.guard);
+        mode.stores.copy_line(piece.to + last, piece.from + last, mode.guard);
     } else if (piece.length) {
-        memcpy(piece.to, piece.from, piece.length);
+        mode.stores.copy_short(piece.to, piece.from, piece.length, mode.guard);
     }
 }
 
@@ -133,14 +159,14 @@ INLINED void copy_interleaved(struct mode mode, struct piece pieces[INTERLEAVE])
 {
     size_t shortest = SIZE_MAX;
     for (unsigned i = 0; i < INTERLEAVE; i++) {
-        copy_to_line_start(&pieces[i]);
+        copy_to_line_start(mode, &pieces[i]);
         shortest = min_u64(shortest, pieces[i].length);
     }
     size_t at = 0;
     for (; at + CACHE_LINE <= shortest; at += CACHE_LINE) {
 #pragma GCC unroll 4
         for (unsigned i = 0; i < INTERLEAVE; i++)
-            mode.copy_line(pieces[i].to + at, pieces[i].from + at);
+            mode.stores.copy_line(pieces[i].to + at, pieces[i].from + at, mode.guard);
     }
     for (unsigned i = 0; i < INTERLEAVE; i++)
         skip(&pieces[i], at);
@@ -164,11 +190,12 @@ INLINED unsigned copy_next_pieces(struct mode mode, struct span_cursor *cursor, 
 INLINED void copy_and_prefetch(struct mode mode, struct piece piece, struct lines later)
 {
     if (piece.length >= MIN_STREAM_BYTES) {
-        if (mode.stream_line)
-            copy_to_line_start(&piece);
+        if (mode.stores.stream_line)
+            copy_to_line_start(mode, &piece);
         for (; piece.length >= CACHE_LINE && later.next < later.end; later.next += CACHE_LINE) {
             prefetch_line(later.next);
-            (mode.stream_line ? mode.stream_line : mode.copy_line)(piece.to, piece.from);
+            (mode.stores.stream_line ? mode.stores.stream_line
+                                     : mode.stores.copy_line)(piece.to, piece.from, mode.guard);
             skip(&piece, CACHE_LINE);
         }
     }
@@ -189,8 +216,8 @@ INLINED void copy_spans(struct mode mode, char *frame, const struct span *spans,
      * in another page, and with two pieces at once that cuts the speed to a quarter. */
     const size_t typical = typical_length(spans, count);
     const bool prefetches =
-        mode.always_prefetches || (!mode.stream_line && typical < SHORT_PIECE_BYTES);
-    const bool interleaves = !prefetches && !mode.stream_line && typical < LONG_BLOCK_BYTES;
+        mode.always_prefetches || (!mode.stores.stream_line && typical < SHORT_PIECE_BYTES);
+    const bool interleaves = !prefetches && !mode.stores.stream_line && typical < LONG_BLOCK_BYTES;
 
     struct span_cursor cursor = {spans, spans + count, 0};
     struct span_cursor ahead = cursor;
@@ -218,6 +245,13 @@ INLINED void copy_spans(struct mode mode, char *frame, const struct span *spans,
             untouched += copy_next_pieces(mode, &cursor, &frame);
             continue;
         }
+        if (mode.is_frameless && !cursor.offset) {
+            size_t index = (size_t)(cursor.span - spans);
+            frame = mode.destinations[index];
+            if (index + BLOCKS_AHEAD < count)
+                touch_ends(mode.destinations[index + BLOCKS_AHEAD],
+                           cursor.span[BLOCKS_AHEAD].length);
+        }
         struct piece piece = cut_piece(mode, &cursor, &frame);
         if (prefetches)
             copy_and_prefetch(mode, piece, take_lines(&ahead));
@@ -230,14 +264,29 @@ INLINED void copy_spans(struct mode mode, char *frame, const struct span *spans,
 INLINED void copy_with(line_copier *copy_line, line_copier *stream_line, enum copy_kind kind,
                        char *frame, const struct span *spans, size_t count)
 {
+    const struct stores cached = {copy_line, NULL, copy_short_plain};
+    const struct stores streaming = {copy_line, stream_line, copy_short_plain};
     if (kind == GATHER_CACHED)
-        copy_spans((struct mode){copy_line, NULL, true, false}, frame, spans, count);
+        copy_spans((struct mode){cached, .gathering = true}, frame, spans, count);
     else if (kind == GATHER_STREAMING)
-        copy_spans((struct mode){copy_line, stream_line, true, true}, frame, spans, count);
+        copy_spans((struct mode){streaming, .gathering = true, .always_prefetches = true}, frame,
+                   spans, count);
     else if (kind == SCATTER_CACHED)
-        copy_spans((struct mode){copy_line, NULL, false, false}, frame, spans, count);
+        copy_spans((struct mode){.stores = cached}, frame, spans, count);
     else
-        copy_spans((struct mode){copy_line, stream_line, false, false}, frame, spans, count);
+        copy_spans((struct mode){.stores = streaming}, frame, spans, count);
+}
+
+INLINED void copy_blocks_with(struct stores stores, const struct block_list *blocks,
+                              bool bypass_cache, struct thread_guard guard)
+{
+    const struct stores cached = {stores.copy_line, NULL, stores.copy_short};
+    if (bypass_cache)
+        copy_spans((struct mode){stores, true, true, true, blocks->to, guard}, NULL, blocks->from,
+                   blocks->count);
+    else
+        copy_spans((struct mode){cached, true, true, true, blocks->to, guard}, NULL, blocks->from,
+                   blocks->count);
 }
 
 #endif
