@@ -79,6 +79,7 @@ library_sources = files(
   'conn/staging_in.c',
   'conn/submit.c',
   'conn/target.c',
+  'conn/trim.c',
   'conn/window.c',
   'proto/frames.c',
   'proto/frames_target.c',

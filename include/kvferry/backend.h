@@ -189,6 +189,10 @@ struct kvf_carrier_ops {
     /* The descriptors that a channel holds on each side. If it holds any, channels that only carry
      * stripes are opened while the process has some to spare, and are closed when idle. */
     uint64_t fds_per_channel;
+
+    /* Optional. Nothing has arrived on the channel for some seconds: give back what buffers it can
+     * do without. Frames that it has sent may still be unread. */
+    void (*trim)(void *channel);
 };
 
 struct kvf_backend_ops {

@@ -63,6 +63,7 @@ void conn_free(struct conn *conn)
     LIST_FOR_EACH (node, &conn->arriving.batches)
         copy_batch_release(CONTAINER_OF(node, struct copy_batch, node));
     filters_close(conn);
+    timer_cancel(&conn->trim);
     timer_cancel(&conn->tick);
     timer_cancel(&conn->idle);
     list_remove(&conn->node);

@@ -272,6 +272,8 @@ struct conn {
         struct copy_batch *lent; /* during kvf_link_receive(), the batch that the frame is in */
     } arriving;
 
+    struct timer trim;
+    uint64_t received_ns;
     struct handshake handshake;
     struct stall_timers stall;
     struct {

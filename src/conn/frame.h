@@ -79,6 +79,7 @@ enum {
     FLAG_LAST = 1U << 2,          /* WRITE: its request's last frame */
     FLAG_SAME_HOST = 1U << 2,     /* LEASE: from a process under the target's kernel */
     FLAG_SHARES_POOL = 1U << 2,   /* PACK: the memfd of the connection's buffers came before it */
+    FLAG_DROPS_POOL = 1U << 2,    /* RELEASE: of those buffers altogether, and not of a slot */
     FLAG_SHARES_STATES = 1U << 2, /* OFFER: the memfd of the COPY states came before its own */
     FLAG_TO_TARGET = 1U << 2,     /* COPY: of a WRITE */
     FLAG_ON_DEVICE = 1U << 2,     /* PACKED: the buffer is in device memory */

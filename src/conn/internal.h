@@ -102,6 +102,13 @@ bool fence_is_due(const struct conn *conn);
 bool fence_wants_connection(const struct conn *conn);
 bool fence_send(struct conn *conn);
 
+/* ---- trim.c ---- */
+
+/* After this long a connection gives back its buffers. */
+#define CONN_IDLE_NS (5 * SECOND)
+
+void conn_postpone_trim(struct conn *conn); /* for each frame that arrives */
+
 /* ---- optional.c ---- */
 
 /* Takes the descriptors of its port from the process's spare ones, until it leaves that port. */

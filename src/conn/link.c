@@ -110,6 +110,7 @@ static message_handler *find_handler(const struct conn *conn, unsigned kind)
 static void receive(struct conn *conn, const void *frame, size_t length)
 {
     struct reader reader = {.data = frame, .left = length};
+    conn_postpone_trim(conn);
     if (conn->filters)
         reader = filters_decode(conn, reader);
     if (conn_has_failed(conn))

@@ -19,7 +19,7 @@ static void close_if_idle(struct timer *timer)
     struct conn *conn = CONTAINER_OF(timer, struct conn, idle);
     /* Mapping again would cost far more than connecting. */
     if (!conn_has_failed(conn) && initiator_is_idle(conn) && !conn->out.window.used &&
-        !conn->out.leases)
+        !conn->held_leases && !peer_holds_leases(conn))
         conn_retire(conn, KVF_ERR_CLOSED, "the connection is idle");
 }
 

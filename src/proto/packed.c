@@ -437,6 +437,18 @@ static bool may_pack(const struct conn *conn)
     return !conn->inbound && (conn_has_rma(conn) || conn_passes_fds(conn));
 }
 
+/* With no frame unanswered, the target holds none of the buffers either. */
+static void drop_shared_pool(struct conn *conn, void *state)
+{
+    struct packer *packer = state;
+    const struct header release = {.kind = MESSAGE_RELEASE, .flags = FLAG_DROPS_POOL};
+    if (!packer->shared.count || packer->used || conn->out.window.used || packer->must_announce ||
+        !conn_send_message(conn, &release, NULL, 0))
+        return;
+    pool_close_shared(&packer->shared);
+    packer->has_tried_sharing = false;
+}
+
 static void close_conn(void *state)
 {
     struct packer *packer = state;
@@ -460,6 +472,7 @@ const struct proto_ops packed_proto = {
     .suits = may_pack,
     .poll = advance_all,
     .is_busy = has_packs,
+    .trim = drop_shared_pool,
     .close = close_conn,
 };
 

@@ -220,6 +220,19 @@ static void take_message(struct conn *conn, const struct header *header, struct 
     conn_activate(conn);
 }
 
+static void take_release(struct conn *conn, const struct header *header, struct reader *body)
+{
+    struct lender *lender = lender_of(conn);
+    if (!(header->flags & FLAG_DROPS_POOL)) {
+        take_message(conn, header, body);
+    } else if (lender->held) {
+        conn_malformed(conn, "buffers were dropped while in use");
+    } else {
+        pool_close_shared(&lender->shared);
+        close_fd(&lender->shared_fd);
+    }
+}
+
 static bool answer(struct conn *conn, struct lent_slot *slot, unsigned index)
 {
     struct header packed = {.kind = MESSAGE_PACKED, .code = slot->why, .tag = index};
@@ -298,7 +311,7 @@ static void close_conn(void *state)
 
 static const struct handler handlers[] = {{MESSAGE_PACK, take_message},
                                           {MESSAGE_UNPACK, take_message},
-                                          {MESSAGE_RELEASE, take_message},
+                                          {MESSAGE_RELEASE, take_release},
                                           {0, NULL}};
 
 const struct proto_ops packed_target_proto = {

@@ -136,6 +136,7 @@ struct proto_ops {
     kvf_status (*open)(struct conn *conn, void *state);
     bool (*poll)(struct conn *conn, void *state); /* returns whether it did any work */
     bool (*is_busy)(const void *state);           /* so that `poll` must be called again */
+    void (*trim)(struct conn *conn, void *state); /* with the transport's: see backend.h */
     void (*close)(void *state);
 };
 

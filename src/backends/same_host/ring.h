@@ -27,6 +27,7 @@ struct ring_writer {
     uint64_t written, read;
     uint64_t reserved; /* where the frame that is being filled starts */
     size_t last_length;
+    uint32_t populated; /* bit N: the Nth chunk of the records has its pages */
 };
 
 struct ring_reader {
@@ -45,6 +46,8 @@ enum ring_state {
 void *ring_reserve(struct ring_writer *ring, size_t capacity);
 void ring_commit(struct ring_writer *ring, size_t length);
 bool ring_was_drained(const struct ring_writer *ring); /* since a reservation last failed */
+/* Frees the pages that hold no unread frame, in both processes. */
+void ring_free_pages(struct ring_writer *ring);
 
 bool ring_has_frames(const struct ring_reader *ring);
 /* Polls for new frames. Returns how many nanoseconds the new position took from the writer's cache
@@ -52,5 +55,7 @@ bool ring_has_frames(const struct ring_reader *ring);
 uint64_t ring_time_poll(struct ring_reader *ring);
 enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out);
 void ring_release(struct ring_reader *ring);
+/* Unmaps the pages here, in case the writer never frees them. They keep their contents. */
+void ring_unmap_pages(struct ring_reader *ring);
 
 #endif

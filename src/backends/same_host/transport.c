@@ -15,6 +15,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77
+#endif
+
 #define NAME_FORMAT "kvferry-%016" PRIx64
 /* A cache line from another die or socket hardly ever arrives this fast. One from a shared cache
  * usually does, but at times queues behind the frames, so a change of verdict takes several
@@ -28,7 +32,7 @@ struct ring_port {
     kvf_port *host;
     struct listener listener;
     uint64_t name;
-    struct list channels; /* those whose segment is mapped */
+    struct list channels; /* that are polled: their segment is mapped, and they are not idle */
     bool armed;
 };
 
@@ -37,7 +41,7 @@ struct ring_channel {
     struct ring_port *port;
     kvf_link *conn;
     struct kvf_watch socket;
-    struct kvf_watch process; /* the peer's; fd may be -1 */
+    struct kvf_watch process; /* the peer's, while its death is awaited; else fd is -1 */
     unsigned side;
     struct shared_segment *segment;
     struct ring_writer out;
@@ -58,6 +62,14 @@ static socklen_t make_address(uint64_t name, struct sockaddr_un *address)
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 
+static void start_polling(struct ring_channel *channel)
+{
+    if (list_is_linked(&channel->node))
+        return;
+    atomic_store_explicit(channel->our_wake_flags, 0, memory_order_relaxed);
+    list_append(&channel->port->channels, &channel->node);
+}
+
 static void begin(struct ring_channel *channel, unsigned side)
 {
     struct shared_segment *segment = channel->segment;
@@ -66,7 +78,7 @@ static void begin(struct ring_channel *channel, unsigned side)
     channel->in.memory = &segment->rings[!side];
     channel->our_wake_flags = &segment->sides[side].wake_flags;
     channel->their_wake_flags = &segment->sides[!side].wake_flags;
-    list_append(&channel->port->channels, &channel->node);
+    start_polling(channel);
     kvf_link_set_reader_distant(channel->conn, true);
     kvf_link_ready(channel->conn, &(struct kvf_channel_traits){
                                       .size = sizeof(struct kvf_channel_traits),
@@ -119,6 +131,32 @@ static bool receive_frame(struct ring_channel *channel)
     return false;
 }
 
+/* Zero where the peer is in a PID namespace that we cannot see. */
+static pid_t peer_process(const struct ring_channel *channel)
+{
+    struct ucred peer = {0};
+    socklen_t length = sizeof peer;
+    getsockopt(channel->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+    return peer.pid;
+}
+
+/* Trades the socket for a pidfd, so that a connection never holds two descriptors. Returns false if
+ * the process has gone, or cannot be watched. Before Linux 6.5 there is only its number: if that
+ * has been reused already, we wait longer than we need. */
+static bool await_death(struct ring_channel *channel)
+{
+    pid_t pid = peer_process(channel);
+    socklen_t length = sizeof channel->process.fd;
+    bool needs_number =
+        getsockopt(channel->socket.fd, SOL_SOCKET, SO_PEERPIDFD, &channel->process.fd, &length) &&
+        errno != ESRCH && errno != EINVAL;
+    watch_close(channel->port->host, &channel->socket);
+    if (needs_number)
+        channel->process.fd = (int)syscall(SYS_pidfd_open, pid, 0);
+    return channel->process.fd >= 0 &&
+           kvf_port_watch(channel->port->host, &channel->process, EPOLLIN) == KVF_OK;
+}
+
 static bool receive_doorbells(struct ring_channel *channel)
 {
     char doorbells[64];
@@ -132,11 +170,10 @@ static bool receive_doorbells(struct ring_channel *channel)
     if (received > 0 || (received < 0 && errno == EAGAIN))
         return received > 0;
     /* A dying process may lose its socket before the driver has stopped its GPU work. */
-    if (channel->process.events && link_info(channel->conn).has_leases &&
-        !atomic_load(&channel->segment->sides[!channel->side].has_left))
-        kvf_port_watch(channel->port->host, &channel->socket, 0);
-    else
-        channel->hung_up = true;
+    if (channel->socket.fd >= 0)
+        channel->hung_up = !link_info(channel->conn).has_leases ||
+                           atomic_load(&channel->segment->sides[!channel->side].has_left) ||
+                           !await_death(channel);
     return false;
 }
 
@@ -145,17 +182,9 @@ static bool process_ended(struct kvf_watch *watch, uint32_t events)
     (void)events;
     struct ring_channel *channel = CONTAINER_OF(watch, struct ring_channel, process);
     channel->hung_up = true;
+    start_polling(channel);
     kvf_port_watch(channel->port->host, watch, 0);
     return true;
-}
-
-/* Zero where the peer is in a PID namespace that we cannot see. */
-static pid_t peer_process(const struct ring_channel *channel)
-{
-    struct ucred peer = {0};
-    socklen_t length = sizeof peer;
-    getsockopt(channel->socket.fd, SOL_SOCKET, SO_PEERCRED, &peer, &length);
-    return peer.pid;
 }
 
 static bool socket_ready(struct kvf_watch *watch, uint32_t events)
@@ -170,6 +199,7 @@ static bool socket_ready(struct kvf_watch *watch, uint32_t events)
             kvf_link_break(channel->conn, status, "%s", kvf_last_error());
         return true;
     }
+    start_polling(channel);
     receive_doorbells(channel);
     return true;
 }
@@ -200,11 +230,8 @@ static kvf_status channel_new(struct ring_port *port, int socket, struct ring_ch
     list_init(&channel->node);
     channel->port = port;
     channel->socket = (struct kvf_watch){.handle = socket_ready, .fd = socket};
-    channel->process = (struct kvf_watch){
-        .handle = process_ended, .fd = (int)syscall(SYS_pidfd_open, peer_process(channel), 0)};
+    channel->process = (struct kvf_watch){.handle = process_ended, .fd = -1};
     kvf_status status = kvf_port_watch(port->host, &channel->socket, EPOLLIN);
-    if (!status && channel->process.fd >= 0)
-        status = kvf_port_watch(port->host, &channel->process, EPOLLIN);
     if (status)
         disconnect(channel, true);
     else
@@ -271,6 +298,7 @@ static void *frame_begin(void *state, size_t capacity, bool ordered)
 {
     (void)ordered;
     struct ring_channel *channel = state;
+    start_polling(channel);
     void *frame = ring_reserve(&channel->out, capacity);
     channel->full |= !frame;
     return frame;
@@ -311,6 +339,18 @@ static bool port_arm(void *state)
             return false;
     }
     return true;
+}
+
+/* From now on the doorbell announces its frames, so idle peers add nothing to a round. */
+static void trim(void *state)
+{
+    struct ring_channel *channel = state;
+    ring_free_pages(&channel->out);
+    ring_unmap_pages(&channel->in);
+    /* Pairs with wake_peer(). */
+    atomic_fetch_or(channel->our_wake_flags, WAKE_FOR_FRAMES);
+    if (!ring_has_frames(&channel->in) && !channel->full && !channel->hung_up)
+        list_remove(&channel->node);
 }
 
 static void port_tick(void *state, uint64_t now_ns)
@@ -395,5 +435,6 @@ const struct kvf_carrier_ops same_host_transport = {
     .send_fd = pass_descriptor,
     .take_fd = take_descriptor,
     .is_this_process = is_this_process,
-    .fds_per_channel = 2, /* the socket and a pidfd */
+    .fds_per_channel = 1,
+    .trim = trim,
 };
