@@ -273,7 +273,7 @@ struct conn {
     } arriving;
 
     struct timer trim;
-    uint64_t received_ns;
+    uint64_t received_ns, trim_ns; /* its latest frame; its latest turn to be trimmed */
     struct handshake handshake;
     struct stall_timers stall;
     struct {

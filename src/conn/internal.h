@@ -104,9 +104,6 @@ bool fence_send(struct conn *conn);
 
 /* ---- trim.c ---- */
 
-/* After this long a connection gives back its buffers. */
-#define CONN_IDLE_NS (5 * SECOND)
-
 void conn_postpone_trim(struct conn *conn); /* for each frame that arrives */
 
 /* ---- optional.c ---- */

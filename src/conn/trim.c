@@ -1,12 +1,23 @@
-/* A connection on which nothing has arrived for a while gives its buffers back. That takes one
- * timer after its last frame, so an idle agent still sleeps. */
+/* A connection on which nothing has arrived for a while gives its buffers back. No timer is left
+ * after that, so an idle agent still sleeps. */
 #include "conn/internal.h"
+
+#define CONN_IDLE_NS (5 * SECOND)
+/* Freeing a ring takes a millisecond, so connections that went idle together take turns. */
+#define TRIM_INTERVAL_NS (5 * MILLISECOND)
 
 static void trim(struct timer *timer)
 {
     struct conn *conn = CONTAINER_OF(timer, struct conn, trim);
-    if (conn->worker->now_ns < conn->received_ns + CONN_IDLE_NS) {
-        timer_set(&conn->worker->timers, timer, conn->received_ns + CONN_IDLE_NS);
+    struct worker *worker = conn->worker;
+    uint64_t idle_ns = conn->received_ns + CONN_IDLE_NS;
+    if (worker->now_ns >= idle_ns && conn->trim_ns < idle_ns) {
+        conn->trim_ns = max_u64(worker->now_ns, worker->next_trim_ns);
+        worker->next_trim_ns = conn->trim_ns + TRIM_INTERVAL_NS;
+    }
+    uint64_t due_ns = max_u64(idle_ns, conn->trim_ns);
+    if (worker->now_ns < due_ns) {
+        timer_set(&worker->timers, timer, due_ns);
         return;
     }
     for (unsigned i = 0; conn_is_established(conn) && i < conn->proto_count; i++) {

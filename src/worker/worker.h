@@ -86,6 +86,7 @@ struct worker {
 
     /* For src/conn. */
     struct list conns;
+    uint64_t next_trim_ns;
     struct session_log *closed_sessions; /* from malloc, or NULL */
     bool withholds_leases, is_closing;   /* the first and the last step of closing the agent */
 };

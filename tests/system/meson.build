@@ -18,6 +18,8 @@ test(
   timeout: 600,
 )
 
+test('idle', executable('test_idle', 'test_idle.c', kwargs: fake_clock_program), timeout: 600)
+
 mappings = executable('test_mappings', 'test_mappings.c', export_dynamic: true, kwargs: test_program)
 test('mappings', mappings, depends: plugins, timeout: 600)
 

@@ -2,6 +2,8 @@
 #include "backends/same_host/ring.h"
 #include "support/testing.h"
 
+#include <sys/mman.h>
+
 #define MAX_FRAME_BYTES KVF_FRAME_BYTES(RING_PAYLOAD)
 #define MAX_QUEUED (RING_BYTES / CACHE_LINE)
 
@@ -33,10 +35,11 @@ static bool send_frame(size_t capacity, size_t length)
     char *frame = ring_reserve(&writer, capacity);
     if (!frame)
         return false;
-    require((uintptr_t)frame % CACHE_LINE == 0 && frame + capacity <= memory.records + RING_BYTES);
+    const char *records = writer.memory->records;
+    require((uintptr_t)frame % CACHE_LINE == 0 && frame + capacity <= records + RING_BYTES);
     frame[capacity - 1] = 0;
     if (length) {
-        furthest = max_u64(furthest, (size_t)(frame - memory.records) + length);
+        furthest = max_u64(furthest, (size_t)(frame - records) + length);
         memset(frame, filler_of(sent), length);
         lengths[sent++ % MAX_QUEUED] = length;
         ring_commit(&writer, length);
@@ -125,11 +128,40 @@ static void whatever_the_other_side_writes_a_frame_lies_within_the_ring(void **s
     assert_in_range(damaged, 1000, 19000);
 }
 
+static void freeing_pages_keeps_every_unread_frame(void **state)
+{
+    reset(state);
+    struct ring_memory *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(shared != MAP_FAILED);
+    writer.memory = reader.memory = shared;
+    for (uint64_t step = 0, seed = 4; step < 2000; step++) {
+        size_t length = 1 + random_below(&seed, step % 400 < 200 ? MAX_FRAME_BYTES : 6 * KIB);
+        if (random_below(&seed, 2) || !send_frame(length, length))
+            receive_frame();
+        if (step % 3 == 0)
+            ring_free_pages(&writer);
+        if (step % 5 == 0)
+            ring_unmap_pages(&reader);
+    }
+    while (received < sent)
+        receive_frame();
+
+    /* A reader that lies frees no more than the records. */
+    memset(shared->records, 1, RING_BYTES);
+    shared->read = writer.written + 1;
+    ring_free_pages(&writer);
+    assert_int_equal(shared->written, writer.written);
+    assert_true(count_bytes(shared->records, RING_BYTES, 0) > RING_BYTES - 256 * KIB);
+    munmap(shared, sizeof *shared);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(frames_come_out_as_they_went_in, reset),
         cmocka_unit_test_setup(short_frames_keep_to_the_beginning_while_the_reader_keeps_up, reset),
+        cmocka_unit_test(freeing_pages_keeps_every_unread_frame),
         cmocka_unit_test(whatever_the_other_side_writes_a_frame_lies_within_the_ring),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -7,11 +7,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-
-#define CHUNK_BYTES (RING_BYTES / 32)
 #define SKIP_TO_START UINT32_MAX
 #define SHORT_FRAME_BYTES (32 * KIB)
 #define SHORT_LAP_BYTES (512 * KIB)
@@ -31,8 +26,7 @@ static size_t bytes_to_end(uint64_t position)
     return RING_BYTES - position % RING_BYTES;
 }
 
-/* For the whole pages between two offsets. Failing, as on locked memory, costs only memory or time.
- */
+/* For the whole pages between two offsets. Failing, as on locked memory, only keeps them. */
 static void advise(struct ring_memory *memory, size_t from, size_t to, int advice)
 {
     uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
@@ -40,19 +34,6 @@ static void advise(struct ring_memory *memory, size_t from, size_t to, int advic
     uintptr_t end = ((uintptr_t)memory->records + to) & ~(page - 1);
     if (start < end)
         madvise((void *)start, end - start, advice);
-}
-
-/* One system call for a long frame costs less than a fault for each of its pages. */
-static void populate(struct ring_writer *ring, size_t offset, size_t bytes)
-{
-    size_t first = offset / CHUNK_BYTES;
-    size_t end = (offset + bytes - 1) / CHUNK_BYTES + 1;
-    uint32_t chunks = (uint32_t)((UINT64_C(1) << end) - (UINT64_C(1) << first));
-    if (bytes < CHUNK_BYTES || !(chunks & ~ring->populated))
-        return;
-    first = (size_t)__builtin_ctz(chunks & ~ring->populated);
-    advise(ring->memory, first * CHUNK_BYTES, end * CHUNK_BYTES, MADV_POPULATE_WRITE);
-    ring->populated |= chunks;
 }
 
 /* Short frames keep to the beginning, so the rest of the ring needs no memory until it is used. */
@@ -77,7 +58,6 @@ void *ring_reserve(struct ring_writer *ring, size_t capacity)
             return NULL;
     }
     ring->reserved = start;
-    populate(ring, start % RING_BYTES, record_bytes(capacity));
     return ring->memory->records + start % RING_BYTES + CACHE_LINE;
 }
 
@@ -109,7 +89,6 @@ void ring_free_pages(struct ring_writer *ring)
     advise(ring->memory, from, min_u64(to, RING_BYTES), MADV_REMOVE);
     if (to > RING_BYTES)
         advise(ring->memory, 0, to - RING_BYTES, MADV_REMOVE);
-    ring->populated = 0;
 }
 
 bool ring_has_frames(const struct ring_reader *ring)

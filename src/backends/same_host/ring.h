@@ -27,7 +27,6 @@ struct ring_writer {
     uint64_t written, read;
     uint64_t reserved; /* where the frame that is being filled starts */
     size_t last_length;
-    uint32_t populated; /* bit N: the Nth chunk of the records has its pages */
 };
 
 struct ring_reader {

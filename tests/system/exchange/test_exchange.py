@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import urllib.error
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +129,32 @@ def test_keys_are_nixls(store):
     assert store.get(store.key("owner")) is None
     assert store.get(store.key("owner", "part")) is None
     eventually(lambda: not reader.check_remote_metadata("owner"))
+
+
+@pytest.mark.parametrize("path", ["etcd", "tcpstore", "listener"])
+def test_partial_metadata_tells_what_was_deregistered(path, monkeypatch):
+    with contextlib.ExitStack() as stack:
+        if path != "listener":
+            server = stack.enter_context(contextlib.closing(KINDS[path]()))
+            server.start()
+            monkeypatch.setenv(server.setting, server.endpoint)
+        config = nixl.nixl_agent_config(True, path == "listener", 0, backends=["TCP"])
+        owner, reader = make_agent("owner"), nixl.nixl_agent("reader", config)
+        pool = np.zeros((5, 64), np.uint8)
+        rows = [reader.get_xfer_descs([(row.ctypes.data, 64, 0)], "DRAM") for row in pool]
+        for i, row in enumerate(pool):
+            descs = owner.register_memory([(row.ctypes.data, 64, 0, "")], "DRAM")
+            if path == "listener":
+                owner.send_partial_agent_metadata(descs, True, [], "127.0.0.1", reader.listen_port)
+            else:
+                owner.send_partial_agent_metadata(descs, True, label="part")
+                reader.fetch_remote_metadata("owner", label="part")
+                eventually(partial(reader.check_remote_metadata, "owner", rows[i]))
+            known = [reader.check_remote_metadata("owner", each) for each in rows]
+            assert set(np.flatnonzero(known)) == {0, i}
+            if i:
+                owner.deregister_memory(descs)
+        del owner, reader
 
 
 def test_takes_what_another_program_wrote_if_it_is_sound(store):

@@ -224,6 +224,21 @@ TEST(waiting_for_the_lease_of_a_dead_peer_does_not_spin)
     process_end(&fixture.us);
 }
 
+TEST(an_idle_connection_unpins_its_shared_buffers)
+{
+    struct fixture fixture;
+    fixture_open(&fixture, "shared_memory", PLAIN, PLAIN, 4 * MIB);
+    write_in_blocks(&fixture, 64 * KIB);
+    long ours = fake_cuda_count("pinned_bytes");
+    long theirs = process_count(&fixture.them, "pinned_bytes");
+    eventually(fake_cuda_count("pinned_bytes") == ours - (long)(8 * MIB));
+    eventually(process_count(&fixture.them, "pinned_bytes") == theirs - (long)(8 * MIB));
+    fill_pattern(fixture.theirs, THEIRS);
+    expect_round_trip(fixture.ours, fixture.theirs, fixture.route);
+    assert_true(process_count(&fixture.them, "pinned_bytes") >= theirs);
+    fixture_close(&fixture);
+}
+
 static void expect_nothing_left(struct process *process)
 {
     process_close_agent(process);
@@ -264,6 +279,7 @@ const struct CMUnitTest resource_tests[] = {
     STAGED_ROUTES(a_frozen_peer_does_not_starve_another),
     EVERY_ROUTE(an_idle_agent_does_not_spin),
     cmocka_unit_test(waiting_for_the_lease_of_a_dead_peer_does_not_spin),
+    cmocka_unit_test(an_idle_connection_unpins_its_shared_buffers),
     EVERY_ROUTE(closing_leaves_nothing),
     {0},
 };

@@ -6,6 +6,7 @@ A workload raises an error at any wrong byte or route.
 import contextlib
 import socket
 
+import crowd
 import huge_block
 import pytest
 
@@ -16,7 +17,7 @@ KIB, MIB = 1 << 10, 1 << 20
 # Small heaps start in pages that are already resident, and arrays grow by doubling.
 SLACK_BYTES = 4 * MIB
 SO_RCVBUFFORCE = 33
-FILES_FOR_A_PEER = {"host": 4, "tcp": 10, "ucx": 4, "spray": 0}
+FILES_FOR_A_PEER = {"host": 2, "tcp": 10, "ucx": 4, "spray": 0}
 
 
 def sockets_may_hold(nbytes):
@@ -36,6 +37,10 @@ def test_an_idle_peer_costs_little_among_256(route):
     assert cost.files <= 256 * FILES_FOR_A_PEER[route] + 8
     if route in NETWORK_ROUTES:
         assert cost.nbytes / 256 < 256 * KIB
+
+
+def test_256_peers_on_one_host_fit_1024_descriptors_with_16_cpus():
+    assert in_new_process(crowd.exchange_with_all, 256, 16, 1024) == 256
 
 
 @pytest.mark.parametrize(
