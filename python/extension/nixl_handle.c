@@ -27,7 +27,10 @@ static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     static char *names[] = {agent_name, value_name, NULL};
     PyObject *agent = NULL;
     PyObject *value = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OO", names, &agent, &value)) {
+    if (!keywords && PyTuple_Size(args) == 2) { /* for each request, and parsing is slow */
+        agent = PyTuple_GetItem(args, 0);
+        value = PyTuple_GetItem(args, 1);
+    } else if (!PyArg_ParseTupleAndKeywords(args, keywords, "OO", names, &agent, &value)) {
         return NULL;
     }
     PyObject *number = PyNumber_Long(value);

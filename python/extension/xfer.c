@@ -11,7 +11,8 @@ struct xfer {
     kvf_xfer *handle;
     size_t pairs;
     struct guard guard;
-    bool unpolled; /* nobody has asked how the latest post stands */
+    bool seems_idle; /* by the latest call, which another thread may have overtaken */
+    bool unpolled;   /* nobody has asked how the latest post stands */
 };
 
 PyTypeObject *xfer_type;
@@ -27,6 +28,7 @@ PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle, size_t pairs)
     xfer->agent = agent;
     xfer->handle = handle;
     xfer->pairs = pairs;
+    xfer->seems_idle = true;
     xfer->unpolled = false;
     guard_init(&xfer->guard);
     return &xfer->base;
@@ -42,6 +44,7 @@ static PyThreadState *begin_call(struct xfer *xfer)
         agent_raise(xfer->agent, KVF_ERR_CLOSED, "the request has been released");
         return NULL;
     }
+    xfer->seems_idle = false;
     return PyEval_SaveThread();
 }
 
@@ -51,8 +54,9 @@ static void end_call(struct xfer *xfer, PyThreadState *thread)
     PyEval_RestoreThread(thread);
 }
 
-static PyObject *is_done(const struct xfer *xfer, kvf_status status)
+static PyObject *is_done(struct xfer *xfer, kvf_status status)
 {
+    xfer->seems_idle = status == KVF_OK;
     if (status < KVF_OK) {
         return agent_raise_last(xfer->agent, status);
     }
@@ -255,7 +259,8 @@ static kvf_status destroy(struct xfer *xfer)
     if (agent_is_inherited(xfer->agent) || !guard_lock(&xfer->guard)) {
         return KVF_OK;
     }
-    PyThreadState *thread = PyEval_SaveThread();
+    PyThreadState *thread = release_gil_unless(xfer->seems_idle && xfer->pairs <= FEW_PAIRS &&
+                                               !guard_in_use(&xfer->guard));
     /* Cancelling wakes a waiter. It is repeated because another user may be about to post. */
     while (guard_in_use(&xfer->guard)) {
         (void)kvf_xfer_cancel(xfer->handle);
@@ -263,7 +268,7 @@ static kvf_status destroy(struct xfer *xfer)
     }
     kvf_status status = kvf_xfer_destroy(xfer->handle);
     guard_unlock(&xfer->guard, status == KVF_OK);
-    PyEval_RestoreThread(thread);
+    restore_gil(thread);
     return status;
 }
 

@@ -6,6 +6,21 @@
 
 bool xfer_type_add(PyObject *module);
 
+/* Making or freeing a request of this many takes less time than handing the GIL over. */
+#define FEW_PAIRS 32
+
+static inline PyThreadState *release_gil_unless(bool is_brief)
+{
+    return is_brief ? NULL : PyEval_SaveThread();
+}
+
+static inline void restore_gil(PyThreadState *thread)
+{
+    if (thread) {
+        PyEval_RestoreThread(thread);
+    }
+}
+
 /* Takes over the handle, on failure too. */
 PyObject *xfer_wrap(struct agent *agent, kvf_xfer *handle, size_t pairs);
 

@@ -96,7 +96,7 @@ static PyObject *pick(const struct plan *plan, struct list *local, const struct 
         return NULL;
     }
     kvf_xfer *handle = NULL;
-    PyThreadState *thread = PyEval_SaveThread();
+    PyThreadState *thread = release_gil_unless(ours->count <= FEW_PAIRS);
     kvf_status status = kvf_xfer_pick(plan->op, local->handle, ours->values, remote->handle,
                                       theirs->values, ours->count, &plan->opts, &handle);
     guard_leave(&local->guard);
@@ -104,7 +104,7 @@ static PyObject *pick(const struct plan *plan, struct list *local, const struct 
     if (status == KVF_OK) {
         status = attach_message(handle, plan);
     }
-    PyEval_RestoreThread(thread);
+    restore_gil(thread);
     return finish(local->agent, status, handle, ours->count);
 }
 

@@ -6,7 +6,8 @@
 
 #define SKIP_TO_START UINT32_MAX
 #define SHORT_FRAME_BYTES (32 * KIB)
-#define SHORT_LAP_BYTES (512 * KIB)
+#define PREFETCH_BYTES (8 * KIB)
+#define SHORT_LAP_BYTES (32 * KIB)
 
 static atomic_uint *length_at(struct ring_memory *memory, uint64_t position)
 {
@@ -23,19 +24,42 @@ static size_t bytes_to_end(uint64_t position)
     return RING_BYTES - position % RING_BYTES;
 }
 
-/* Short frames keep to the beginning, so the rest of the ring needs no memory until it is used. */
-static bool may_start_over(struct ring_writer *ring)
+static const char *line_at(const struct ring_memory *memory, uint64_t position)
 {
-    if (ring->last_length > SHORT_FRAME_BYTES || ring->written % RING_BYTES < SHORT_LAP_BYTES)
+    return memory->records + position % RING_BYTES;
+}
+
+/* Takes the lines of the next frame from the reader's cache, if it is like the last. */
+static void claim_next_lines(const struct ring_writer *ring)
+{
+    uint64_t end =
+        min_u64(ring->written + record_bytes(ring->last_length), ring->read + RING_BYTES);
+    for (uint64_t at = ring->written; at < end; at += CACHE_LINE) {
+#ifdef __x86_64__
+        __asm__("prefetchw %0"
+                :
+                : "m"(*line_at(ring->memory, at))); /* compilers want a flag for it */
+#else
+        __builtin_prefetch(line_at(ring->memory, at), 1);
+#endif
+    }
+}
+
+/* Short frames keep to the beginning, so the rest of the ring needs no memory until it is used, and
+ * they meet no page faults. */
+static bool may_start_over(struct ring_writer *ring, size_t capacity)
+{
+    size_t offset = ring->written % RING_BYTES;
+    if (ring->last_length > SHORT_FRAME_BYTES || offset < SHORT_LAP_BYTES + record_bytes(capacity))
         return false;
     ring->read = atomic_load(&ring->memory->read);
-    return ring->written - ring->read < SHORT_FRAME_BYTES;
+    return ring->written - ring->read < SHORT_LAP_BYTES / 4;
 }
 
 void *ring_reserve(struct ring_writer *ring, size_t capacity)
 {
     uint64_t start = ring->written;
-    if (record_bytes(capacity) > bytes_to_end(start) || may_start_over(ring))
+    if (record_bytes(capacity) > bytes_to_end(start) || may_start_over(ring, capacity))
         start += bytes_to_end(start);
     uint64_t end = start + record_bytes(capacity);
     if (end - ring->read > RING_BYTES) {
@@ -59,6 +83,8 @@ void ring_commit(struct ring_writer *ring, size_t length)
     ring->last_length = length;
     /* Pairs with ring_peek(). */
     atomic_store(&ring->memory->written, ring->written);
+    if (length <= PREFETCH_BYTES)
+        claim_next_lines(ring);
 }
 
 bool ring_was_drained(const struct ring_writer *ring)
@@ -93,6 +119,10 @@ enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out)
         ring->written = atomic_load(&ring->memory->written);
         if (ring->written == ring->read)
             return RING_EMPTY;
+        /* The length, the header and the payload would otherwise be fetched one after another. */
+        for (uint64_t at = 0; at < min_u64(ring->written - ring->read, PREFETCH_BYTES);
+             at += CACHE_LINE)
+            __builtin_prefetch(line_at(ring->memory, ring->read + at));
     }
     uint64_t start = ring->read;
     size_t length = atomic_load_explicit(length_at(ring->memory, start), memory_order_relaxed);

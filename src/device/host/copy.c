@@ -156,17 +156,24 @@ static bool is_zen5_or_later(void)
            (signature >> 20 & 0xff) >= zen5_extended_family;
 }
 
-/* Prefetching gathers long blocks up to a quarter faster on Zen 5, but pages slower. */
+/* Zen 5's string copy writes whole lines without first taking them from the frame's last reader. */
 AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span *spans,
                              size_t count)
 {
-    if (kind == GATHER_CACHED && count && typical_length(spans, count) >= INTERLEAVE * PIECE_BYTES)
-        copy_spans((struct mode){{copy_line_avx512, NULL, copy_short_plain},
-                                 .gathering = true,
-                                 .always_prefetches = true},
-                   frame, spans, count);
-    else
+    if (kind != GATHER_CACHED || !count ||
+        typical_length(spans, count) < INTERLEAVE * PIECE_BYTES) {
         copy_avx512(kind, frame, spans, count);
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        struct span span = spans[i];
+        if (i + 1 < count)
+            touch_pages(&(struct span_cursor){spans + i + 1, spans + i + 2, 0}, TOUCH_BURST_PAGES);
+        __asm__ volatile("rep movsb"
+                         : "+D"(frame), "+S"(span.data), "+c"(span.length)
+                         :
+                         : "memory");
+    }
 }
 
 #elif defined(__aarch64__)

@@ -277,10 +277,22 @@ INLINED void copy_with(line_copier *copy_line, line_copier *stream_line, enum co
         copy_spans((struct mode){.stores = streaming}, frame, spans, count);
 }
 
+/* A short copy is over before any prefetcher helps, so both sides' misses are started at once. */
+INLINED void prefetch_first_block(const struct block_list *blocks)
+{
+    size_t length = blocks->count ? min_u64(blocks->from->length, PREFETCH_BYTES) : 0;
+    for (size_t at = 0; at < length; at += CACHE_LINE) {
+        prefetch_line((uintptr_t)blocks->from->data + at);
+        prefetch_line((uintptr_t)*blocks->to + at);
+    }
+}
+
 INLINED void copy_blocks_with(struct stores stores, const struct block_list *blocks,
                               bool bypass_cache, struct thread_guard guard)
 {
     const struct stores cached = {stores.copy_line, NULL, stores.copy_short};
+    if (!bypass_cache)
+        prefetch_first_block(blocks);
     if (bypass_cache)
         copy_spans((struct mode){stores, true, true, true, blocks->to, guard}, NULL, blocks->from,
                    blocks->count);
