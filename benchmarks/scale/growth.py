@@ -1,5 +1,6 @@
 """Workloads that take a size, check each byte, and tell their cost. Each needs a new process."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -127,6 +128,49 @@ def requests(route: str, count: int) -> Cost:
     return cost
 
 
+def awaits(route: str, count: int) -> Cost:
+    """While that many tasks await a frozen peer, a tenth as many READs of another are awaited."""
+    cost, words = Cost(), 8 << 10
+
+    async def run(agent: kvferry.Agent, frozen: hosts.Source, healthy: hosts.Source) -> None:
+        arrived = touched_words(words + count)
+        agent.register(arrived)
+        with frozen.frozen():
+            parts = [(arrived[words + i :][:1], frozen.blocks([8], 8)) for i in range(count)]
+            waiting = asyncio.gather(*(agent.read(ours, frozen.peer, at) for ours, at in parts))
+            await asyncio.sleep(0.1)
+            with cost.counting():
+                for _ in range(count // 10):
+                    await agent.read(arrived[:words], healthy.peer, healthy.blocks([0], 8 * words))
+        await waiting
+        expect_equal(arrived[:words], np.arange(words, dtype=np.uint64))
+        expect_equal(arrived[words:], 1)
+
+    with (
+        open_agent("reader", route) as agent,
+        source_for(agent, route, words) as frozen,
+        source_for(agent, route, words, "healthy") as healthy,
+    ):
+        asyncio.run(run(agent, frozen, healthy))
+    return cost
+
+
+def announcements(route: str, count: int) -> Cost:
+    """Overlapping buffers are registered, announced by partial metadata, read and deregistered."""
+    cost = Cost()
+    with open_agent("owner", route) as owner, open_agent("reader", route) as reader:
+        memory, arrived = np.arange(2 * count, dtype=np.uint64), touched_words(count)
+        reader.register(arrived)
+        with cost.counting():
+            for i in range(count):
+                with owner.register(memory[i:][:count]) as registration:
+                    peer = reader.add_peer(owner.metadata(registration))
+                    theirs = kvferry.Blocks.of(memory[i:][:1])
+                    finish(reader.read(arrived[i:][:1], peer, theirs), route)
+        expect_equal(arrived, memory[:count])
+    return cost
+
+
 def descriptors(route: str, count: int) -> Cost:
     """The list is scrambled, so hardly any of it can be kept as strides. A hundredth is read."""
     cost, random = Cost(), np.random.default_rng(1)
@@ -148,5 +192,7 @@ WORKLOADS: dict[str, tuple[Callable[[str, int], Cost], int, list[str]]] = {
     "peers": (peers, 256, ["host", *hosts.NETWORK_ROUTES]),
     "registrations": (registrations, 100_000, ["host", *hosts.NETWORK_ROUTES]),
     "requests": (requests, 10_000, hosts.ALL_ROUTES),
+    "awaits": (awaits, 10_000, ["host", "tcp"]),
+    "announcements": (announcements, 20_000, ["host"]),
     "descriptors": (descriptors, 10_000_000, ["tcp", "posix"]),
 }

@@ -88,7 +88,9 @@ class Source:
 
 
 @contextlib.contextmanager
-def source_for(agent: kvferry.Agent, route: str, words: int) -> Iterator[Source]:
+def source_for(
+    agent: kvferry.Agent, route: str, words: int, name: str = "source"
+) -> Iterator[Source]:
     if route == "posix":
         with open(os.memfd_create("source"), "wb", buffering=0) as file:
             np.arange(words, dtype=np.uint64).tofile(file)
@@ -96,7 +98,7 @@ def source_for(agent: kvferry.Agent, route: str, words: int) -> Iterator[Source]
                 yield Source(agent.name, 0, stored.id, None)
         return
     with Worker("the source", launch=LAUNCH) as worker:
-        metadata, address = worker.call(serve, "source", route, words)
+        metadata, address = worker.call(serve, name, route, words)
         yield Source(agent.add_peer(metadata), address, 0, worker.pid)
 
 

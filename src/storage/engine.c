@@ -63,15 +63,20 @@ static void keep_a_spare_thread(struct storage *storage)
     storage->cannot_add_threads = true;
 }
 
+static bool has_thread_for(const struct storage *storage, const struct sched_entry *entry)
+{
+    unsigned threads = storage->traits.threads;
+    return !entry->is_bulk ||
+           storage->busy_with_bulk < threads - (threads >= MIN_THREADS_TO_RESERVE);
+}
+
 /* Idle threads would otherwise let a low priority compete with a high one for the device. So a
  * request that is outranked gets one thread: not none, since the higher one may hang. */
 static bool may_start_batch(const struct storage *storage, const struct io_request *io,
                             bool is_outranked)
 {
-    unsigned threads = storage->traits.threads;
-    unsigned for_bulk = threads - (threads >= MIN_THREADS_TO_RESERVE);
     return io->uncommitted || (io->request->batches_out < (is_outranked ? 1 : io->max_threads) &&
-                               (!io->request->entry.is_bulk || storage->busy_with_bulk < for_bulk));
+                               has_thread_for(storage, &io->request->entry));
 }
 
 /* A batch may be many turns long, and the scheduler forgives such an overdraft. So the request pays
@@ -95,6 +100,8 @@ static struct io_request *next_request(struct storage *storage)
         struct io_request *io = CONTAINER_OF(entry, struct request, entry)->io;
         top_rank = min_u64(top_rank, entry->rank);
         blocked = may_start_batch(storage, io, entry->rank > top_rank) ? NULL : entry;
+        if (blocked && !has_thread_for(storage, entry) && !storage->uncommitted)
+            blocked = sched_last_like(&storage->sched, entry);
         if (blocked)
             continue;
         if (!io->unpaid_bytes)

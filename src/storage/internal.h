@@ -84,7 +84,8 @@ struct storage {
     struct timer_queue timers; /* deadlines, and polls of the application's GPU work */
     struct list idle;          /* sleeping threads, the latest last */
     unsigned thread_count, busy, busy_with_bulk, waking;
-    int poster_cpu; /* of the latest post */
+    size_t uncommitted; /* requests with an object that waits for its commit */
+    int poster_cpu;     /* of the latest post */
     bool has_spinner, has_deadlines, cannot_add_threads;
     uint64_t wakeup_ns; /* when a sleeping thread will next look at the timers; or NEVER */
     struct inline_io inline_io;

@@ -48,6 +48,7 @@ struct work_item io_request_next_item(struct io_request *io)
     if (item.object) {
         item.object->in_flight++;
         io->uncommitted = NULL;
+        io->storage->uncommitted--;
         return item;
     }
     item.object = io->objects ? enter_object(io) : NULL;
@@ -126,6 +127,7 @@ void io_request_stop(struct io_request *io, kvf_status status)
     if (object && request->op == KVF_WRITE && has_begun(io, object)) {
         fail_object(io, object, status);
         io->uncommitted = object->in_flight ? NULL : object;
+        io->storage->uncommitted += !object->in_flight;
     }
     request->cursor = (struct cursor){io->order_count, 0};
 }
