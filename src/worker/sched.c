@@ -59,6 +59,14 @@ struct sched_entry *sched_next(const struct sched *sched, const struct sched_ent
     return NULL;
 }
 
+const struct sched_entry *sched_last_like(const struct sched *sched,
+                                          const struct sched_entry *entry)
+{
+    assert(entry->rank < SCHED_PRIORITIES);
+    const struct list *queue = &sched->classes[entry->rank].queues[entry->is_bulk];
+    return CONTAINER_OF(queue->previous, struct sched_entry, node);
+}
+
 /* Sends an entry that has used up its turn to the back, with the next turn's bytes. */
 static void end_turn(struct list *queue, struct sched_entry *entry)
 {

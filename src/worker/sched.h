@@ -42,12 +42,8 @@ void sched_add(struct sched *sched, struct sched_entry *entry, kvf_priority prio
 struct sched_entry *sched_next(const struct sched *sched, const struct sched_entry *blocked);
 
 /* For passing over all requests of the entry's priority and kind at once. */
-static inline const struct sched_entry *sched_last_like(const struct sched *sched,
-                                                        const struct sched_entry *entry)
-{
-    return CONTAINER_OF(sched->classes[entry->rank].queues[entry->is_bulk].previous,
-                        struct sched_entry, node);
-}
+const struct sched_entry *sched_last_like(const struct sched *sched,
+                                          const struct sched_entry *entry);
 
 /* Accounts for bytes that the entry has moved, even if it has left the queue since. */
 void sched_charge(struct sched *sched, struct sched_entry *entry, uint64_t bytes);

@@ -102,7 +102,6 @@ void extent_fail_with(struct kvf_batch *batch, struct kvf_extent *extent, ssize_
 /* nowait.c */
 bool files_start(struct kvf_batch *batch);
 bool files_reap(struct kvf_batch *batch, bool may_wait);
-void aio_close(struct file_channel *channel);
 
 /* sync.c. All registrations of one file share a record of its syncs. */
 kvf_status syncs_join(struct file *file);

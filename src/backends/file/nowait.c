@@ -13,25 +13,17 @@ static long get_event(const struct file_channel *channel, bool may_wait, struct 
     return syscall(SYS_io_getevents, channel->aio, 1L, 1L, event, may_wait ? NULL : &no_time);
 }
 
-void aio_close(struct file_channel *channel)
-{
-    if (channel->aio)
-        syscall(SYS_io_destroy, channel->aio);
-    channel->aio = 0;
-}
-
 static bool has_aio(struct file_channel *channel)
 {
     if (channel->aio || channel->lacks_aio)
-        return channel->aio;
+        return !channel->lacks_aio;
     if (syscall(SYS_io_setup, 1L, &channel->aio) ||
         get_event(channel, false, &(struct io_event){0}) < 0) {
         kvf_log(KVF_LOG_INFO, "single O_DIRECT blocks go through a thread, since AIO is denied: %s",
                 errno_text(errno));
-        aio_close(channel);
         channel->lacks_aio = true;
     }
-    return channel->aio;
+    return !channel->lacks_aio;
 }
 
 /* Returns zero, or a negative errno. */

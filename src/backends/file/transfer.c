@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 void file_channel_close(void *backend, void *state)
@@ -12,7 +13,8 @@ void file_channel_close(void *backend, void *state)
     (void)backend;
     struct file_channel *channel = state;
     ring_close(channel->ring);
-    aio_close(channel);
+    if (channel->aio)
+        syscall(SYS_io_destroy, channel->aio);
     free(channel->bounce);
 }
 
