@@ -38,6 +38,7 @@ library_sources = files(
   'device/cuda/ipc.c',
   'device/cuda/pointer.c',
   'device/host/copy.c',
+  'device/host/ipc.c',
   'memory/plan.c',
   'memory/pool.c',
   'memory/pool_shared.c',

@@ -26,7 +26,7 @@ struct agent_state {
     struct peer_counts unreported_losses;
     atomic_uint_least64_t unnamed_losses; /* for lack of memory; any peer's may be among them */
     struct device_set devices;
-    atomic_bool warned_of_fallback, warned_of_staging;
+    atomic_bool warned_of_fallback, warned_of_staging, warned_of_copies;
     _Atomic(struct traffic_sink *) traffic_sink; /* or NULL */
 
     /* Tables that core hands down. Each ends with NULL. */

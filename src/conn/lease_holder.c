@@ -192,7 +192,9 @@ static kvf_status import_mapping(struct held_leases *leases, const struct ipc_ha
         entry ? region_map_reserve(&leases->entries, 1) : FAIL_NO_MEMORY("a mapping");
     struct imported_mapping *imported = entry ? (void *)entry->handles : NULL;
     if (!status)
-        status = ipc_import(leases->requested.gpu, handle, &imported->mapping);
+        status = leases->requested.gpu
+                     ? ipc_import(leases->requested.gpu, handle, &imported->mapping)
+                     : ipc_import_host(handle, &imported->mapping);
     if (status) {
         free(entry);
         return status;
@@ -284,7 +286,7 @@ static void unmap(struct conn *conn, struct region *entry)
 {
     struct imported_mapping *imported = (void *)entry->handles;
     list_remove(&imported->node);
-    ipc_unmap(&imported->mapping);
+    (imported->mapping.device ? ipc_unmap : ipc_unmap_host)(&imported->mapping);
     region_map_remove(&conn->held_leases->entries, entry);
     free(entry);
 }

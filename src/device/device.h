@@ -253,17 +253,20 @@ struct ipc_mapping {
 bool ipc_crosses_hosts(const struct device *device, uint64_t address);
 kvf_status ipc_export(const struct device *device, uint64_t address, enum ipc_scope importer,
                       struct ipc_handle *handle);
-struct allocation;
-kvf_status ipc_export_host(const struct allocation *allocation, struct ipc_handle *handle);
-/* Whether an importer can use it at once, with nothing unpopulated. */
-bool ipc_is_quick_to_import(const struct allocation *allocation);
-/* Populates a part that takes some 60 us. */
-void ipc_populate(struct ipc_mapping *mapping);
-/* Without a device it maps host memory. */
 kvf_status ipc_import(struct device *device, const struct ipc_handle *handle,
                       struct ipc_mapping *mapping);
 /* No copy may be using the mapping. */
 void ipc_unmap(const struct ipc_mapping *mapping);
+
+/* The same for host memory; see sys/allocation.h. */
+struct allocation;
+kvf_status ipc_export_host(const struct allocation *allocation, struct ipc_handle *handle);
+kvf_status ipc_import_host(const struct ipc_handle *handle, struct ipc_mapping *mapping);
+void ipc_unmap_host(const struct ipc_mapping *mapping);
+/* Whether an importer can use it at once, with nothing unpopulated. */
+bool ipc_is_quick_to_import(const struct allocation *allocation);
+/* Populates a part that takes some 60 us. */
+void ipc_populate(struct ipc_mapping *mapping);
 
 /* Points in the application's streams that a request waits for. They are polled, so that the
  * application's work never holds up a stream of ours. All zero: nothing to wait for. */

@@ -17,8 +17,9 @@
 /* A target that is on a CPU notices a cancel within a microsecond. One that has left its CPU stores
  * nothing more; see host/guard.h. The rest of this time is for a hypervisor's pauses. */
 #define STOP_TIMEOUT_NS (500 * MILLISECOND)
-#define MAX_POLL_GAP_NS (10 * MILLISECOND) /* in a longer one, the whole machine may have paused   \
-                                            */
+#define MAX_POLL_GAP_NS                                                                            \
+    (10 * MILLISECOND) /* in a longer one, the whole machine may have paused                       \
+                        */
 
 struct copier_state {
     atomic_uint_least64_t *words;  /* shared with the target; NULL until the first OFFER */
@@ -223,11 +224,15 @@ static void take_back(struct request *request, struct walk *end)
 
 static enum step decline(struct request *request, enum lease_answer theirs, enum lease_answer ours)
 {
+    struct conn *conn = request->conn;
+    if (theirs == LEASE_REFUSED && !atomic_exchange(&conn->agent->warned_of_copies, true))
+        kvf_log(KVF_LOG_WARN, "allocated memory of peer '%s' is copied twice: %s",
+                conn->out.peer->name, lease_refusal(conn));
     if (theirs == LEASE_POPULATING || ours == LEASE_POPULATING)
         request_add_reason(request, "two copies", "allocated memory is still being mapped");
     else if (theirs == LEASE_REFUSED)
-        request_add_reason(request, "two copies", lease_refusal(request->conn));
-    else if (request->conn->out.offers_are_refused)
+        request_add_reason(request, "two copies", lease_refusal(conn));
+    else if (conn->out.offers_are_refused)
         request_add_reason(request, "two copies", "the peer cannot map our memory");
     return STEP_DECLINED;
 }

@@ -22,17 +22,19 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *allocations; /* a tree, by address */
 static atomic_size_t descriptors;
 
+/* Ranges that overlap are equal, so that an address finds the allocation around it. */
 static int by_address(const void *a, const void *b)
 {
-    uintptr_t first = (uintptr_t)((const struct allocation *)a)->start;
-    uintptr_t second = (uintptr_t)((const struct allocation *)b)->start;
-    return (first > second) - (first < second);
+    const struct allocation *first = a;
+    const struct allocation *second = b;
+    return ((uintptr_t)first->start >= (uintptr_t)second->start + second->length) -
+           ((uintptr_t)second->start >= (uintptr_t)first->start + first->length);
 }
 
-static struct allocation *find(void *start)
+static struct allocation *find(void *address)
 {
     struct allocation **found =
-        tfind(&(struct allocation){.start = start}, &allocations, by_address);
+        tfind(&(struct allocation){.start = address, .length = 1}, &allocations, by_address);
     return found && !(*found)->is_freed ? *found : NULL;
 }
 
@@ -176,6 +178,8 @@ kvf_status kvf_memory_free(void *memory)
 {
     pthread_mutex_lock(&lock);
     struct allocation *allocation = find(memory);
+    if (allocation && allocation->start != memory)
+        allocation = NULL;
     if (allocation)
         allocation->is_freed = true;
     pthread_mutex_unlock(&lock);
@@ -190,11 +194,17 @@ struct allocation *allocation_hold(uint64_t address, uint64_t length)
 {
     pthread_mutex_lock(&lock);
     struct allocation *allocation = find((void *)(uintptr_t)address);
-    if (allocation && (allocation->length != length || allocation->fd < 0))
+    bool is_part =
+        allocation && ((uintptr_t)allocation->start != address || allocation->length != length);
+    if (is_part || (allocation && allocation->fd < 0))
         allocation = NULL;
     if (allocation)
         allocation->references++;
     pthread_mutex_unlock(&lock);
+    static atomic_bool has_told;
+    if (is_part && !atomic_exchange(&has_told, true))
+        kvf_log(KVF_LOG_INFO, "a region is not one whole allocation, so peers on this host copy it "
+                              "twice. Register each allocation as one region");
     return allocation;
 }
 

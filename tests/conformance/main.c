@@ -21,8 +21,8 @@ static int usage(void)
 {
     fprintf(stderr, "usage: test_conformance SETUP [--memory LOCAL-REMOTE] [PATTERN]\n"
                     "       test_conformance --backend NAME [--memory LOCAL-REMOTE] [PATTERN]\n"
-                    "SETUP is one of support/setup.c. Memory is dram, pinned, vram or chunks,\n"
-                    "and for storage the remote one is file or object.\n"
+                    "SETUP is one of support/setup.c. Memory is dram, allocated, pinned, vram or\n"
+                    "chunks, and for storage the remote one is file or object.\n"
                     "With hip_ in front, it is on the fake HIP.\n");
     return 2;
 }
@@ -51,8 +51,7 @@ int main(int argc, char **argv)
     if (argc > pattern)
         cmocka_set_test_filter(argv[pattern]);
 
-    bool needs_gpu = setup.memory[HERE] != POOL_DRAM ||
-                     (setup.memory[THERE] != POOL_DRAM && !setup_is_storage(&setup));
+    bool needs_gpu = pool_needs_gpu(setup.memory[HERE]) || pool_needs_gpu(setup.memory[THERE]);
     const char *why_not = needs_gpu ? pool_find_gpu() : NULL;
     if (why_not) {
         fprintf(stderr, "%s memory needs a GPU, and there is none: %s\n", argv[3], why_not);
@@ -68,5 +67,7 @@ int main(int argc, char **argv)
     failed += test_faults();
     if (setup_has_vram(&setup) && !setup_is_storage(&setup))
         failed += test_gpu();
+    if (setup_has_allocation(&setup))
+        failed += test_allocated();
     return failed != 0;
 }

@@ -5,6 +5,7 @@ conformance = executable(
   'registration.c',
   'notifications.c',
   'faults.c',
+  'allocated.c',
   'gpu.c',
   'storage.c',
   kwargs: test_program,
@@ -17,6 +18,15 @@ if ucx_dep.found()
 endif
 foreach setup : setups
   test(setup, conformance, args: setup, suite: 'conformance', depends: plugins, timeout: 600)
+endforeach
+
+foreach run : [
+  ['shared_memory_many_cpus', 'allocated-allocated'],
+  ['shared_memory_many_cpus', 'allocated-dram'],
+  ['shared_memory_no_threads', 'allocated-allocated'],
+  ['shared_memory_no_threads', 'dram-allocated'],
+]
+  test('_'.join(run), conformance, args: [run[0], '--memory', run[1]], suite: 'conformance', timeout: 600)
 endforeach
 
 # Each line has a setup, and the local and remote memory. The runs above cover dram-dram.

@@ -28,7 +28,7 @@ static void move_with_stale_key(struct pair *pair, kvf_op op, size_t offset, siz
 {
     kvf_xfer *xfer = pair_xfer(pair, op, offset, length, block);
     expect_ok(run_xfer(xfer));
-    if (setup_maps_target(pair->setup)) {
+    if (setup_maps_target(pair->setup) && pair->setup->cuda_ipc) {
         struct kvf_xfer_info info = describe_xfer(xfer);
         assert_int_equal(info.route, pair->setup->small_route);
         expect_text(info.route_reason, "no CUDA IPC: the peer");

@@ -6,6 +6,7 @@ int test_transfers(void);
 int test_registration(void);
 int test_notifications(void);
 int test_faults(void);
+int test_allocated(void);
 int test_gpu(void);
 int test_storage(void);
 

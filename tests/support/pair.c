@@ -26,7 +26,8 @@ kvf_status pair_deregister(struct pair *pair, enum end end, size_t offset, size_
     if (end == HERE)
         return kvf_memory_deregister(pair->agent, setup_type(pair->setup, end), &region, 1);
     /* The target waits until we have let go of its handles, even those that we could not map. */
-    bool drive = pair->setup->cuda_ipc && (pair->setup->agent_flags & KVF_AGENT_NO_THREADS);
+    bool drive = (pair->setup->cuda_ipc || setup_has_allocation(pair->setup)) &&
+                 (pair->setup->agent_flags & KVF_AGENT_NO_THREADS);
     return target_deregister(&pair->target, drive ? pair->agent : NULL, offset, length);
 }
 

@@ -12,8 +12,8 @@
 
 #define expect_cuda(call) assert_int_equal(call, CUDA_OK)
 
-const char *const pool_kind_names[POOL_KINDS] = {"dram",   "pinned", "vram",
-                                                 "chunks", "file",   "object"};
+const char *const pool_kind_names[POOL_KINDS] = {"dram",   "allocated", "pinned", "vram",
+                                                 "chunks", "file",      "object"};
 
 static cuda_context context;
 static int device;
@@ -89,9 +89,13 @@ struct pool pool_open(enum pool_kind kind, int view_fd)
 {
     if (pool_is_stored(kind))
         return stored_open(kind);
-    unsigned char *view = view_map(view_fd);
+    void *view = NULL;
+    if (kind == POOL_ALLOCATED)
+        expect_ok(kvf_memory_allocate(POOL_BYTES, &view));
+    else
+        view = view_map(view_fd);
     struct pool pool = {.kind = kind, .address = (uintptr_t)view, .view = view};
-    if (kind == POOL_DRAM)
+    if (!pool_needs_gpu(kind))
         return pool;
     enter_context();
     cuda_address start = 0;
@@ -113,7 +117,11 @@ void pool_close(const struct pool *pool)
         stored_close(pool);
         return;
     }
-    if (pool->kind != POOL_DRAM) {
+    if (pool->kind == POOL_ALLOCATED) {
+        expect_ok(kvf_memory_free(pool->view));
+        return;
+    }
+    if (pool_needs_gpu(pool->kind)) {
         enter_context();
         if (pool->kind == POOL_PINNED)
             expect_cuda(app.host_unregister(pool->view));

@@ -9,6 +9,7 @@
 
 enum pool_kind {
     POOL_DRAM,
+    POOL_ALLOCATED,
     POOL_PINNED,
     POOL_VRAM,   /* inside a larger allocation, as torch's tensors are */
     POOL_CHUNKS, /* virtual memory, mapped from several allocations */
@@ -30,6 +31,11 @@ struct pool {
 static inline bool pool_is_stored(enum pool_kind kind)
 {
     return kind == POOL_FILE || kind == POOL_OBJECT;
+}
+
+static inline bool pool_needs_gpu(enum pool_kind kind)
+{
+    return kind >= POOL_PINNED && kind <= POOL_CHUNKS;
 }
 
 static inline kvf_mem_type pool_type(enum pool_kind kind)

@@ -139,7 +139,8 @@ static const char *why_no_cuda_ipc(const struct setup *setup)
 
 bool setup_maps_target(const struct setup *setup)
 {
-    return why_no_cuda_ipc(setup) == NULL;
+    return why_no_cuda_ipc(setup) == NULL ||
+           (setup_has_allocation(setup) && setup->memory[THERE] == POOL_ALLOCATED);
 }
 
 void setup_expect_route(const struct setup *setup, kvf_xfer *xfer, size_t longest_block)
@@ -148,7 +149,9 @@ void setup_expect_route(const struct setup *setup, kvf_xfer *xfer, size_t longes
     kvf_route route = longest_block >= 16 * KIB ? setup->large_route : setup->small_route;
     if (setup->may_use_rma && info.route == KVF_ROUTE_DIRECT) {
         route = KVF_ROUTE_DIRECT;
-    } else if (setup_maps_target(setup)) {
+    } else if (setup_has_allocation(setup) && info.route == KVF_ROUTE_MAPPED) {
+        route = KVF_ROUTE_MAPPED; /* conformance/allocated.c tests when it must be */
+    } else if (setup_maps_target(setup) && setup->cuda_ipc) {
         route = KVF_ROUTE_CUDA_IPC;
         assert_int_equal(info.direct_bytes, info.bytes);
     } else if (setup->gpudirect) {

@@ -49,7 +49,14 @@ static inline bool setup_has_vram(const struct setup *setup)
     return setup_type(setup, HERE) == KVF_MEM_VRAM || setup_type(setup, THERE) == KVF_MEM_VRAM;
 }
 
-/* Whether requests take CUDA IPC. */
+/* One that the other end can map. */
+static inline bool setup_has_allocation(const struct setup *setup)
+{
+    return setup->small_route == KVF_ROUTE_SHARED_MEMORY && !setup_has_vram(setup) &&
+           (setup->memory[HERE] == POOL_ALLOCATED || setup->memory[THERE] == POOL_ALLOCATED);
+}
+
+/* Whether the initiator maps the target's pool. */
 bool setup_maps_target(const struct setup *setup);
 void setup_expect_route(const struct setup *setup, kvf_xfer *xfer, size_t longest_block);
 

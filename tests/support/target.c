@@ -2,12 +2,14 @@
 
 #include "control.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -172,6 +174,24 @@ void target_serve_if_asked(int argc, char **argv)
     exit(0);
 }
 
+/* The target's is the only one of the library's memfds that has the size of a pool. */
+static void view_allocation(struct target *target)
+{
+    for (int number = 0;; number++) {
+        require(number < 1000);
+        char path[64];
+        struct stat file;
+        snprintf(path, sizeof path, "/proc/%d/fd/%d", target->pid, number);
+        if (number == POOL_FD || stat(path, &file) || file.st_size != POOL_BYTES)
+            continue;
+        int fd = open(path, O_RDWR | O_CLOEXEC);
+        view_unmap(target->pool.view);
+        target->pool.view = view_map(fd);
+        close(fd);
+        return;
+    }
+}
+
 struct target target_start(const struct setup *setup, const char *name)
 {
     if (spare.pid && strcmp(spare.name, name) == 0) {
@@ -199,6 +219,8 @@ struct target target_start(const struct setup *setup, const char *name)
     close(sockets[1]);
     close(pool);
     require(receive_all(target.socket, &target.pool.address, sizeof target.pool.address, NULL));
+    if (target.pool.kind == POOL_ALLOCATED)
+        view_allocation(&target);
     return target;
 }
 

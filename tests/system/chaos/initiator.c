@@ -216,6 +216,8 @@ static bool took_the_route_under_test(const struct request *request)
     struct kvf_xfer_info info = describe_xfer(request->xfer);
     if (me.setup.gpudirect && !strstr(info.route_reason, "packed"))
         return false;
+    if (setup_has_allocation(&me.setup))
+        return info.route == KVF_ROUTE_MAPPED;
     return info.route == (me.setup.cuda_ipc ? KVF_ROUTE_CUDA_IPC : me.setup.large_route);
 }
 

@@ -192,8 +192,8 @@ int member_run(unsigned index)
             atomic_fetch_add(&my_seat()->incarnation, 1);
             open_agent(index);
         } else if (order == ORDER_RESET) {
-            /* A local socket's end stands for its process's, once GPU memory is mapped. */
-            sockets_reset(!me.setup.cuda_ipc);
+            /* A local socket's end stands for its process's, once memory is mapped. */
+            sockets_reset(!me.setup.cuda_ipc && !setup_has_allocation(&me.setup));
         } else if (order == ORDER_LOSE_STREAM) {
             lose_stream();
         } else if (order == ORDER_FORK) {

@@ -1,10 +1,17 @@
 /* A region that comes and goes while others use it. Once it is freed, touching it is a crash. */
 #include "member.h"
 
+/* Peers map only a whole allocation. */
+static struct kvf_desc transient_region(void)
+{
+    return pool_block(&me.transient, 0,
+                      setup_has_allocation(&me.setup) ? POOL_BYTES : TRANSIENT_BYTES);
+}
+
 static void open_transient(void)
 {
     me.transient = pool_open(me.setup.memory[HERE], -1);
-    struct kvf_desc region = pool_block(&me.transient, 0, TRANSIENT_BYTES);
+    struct kvf_desc region = transient_region();
     unsigned serial = atomic_fetch_add(&my_seat()->transient_serial, 1) + 1;
     area_write((struct area){&me.transient, 0}, transient_pattern(me.index, serial),
                TRANSIENT_BYTES);
@@ -15,10 +22,10 @@ static void open_transient(void)
 
 static void deregister_transient(void)
 {
-    struct kvf_desc region = pool_block(&me.transient, 0, TRANSIENT_BYTES);
+    struct kvf_desc region = transient_region();
     atomic_fetch_add(&my_seat()->transient_serial, 1);
     kvf_status status = kvf_memory_deregister(me.agent, me.type, &region, 1);
-    if (status == KVF_ERR_BUSY && me.setup.cuda_ipc)
+    if (status == KVF_ERR_BUSY && (me.setup.cuda_ipc || setup_has_allocation(&me.setup)))
         return;
     expect_ok(status);
     area_poison((struct area){&me.transient, 0}, TRANSIENT_BYTES, POISON_AT_TARGET);

@@ -3,7 +3,7 @@ test(
   executable(
     'test_hip', 'test_hip.c',
     # For the tests that call the table themselves.
-    objects: kvferry.extract_objects(hip_sources, 'device/device.c', 'device/dependency.c', 'device/ipc.c', 'sys/memfd.c', 'sys/fork.c'),
+    objects: kvferry.extract_objects(hip_sources, 'device/device.c', 'device/dependency.c', 'device/ipc.c'),
     link_depends: fake_cuda,
     kwargs: test_program + {'dependencies': test_deps + [application_dep]},
   ),
