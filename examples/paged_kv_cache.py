@@ -1,7 +1,9 @@
 """Moves a prompt's paged KV cache, of Llama-3-8B's geometry, from one process to another.
 
 As in an inference server, each side has a pool of blocks, and the prompt's blocks lie scattered
-over it. Afterwards every byte of the receiving pool is checked.
+over it. Afterwards every byte of the receiving pool is checked. It runs twice: with ordinary
+arrays, which are copied into a shared ring and out of it, and with `kvferry.allocate()`, whose
+memory the two processes map and copy once.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -25,15 +28,21 @@ PLANES = LAYERS * 2  # K and V of each layer
 BLOCK_VALUES = BLOCK_TOKENS * KV_HEADS * HEAD_SIZE
 BLOCK_BYTES = BLOCK_VALUES * 2
 EMPTY = 0xFFFF
+MEMORY: dict[str, Callable[[int], memoryview]] = {
+    "numpy.empty": lambda nbytes: np.empty(nbytes, np.uint8).data,
+    "kvferry.allocate": kvferry.allocate,
+}
 
 
 class PagedCache:
     """A pool with half as many blocks again as the prompt needs, and the prompt's block table."""
 
-    def __init__(self, prompt_blocks: int, seed: int) -> None:
+    def __init__(self, prompt_blocks: int, memory: str, seed: int) -> None:
         pool_blocks = prompt_blocks + prompt_blocks // 2
+        buffer = MEMORY[memory](PLANES * pool_blocks * BLOCK_BYTES)
         # The values stand for the bits of 16-bit floats.
-        self.pool = np.full((PLANES, pool_blocks, BLOCK_VALUES), EMPTY, np.uint16)
+        self.pool = np.frombuffer(buffer, np.uint16).reshape(PLANES, pool_blocks, BLOCK_VALUES)
+        self.pool.fill(EMPTY)
         self.table = np.random.default_rng(seed).permutation(pool_blocks)[:prompt_blocks]
 
     def blocks(self) -> kvferry.Blocks:
@@ -61,8 +70,8 @@ class PagedCache:
         return True
 
 
-def prefill(pipe: Connection, prompt_blocks: int) -> None:
-    cache = PagedCache(prompt_blocks, seed=1)
+def prefill(pipe: Connection, prompt_blocks: int, memory: str) -> None:
+    cache = PagedCache(prompt_blocks, memory, seed=1)
     cache.fill_prompt()
     with kvferry.Agent("prefill") as agent, agent.register(cache.pool):
         pipe.send((agent.metadata(), cache.blocks(), cache.prompt_indices()))
@@ -70,8 +79,8 @@ def prefill(pipe: Connection, prompt_blocks: int) -> None:
         pipe.poll(None)
 
 
-def decode(pipe: Connection, prompt_blocks: int, repeats: int) -> None:
-    cache = PagedCache(prompt_blocks, seed=2)
+def decode(pipe: Connection, prompt_blocks: int, memory: str, repeats: int) -> None:
+    cache = PagedCache(prompt_blocks, memory, seed=2)
     metadata, remote_blocks, remote_indices = pipe.recv()
     local_indices = cache.prompt_indices()
     seconds = []
@@ -90,12 +99,13 @@ def decode(pipe: Connection, prompt_blocks: int, repeats: int) -> None:
 
     median = statistics.median(seconds)
     print(
+        f"memory: {memory}\n"
         f"cache:  {prompt_blocks * BLOCK_TOKENS} tokens of Llama-3-8B, {report.nbytes >> 20} MiB "
         f"in {len(local_indices)} scattered blocks of {BLOCK_BYTES >> 10} KiB\n"
         f"route:  {report.route} under {report.backend} ({report.route_reason})\n"
         f"speed:  {report.nbytes / median / 1e9:.2f} GB/s, {median * 1e3:.1f} ms "
         f"(median of {repeats})\n"
-        "check:  every byte is right"
+        "check:  every byte is right\n"
     )
 
 
@@ -108,12 +118,15 @@ def main() -> None:
         parser.error("--tokens and --repeats must be at least 1")
     prompt_blocks = -(-args.tokens // BLOCK_TOKENS)
 
-    pipe, theirs = multiprocessing.Pipe()
     spawn = multiprocessing.get_context("spawn")
-    spawn.Process(target=prefill, args=(theirs, prompt_blocks)).start()
-    theirs.close()
-    with pipe:
-        decode(pipe, prompt_blocks, args.repeats)
+    for memory in MEMORY:
+        pipe, theirs = multiprocessing.Pipe()
+        process = spawn.Process(target=prefill, args=(theirs, prompt_blocks, memory))
+        process.start()
+        theirs.close()
+        with pipe:
+            decode(pipe, prompt_blocks, memory, args.repeats)
+        process.join()
 
 
 if __name__ == "__main__":

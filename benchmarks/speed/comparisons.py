@@ -110,10 +110,12 @@ class Comparison:
 
 
 def _other_shapes(title: str, engines: dict[str, SpeedEngine]) -> Comparison:
-    on_defaults = {
-        name: each for name, each in engines.items() if each.library == "kvferry" or name == "nixl"
+    chosen = {
+        name: each
+        for name, each in engines.items()
+        if each.library == "kvferry" or name == "nixl-best"
     }
-    return Comparison(title, on_defaults, OTHER_SHAPES, in_both_directions(OTHER_SHAPES))
+    return Comparison(title, chosen, OTHER_SHAPES, in_both_directions(OTHER_SHAPES))
 
 
 COMPARISONS = {

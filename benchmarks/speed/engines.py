@@ -1,6 +1,6 @@
 """The libraries that are compared, and their settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.runner.routes import ROUTES
 from benchmarks.runner.suite import Engine
@@ -12,6 +12,8 @@ class SpeedEngine(Engine):
     pinned: bool = False
     """One core for each process."""
     max_blocks: int = 65536
+    allocates: bool = False
+    """Its pools come from `kvferry.allocate()`."""
 
 
 def kvferry_on(label: str, route: str) -> SpeedEngine:
@@ -38,6 +40,7 @@ _MOONCAKE_BEST = {
 }
 
 ON_HOST = {
+    "allocated": replace(kvferry_on("kvferry, allocated", "ucx-host"), allocates=True),
     "kvferry": kvferry_on("kvferry", "ucx-host"),
     "nixl": SpeedEngine("NIXL, defaults", "nixl"),
     "nixl-best": SpeedEngine(

@@ -13,6 +13,7 @@ from benchmarks.speed.comparisons import COMPARISONS, medians
 
 _OURS = {"linewidth": 2.5, "marker": "o", "markersize": 4, "zorder": 3}
 LINES: dict[str, dict[str, Any]] = {
+    "allocated": {"label": "kvferry, allocated memory", "color": "#14477d", **_OURS},
     "kvferry": {"label": "kvferry", "color": "#2f81d6", **_OURS},
     "kvferry-tcp": {"label": "kvferry, TCP backend", "color": "#3a9d5d", **_OURS},
     "nixl": {"label": "NIXL, defaults", "color": "#d1603d"},

@@ -1,5 +1,6 @@
-"""A pool in small pages, far larger than the cache, and the check of what arrived in it."""
+"""A pool far larger than the cache, and the check of what arrived in it."""
 
+import importlib
 import mmap
 
 import numpy as np
@@ -11,10 +12,17 @@ Numbers = NDArray[np.int64]
 PERIOD = 4_194_301
 
 
+def _in_small_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
 class Pool:
-    def __init__(self, size: int) -> None:
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._memory.madvise(mmap.MADV_NOHUGEPAGE)
+    def __init__(self, size: int, is_allocated: bool = False) -> None:
+        # Other libraries' interpreters have no kvferry.
+        make = importlib.import_module("kvferry").allocate if is_allocated else _in_small_pages
+        self._memory = memoryview(make(size))
         self._bytes = np.frombuffer(self._memory, np.uint8)
         self._tape = 2 * np.random.default_rng(0).integers(1, 256, PERIOD, np.uint8).tobytes()
         self.address, self.size = self._bytes.ctypes.data, size
@@ -36,6 +44,6 @@ class Pool:
         """Whether these blocks of a source, and nothing else, came since it was cleared."""
         places = zip(starts.tolist(), (sources % PERIOD).tolist(), lengths.tolist(), strict=True)
         return all(
-            self._memory[start : start + length] == self._tape[source : source + length]
+            self._memory[start : start + length].tobytes() == self._tape[source : source + length]
             for start, source, length in places
         ) and np.count_nonzero(self._bytes) == int(lengths.sum())

@@ -1,7 +1,6 @@
 """The targets of the speed suite. One whose figures were not measured is left out."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from benchmarks.runner.process import Figures
 from benchmarks.runner.report import rounded
@@ -13,15 +12,14 @@ from benchmarks.speed.comparisons import COMPARISONS, medians
 
 # By path, our engine and the other: times faster at each standard size, and then in latency.
 TIMES_FASTER = {
-    ("host", "kvferry", "nixl"): (50, 11, 5, 4.5, 3.5, 6),
-    ("tcp", "kvferry", "nixl"): (22, 6.5, 3.3, 2.4, 2.4, 2),
-    ("host", "kvferry", "nixl-best"): (6, 1.7, 1.05, 1.05, 1.05, 1.3),
-    ("tcp", "kvferry-tcp", "nixl-best"): (15, 5, 1.3, 1, 1, 1.6),
+    ("host", "allocated", "nixl-best"): (8, 2.6, 1.4, 1.4, 1.4, 2),
+    ("host", "kvferry", "nixl-best"): (5, 2, 1.1, 1.05, 1.05, 1.5),
+    ("tcp", "kvferry", "nixl-best"): (25, 7, 1.4, 1.1, 1.1, 1.4),
 }
-# By path, the engine that is held to the limit and to the CPU time of NIXL at its best.
-FASTEST = {"host": "kvferry", "tcp": "kvferry-tcp"}
-MIN_OF_LIMIT, LIMIT_FROM_BYTES = 0.75, 4 * KIB
-MAX_TAIL = 5
+# By path, the engine that is held to the limit and to the CPU time of NIXL at its best, and its
+# share of that limit.
+FASTEST = {"host": ("allocated", 0.85), "tcp": ("kvferry", 0.9)}
+LIMIT_FROM_BYTES = 4 * KIB
 # Two threads share the cores' caches, and on some machines a core, even when they share no lock.
 MAX_CONTENTION = 1.5
 
@@ -61,19 +59,15 @@ def comparison_targets(name: str, samples: Samples) -> Iterator[Target]:
         return
 
     for case in comparison.cases:
-        ours = FASTEST[path]
+        ours, share = FASTEST[path]
         if case.shape.mean_length >= LIMIT_FROM_BYTES:
-            yield from ratio(case, ours, "limit", "GB/s", MIN_OF_LIMIT, "share of the limit")
+            yield from ratio(case, ours, "limit", "GB/s", share, "share of the limit")
         claim = "CPU time, of that of NIXL at its best"
         yield from ratio(case, ours, "nixl-best", "CPU ms/GB", 1, claim)
     for ours in (key for key, engine in engines.items() if engine.library == "kvferry"):
         for case in comparison.cases:
             yield from ratio(case, ours, "mooncake", "GB/s", 1, "times faster than Mooncake")
-        if got := samples.medians(ours, LATENCY.name):
-            p99, median = got["p99 us"], got["median us"]
-            detail = f"{p99:.1f} against {median:.1f} us"
-            tail = Target(LATENCY.name, p99 / median, "x", MAX_TAIL, detail=detail)
-            yield replace(tail, group=group(ours, "p99, of the median"))
+        yield from ratio(LATENCY, ours, "nixl-best", "p99 us", 1, "p99, times shorter than NIXL's")
 
 
 def posting_targets(samples: Samples) -> Iterator[Target]:

@@ -27,7 +27,7 @@ class Side:
         if engine.pinned:
             choose = min if role == "initiator" else max
             os.sched_setaffinity(0, [choose(os.sched_getaffinity(0))])
-        self.pool = Pool(pool_bytes)
+        self.pool = Pool(pool_bytes, engine.allocates)
         kind = Mooncake if engine.library == "mooncake" else Nixl
         self.library = kind(engine, role, self.pool)
 

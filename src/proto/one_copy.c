@@ -13,6 +13,8 @@
 /* Smaller requests gain nothing from waking the target, or from waiting for it to map. */
 #define MIN_SHARED_BYTES (512 * KIB)
 #define MIN_POSTED_BYTES (64 * KIB)
+/* Below this a copy is bound by TLB misses, of which frames leave each side only its own. */
+#define MIN_ONE_SIDED_BLOCK_BYTES KIB
 #define POSTED_AHEAD 2 /* COPYs that wait for the target, so that it never runs dry */
 /* A target that is on a CPU notices a cancel within a microsecond. One that has left its CPU stores
  * nothing more; see host/guard.h. The rest of this time is for a hypervisor's pauses. */
@@ -240,6 +242,13 @@ static enum step decline(struct request *request, enum lease_answer theirs, enum
 static enum step move(struct request *request, struct walk *walk, uint64_t *bytes)
 {
     struct conn *conn = request->conn;
+    if (conn->port && walk->region[LOCAL]->is_mappable != walk->region[REMOTE]->is_mappable &&
+        request_is_bulk(request) &&
+        request->plan.bytes < request->plan.count * MIN_ONE_SIDED_BLOCK_BYTES) {
+        request_add_reason(request, "two copies",
+                           "faster for tiny blocks unless both sides are allocated");
+        return STEP_DECLINED;
+    }
     enum lease_answer theirs = map_remote(conn, walk->region[REMOTE], &(uint64_t){0});
     bool is_ours_to_copy = theirs == LEASE_MAPPED || theirs == LEASE_PENDING;
     bool wants_target = conn->port && may_post(request) &&

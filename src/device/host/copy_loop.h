@@ -20,8 +20,7 @@
 #define MIN_STREAM_BYTES 256 /* below this, the partial lines at the ends outweigh the rest */
 #define TOUCH_AHEAD_PAGES 24 /* ahead of the lines that are fetched */
 #define TOUCH_BURST_PAGES 8  /* a tenth faster on small blocks than one at a time */
-#define BLOCKS_AHEAD 8
-#define INTERLEAVE 4 /* pieces that are copied at once */
+#define INTERLEAVE 4         /* pieces that are copied at once */
 
 typedef void line_copier(char *to, const char *from, struct thread_guard guard);
 typedef void short_copier(char *to, const char *from, size_t length, struct thread_guard guard);
@@ -81,13 +80,24 @@ INLINED void touch_pages(struct span_cursor *pages, unsigned count)
     }
 }
 
-/* Partial lines cannot be streamed, so their stores would wait for memory. */
-INLINED void touch_ends(const char *block, size_t length)
+/* Returns where the cursor's bytes go, and touches the pages of later destinations. */
+INLINED char *enter_destination(struct mode mode, const struct span *spans, struct span_cursor at)
 {
-    if (((uintptr_t)block | length) % CACHE_LINE) {
-        prefetch_line((uintptr_t)block);
-        prefetch_line((uintptr_t)block + length - 1);
+    size_t index = (size_t)(at.span - spans);
+    char *to = mode.destinations[index] + at.offset;
+    if (at.offset + TOUCH_BURST_PAGES * PIECE_BYTES < at.span->length)
+        prefetch_line((uintptr_t)to + TOUCH_BURST_PAGES * PIECE_BYTES);
+    if (at.offset || index % TOUCH_BURST_PAGES)
+        return to;
+    size_t end = min_u64(index + TOUCH_AHEAD_PAGES + TOUCH_BURST_PAGES, (size_t)(at.end - spans));
+    for (size_t i = index ? index + TOUCH_AHEAD_PAGES : 0; i < end; i++) {
+        uintptr_t start = (uintptr_t)mode.destinations[i];
+        prefetch_line(start);
+        /* A partial line cannot be streamed, so its store would wait for memory. */
+        if ((start + spans[i].length) % CACHE_LINE)
+            prefetch_line(start + spans[i].length - 1);
     }
+    return to;
 }
 
 struct lines {
@@ -245,13 +255,8 @@ INLINED void copy_spans(struct mode mode, char *frame, const struct span *spans,
             untouched += copy_next_pieces(mode, &cursor, &frame);
             continue;
         }
-        if (mode.is_frameless && !cursor.offset) {
-            size_t index = (size_t)(cursor.span - spans);
-            frame = mode.destinations[index];
-            if (index + BLOCKS_AHEAD < count)
-                touch_ends(mode.destinations[index + BLOCKS_AHEAD],
-                           cursor.span[BLOCKS_AHEAD].length);
-        }
+        if (mode.is_frameless)
+            frame = enter_destination(mode, spans, cursor);
         struct piece piece = cut_piece(mode, &cursor, &frame);
         if (prefetches)
             copy_and_prefetch(mode, piece, take_lines(&ahead));

@@ -20,13 +20,15 @@ def test_quickstart():
     assert "got it" in result.stdout
 
 
-@pytest.mark.parametrize(("same_host", "route"), [("1", "shared_memory"), ("0", "relay")])
-def test_paged_kv_cache(same_host, route):
+@pytest.mark.parametrize(
+    ("same_host", "routes"), [("1", ["shared_memory", "mapped"]), ("0", ["relay", "relay"])]
+)
+def test_paged_kv_cache(same_host, routes):
     script = EXAMPLES / "paged_kv_cache.py"
     result = run(sys.executable, script, "--tokens=100", KVFERRY_SAME_HOST=same_host)
     assert result.returncode == 0, result.stderr
-    assert f"route:  {route}" in result.stdout
-    assert "every byte is right" in result.stdout
+    assert [line.split()[1] for line in result.stdout.splitlines() if "route:" in line] == routes
+    assert result.stdout.count("every byte is right") == 2
 
 
 @pytest.mark.parametrize(
