@@ -39,16 +39,17 @@ def misses(results):
 @pytest.mark.parametrize(
     ("part", "engine", "case", "figure", "met", "missed", "claim"),
     [
-        ("host", "nixl", "READ 512 B", "GB/s", 0.19, 0.21, "NIXL, defaults"),
-        ("host", "nixl-best", "WRITE 2 MiB", "GB/s", 9.5, 9.6, "NIXL at its best"),
-        ("host", "nixl", LATENCY.name, "median us", 6.1, 5.9, "NIXL, defaults"),
-        ("host", "limit", "READ 4 KiB", "GB/s poor", 13.3, 13.4, "limit"),
-        ("host", "kvferry", LATENCY.name, "p99 us", 4.9, 5.1, "p99"),
-        ("tcp", "nixl-best", "READ 32 KiB", "CPU ms/GB", 1.1, 0.9, "TCP backend: CPU"),
-        ("tcp", "nixl", "WRITE 4 KiB", "GB/s", 1.5, 1.6, "UCX backend"),
+        ("host", "nixl-best", "READ 512 B", "GB/s", 1.24, 1.26, "allocated"),
+        ("host", "kvferry", "WRITE 2 MiB", "GB/s", 0.106, 0.104, "NIXL at its best"),
+        ("host", "nixl-best", LATENCY.name, "median us", 2.1, 1.9, "allocated"),
+        ("host", "limit", "READ 4 KiB", "GB/s poor", 11.7, 11.8, "limit"),
+        ("host", "kvferry", LATENCY.name, "p99 us", 199, 201, "p99"),
+        ("tcp", "limit", "READ 4 KiB", "GB/s poor", 11.1, 11.2, "limit"),
+        ("tcp", "nixl-best", "READ 32 KiB", "CPU ms/GB", 1.1, 0.9, "UCX backend: CPU"),
+        ("tcp", "nixl-best", "WRITE 4 KiB", "GB/s", 1.42, 1.44, "UCX backend"),
         ("tcp", "mooncake", "READ 2 MiB", "GB/s", 9.9, 10.1, "Mooncake"),
-        ("host-shapes", "nixl", "READ 1152 B", "GB/s", 0.9, 0.92, "other shapes"),
-        ("tcp-shapes", "nixl", "WRITE 72 KiB", "GB/s", 4.1, 4.2, "other shapes"),
+        ("host-shapes", "nixl-best", "READ 1152 B", "GB/s", 3.8, 3.9, "other shapes"),
+        ("tcp-shapes", "nixl-best", "WRITE 72 KiB", "GB/s", 9.0, 9.2, "other shapes"),
     ],
 )
 def test_a_target_turns_at_its_figure(part, engine, case, figure, met, missed, claim):
@@ -73,12 +74,12 @@ def test_the_report_fails_on_a_miss_and_says_what_is_absent(tmp_path):
     assert "| READ, Limit: a bare socket | 10.0 | 10.0 | 10.0 | 10.0 | 10.0 |" in passed.stdout
     assert "Not measured: posting, costs." in passed.stdout
 
-    results["host"].values["nixl"]["READ 512 B"]["GB/s"] = [1]
+    results["host"].values["nixl-best"]["READ 512 B"]["GB/s"] = [1.6]
     save(results, path)
     failed = report(path)
     assert failed.returncode == 1
-    assert "| 10 of 11 | READ 512 B: 10.00, not at least 50 |" in failed.stdout
-    assert "10.0 against 1.00 GB/s" in failed.stdout
+    assert "| 10 of 11 | READ 512 B: 6.25, not at least 8 |" in failed.stdout
+    assert "10.0 against 1.60 GB/s" in failed.stdout
 
     results["host"].trial = "it was small"
     save(results, path)
