@@ -168,8 +168,8 @@ struct kvf_carrier_ops {
     bool (*reaches)(void *state, struct kvf_bytes address, bool is_fallback);
 
     /* Optional, all three, for a transport within one host. Its end then proves that the peer has
-     * unmapped our GPU memory. take_fd returns the descriptor that was sent before the current
-     * frame, or -1. */
+     * unmapped our memory. take_fd returns the oldest descriptor that was sent before the current
+     * frame and has not been taken, or -1. */
     bool (*send_fd)(void *channel, int fd);
     int (*take_fd)(void *channel);
     bool (*is_this_process)(void *channel);
@@ -287,6 +287,9 @@ KVF_API kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint3
 KVF_API void kvf_port_request_tick(kvf_port *port);
 /* For port_progress. Calls the handlers of ready watches, and returns whether any did work. */
 KVF_API bool kvf_port_poll(kvf_port *port);
+/* The peer of the frame that has just arrived needs this very CPU to send the next. So once the
+ * worker runs out of work, it sleeps at once. */
+KVF_API void kvf_port_stop_spinning(kvf_port *port);
 /* CLOCK_MONOTONIC as the worker's present round began. */
 KVF_API uint64_t kvf_port_now_ns(const kvf_port *port);
 /* How long a connection that was accepted may take to authenticate. */

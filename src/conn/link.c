@@ -20,6 +20,11 @@ void kvf_port_request_tick(kvf_port *port)
     worker_set_tick(port->worker, &port->tick);
 }
 
+void kvf_port_stop_spinning(kvf_port *port)
+{
+    port->worker->holds_up_peer = true;
+}
+
 uint64_t kvf_port_now_ns(const kvf_port *port)
 {
     return port->worker->now_ns;

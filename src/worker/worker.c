@@ -197,7 +197,9 @@ static void *run(void *argument)
             worked_ns = worker->now_ns;
         }
         uint64_t spin_ns = worker->must_poll ? GPU_SPIN_NS : SPIN_NS;
-        bool sleepy = !worked && worker->now_ns - worked_ns >= spin_ns && arm(worker);
+        bool sleepy = !worked && (worker->holds_up_peer || worker->now_ns - worked_ns >= spin_ns) &&
+                      arm(worker);
+        worker->holds_up_peer &= !sleepy;
         pthread_mutex_unlock(&worker->lock);
         if (sleepy)
             sleep_until_event(worker);

@@ -73,6 +73,7 @@ struct worker {
     pthread_t thread;
     uint64_t now_ns, polled_ns;
     bool must_poll;         /* for a GPU or another worker, which no descriptor announces */
+    bool holds_up_peer;     /* which runs on this CPU; until the thread has slept */
     const void *last_block; /* that was copied; the thread follows it to its NUMA node */
     struct list tasks;
     struct list blocked; /* submissions that wait for a dependency, and are taken again */

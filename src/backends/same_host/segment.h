@@ -18,6 +18,7 @@ struct shared_segment {
         _Alignas(2 * CACHE_LINE)
             atomic_uint wake_flags; /* what should wake this side, while it sleeps */
         atomic_bool has_left;       /* it disconnected, and did not just die */
+        atomic_int cpu;             /* that it last sent a frame from */
     } sides[2];
     struct ring_memory rings[2]; /* written by that side */
 };

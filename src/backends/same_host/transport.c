@@ -8,6 +8,7 @@
 #include "sys/listener.h"
 
 #include <inttypes.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -122,6 +123,8 @@ static bool receive_frame(struct ring_channel *channel)
         kvf_link_receive(channel->conn, frame.data, frame.length);
         ring_release(&channel->in);
         wake_peer(channel, WAKE_FOR_ROOM);
+        if (atomic_load(&channel->segment->sides[!channel->side].cpu) == sched_getcpu())
+            kvf_port_stop_spinning(channel->port->host);
         return true;
     }
     if (state == RING_DAMAGED)
@@ -307,6 +310,10 @@ static void *frame_begin(void *state, size_t capacity, bool ordered)
 static void frame_send(void *state, size_t length)
 {
     struct ring_channel *channel = state;
+    /* The peer keeps this line in its cache for as long as we do not write it. */
+    atomic_int *cpu = &channel->segment->sides[channel->side].cpu;
+    if (atomic_load_explicit(cpu, memory_order_relaxed) != sched_getcpu())
+        atomic_store_explicit(cpu, sched_getcpu(), memory_order_relaxed);
     ring_commit(&channel->out, length);
     channel->distance_matters |= length > KVF_SHORT_FRAME_BYTES;
     wake_peer(channel, WAKE_FOR_FRAMES);
