@@ -8,9 +8,12 @@
 #include <stdlib.h>
 
 #define WAIT_SPIN_NS (100 * MICROSECOND)
+#define SHORT_RTT_NS (3 * MICROSECOND)
 #define DRAIN_TIMEOUT_MS 2000
 #define SHORT_STORAGE_BYTES MIB
 #define NAP_NS MILLISECOND
+
+static _Thread_local uint64_t last_post_ns;
 
 static uint64_t transfer_ns(const kvf_xfer *xfer)
 {
@@ -130,7 +133,7 @@ kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms)
 static kvf_status post_locked(kvf_xfer *xfer)
 {
     struct request *request = &xfer->request;
-    request->start_ns = clock_ns();
+    request->start_ns = last_post_ns = clock_ns();
     request->on_complete = completed;
     atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));
 
@@ -210,6 +213,16 @@ static bool help(kvf_xfer *xfer)
     return xfer->request.endpoint && worker_help(xfer->request.endpoint->worker);
 }
 
+/* Right after its post, a short request on this host ends sooner than the caller could poll again.
+ */
+static void help_briefly(kvf_xfer *xfer)
+{
+    do
+        help(xfer);
+    while (xfer->request.plan.bytes <= KVF_SHORT_FRAME_BYTES &&
+           xfer_status(xfer) == KVF_IN_PROGRESS && clock_ns() < last_post_ns + SHORT_RTT_NS);
+}
+
 static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
 {
     if (!xfer->agent->threaded) {
@@ -263,7 +276,7 @@ kvf_status kvf_xfer_test(kvf_xfer *xfer)
         if (!io_request_poll(&xfer->request))
             yield_to_storage(xfer);
     } else if (xfer_status(xfer) == KVF_IN_PROGRESS && (!threaded || caller_is_spinning())) {
-        help(xfer);
+        help_briefly(xfer);
     }
     return report(xfer);
 }
