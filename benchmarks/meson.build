@@ -11,3 +11,4 @@ executable(
   dependencies: kvferry_dep,
 )
 executable('storage_limits', 'storage/limits.c', dependencies: dependency('threads'))
+executable('delay_line', 'fabric/delay_line.c')

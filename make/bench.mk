@@ -28,7 +28,8 @@ bench-storage: $(PEER)/.installed build/release/.configured
 bench-scale:
 	$(BENCH) scale $(BENCH_OPTIONS)
 
-bench-fabric: fabric-tools $(VENV)/.demo $(VENV)/.plots $(PEER)/.installed
+bench-fabric: fabric-tools $(VENV)/.demo $(VENV)/.plots $(PEER)/.installed build/release/.configured
+	$(MESON) compile -C build/release delay_line
 	$(BENCH) fabric --nixl $(PEER)/bin/python --model "$(MODEL)" $(BENCH_RUN)
 
 # Set-up.

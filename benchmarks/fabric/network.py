@@ -2,6 +2,8 @@
 
     a1..aN -- la ==[ s1..s4 ]== lb -- b1..bN      aI is 10.1.I.2 and bI is 10.2.I.2, on eth0
 
+Or two hosts that only cables join.
+
 The namespaces are named in a private /run, so they end with the last process inside them.
 """
 
@@ -11,11 +13,13 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.runner.process import DEFAULT_LAUNCH, BenchError
 
 SPINES = ("s1", "s2", "s3", "s4")
 LEAVES = ("la", "lb")
+NEAR, FAR = "near", "far"
 SPINE_MBIT = 250
 HOST_MBIT = 1000
 MTU = 9000
@@ -219,11 +223,47 @@ def _started(command: list[str], failure: str) -> Iterator[subprocess.Popen[str]
 
 
 @contextmanager
-def build_fabric(hosts: list[str], spine_mbit: int = SPINE_MBIT, seed: int = 1) -> Iterator[Fabric]:
-    """`hosts` are names like a1 and b3. `seed` varies how the leaves hash flows onto spines."""
+def _namespaces(hosts: list[str]) -> Iterator[Fabric]:
     hold = ["unshare", "--net", "--mount", *_UNSHARE_USER, "sh", "-c", _HOLD]
     failure = "cannot make namespaces, which needs root or unprivileged user namespaces"
     with ExitStack() as stack:
-        fabric = Fabric(stack.enter_context(_started(hold, failure)).pid, hosts, stack)
+        yield Fabric(stack.enter_context(_started(hold, failure)).pid, hosts, stack)
+
+
+@contextmanager
+def build_fabric(hosts: list[str], spine_mbit: int = SPINE_MBIT, seed: int = 1) -> Iterator[Fabric]:
+    """`hosts` are names like a1 and b3. `seed` varies how the leaves hash flows onto spines."""
+    with _namespaces(hosts) as fabric:
         fabric.run_script(*_layout(hosts, spine_mbit, seed))
         yield fabric
+
+
+@contextmanager
+def build_cables(subnets: list[int]) -> Iterator[Fabric]:
+    """NEAR and FAR, with a cable of HOST_MBIT for each subnet 10.0.N.0/24. An N may repeat."""
+    lines = [*_node(NEAR), *_node(FAR)]
+    for index, subnet in enumerate(subnets):
+        port = f"eth{index}"
+        lines.append(f"ip -n {NEAR} link add name {port} type veth peer name {port} netns {FAR}")
+        for number, host in enumerate((NEAR, FAR), 2 * index + 1):
+            address = f"address add 10.0.{subnet}.{number}/24 dev {port}"
+            lines.append(_ip(host, address, f"link set dev {port} mtu {MTU} up"))
+            lines.append(_shape(host, port, HOST_MBIT, HOST_QUEUE_BYTES))
+    with _namespaces([NEAR, FAR]) as fabric:
+        fabric.run_script(*lines)
+        yield fabric
+
+
+@contextmanager
+def build_long_cable(delay_line: Path, round_trip_us: int) -> Iterator[Fabric]:
+    """NEAR is 10.0.1.1 and FAR 10.0.1.2. Only the CPUs limit the cable's speed."""
+    with _namespaces([NEAR, FAR]) as fabric:
+        fabric.run_script(*_node(NEAR), *_node(FAR))
+        command = fabric.on(NEAR, str(delay_line), str(round_trip_us // 2), NEAR, FAR)
+        with _started(command, "cannot start the delay line"):
+            fabric.run_script(f"ip -n {NEAR} link set dev {FAR} netns {FAR}")
+            for number, host in enumerate((NEAR, FAR), 1):
+                address = f"address add 10.0.1.{number}/24 dev {host}"
+                link = f"link set dev {host} mtu {MTU} txqueuelen 10000 up"
+                fabric.run_script(_ip(host, address, link))
+            yield fabric

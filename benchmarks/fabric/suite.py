@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.fabric import sharing, transfers
+from benchmarks.fabric import links, sharing, transfers
 from benchmarks.fabric.cases import CASES
 from benchmarks.fabric.engines import ENGINES
 from benchmarks.fabric.transfers import Cell, cells_of
@@ -141,6 +141,8 @@ SUITE = Suite(
             for name in CASES
         },
         "sharing": Part(sharing.measure, sharing.tables, sharing.targets),
+        "two-nics": Part(links.measure_nics, links.tables, links.nic_targets),
+        "long-path": Part(links.measure_long_path, links.tables, links.long_path_targets),
         "first-token": Part(measure_first_token, first_token_tables, first_token_targets, rounds=5),
     },
     list(ENGINES),

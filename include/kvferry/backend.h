@@ -79,6 +79,8 @@ struct kvf_channel_traits {
     /* 1 if, after disconnect, the peer's hardware can reach no memory of ours. A bool would lie in
      * what is padding to plugins with a shorter struct. */
     uint64_t direct_stoppable;
+    /* 1, on both sides, if the window may grow with the bandwidth-delay product, to 1024 frames. */
+    uint64_t window_grows;
 };
 
 struct kvf_link_info {
@@ -189,6 +191,10 @@ struct kvf_carrier_ops {
     /* The descriptors that a channel holds on each side. If it holds any, channels that only carry
      * stripes are opened while the process has some to spare, and are closed when idle. */
     uint64_t fds_per_channel;
+
+    /* Optional. Called some 20 times a second on a channel that we opened, while an answer has been
+     * awaited for 200 ms or more. It may look for the cause, and call kvf_link_reroute(). */
+    void (*overdue)(void *channel);
 };
 
 struct kvf_backend_ops {
@@ -303,6 +309,9 @@ KVF_API void *kvf_link_receive_buffer(kvf_link *link, size_t length);
 /* The library disconnects the channel soon after. Only the first reason counts. */
 KVF_API void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     KVF_PRINTF(3);
+/* As that, for a channel that we opened, when a new one would reach the peer by a better path. Its
+ * requests go on over the new one. Those of a channel with a direct_threshold fail. */
+KVF_API void kvf_link_reroute(kvf_link *link, const char *format, ...) KVF_PRINTF(2);
 KVF_API kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info);
 /* For frames that are read where they were written. A reader that shares no cache with this core
  * gets large frames five times faster through memory, so they are then written past the cache. */

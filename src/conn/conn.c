@@ -61,6 +61,8 @@ void conn_free(struct conn *conn)
     LIST_FOR_EACH (node, &conn->arriving.batches)
         copy_batch_release(CONTAINER_OF(node, struct copy_batch, node));
     filters_close(conn);
+    if (conn->inbound)
+        free(conn->in.replies);
     timer_cancel(&conn->tick);
     timer_cancel(&conn->idle);
     list_remove(&conn->node);
@@ -95,11 +97,14 @@ void conn_leave_port(struct conn *conn)
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments)
 {
     conn->failure.peer_is_gone |= status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED;
-    if (conn_has_failed(conn))
+    /* Once the path is given up, only a failure of our own still matters. */
+    if (conn_has_failed(conn) && (!conn->failure.is_reroute || status == KVF_ERR_DISCONNECTED))
         return;
+    conn->failure.is_reroute = false;
     vsnprintf(conn->failure.text, sizeof conn->failure.text, format, arguments);
     conn->failure.status = status < KVF_OK ? status : KVF_ERR_BACKEND; /* a plugin's may be wrong */
-    conn_set_state(conn, CONN_DRAINING);
+    if (!conn_has_failed(conn))
+        conn_set_state(conn, CONN_DRAINING);
     conn_activate(conn);
 }
 

@@ -46,19 +46,23 @@ struct slot {
     uint64_t tag;            /* 0: free */
     struct request *request; /* NULL once the request has been abandoned */
     kvf_op op;
+    bool found_no_queue; /* the window was at its smallest, so its RTT is the path's own */
     struct cursor start;
     uint64_t bytes; /* 0 for a notification */
-    uint64_t sent_ns;
-    bool found_no_queue; /* the window was at its smallest, so its RTT is the path's own */
+    uint64_t sent_ns, delivered_before;
 };
 
 struct window {
     unsigned size; /* the data frames that the transport wants in flight */
     unsigned cwnd; /* those that bulk requests may have in flight now */
-    unsigned used, used_by_notifs;
+    unsigned used, used_by_notifs, slots_used;
+    unsigned capacity; /* of `frames`, a power of two */
     uint64_t frames_sent, min_rtt_ns;
-    uint8_t free[KVF_MAX_WINDOW];
-    struct slot slots[KVF_MAX_WINDOW];
+    uint64_t busy_since_ns; /* when it was last empty */
+    uint64_t delivered;     /* the bytes of all answered frames */
+    struct slot *frames;    /* by tag; `first_frames` until slots are shared */
+    uint8_t free[KVF_MAX_WINDOW], frames_in_slot[KVF_MAX_WINDOW];
+    struct slot first_frames[KVF_MAX_WINDOW];
 };
 
 /* The WRITEs that were cancelled on one connection. */
@@ -84,7 +88,8 @@ struct retry {
 struct retransmit_buffer {
     uint64_t session_id; /* 0 until the connection is established */
     uint64_t sent, confirmed;
-    struct writer copies; /* of those in between: u64 accepted_ns, and bytes */
+    uint64_t notif_parity; /* as the session's, by the ACKs that have arrived */
+    struct writer copies;  /* of those in between: u64 accepted_ns, and bytes */
 };
 
 /* The initiator's side of notifications. */
@@ -146,6 +151,7 @@ struct initiator {
 struct session {
     uint64_t id; /* random; 0 until the connection is established */
     uint64_t name_hash, count;
+    uint64_t notif_parity; /* bit N flips with each WRITE's notification in slot N */
     bool is_final;
 };
 
@@ -184,8 +190,7 @@ struct target {
     bool is_owed_reason; /* the initiator gets time to read our GOODBYE */
     bool said_goodbye;
 
-    /* A window, WELCOME, FENCED, CREDIT, PROBE, and NOTIF_ACKs. */
-    struct header replies[KVF_MAX_WINDOW + 6 + MESSAGES_PER_FRAME];
+    struct header *replies; /* with room for max_replies(), once the transport is ready */
     unsigned reply_count;
     uint64_t replies_due_ns;
     struct header held_fence; /* of kind 0, or the answer that waits for staged writes to land */
@@ -254,6 +259,7 @@ struct conn {
     bool reader_is_distant;
     bool follows_another; /* whose notifications may still be on their way */
     uint32_t payload_bytes;
+    unsigned max_frames;   /* that may be unanswered */
     uint64_t capabilities; /* that both sides have */
     struct rma_traits rma;
     struct filter_chain *filters; /* NULL without any */
@@ -274,6 +280,7 @@ struct conn {
     struct {
         kvf_status status;
         bool peer_is_gone;
+        bool is_reroute;      /* a successor takes the requests over */
         uint64_t teardown_ns; /* when the event loop began that, or 0 */
         char text[ERROR_TEXT_BYTES];
     } failure;
@@ -401,14 +408,20 @@ static inline void conn_post_rma(struct conn *conn, struct rma_op *op)
 }
 
 /* A WRITE's notification of one frame leaves at once, and the target holds it until the data has
- * landed. That saves an RTT. */
+ * landed. That saves an RTT. It can tell that only of frames with slots of their own. */
 static inline bool notif_may_precede_acks(const struct request *request)
 {
-    return request->op == KVF_WRITE && request->notif.length &&
+    return request->op == KVF_WRITE && request->notif.length && !request->shares_slots &&
            request->notif.length <= request->conn->payload_bytes - MAX_TAGS_BYTES;
 }
 
 /* ---- window.c ---- */
+
+/* Where the frame with that tag is, if it is unanswered. The caller compares the tags. */
+static inline struct slot *window_find(const struct window *window, uint64_t tag)
+{
+    return &window->frames[tag & (window->capacity - 1)];
+}
 
 /* How many more data frames that request may send now. */
 unsigned window_room(const struct request *request);

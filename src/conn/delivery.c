@@ -32,10 +32,12 @@ static void deliver(struct conn *conn, const struct header *header, struct rx_no
     inbox_append(&agent->inbox, conn->in.notifs.sender, notif);
     /* The ACK leaves before the wake, since a program that was waiting for this may exit at once.
      */
-    if (header->tag)
+    if (header->tag) {
+        conn->in.notifs.session.notif_parity ^= UINT64_C(1) << slot_of_tag(header->tag);
         reply_queue(conn, (struct header){.kind = MESSAGE_ACK, .tag = header->tag}, false);
-    else
+    } else {
         session_count(conn);
+    }
     inbox_wake(&agent->inbox);
 }
 

@@ -145,7 +145,7 @@ bool fence_send(struct conn *conn)
     if (fence_is_out(conn) || out->got_goodbye || !fence_is_due(conn))
         return false;
     struct header header = {.kind = MESSAGE_FENCE,
-                            .tag = (out->window.frames_sent + 1) * KVF_MAX_WINDOW,
+                            .tag = (out->window.frames_sent + 1) * MAX_WINDOW_FRAMES,
                             .epoch = atomic_load(&out->peer->epoch),
                             .value = fence->slots};
     if (!conn_send_message(conn, &header, NULL, 0))

@@ -14,6 +14,8 @@
 #define ENTRY_BYTES ((size_t)16)
 #define PAYLOAD_PER_ENTRY 256
 #define MAX_ENTRIES (KVF_MAX_PAYLOAD / PAYLOAD_PER_ENTRY + 2)
+#define FRAMES_PER_SLOT 16 /* of one request, in a window that has grown */
+#define MAX_WINDOW_FRAMES (KVF_MAX_WINDOW * FRAMES_PER_SLOT)
 #define NOTIF_CREDIT (256 * KIB)
 
 /* A connection's packed batches that may be under way, and the entries of each one's table. */
@@ -129,7 +131,7 @@ static inline struct header header_load(const char *from)
                            .value = load_u64(from + 24)};
 }
 
-/* Tags rise on each connection. Each unanswered one has a slot of its own in the window. */
+/* Tags rise on each connection. The unanswered ones in a slot are those of one request. */
 static inline unsigned slot_of_tag(uint64_t tag)
 {
     return tag % KVF_MAX_WINDOW;

@@ -109,7 +109,7 @@ static void select_waiting_requests(struct conn *conn)
 {
     LIST_FOR_EACH (node, &conn->out.requests) {
         struct request *request = CONTAINER_OF(node, struct request, node);
-        if (!request->proto)
+        if (!request->proto && !request->rerouted.awaits_resume)
             request_select(request);
     }
 }

@@ -57,7 +57,10 @@ static void take_ack(struct conn *conn, const struct header *ack, struct reader 
 {
     (void)body;
     struct slot slot;
-    if (!window_release(conn, ack, &slot) || !slot.request)
+    if (!window_release(conn, ack, &slot))
+        return;
+    conn->out.notifs.buffer.notif_parity ^= (uint64_t)!slot.bytes << slot_of_tag(ack->tag);
+    if (!slot.request)
         return;
     /* A notification's ACK stands for those of the data, and the target may be gone before long. */
     if (!slot.bytes)
@@ -197,6 +200,10 @@ bool initiator_progress(struct conn *conn)
 bool initiator_close(struct conn *conn)
 {
     struct initiator *out = &conn->out;
+    if (conn->failure.is_reroute)
+        staging_progress(conn);
+    if (conn->failure.is_reroute && conn_has_batches(conn))
+        return false;
     if (!conn->failure.teardown_ns) {
         conn->failure.teardown_ns = clock_ns();
         if (out->got_goodbye)
@@ -213,6 +220,7 @@ bool initiator_close(struct conn *conn)
     conn_poll_protocols(conn);
     if (!list_is_empty(&out->requests) || out->rma_ops)
         return false;
+    window_close(&out->window);
     peer_state_drop(out->peer);
     return true;
 }

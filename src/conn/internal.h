@@ -87,6 +87,7 @@ static inline void raise_to(atomic_uint_least64_t *counter, uint64_t value)
 /* ---- window.c and fence.c ---- */
 
 void window_init(struct window *window, unsigned size);
+void window_close(struct window *window);
 /* The answers to the request's frames are then dropped. Returns their slots. */
 uint64_t window_detach(struct request *request);
 
@@ -125,6 +126,9 @@ void notif_enqueue(struct conn *conn, struct tx_notif *notif);
 void notif_done(struct conn *conn, struct tx_notif *notif); /* ends its request, or frees it */
 /* Queues it for the protocol in its row. */
 void request_enqueue(struct request *request);
+/* Takes it out of the scheduler, the window and the queue of notifications, and fences it. */
+void request_withdraw(struct request *request);
+void request_move(struct request *request, struct conn *conn); /* with nothing in flight */
 void conn_fail_requests(struct conn *conn, kvf_status status, const char *why);
 /* Puts a request on its endpoint's main connection, to wait for the handshake or for its turn. */
 void request_attach(struct request *request);
@@ -132,6 +136,13 @@ void request_attach(struct request *request);
 void request_select(struct request *request);
 /* Moves the requests of a ROLE_RMA connection whose handshake fails or hangs to the main one. */
 void conn_return_requests(struct conn *conn, const char *why);
+
+/* ---- reroute.c ---- */
+
+/* Once no GPU has batches of theirs. Those that stay behind are to fail. */
+void reroute_requests(struct conn *conn, struct conn *successor);
+/* `notified_slots` are those whose notification the target delivered without our learning of it. */
+void reroute_resume(struct conn *conn, bool is_final, uint64_t notified_slots);
 
 /* ---- retransmit.c, credit.c and notify.c: the initiator's notifications ---- */
 
@@ -168,6 +179,12 @@ bool notifs_progress(struct conn *conn);
 
 /* ---- reply.c, epoch.c and admission.c: the target ---- */
 
+/* A window, WELCOME, FENCED, CREDIT, PROBE, and NOTIF_ACKs. */
+static inline size_t max_replies(const struct conn *conn)
+{
+    return conn->max_frames + 6 + MESSAGES_PER_FRAME;
+}
+
 /* With `may_wait`, it may share a frame with later replies. */
 void reply_queue(struct conn *conn, struct header header, bool may_wait);
 bool replies_send(struct conn *conn); /* false when the channel is full */
@@ -177,6 +194,7 @@ static inline struct header session_ack(const struct session *session)
     return (struct header){.kind = MESSAGE_NOTIF_ACK,
                            .flags = session->is_final ? FLAG_FINAL : 0,
                            .tag = session->id,
+                           .epoch = session->notif_parity,
                            .value = session->count};
 }
 

@@ -4,6 +4,7 @@
 #include "base/sized.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events)
 {
@@ -66,6 +67,13 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *theirs)
     kvf_status status = sized_read(&traits, sizeof traits, theirs);
     if (status) {
         conn_fail(conn, status, "the traits of a channel: %s", kvf_last_error());
+        return;
+    }
+    conn->max_frames = traits.window_grows ? MAX_WINDOW_FRAMES : KVF_MAX_WINDOW;
+    if (conn->inbound)
+        conn->in.replies = malloc(max_replies(conn) * sizeof *conn->in.replies);
+    if (conn->inbound && !conn->in.replies) {
+        conn_fail(conn, KVF_ERR_NO_MEMORY, "out of memory for a connection");
         return;
     }
     const struct kvf_carrier_ops *transport = &conn->port->transport;
@@ -166,6 +174,18 @@ void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     va_start(arguments, format);
     conn_vfail(&link->conn, status, format, arguments);
     va_end(arguments);
+}
+
+void kvf_link_reroute(kvf_link *link, const char *format, ...)
+{
+    struct conn *conn = &link->conn;
+    if (conn_has_failed(conn))
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    conn_vfail(conn, KVF_ERR_DISCONNECTED, format, arguments);
+    va_end(arguments);
+    conn->failure.is_reroute = !conn->inbound && !conn_has_rma(conn);
 }
 
 static const char *peer_name(const struct conn *conn)

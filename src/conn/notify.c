@@ -28,7 +28,7 @@ static void list_unanswered_tags(const struct request *request, char *to)
 {
     size_t bytes = 0;
     for (size_t i = 0, left = request->frames_out; left; i++) {
-        const struct slot *slot = &request->conn->out.window.slots[i];
+        const struct slot *slot = &request->conn->out.window.frames[i];
         if (slot->request != request)
             continue;
         store_u64(to + sizeof(uint32_t) + bytes, slot->tag);
@@ -43,7 +43,7 @@ static bool send_part(struct conn *conn, struct tx_notif *notif, size_t part)
 {
     struct initiator *out = &conn->out;
     bool takes_slot = is_of_write(notif) && notif->sent + part == notif->length;
-    if (takes_slot && out->window.used == KVF_MAX_WINDOW)
+    if (takes_slot && out->window.slots_used == KVF_MAX_WINDOW)
         return false;
     size_t tags_bytes =
         takes_slot ? sizeof(uint32_t) + notif->request->frames_out * sizeof(uint64_t) : 0;

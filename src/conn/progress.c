@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 
+#define OVERDUE_NS (200 * MILLISECOND)
 #define SILENT_NS (500 * MILLISECOND)
 #define RMA_HANDSHAKE_NS SECOND /* for which requests that could be staged wait */
 
@@ -67,8 +68,8 @@ static const char *const wait_names[WAIT_KINDS] = {
 static uint64_t oldest_tag(const struct window *window)
 {
     uint64_t oldest = 0;
-    for (size_t i = 0; window->used && i < KVF_MAX_WINDOW; i++) {
-        uint64_t tag = window->slots[i].tag;
+    for (size_t i = 0; window->used && i < window->capacity; i++) {
+        uint64_t tag = window->frames[i].tag;
         if (tag && (!oldest || tag < oldest))
             oldest = tag;
     }
@@ -126,6 +127,7 @@ void conn_tick(struct timer *timer)
         optional_restart_idle_timer(conn);
 
     uint64_t oldest_ids[WAIT_KINDS] = {0};
+    uint64_t longest_ns = 0;
     find_oldest_ids(conn, oldest_ids);
     for (enum wait_kind kind = WAIT_HANDSHAKE; kind < WAIT_KINDS; kind++) {
         bool is_same = oldest_ids[kind] && stall->waits[kind].oldest_id == oldest_ids[kind];
@@ -133,6 +135,7 @@ void conn_tick(struct timer *timer)
         stall->waits[kind].oldest_id = oldest_ids[kind];
         if (!oldest_ids[kind])
             continue;
+        longest_ns = max_u64(longest_ns, stall->waits[kind].waited_ns);
         conn_activate(conn); /* a fence may be due to another worker's connection */
         conn_request_tick(conn);
         if (timeout_ns && stall->waits[kind].waited_ns >= timeout_ns)
@@ -140,6 +143,9 @@ void conn_tick(struct timer *timer)
                       "no progress for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)%s",
                       timeout_ns / MILLISECOND, wait_names[kind]);
     }
+    if (longest_ns >= OVERDUE_NS && !conn->inbound && conn->channel && !conn_has_failed(conn) &&
+        conn->port->transport.overdue)
+        conn->port->transport.overdue(conn->channel);
     if (stall->waits[WAIT_ANY_PROGRESS].waited_ns >= SILENT_NS)
         fence_bypass(conn);
     if (stall->waits[WAIT_HANDSHAKE].waited_ns >= RMA_HANDSHAKE_NS && !conn->inbound &&

@@ -1,5 +1,6 @@
 /* What a failed connection still owes its peer passes to a successor: notifications, for the stall
- * timeout, and a fence, for as long as a request's owner may ask about it. */
+ * timeout, and a fence, for as long as a request's owner may ask about it. For its requests, see
+ * reroute.c. */
 #include "conn/internal.h"
 
 #include "base/backoff.h"
@@ -45,12 +46,12 @@ static bool owes_anything(const struct conn *conn, bool was_retired)
            (!was_retired || conn->out.retry.attempts < MAX_ATTEMPTS_AFTER_REMOVAL);
 }
 
-static void open_successor(struct conn *conn, struct endpoint *endpoint)
+static struct conn *open_successor(struct conn *conn, struct endpoint *endpoint)
 {
     struct initiator *out = &conn->out;
     struct conn *successor = conn_new_outbound(conn->worker, out->peer, &out->candidates, endpoint);
     if (!successor)
-        return;
+        return NULL;
     /* In the same place, since the order of the connections is that of their notifications. */
     list_remove(&successor->node);
     list_append(conn->node.next, &successor->node);
@@ -61,8 +62,25 @@ static void open_successor(struct conn *conn, struct endpoint *endpoint)
                                           .contact_ns = out->retry.contact_ns,
                                           .connect_ns = clock_ns() + wait_ns,
                                           .is_background = true};
-    retransmit_hand_over(conn, successor);
     conn_activate(successor);
+    return successor;
+}
+
+/* Returns NULL, or the successor that has taken the requests. */
+static struct conn *reroute(struct conn *conn, const char *why)
+{
+    struct initiator *out = &conn->out;
+    if (!conn->failure.is_reroute || !out->endpoint || out->notifs.is_final)
+        return NULL;
+    struct conn *successor = open_successor(conn, out->endpoint);
+    if (!successor)
+        return NULL;
+    kvf_log(KVF_LOG_WARN, "connecting anew to peer '%s', since %s", out->peer->name, why);
+    out->endpoint = NULL;
+    reroute_requests(conn, successor);
+    successor->out.retry.is_background = false;
+    conn_connect(successor);
+    return successor;
 }
 
 void conn_hand_over(struct conn *conn, kvf_status status, const char *why)
@@ -70,7 +88,8 @@ void conn_hand_over(struct conn *conn, kvf_status status, const char *why)
     struct initiator *out = &conn->out;
     struct endpoint *endpoint = out->endpoint;
     bool is_main = out->candidates.role == ROLE_MAIN;
-    bool is_needed = is_main && (conn_had_handshake(conn) || !conn_is_optional(conn));
+    struct conn *successor = reroute(conn, why);
+    bool is_needed = is_main && !successor && (conn_had_handshake(conn) || !conn_is_optional(conn));
     if (status != KVF_ERR_CLOSED && is_needed && !atomic_exchange(&out->peer->broken, true))
         kvf_log(KVF_LOG_INFO, "lost peer '%s': %s", out->peer->name, why);
     if (status != KVF_ERR_CLOSED && !is_main && !conn_had_handshake(conn))
@@ -85,7 +104,9 @@ void conn_hand_over(struct conn *conn, kvf_status status, const char *why)
     expire_notifs(conn, why);
     bool may_heal =
         status != KVF_ERR_CLOSED && status != KVF_ERR_MISMATCH && !conn->worker->is_closing;
-    if (may_heal && owes_anything(conn, !endpoint))
-        open_successor(conn, endpoint);
+    if (!successor && may_heal && owes_anything(conn, !endpoint))
+        successor = open_successor(conn, endpoint);
+    if (successor)
+        retransmit_hand_over(conn, successor);
     retransmit_close(conn, why);
 }

@@ -25,22 +25,24 @@ bool replies_send(struct conn *conn)
     struct target *in = &conn->in;
     if (in->replies->kind == MESSAGE_WELCOME && !send_welcome(conn))
         return false;
-    if (!in->reply_count)
-        return true;
-    char *frame = conn_frame_begin(conn, in->reply_count * HEADER_BYTES, false);
-    if (!frame)
-        return false;
-    for (size_t i = 0; i < in->reply_count; i++)
-        header_store(frame + i * HEADER_BYTES, &in->replies[i]);
-    conn_frame_send(conn, in->reply_count * HEADER_BYTES);
-    in->reply_count = 0;
+    while (in->reply_count) {
+        unsigned count = (unsigned)min_u64(in->reply_count, KVF_MIN_PAYLOAD / HEADER_BYTES);
+        char *frame = conn_frame_begin(conn, count * HEADER_BYTES, false);
+        if (!frame)
+            return false;
+        for (size_t i = 0; i < count; i++)
+            header_store(frame + i * HEADER_BYTES, &in->replies[i]);
+        conn_frame_send(conn, count * HEADER_BYTES);
+        in->reply_count -= count;
+        memmove(in->replies, in->replies + count, in->reply_count * sizeof *in->replies);
+    }
     return true;
 }
 
 void reply_queue(struct conn *conn, struct header header, bool may_wait)
 {
     struct target *in = &conn->in;
-    if (in->reply_count == COUNT_OF(in->replies)) {
+    if (in->reply_count == max_replies(conn)) {
         conn_malformed(conn, "more frames are in flight than the window allows");
         return;
     }

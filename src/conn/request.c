@@ -63,14 +63,19 @@ void notif_done(struct conn *conn, struct tx_notif *notif)
     free(notif);
 }
 
-/* Stops all that can be stopped. Batches that a NIC or a GPU has can only drain. */
-static void abort_request(struct request *request)
+void request_withdraw(struct request *request)
 {
     list_remove(&request->entry.node);
     list_remove(&request->notif.node);
     uint64_t slots = window_detach(request);
     if (slots && request->op == KVF_WRITE)
         fence_cancel(request, slots);
+}
+
+/* Stops all that can be stopped. Batches that a NIC or a GPU has can only drain. */
+static void abort_request(struct request *request)
+{
+    request_withdraw(request);
     if (request->proto && request->proto->abort)
         request->proto->abort(request);
     conn_activate(request->conn);

@@ -146,7 +146,7 @@ void retransmit_hand_over(struct conn *conn, struct conn *successor)
 {
     struct notif_sender *theirs = &successor->out.notifs;
     struct retransmit_buffer *buffer = unsettled_buffer(conn);
-    if (retransmit_oldest_ns(conn) == NEVER)
+    if (retransmit_oldest_ns(conn) == NEVER && list_is_empty(&successor->out.requests))
         return;
     theirs->resume.buffer = *buffer;
     *buffer = (struct retransmit_buffer){0};
@@ -199,7 +199,9 @@ static void finish_resuming(struct conn *conn, const struct header *ack)
                      unconfirmed(earlier) - requeue(conn, earlier), "out of memory");
     }
     conn->stall.advanced = true;
+    uint64_t notified_slots = earlier->notif_parity ^ ack->epoch;
     clear(earlier);
+    reroute_resume(conn, ack->flags & FLAG_FINAL, notified_slots);
 }
 
 void retransmit_take_ack(struct conn *conn, const struct header *ack, struct reader *body)

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-static void move_to(struct request *request, struct conn *conn)
+void request_move(struct request *request, struct conn *conn)
 {
     assert(!request->frames_out && !request->batches_out);
     list_remove(&request->node);
@@ -80,7 +80,7 @@ void request_select(struct request *request)
     request->proto = NULL;
     if (!request->direct_bytes)
         request->route = conn_route(request->conn);
-    if (!request->plan.count) {
+    if (request->cursor.index == request->plan.count) {
         request_update(request);
         return;
     }
@@ -101,7 +101,7 @@ void request_select(struct request *request)
         if (fit == FIT_DECLINED || (choice.conn != request->conn && !may_move))
             continue;
         if (choice.conn != request->conn) {
-            move_to(request, choice.conn);
+            request_move(request, choice.conn);
             if (fit == FIT_TAKES)
                 request_select(request);
             return;
@@ -124,7 +124,7 @@ void request_attach(struct request *request)
         request_refuse(request, status, kvf_last_error());
         return;
     }
-    move_to(request, request->endpoint->conns[ROLE_MAIN]);
+    request_move(request, request->endpoint->conns[ROLE_MAIN]);
     if (conn_is_established(request->conn))
         request_select(request);
 }

@@ -109,7 +109,7 @@ static void tell_request(struct conn *conn, const struct copy_batch *batch, stru
 {
     if (!request)
         return;
-    if (conn_has_failed(conn))
+    if (conn_has_failed(conn) && !conn->failure.is_reroute)
         request_set_error(request, conn->failure.status, "%s", conn->failure.text);
     conn->stall.advanced |= batch->queue != QUEUE_STAGE_OUT;
     request->batches_out--;

@@ -2,12 +2,21 @@
  *
  * A frame that has left can no longer be overtaken, so on a slow link a full window would keep an
  * urgent request waiting whatever the scheduler decides. The window therefore shrinks while frames
- * queue, as in TCP Vegas. On a fast link they never queue for that long. */
+ * queue, as in TCP Vegas. On a fast link they never queue for that long.
+ *
+ * On a long path it grows with the bandwidth-delay product, which may be more frames than there
+ * are slots. Consecutive frames of one bulk request then share a slot, so that a cancel still names
+ * only that request's. */
 #include "conn/internal.h"
+
+#include <stdlib.h>
 
 /* Above the delays that a busy CPU causes, which a smaller window would only make worse. */
 #define MAX_QUEUEING_NS (16 * MILLISECOND)
 #define MIN_CWND 4
+/* After a pause, frames queue for so many RTTs in the transport's own slow start. */
+#define SLOW_START_RTTS 12
+#define BDP_GAIN 3 /* a sample is an RTT old, so with less the window could not double in each */
 
 /* The last slots, which bulk requests never take. */
 static unsigned reserved_slots(const struct window *window)
@@ -15,39 +24,88 @@ static unsigned reserved_slots(const struct window *window)
     return (window->size + 8) / 16;
 }
 
+static unsigned first_cwnd(const struct window *window)
+{
+    return window->size - reserved_slots(window);
+}
+
 void window_init(struct window *window, unsigned size)
 {
     assert(!window->used && size && size <= KVF_MAX_WINDOW);
     window->size = size;
-    window->cwnd = size - reserved_slots(window);
+    window->cwnd = first_cwnd(window);
+    window->frames = window->first_frames;
+    window->capacity = KVF_MAX_WINDOW;
     for (unsigned i = 0; i < KVF_MAX_WINDOW; i++)
         window->free[i] = (uint8_t)i;
+}
+
+void window_close(struct window *window)
+{
+    if (window->frames != window->first_frames)
+        free(window->frames);
+}
+
+static bool may_share_slots(const struct request *request)
+{
+    return request->conn->out.window.capacity > KVF_MAX_WINDOW && request_is_bulk(request);
+}
+
+/* How many more frames fit the slot of the request's latest. */
+static unsigned room_in_last_slot(const struct request *request)
+{
+    const struct slot *last = window_find(&request->conn->out.window, request->last_tag);
+    if (last->tag != request->last_tag || last->request != request)
+        return 0;
+    return FRAMES_PER_SLOT - 1 - request->last_tag % MAX_WINDOW_FRAMES / KVF_MAX_WINDOW;
 }
 
 /* Notifications take slots, but none of the transport's window. */
 unsigned window_room(const struct request *request)
 {
     const struct window *window = &request->conn->out.window;
-    unsigned limit = window->cwnd + (request_is_bulk(request) ? 0 : reserved_slots(window));
-    limit = (unsigned)min_u64(limit + window->used_by_notifs, KVF_MAX_WINDOW);
-    return limit > window->used ? limit - window->used : 0;
+    unsigned limit = window->cwnd + window->used_by_notifs +
+                     (request_is_bulk(request) ? 0 : reserved_slots(window));
+    unsigned room = KVF_MAX_WINDOW - window->slots_used;
+    if (may_share_slots(request))
+        room = room > reserved_slots(window) ? FRAMES_PER_SLOT : room_in_last_slot(request);
+    return limit > window->used ? (unsigned)min_u64(limit - window->used, room) : 0;
+}
+
+/* Sharing costs a WRITE's notification an RTT, so it begins only when half the slots are taken. */
+static unsigned choose_index(struct request *request, bool is_data)
+{
+    struct window *window = &request->conn->out.window;
+    if (is_data && window->slots_used >= KVF_MAX_WINDOW / 2 && may_share_slots(request) &&
+        room_in_last_slot(request)) {
+        request->shares_slots = true;
+        return request->last_tag % MAX_WINDOW_FRAMES + KVF_MAX_WINDOW;
+    }
+    assert(window->slots_used < KVF_MAX_WINDOW);
+    return window->free[window->slots_used++];
 }
 
 uint64_t window_take(struct request *request, uint64_t bytes)
 {
     struct window *window = &request->conn->out.window;
-    assert(window->used < KVF_MAX_WINDOW);
-    unsigned index = window->free[window->used++];
-    uint64_t tag = ++window->frames_sent * KVF_MAX_WINDOW + index;
-    window->slots[index] = (struct slot){tag,
-                                         request,
-                                         request->op,
-                                         request->cursor,
-                                         bytes,
-                                         request->conn->worker->now_ns,
-                                         window->cwnd == MIN_CWND && window->used <= MIN_CWND};
+    unsigned index = choose_index(request, bytes);
+    uint64_t tag = ++window->frames_sent * MAX_WINDOW_FRAMES + index;
+    window->frames_in_slot[slot_of_tag(tag)]++;
+    if (!window->used++)
+        window->busy_since_ns = request->conn->worker->now_ns;
+    window->frames[index] = (struct slot){
+        .tag = tag,
+        .request = request,
+        .op = request->op,
+        .found_no_queue = window->cwnd == MIN_CWND && window->used <= MIN_CWND,
+        .start = request->cursor,
+        .bytes = bytes,
+        .sent_ns = request->conn->worker->now_ns,
+        .delivered_before = window->delivered,
+    };
     window->used_by_notifs += !bytes;
     request->frames_out++;
+    request->last_tag = bytes ? tag : 0;
     return tag;
 }
 
@@ -55,26 +113,58 @@ uint64_t window_detach(struct request *request)
 {
     uint64_t slots = 0;
     for (size_t i = 0; request->frames_out; i++) {
-        struct slot *slot = &request->conn->out.window.slots[i];
-        assert(i < KVF_MAX_WINDOW);
+        assert(i < request->conn->out.window.capacity);
+        struct slot *slot = &request->conn->out.window.frames[i];
         if (slot->request == request) {
             slot->request = NULL;
-            slots |= UINT64_C(1) << i;
+            slots |= UINT64_C(1) << slot_of_tag(slot->tag);
             request->frames_out--;
         }
     }
     return slots;
 }
 
-static void update_cwnd(struct window *window, const struct slot *slot, uint64_t now_ns)
+/* Without memory the window stays as it is. */
+static bool make_room_to_share(struct window *window)
 {
-    uint64_t rtt_ns = now_ns - slot->sent_ns;
+    struct slot *frames = calloc(MAX_WINDOW_FRAMES, sizeof *frames);
+    if (!frames)
+        return false;
+    window->frames = memcpy(frames, window->first_frames, sizeof window->first_frames);
+    window->capacity = MAX_WINDOW_FRAMES;
+    return true;
+}
+
+/* The bandwidth is what was delivered during this frame's RTT. */
+static bool bdp_needs_more(const struct conn *conn, const struct slot *slot, uint64_t rtt_ns)
+{
+    const struct window *window = &conn->out.window;
+    double frames = (double)(window->delivered - slot->delivered_before) / conn->payload_bytes;
+    return (double)window->cwnd * (double)rtt_ns < BDP_GAIN * frames * (double)window->min_rtt_ns;
+}
+
+static bool may_grow(struct conn *conn, const struct slot *slot, uint64_t rtt_ns)
+{
+    struct window *window = &conn->out.window;
+    if (window->cwnd < first_cwnd(window))
+        return true;
+    return conn->max_frames > KVF_MAX_WINDOW &&
+           window->cwnd + reserved_slots(window) < conn->max_frames &&
+           bdp_needs_more(conn, slot, rtt_ns) &&
+           (window->capacity > KVF_MAX_WINDOW ||
+            window->cwnd + reserved_slots(window) < KVF_MAX_WINDOW || make_room_to_share(window));
+}
+
+static void update_cwnd(struct conn *conn, const struct slot *slot)
+{
+    struct window *window = &conn->out.window;
+    uint64_t rtt_ns = conn->worker->now_ns - slot->sent_ns;
     window->min_rtt_ns = min_u64(window->min_rtt_ns, rtt_ns);
     if (rtt_ns <= 2 * window->min_rtt_ns + MAX_QUEUEING_NS)
-        window->cwnd += window->cwnd < window->size - reserved_slots(window);
+        window->cwnd += may_grow(conn, slot, rtt_ns);
     else if (slot->found_no_queue)
         window->min_rtt_ns = rtt_ns / 2; /* the path has changed, or the queue is not ours */
-    else
+    else if (conn->worker->now_ns - window->busy_since_ns >= SLOW_START_RTTS * window->min_rtt_ns)
         window->cwnd -= window->cwnd > MIN_CWND;
 }
 
@@ -82,19 +172,23 @@ bool window_release(struct conn *conn, const struct header *answer, struct slot 
 {
     struct window *window = &conn->out.window;
     unsigned index = slot_of_tag(answer->tag);
-    struct slot slot = window->slots[index];
+    struct slot slot = *window_find(window, answer->tag);
     bool is_rejection = answer->kind == MESSAGE_REJECT;
     if (!answer->tag || slot.tag != answer->tag ||
         (!is_rejection && answer->kind != (slot.op == KVF_READ ? MESSAGE_DATA : MESSAGE_ACK))) {
         conn_malformed(conn, "a message answers nothing that was sent");
         return false;
     }
-    window->slots[index] = (struct slot){0};
-    window->free[--window->used] = (uint8_t)index;
+    *window_find(window, answer->tag) = (struct slot){0};
+    window->used--;
     window->used_by_notifs -= !slot.bytes;
-    conn->out.fence.slots &= ~(UINT64_C(1) << index);
+    window->delivered += slot.bytes;
+    if (!--window->frames_in_slot[index]) {
+        window->free[--window->slots_used] = (uint8_t)index;
+        conn->out.fence.slots &= ~(UINT64_C(1) << index);
+    }
     conn->stall.advanced |= !is_rejection;
-    update_cwnd(window, &slot, conn->worker->now_ns);
+    update_cwnd(conn, &slot);
     if (slot.request)
         slot.request->frames_out--;
     *slot_out = slot;

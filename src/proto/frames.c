@@ -210,7 +210,7 @@ static void take_data(struct conn *conn, const struct header *data, struct reade
 {
     struct kvf_bytes whole = {body->data, body->left};
     read_raw(body, payload_offset(0) - HEADER_BYTES);
-    struct slot slot = conn->out.window.slots[slot_of_tag(data->tag)];
+    struct slot slot = *window_find(&conn->out.window, data->tag);
     if (slot.tag == data->tag && (body->failed || body->left != slot.bytes)) {
         conn_malformed(conn, "a READ was answered with the wrong number of bytes");
         return;

@@ -187,7 +187,7 @@ static bool serve_read(struct conn *conn, const struct header *header, const uin
 static void defer(struct conn *conn, struct backlog *backlog, const struct header *header,
                   const uint8_t *body)
 {
-    if (backlog->count == KVF_MAX_WINDOW) {
+    if (backlog->count == conn->max_frames) {
         conn_malformed(conn, "more frames are in flight than the window allows");
         return;
     }
@@ -211,7 +211,7 @@ static void take_blocks(struct conn *conn, const struct header *header, struct r
     const uint8_t *body = is_too_long ? NULL : read_raw(reader, body_length(header));
     if (is_too_long || reader->failed)
         conn_malformed(conn, "a frame is cut short or too long");
-    else if (conn->arriving.frames > 2 * KVF_MAX_WINDOW)
+    else if (conn->arriving.frames > 2 * conn->max_frames)
         conn_malformed(conn, "more frames are in flight than the window allows");
     else if (header->kind == MESSAGE_WRITE
                  ? !serve_write(conn, header, body)

@@ -347,7 +347,7 @@ static bool send_unpack(struct conn *conn, struct pack *pack, unsigned index)
     }
     header.flags |= (uint8_t)(index << UNPACK_SLOT_SHIFT);
     header.tag = window_take(request, header.value);
-    conn->out.window.slots[slot_of_tag(header.tag)].start = pack->start;
+    window_find(&conn->out.window, header.tag)->start = pack->start;
     header_store(frame, &header);
     conn_frame_send(conn, HEADER_BYTES + header.count * ENTRY_BYTES);
     if (header.value < pack->bytes)

@@ -55,6 +55,8 @@ void address_record_write(struct writer *writer, const struct address_record *re
     for (size_t i = 0; i < record->count; i++) {
         write_u32(writer, address_port(&record->addresses[i]));
         write_bytes(writer, host_part(&record->addresses[i]));
+        write_u32(writer, record->nics[i].index);
+        write_u32(writer, record->nics[i].speed_mbit);
     }
 }
 
@@ -66,6 +68,8 @@ bool address_record_read(struct kvf_bytes encoded, struct address_record *record
     for (record->count = 0; reader.left && record->count < MAX_ADDRESSES; record->count++) {
         uint16_t port = htons((uint16_t)read_u32(&reader));
         struct kvf_bytes host = read_bytes(&reader);
+        record->nics[record->count].index = read_u32(&reader);
+        record->nics[record->count].speed_mbit = read_u32(&reader);
         union ip_address *address = &record->addresses[record->count];
         if (host.length == sizeof(struct in_addr)) {
             address->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = port};

@@ -21,6 +21,9 @@ struct address_record {
     uint64_t network; /* the port's network_id() */
     size_t count;
     union ip_address addresses[MAX_ADDRESSES];
+    struct {
+        uint32_t index, speed_mbit; /* as in struct interface; 0 where it is not known */
+    } nics[MAX_ADDRESSES];
 };
 
 socklen_t address_length(const union ip_address *address);

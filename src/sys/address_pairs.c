@@ -3,27 +3,23 @@
 
 #include "base/util.h"
 
+#include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum rank {
-    RANK_LOOPBACK,
-    RANK_SAME_SUBNET,
-    RANK_ROUTED,
-    RANK_ALSO_OURS,
-    RANK_USELESS
-};
+/* For a link that tells none. It is what virtual ones claim, so those do not outrank it. */
+#define UNKNOWN_MBIT 10000
 
 /* A peer's address, and the local interfaces that have yet to be paired with it. */
 struct destination {
-    const union ip_address *address;
+    struct address_pair pair;       /* but for our side */
     const struct interface *routed; /* where the routing table sends it, if we may use that */
     bool is_left_to_kernel;
     uint64_t others; /* bit N: our interface N */
 };
 
-static enum rank rank_of(const union ip_address *address, const struct interfaces *ours,
-                         bool same_network)
+static enum address_rank rank_of(const union ip_address *address, const struct interfaces *ours,
+                                 bool same_network)
 {
     if (address_is_loopback(address))
         return same_network ? RANK_LOOPBACK : RANK_USELESS;
@@ -53,7 +49,7 @@ static union ip_address routed_source(const union ip_address *remote)
 static struct destination find_sources(const union ip_address *address,
                                        const struct interfaces *ours)
 {
-    struct destination to = {.address = address, .is_left_to_kernel = true};
+    struct destination to = {.pair.remote = *address, .is_left_to_kernel = true};
     if (address_is_loopback(address) || interfaces_find(ours, address))
         return to;
     union ip_address source = routed_source(address);
@@ -62,7 +58,7 @@ static struct destination find_sources(const union ip_address *address,
 
     const struct interface *routed = interfaces_find(ours, &source);
     to.is_left_to_kernel = !ours->is_confined;
-    to.routed = ours->is_confined ? routed : NULL;
+    to.routed = routed;
     uint64_t same_family = 0;
     for (size_t i = 0; i < ours->count; i++) {
         const struct interface *one = &ours->entries[i];
@@ -89,6 +85,11 @@ static const struct interface *take_other(struct destination *to, size_t turn,
     return &ours->entries[index];
 }
 
+static uint32_t speed_or_default(uint32_t speed_mbit)
+{
+    return speed_mbit ? speed_mbit : UNKNOWN_MBIT;
+}
+
 static bool take_pair(struct destination *to, size_t turn, const struct interfaces *ours,
                       struct address_pair *pair)
 {
@@ -98,13 +99,17 @@ static bool take_pair(struct destination *to, size_t turn, const struct interfac
             return false;
         local = take_other(to, turn, ours);
     }
-    to->routed = NULL;
-    to->is_left_to_kernel = false;
-    *pair = (struct address_pair){.remote = *to->address};
-    if (local) {
+    *pair = to->pair;
+    pair->local_nic = local ? local->index : 0;
+    pair->node = local ? local->node : NO_NODE;
+    pair->speed_mbit = (uint32_t)min_u64(speed_or_default(pair->speed_mbit),
+                                         speed_or_default(local ? local->speed_mbit : 0));
+    if (local && !to->is_left_to_kernel) {
         pair->local = local->address;
         pair->device = interface_device(local);
     }
+    to->routed = NULL;
+    to->is_left_to_kernel = false;
     return true;
 }
 
@@ -113,10 +118,15 @@ size_t pair_addresses(const struct address_record *record, const struct interfac
 {
     struct destination destinations[MAX_ADDRESSES];
     size_t count = 0;
-    for (enum rank rank = RANK_LOOPBACK; rank < RANK_USELESS; rank++) {
+    for (enum address_rank rank = RANK_LOOPBACK; rank < RANK_USELESS; rank++) {
         for (size_t i = 0; i < record->count; i++) {
-            if (rank_of(&record->addresses[i], ours, record->network == our_network) == rank)
-                destinations[count++] = find_sources(&record->addresses[i], ours);
+            if (rank_of(&record->addresses[i], ours, record->network == our_network) != rank)
+                continue;
+            struct destination *to = &destinations[count++];
+            *to = find_sources(&record->addresses[i], ours);
+            to->pair.rank = rank;
+            to->pair.remote_nic = record->nics[i].index;
+            to->pair.speed_mbit = record->nics[i].speed_mbit;
         }
     }
     /* Every destination gets its first pair before any gets a second. */
@@ -126,4 +136,44 @@ size_t pair_addresses(const struct address_record *record, const struct interfac
             written += take_pair(&destinations[i], i, ours, &pairs[written]);
     }
     return written;
+}
+
+const char *pair_text(const struct address_pair *pair, char text[PAIR_TEXT_BYTES])
+{
+    char remote[ADDRESS_TEXT_BYTES];
+    char local[ADDRESS_TEXT_BYTES];
+    bool has_source = pair->local.any.sa_family != AF_UNSPEC;
+    snprintf(text, PAIR_TEXT_BYTES, "%s%s%s", address_text(&pair->remote, remote),
+             has_source ? " from " : "", has_source ? address_text(&pair->local, local) : "");
+    return text;
+}
+
+static bool crosses_network(const struct address_pair *pair)
+{
+    return pair->rank == RANK_SAME_SUBNET || pair->rank == RANK_ROUTED;
+}
+
+int pair_compare(const struct address_pair *a, const struct address_pair *b)
+{
+    if (crosses_network(a) && crosses_network(b) && a->speed_mbit != b->speed_mbit)
+        return a->speed_mbit > b->speed_mbit ? -1 : 1;
+    return (int)a->rank - (int)b->rank;
+}
+
+static bool precedes(const struct address_pair *a, const struct address_pair *b, int node)
+{
+    int order = pair_compare(a, b);
+    return order ? order < 0 : !pair_is_distant(a, node) && pair_is_distant(b, node);
+}
+
+void pairs_sort(struct address_pair *pairs, size_t count)
+{
+    int node = current_node();
+    for (size_t i = 1; i < count; i++) {
+        struct address_pair moving = pairs[i];
+        size_t at = i;
+        for (; at && precedes(&moving, &pairs[at - 1], node); at--)
+            pairs[at] = pairs[at - 1];
+        pairs[at] = moving;
+    }
 }

@@ -88,6 +88,12 @@ bool has_numa_nodes(void)
     return read_text_file(text, sizeof text, NODES "/online") > 0 && strpbrk(text, "-,");
 }
 
+int current_node(void)
+{
+    unsigned node = 0;
+    return syscall(SYS_getcpu, NULL, &node, NULL) ? NO_NODE : (int)node;
+}
+
 int node_of_memory(const void *address)
 {
     int node = NO_NODE;

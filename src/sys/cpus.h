@@ -20,6 +20,9 @@ kvf_status planned_cpu_count(unsigned *count);
 
 bool has_numa_nodes(void);
 
+/* Where the calling thread is running, or NO_NODE. */
+int current_node(void);
+
 /* NO_NODE where the page is not there yet, or the system does not tell. Any address will do. */
 int node_of_memory(const void *address);
 

@@ -16,6 +16,9 @@
 
 #define ALL ((struct word){"all", 3})
 
+/* A tunnel runs over some other link, whatever speed it claims. */
+#define TUNNEL_MBIT 1
+
 /* A host may have more addresses than a backend can use, so filters come before the limit. */
 struct candidates {
     struct interface *entries;
@@ -46,6 +49,7 @@ static kvf_status describe(const struct ifaddrs *one, struct interface *interfac
                     (IFF_BROADCAST | IFF_NOARP);
     if (is_dummy || (one->ifa_flags & IFF_LOOPBACK))
         return KVF_OK;
+    interface->speed_mbit = one->ifa_flags & IFF_POINTOPOINT ? TUNNEL_MBIT : 0;
     interface->index = if_nametoindex(interface->name);
     if (!interface->index && errno != ENODEV)
         return KVF_FAIL(KVF_ERR_BACKEND, "cannot look up the interface %s: %s", interface->name,
@@ -296,6 +300,24 @@ static void decide_binding(struct interfaces *found)
     }
 }
 
+/* Returns -1 where the kernel does not tell. */
+static int read_attribute(const struct interface *interface, const char *name)
+{
+    char text[24];
+    struct word device = without_label(interface->name);
+    read_text_file(text, sizeof text, "/sys/class/net/%.*s/%s", device.length, device.text, name);
+    long long value = *text ? strtoll(text, NULL, 10) : -1;
+    return value >= 0 && value < INT_MAX ? (int)value : -1;
+}
+
+static void read_link(struct interface *interface)
+{
+    int speed = interface->index && !interface->speed_mbit ? read_attribute(interface, "speed") : 0;
+    if (speed > 0)
+        interface->speed_mbit = (uint32_t)speed;
+    interface->node = interface->index ? read_attribute(interface, "device/numa_node") : NO_NODE;
+}
+
 static kvf_status choose(const char *backend, const char *ip_version,
                          const struct interface_filter *own, size_t own_count,
                          kvf_status if_none_is_up, struct interfaces *found)
@@ -323,6 +345,8 @@ static kvf_status choose(const char *backend, const char *ip_version,
         found->count = min_u64(candidates.count, MAX_ADDRESSES);
         memcpy(found->entries, candidates.entries, found->count * sizeof *found->entries);
         decide_binding(found);
+        for (size_t i = 0; i < found->count; i++)
+            read_link(&found->entries[i]);
     }
     free(candidates.entries);
     return status;

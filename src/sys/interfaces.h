@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "sys/address.h"
+#include "sys/cpus.h"
 
 #include <net/if.h>
 
@@ -13,8 +14,10 @@
 struct interface {
     char name[IF_NAMESIZE]; /* or the address's label, as in eth0:1 */
     union ip_address address, mask;
-    unsigned index; /* 0 for loopback and dummy interfaces, whose packets use other ones */
-    bool is_bound;  /* its sockets send and receive through it alone */
+    unsigned index;      /* 0 for loopback and dummy interfaces, whose packets use other ones */
+    bool is_bound;       /* its sockets send and receive through it alone */
+    uint32_t speed_mbit; /* of its link; 0 where that is not known */
+    int node;            /* of its NIC, or NO_NODE */
 };
 
 struct interfaces {
@@ -75,12 +78,41 @@ static inline unsigned interface_device(const struct interface *interface)
 /* Does nothing for device 0, or for a socket that is bound already. */
 void socket_bind_device(int fd, unsigned device);
 
+/* How likely an address is to lead to the peer, best first. */
+enum address_rank {
+    RANK_LOOPBACK,
+    RANK_SAME_SUBNET,
+    RANK_ROUTED,
+    RANK_ALSO_OURS,
+    RANK_USELESS
+};
+
 /* One way to reach a peer's address. */
 struct address_pair {
     union ip_address remote;
     union ip_address local; /* AF_UNSPEC: whichever the kernel picks */
     unsigned device;        /* as from interface_device() */
+    enum address_rank rank;
+    uint32_t local_nic, remote_nic; /* each host's index of its interface, or 0 */
+    uint32_t speed_mbit;            /* of the slower of the two links */
+    int node;                       /* of our NIC, or NO_NODE */
 };
+
+#define PAIR_TEXT_BYTES (2 * ADDRESS_TEXT_BYTES + 8)
+
+/* Returns `text`. */
+const char *pair_text(const struct address_pair *pair, char text[PAIR_TEXT_BYTES]);
+
+/* Negative if `a` is the better: by its speed, and then by its rank. */
+int pair_compare(const struct address_pair *a, const struct address_pair *b);
+
+static inline bool pair_is_distant(const struct address_pair *pair, int node)
+{
+    return node != NO_NODE && pair->node != NO_NODE && pair->node != node;
+}
+
+/* Best first. Equal ones keep their order, but those on the caller's NUMA node lead. */
+void pairs_sort(struct address_pair *pairs, size_t count);
 
 /* Pairs a peer's addresses with ours, likeliest first, and leaves out those that cannot lead to the
  * peer. Returns how many it wrote. */

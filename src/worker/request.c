@@ -26,8 +26,9 @@ void request_begin(struct request *request)
     request->min_block = 0;
     request->max_block = UINT64_MAX;
     request->was_answered = request->had_to_wait = false;
-    request->was_declined = request->rkey_may_be_stale = false;
+    request->was_declined = request->rkey_may_be_stale = request->shares_slots = false;
     request->notif_is_sent = request->needs_flush = request->flush_failed = false;
+    memset(&request->rerouted, 0, sizeof request->rerouted);
     list_init(&request->submission.node);
     list_init(&request->node);
     list_init(&request->entry.node);

@@ -80,10 +80,18 @@ struct request {
     struct cursor cursor;          /* the next bytes to move */
     uint64_t min_block, max_block; /* segments of other lengths are another request's */
     unsigned frames_out, batches_out;
+    uint64_t last_tag;       /* of its latest data frame */
+    bool shares_slots;       /* of the window, among its frames */
     uint64_t earlier_cancel; /* the epoch of one that it must not overtake, or 0 */
     bool was_declined;       /* by its protocol, whose batches must end before the next begins */
     bool rkey_may_be_stale;  /* the peer has said that it is deregistering a region */
     bool notif_is_sent, needs_flush, flush_failed;
+    struct {
+        bool awaits_resume;
+        uint64_t notif_slot; /* as a mask, if its notification was unanswered */
+        struct cursor at;    /* where it has stood since `since_ns` */
+        uint64_t since_ns;
+    } rerouted;
     struct rma_op flush;
     struct list flush_node;
 };

@@ -157,6 +157,8 @@ static struct kvf_bytes confine_port(void *state)
             interfaces_find(&port->backend->interfaces, &one->address);
         if (interface) {
             socket_bind_device(one->fd, interface_device(interface));
+            record.nics[record.count].index = interface->index;
+            record.nics[record.count].speed_mbit = interface->speed_mbit;
             record.addresses[record.count++] = one->address;
         } else {
             listener_remove(listener, record.count);
@@ -215,6 +217,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_send_from = tcp_frame_send_from,
     .frame_send = tcp_frame_send,
     .fds_per_channel = 1,
+    .overdue = tcp_overdue,
 };
 
 const struct kvf_backend_ops tcp_backend = {

@@ -1,19 +1,25 @@
-/* The TCP handshake. The initiator tries the peer's addresses, starting another every 100 ms, and
- * the first to answer wins. More streams then join the channel. On each stream both sides send a
- * hello: a magic number, the target port's token, and the channel's id, or zero to ask for a new
- * one. */
+/* The TCP handshake. The initiator tries its paths to the peer, best first, starting another every
+ * 100 ms, and the first to answer wins. Bulk streams join the channel later. On each stream both
+ * sides send a hello: a magic number, the target port's token, and the channel's id, or one of two
+ * values that are none. */
 #include "backends/tcp/tcp.h"
 
 #include "sys/identity.h"
 
-#include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include <unistd.h>
 
 #define MAGIC UINT64_C(0x313050435446564B) /* "KVFTCP01" */
-#define NEXT_ADDRESS_NS (100 * MILLISECOND)
+#define NEXT_PATH_NS (100 * MILLISECOND)
+#define ANSWER_NS SECOND /* for a bulk stream or a probe */
+#define MAX_UNSENT_BYTES (512 * KIB)
+
+enum {
+    ID_NEW = 0,   /* asks for a channel */
+    ID_PROBE = 1, /* asks only for an answer */
+};
 
 static void set_option(int fd, int level, int name, int value)
 {
@@ -73,11 +79,24 @@ static kvf_status receive_hello(struct stream *stream, uint64_t token, uint64_t 
     return KVF_OK;
 }
 
+/* A stream with a backlog then takes no more frames, so each path gets what it can carry. */
+static void limit_backlog(const struct stream *stream)
+{
+    union ip_address ours = {.v6 = {0}};
+    getsockname(stream->watch.fd, &ours.any, &(socklen_t){sizeof ours});
+    if (!address_is_loopback(&ours))
+        set_option(stream->watch.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES);
+}
+
 static void join(struct tcp_channel *channel, struct stream *stream)
 {
+    assert(channel->stream_count < MAX_STREAMS);
     list_remove(&stream->pending.node);
     stream->channel = channel;
-    channel->streams[channel->stream_count++] = stream;
+    channel->streams[channel->stream_count++] = channel->streams[channel->open_count];
+    channel->streams[channel->open_count++] = stream;
+    limit_backlog(stream);
+    kvf_port_request_tick(channel->port->host);
     if (stream_begin_frames(stream) != KVF_OK)
         kvf_link_break(channel->conn, KVF_ERR_BACKEND, "%s", kvf_last_error());
 }
@@ -89,6 +108,7 @@ static void announce(struct tcp_channel *channel, const char *description)
                                       .payload_bytes = TCP_PAYLOAD,
                                       .window = TCP_WINDOW,
                                       .description = description,
+                                      .window_grows = 1,
                                   });
 }
 
@@ -103,22 +123,28 @@ static struct tcp_channel *channel_new(struct tcp_port *port)
     return channel;
 }
 
-static void drop_handshakes(struct tcp_channel *channel)
+static void stop_dialer(struct tcp_channel *channel)
 {
-    for (struct list *node; (node = list_pop(&channel->handshakes));)
-        stream_free(CONTAINER_OF(node, struct pending_conn, node));
+    LIST_FOR_EACH (node, &channel->handshakes) {
+        if (STREAM_OF(node)->role != STREAM_BULK)
+            stream_close(STREAM_OF(node));
+    }
+    free(channel->dialer);
+    channel->dialer = NULL;
 }
 
 void tcp_disconnect(void *state, bool abandon)
 {
     (void)abandon; /* an initiator's streams always drop what is queued */
     struct tcp_channel *channel = state;
-    drop_handshakes(channel);
+    LIST_FOR_EACH (node, &channel->handshakes)
+        stream_close(STREAM_OF(node));
     for (unsigned i = 0; i < channel->stream_count; i++)
-        stream_free(&channel->streams[i]->pending);
+        stream_close(channel->streams[i]);
     channel_stop_zc(channel);
     list_remove(&channel->node);
     free(channel->dialer);
+    free(channel->paths);
     free(channel);
 }
 
@@ -135,85 +161,110 @@ static bool bind_source(int fd, const struct address_pair *pair)
     return bind(fd, &pair->local.any, address_length(&pair->local)) == 0;
 }
 
-/* KVF_ERR_BACKEND: this process lacks descriptors or memory, whatever the address. */
-static kvf_status dial(struct tcp_channel *channel, const struct address_pair *pair)
+static kvf_status start_connecting(struct stream *stream, const struct address_pair *pair)
 {
-    const union ip_address *address = &pair->remote;
-    int fd = kvf_socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    /* Without this linger the kernel would go on sending the WRITEs of a closed or killed initiator
+     * for minutes, and they would overwrite what the target has put there since. */
+    const struct linger discard = {.l_onoff = 1, .l_linger = 0};
+    int fd = stream->watch.fd;
+    if (setsockopt(fd, SOL_SOCKET, SO_LINGER, &discard, sizeof discard))
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot set SO_LINGER");
+    if (!bind_source(fd, pair) ||
+        (connect(fd, &pair->remote.any, address_length(&pair->remote)) && errno != EINPROGRESS))
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "%s", errno_text(errno));
+    return kvf_port_watch(stream->port->host, &stream->watch, EPOLLOUT);
+}
+
+kvf_status channel_dial(struct tcp_channel *channel, struct path *path, enum stream_role role)
+{
+    int fd = kvf_socket(path->pair.remote.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return KVF_FAIL(errno_is_shortage(errno) ? KVF_ERR_BACKEND : KVF_ERR_DISCONNECTED, "%s",
                         errno_text(errno));
-    if (!bind_source(fd, pair) ||
-        (connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS)) {
-        kvf_set_error("%s", errno_text(errno));
-        close(fd);
-        return KVF_ERR_DISCONNECTED;
-    }
-    struct stream *stream = stream_new(channel->port, fd, dialed_stream_ready, EPOLLOUT);
+    struct stream *stream = stream_new(channel->port, fd, dialed_stream_ready, 0);
     if (!stream)
         return KVF_ERR_BACKEND;
+    kvf_status status = role == STREAM_BULK ? bulk_admit(stream) : KVF_OK;
+    if (!status)
+        status = start_connecting(stream, &path->pair);
+    if (status) {
+        stream_close(stream);
+        return status;
+    }
     stream->channel = channel;
-    stream->pair = *pair;
+    stream->path = path;
+    stream->role = role;
+    stream->pending.deadline_ns = clock_ns() + ANSWER_NS;
     list_append(&channel->handshakes, &stream->pending.node);
+    kvf_port_request_tick(channel->port->host);
     return KVF_OK;
 }
 
-static void record_failure(struct tcp_channel *channel, const struct address_pair *pair)
+static void record_failure(struct dialer *dialer, const struct path *path)
 {
-    char remote[ADDRESS_TEXT_BYTES];
-    char local[ADDRESS_TEXT_BYTES];
-    char text[2 * ADDRESS_TEXT_BYTES + 8];
-    bool has_source = pair->local.any.sa_family != AF_UNSPEC;
-    snprintf(text, sizeof text, "%s%s%s", address_text(&pair->remote, remote),
-             has_source ? " from " : "", has_source ? address_text(&pair->local, local) : "");
-    if (!channel->dialer) {
-        kvf_log(KVF_LOG_WARN, "going on with fewer streams to %s: %s", text, kvf_last_error());
-        return;
-    }
-    char *failures = channel->dialer->failures;
-    size_t used = strlen(failures);
-    snprintf(failures + used, sizeof channel->dialer->failures - used, "%s%s (%s)",
-             used ? ", " : "", text, kvf_last_error());
+    char text[PAIR_TEXT_BYTES];
+    size_t used = strlen(dialer->failures);
+    snprintf(dialer->failures + used, sizeof dialer->failures - used, "%s%s (%s)", used ? ", " : "",
+             pair_text(&path->pair, text), kvf_last_error());
 }
 
-static void try_next_address(struct tcp_channel *channel)
+static void try_next_path(struct tcp_channel *channel)
 {
     struct dialer *dialer = channel->dialer;
-    dialer->next_try_ns = clock_ns() + NEXT_ADDRESS_NS;
-    while (dialer->tried < dialer->count) {
-        const struct address_pair *pair = &dialer->pairs[dialer->tried++];
-        kvf_status status = dial(channel, pair);
-        if (!status) {
-            kvf_port_request_tick(channel->port->host);
-            return;
-        }
-        record_failure(channel, pair);
-        if (status == KVF_ERR_BACKEND) {
-            kvf_link_break(channel->conn, status, "cannot connect to %s", dialer->failures);
-            return;
-        }
+    kvf_status status = KVF_ERR_DISCONNECTED;
+    dialer->next_try_ns = clock_ns() + NEXT_PATH_NS;
+    while (status == KVF_ERR_DISCONNECTED && dialer->tried < dialer->count) {
+        struct path *path = &channel->paths[dialer->tried++];
+        status = channel_dial(channel, path, dialer->role);
+        if (status)
+            record_failure(dialer, path);
     }
-    if (list_is_empty(&channel->handshakes))
-        kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "cannot connect to %s",
-                       dialer->failures);
+    if (dialer->role == STREAM_FIRST && status &&
+        (status != KVF_ERR_DISCONNECTED || list_is_empty(&channel->handshakes)))
+        kvf_link_break(channel->conn, status, "cannot connect to %s", dialer->failures);
+}
+
+static bool make_dialer(struct tcp_channel *channel, enum stream_role role, size_t count)
+{
+    channel->dialed_ns = clock_ns();
+    channel->dialer = malloc(sizeof *channel->dialer);
+    if (channel->dialer)
+        *channel->dialer = (struct dialer){.role = role, .count = count};
+    return channel->dialer;
+}
+
+void channel_probe(struct tcp_channel *channel, size_t count)
+{
+    kvf_port_request_tick(channel->port->host);
+    if (channel->stream_count && make_dialer(channel, STREAM_PROBE, count))
+        try_next_path(channel);
 }
 
 static void open_first_stream(struct tcp_channel *channel, struct stream *stream, uint64_t id)
 {
     join(channel, stream);
-    drop_handshakes(channel);
-    free(channel->dialer);
-    channel->dialer = NULL;
+    stop_dialer(channel);
     channel->id = id;
-    for (unsigned i = 0; i < channel->port->backend->streams; i++) {
-        if (dial(channel, &stream->pair) != KVF_OK)
-            record_failure(channel, &stream->pair);
-    }
+    channel->rtt_us = socket_info(stream).tcpi_rtt;
     char text[ADDRESS_TEXT_BYTES];
     char description[ADDRESS_TEXT_BYTES + 16];
     snprintf(description, sizeof description, "TCP to %s",
-             address_text(&stream->pair.remote, text));
+             address_text(&stream->path->pair.remote, text));
     announce(channel, description);
+}
+
+static void dial_failed(struct stream *stream)
+{
+    struct tcp_channel *channel = stream->channel;
+    struct path *path = stream->path;
+    bool is_bulk = stream->role == STREAM_BULK;
+    stream_close(stream);
+    if (is_bulk) {
+        bulk_dial_failed(channel, path);
+    } else {
+        record_failure(channel->dialer, path);
+        try_next_path(channel);
+    }
 }
 
 static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
@@ -221,10 +272,10 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
     (void)events;
     struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
     struct tcp_channel *channel = stream->channel;
-    uint64_t id = 0;
+    uint64_t id = stream->role == STREAM_PROBE ? ID_PROBE : channel->id;
     kvf_status status;
-    if (watch->events & EPOLLOUT) {
-        status = send_hello(stream, channel->peer_token, channel->id);
+    if (!stream_has_sent_hello(stream)) {
+        status = send_hello(stream, channel->peer_token, id);
         if (!status)
             status = kvf_port_watch(stream->port->host, watch, EPOLLIN);
         if (!status)
@@ -233,16 +284,42 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
         status = receive_hello(stream, channel->peer_token, &id);
     }
 
-    if (status == KVF_OK && channel->dialer) {
+    if (status == KVF_IN_PROGRESS)
+        return true;
+    if (status) {
+        dial_failed(stream);
+    } else if (stream->role == STREAM_FIRST) {
         open_first_stream(channel, stream, id);
-    } else if (status == KVF_OK) {
+    } else if (stream->role == STREAM_BULK) {
         join(channel, stream);
-    } else if (status != KVF_IN_PROGRESS) {
-        record_failure(channel, &stream->pair);
-        stream_free(&stream->pending);
-        if (channel->dialer)
-            try_next_address(channel);
+    } else {
+        failover_take_answer(channel, stream->path);
+        stop_dialer(channel);
     }
+    return true;
+}
+
+bool handshakes_tick(struct tcp_channel *channel, uint64_t now_ns)
+{
+    bool again = false;
+    /* After its hello the target may have frames on it, so it can no longer be dropped. */
+    LIST_FOR_EACH (node, &channel->handshakes) {
+        struct stream *stream = STREAM_OF(node);
+        if (stream->role != STREAM_BULK || stream_has_sent_hello(stream))
+            continue;
+        again = true;
+        if (now_ns >= stream->pending.deadline_ns) {
+            kvf_set_error("no answer within a second");
+            dial_failed(stream);
+        }
+    }
+    const struct dialer *dialer = channel->dialer;
+    if (!dialer || (dialer->role == STREAM_FIRST && dialer->tried == dialer->count))
+        return again;
+    if (dialer->tried < dialer->count && now_ns >= dialer->next_try_ns)
+        try_next_path(channel);
+    else if (now_ns >= dialer->next_try_ns + ANSWER_NS)
+        stop_dialer(channel);
     return true;
 }
 
@@ -256,28 +333,41 @@ static const char *why_no_pair(const struct address_record *record)
     return "a peer that listens only on another host's loopback";
 }
 
+static kvf_status list_paths(struct tcp_channel *channel, const struct address_record *record)
+{
+    const struct tcp_backend *backend = channel->port->backend;
+    struct address_pair pairs[2 * MAX_ADDRESSES];
+    size_t count =
+        pair_addresses(record, &backend->interfaces, backend->network, pairs, COUNT_OF(pairs));
+    if (!count)
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "cannot connect to %s", why_no_pair(record));
+    pairs_sort(pairs, count);
+    channel->paths = calloc(count, sizeof *channel->paths);
+    if (!channel->paths || !make_dialer(channel, STREAM_FIRST, count))
+        return FAIL_NO_MEMORY("a connection");
+    for (size_t i = 0; i < count; i++)
+        channel->paths[i].pair = pairs[i];
+    channel->path_count = count;
+    return KVF_OK;
+}
+
 kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out)
 {
-    struct tcp_port *port = state;
-    struct tcp_channel *channel = channel_new(port);
+    struct address_record record;
+    if (!address_record_read(address, &record))
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed");
+    struct tcp_channel *channel = channel_new(state);
     if (!channel)
         return FAIL_NO_MEMORY("a connection");
-    struct dialer *dialer = channel->dialer = calloc(1, sizeof *dialer);
-    struct address_record record;
-    if (!dialer || !address_record_read(address, &record)) {
-        kvf_status status = dialer ? KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed")
-                                   : FAIL_NO_MEMORY("a connection");
+    kvf_status status = list_paths(channel, &record);
+    if (status) {
         tcp_disconnect(channel, true);
         return status;
     }
-    dialer->count = pair_addresses(&record, &port->backend->interfaces, port->backend->network,
-                                   dialer->pairs, COUNT_OF(dialer->pairs));
-    if (!dialer->count)
-        snprintf(dialer->failures, sizeof dialer->failures, "%s", why_no_pair(&record));
     channel->conn = conn;
     channel->peer_token = record.token;
     *channel_out = channel;
-    try_next_address(channel);
+    try_next_path(channel);
     return KVF_OK;
 }
 
@@ -316,10 +406,14 @@ static bool pending_ready(struct kvf_watch *watch, uint32_t events)
     if (status == KVF_IN_PROGRESS)
         return false;
     struct tcp_channel *channel = NULL;
-    if (status == KVF_OK)
-        channel = id ? find_inbound(port, id) : open_inbound(port);
+    if (status == KVF_OK && id == ID_PROBE)
+        send_hello(stream, port->token, id);
+    else if (status == KVF_OK && id == ID_NEW)
+        channel = open_inbound(port);
+    else if (status == KVF_OK && bulk_admit(stream) == KVF_OK)
+        channel = find_inbound(port, id);
     if (!channel) {
-        stream_free(&stream->pending);
+        stream_close(stream);
         return false;
     }
     join(channel, stream);
@@ -343,22 +437,4 @@ bool tcp_accept(struct kvf_watch *watch, uint32_t events)
         kvf_log(KVF_LOG_WARN, "cannot accept a TCP connection: %s", kvf_last_error());
     }
     return stream;
-}
-
-void tcp_tick(void *state, uint64_t now_ns)
-{
-    struct tcp_port *port = state;
-    bool again = listener_tick(&port->listener, now_ns) != NEVER;
-    LIST_FOR_EACH (node, &port->channels) {
-        struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
-        struct dialer *dialer = channel->dialer;
-        bool more_to_try = dialer && dialer->tried < dialer->count;
-        if (more_to_try && now_ns >= dialer->next_try_ns)
-            try_next_address(channel);
-        if (channel->break_at_ns && now_ns >= channel->break_at_ns)
-            kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
-        again |= more_to_try || channel->break_at_ns;
-    }
-    if (again)
-        kvf_port_request_tick(port->host);
 }

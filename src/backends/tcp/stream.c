@@ -65,6 +65,7 @@ static void take(struct stream *stream, uint32_t prefix, const char *frame)
     if (!length)
         return;
     stream->port->latest = length <= KVF_SHORT_FRAME_BYTES ? stream : NULL;
+    channel_note_frame(channel, length);
     kvf_link_receive(channel->conn, frame, length);
     if (__builtin_popcount(channel->completions) >= COMPLETIONS_PER_MESSAGE)
         channel_send_completions(channel);
@@ -190,12 +191,6 @@ static bool stream_ready(struct kvf_watch *watch, uint32_t events)
 
 kvf_status stream_begin_frames(struct stream *stream)
 {
-    /* Without this linger the kernel would go on sending the WRITEs of a closed or killed initiator
-     * for minutes, and they would overwrite what the target has put there since. */
-    const struct linger discard = {.l_onoff = 1, .l_linger = 0};
-    if (!stream->channel->inbound &&
-        setsockopt(stream->watch.fd, SOL_SOCKET, SO_LINGER, &discard, sizeof discard))
-        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot set SO_LINGER");
     stream->watch.handle = stream_ready;
     return kvf_port_watch(stream->port->host, &stream->watch, EPOLLIN);
 }

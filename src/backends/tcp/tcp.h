@@ -8,11 +8,14 @@
 #include "sys/clock.h"
 #include "sys/listener.h"
 
+#include <netinet/tcp.h>
+
 /* With its block table, a frame is just under four of the kernel's 64 KiB packets. Just over that
  * is a tenth slower. */
 #define TCP_PAYLOAD (240 * KIB)
 #define TCP_WINDOW 32
 #define MAX_STREAMS 17 /* the first, and the most that the option `streams` adds */
+#define MAX_SHORT_BYTES (2 * KVF_SHORT_FRAME_BYTES) /* longer frames are for bulk streams */
 #define HELLO_BYTES 24
 #define PREFIX_BYTES 4
 #define MAX_ZC_CHANNELS 4 /* on one port, to bound the memory of their slots */
@@ -43,6 +46,7 @@ struct tcp_port {
     struct writer record;
     struct listener listener; /* its pending connections are the streams that have sent no hello */
     struct list channels;
+    uint64_t idle_check_ns;
 
     /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
     size_t spare_count;
@@ -54,14 +58,31 @@ struct tcp_port {
     unsigned reads_of_latest;
 };
 
+/* One way to the peer, from one of our NICs to one of its. */
+struct path {
+    struct address_pair pair;
+    uint64_t retry_ns; /* no bulk stream tries it until then */
+};
+
+enum stream_role {
+    STREAM_FIRST,
+    STREAM_BULK,
+    STREAM_PROBE, /* ends with the hellos */
+};
+
+#define STREAM_OF(list_node) CONTAINER_OF(list_node, struct stream, pending.node)
+
 struct stream {
     struct kvf_watch watch;
     struct tcp_port *port;
     struct tcp_channel *channel; /* NULL while an accepted stream is pending */
+    struct path *path;           /* NULL if it was accepted */
+    enum stream_role role;
+    bool is_spare;  /* it counts among the process's spare descriptors */
+    bool has_ended; /* nothing more arrives */
 
     /* During the handshake. */
     struct pending_conn pending; /* in the listener's list, or in the channel's `handshakes` */
-    struct address_pair pair;
     size_t hello_length;
     char hello[HELLO_BYTES];
 
@@ -74,9 +95,9 @@ struct stream {
     size_t to_send;
 };
 
-/* The attempts to find an address that reaches the peer. */
+/* The attempts to find a path that reaches the peer, among the channel's first `count`. */
 struct dialer {
-    struct address_pair pairs[2 * MAX_ADDRESSES];
+    enum stream_role role;
     size_t count, tried;
     uint64_t next_try_ns;
     char failures[320];
@@ -88,10 +109,15 @@ struct tcp_channel {
     kvf_link *conn;
     bool inbound;
     uint64_t id, peer_token;
-    struct dialer *dialer; /* NULL once the first stream is open */
+    struct path *paths; /* best first; NULL if inbound */
+    size_t path_count;
+    uint32_t rtt_us;       /* of the first stream, before it had a queue */
+    struct dialer *dialer; /* or NULL */
+    uint64_t dialed_ns;    /* when the last one began */
+    uint64_t review_ns;    /* when a large frame next calls bulk_open() */
     struct list handshakes;
 
-    unsigned stream_count, turn;
+    unsigned stream_count, open_count, turn; /* those after the open ones are closing */
     struct stream *streams[MAX_STREAMS];
     uint64_t break_at_ns; /* nonzero once a stream other than the first has ended */
 
@@ -107,12 +133,50 @@ struct tcp_channel {
 kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out);
 bool tcp_accept(struct kvf_watch *watch, uint32_t events);
 void tcp_disconnect(void *state, bool abandon);
-void tcp_tick(void *state, uint64_t now_ns);
+/* KVF_ERR_BACKEND: this process lacks descriptors or memory, whatever the path. */
+kvf_status channel_dial(struct tcp_channel *channel, struct path *path, enum stream_role role);
+/* Tries the first `count` paths. failover_take_answer() follows if the peer answers on one. */
+void channel_probe(struct tcp_channel *channel, size_t count);
+bool handshakes_tick(struct tcp_channel *channel, uint64_t now_ns); /* true: call it again */
+
+/* For a stream among a channel's `handshakes`. */
+static inline bool stream_has_sent_hello(const struct stream *stream)
+{
+    return !(stream->watch.events & EPOLLOUT);
+}
+
+/* bulk.c */
+void bulk_open(struct tcp_channel *channel);
+kvf_status bulk_admit(struct stream *stream);
+void bulk_dial_failed(struct tcp_channel *channel, struct path *path);
+bool bulk_take_end(struct stream *stream); /* false if frames may have been lost */
+void bulk_close_idle(struct tcp_channel *channel);
+
+/* For each unordered frame that leaves or arrives. */
+static inline void channel_note_frame(struct tcp_channel *channel, size_t length)
+{
+    if (length > MAX_SHORT_BYTES && !channel->inbound &&
+        kvf_port_now_ns(channel->port->host) >= channel->review_ns)
+        bulk_open(channel);
+}
+
+/* failover.c */
+void tcp_overdue(void *state);
+void failover_look_for_faster_path(struct tcp_channel *channel);
+void failover_take_answer(struct tcp_channel *channel, const struct path *path);
 
 /* channel.c */
-struct stream *channel_choose_stream(const struct tcp_channel *channel, size_t capacity,
-                                     bool ordered);
+struct stream *channel_choose_stream(struct tcp_channel *channel, size_t capacity, bool ordered);
 void stream_ended(struct stream *stream, bool while_reading, const char *why);
+void stream_close(struct stream *stream);
+struct tcp_info socket_info(const struct stream *stream);
+bool socket_is_drained(const struct stream *stream); /* the peer's kernel has all that was sent */
+void tcp_tick(void *state, uint64_t now_ns);
+
+static inline bool stream_is_mid_frame(const struct stream *stream)
+{
+    return stream->received;
+}
 
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);

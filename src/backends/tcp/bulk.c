@@ -1,0 +1,159 @@
+/* A channel's bulk streams. The initiator opens them once large frames move, over all paths that
+ * are as good as the first stream's. The target ends those that are idle.
+ *
+ * It does so with a FIN, and goes on reading. The initiator then has all of the target's frames,
+ * and answers with a reset once its own have arrived. So no frame is lost, and no socket stays in
+ * TIME_WAIT. */
+#include "backends/tcp/tcp.h"
+
+#include "sys/spare_fds.h"
+
+#include <limits.h>
+#include <stdatomic.h>
+
+#define REVIEW_NS (20 * MILLISECOND)
+#define PATH_BACKOFF_NS (3 * SECOND)
+#define IDLE_MS 5000
+#define QUIET_MS 1000 /* after which the target has surely read what a closing stream sent */
+/* Linux's default limits on socket buffers let a stream keep about 3 MiB in flight. That is a
+ * millisecond of what one worker can move. */
+#define RTT_PER_STREAM_US 1000
+/* One worker cannot fill a NIC this fast, so one on another NUMA node would only slow it. */
+#define FAST_MBIT 25000
+
+kvf_status bulk_admit(struct stream *stream)
+{
+    static atomic_bool warned;
+    kvf_status status = spare_fds_take(1, stream->watch.fd);
+    stream->is_spare = !status;
+    if (status && !atomic_exchange(&warned, true))
+        kvf_log(KVF_LOG_WARN, "TCP goes on with fewer streams to some peers: %s", kvf_last_error());
+    return status;
+}
+
+void bulk_dial_failed(struct tcp_channel *channel, struct path *path)
+{
+    char text[PAIR_TEXT_BYTES];
+    kvf_log(path->retry_ns ? KVF_LOG_DEBUG : KVF_LOG_INFO, "no bulk stream to %s for now: %s",
+            pair_text(&path->pair, text), kvf_last_error());
+    path->retry_ns = kvf_port_now_ns(channel->port->host) + PATH_BACKOFF_NS;
+}
+
+static unsigned overlap(const struct path *a, const struct path *b)
+{
+    return (a == b) + (a->pair.local_nic == b->pair.local_nic) +
+           (a->pair.remote_nic == b->pair.remote_nic);
+}
+
+/* The paths of the bulk streams that are open or opening. */
+struct usage {
+    unsigned count;
+    const struct path *paths[MAX_STREAMS];
+};
+
+static struct usage usage_of(const struct tcp_channel *channel)
+{
+    struct usage usage = {0};
+    for (unsigned i = 1; i < channel->open_count; i++)
+        usage.paths[usage.count++] = channel->streams[i]->path;
+    LIST_FOR_EACH (node, &channel->handshakes) {
+        if (STREAM_OF(node)->role == STREAM_BULK)
+            usage.paths[usage.count++] = STREAM_OF(node)->path;
+    }
+    return usage;
+}
+
+/* The path whose NICs have the fewest streams, or NULL. */
+static struct path *choose_path(struct tcp_channel *channel, const struct usage *usage,
+                                bool *is_unused_out)
+{
+    const struct address_pair *first = &channel->streams[0]->path->pair;
+    uint64_t now_ns = kvf_port_now_ns(channel->port->host);
+    int node = first->speed_mbit >= FAST_MBIT ? current_node() : NO_NODE;
+    struct path *best = NULL;
+    unsigned lowest = UINT_MAX;
+    for (struct path *path = channel->paths; path < channel->paths + channel->path_count; path++) {
+        if (pair_compare(&path->pair, first) || path->retry_ns > now_ns ||
+            path->pair.remote.any.sa_family != first->remote.any.sa_family)
+            continue;
+        unsigned load = 0;
+        for (unsigned i = 0; i < usage->count; i++)
+            load += overlap(path, usage->paths[i]);
+        unsigned cost = load + (pair_is_distant(&path->pair, node) ? 3 * MAX_STREAMS : 0);
+        if (cost < lowest) {
+            best = path;
+            lowest = cost;
+            *is_unused_out = !load;
+        }
+    }
+    return best;
+}
+
+void bulk_open(struct tcp_channel *channel)
+{
+    channel->review_ns = kvf_port_now_ns(channel->port->host) + REVIEW_NS;
+    struct usage usage = usage_of(channel);
+    uint64_t wanted = max_u64(channel->port->backend->streams, channel->rtt_us / RTT_PER_STREAM_US);
+    while (usage.count + channel->stream_count - channel->open_count < MAX_STREAMS - 1) {
+        bool is_unused = false;
+        struct path *path = choose_path(channel, &usage, &is_unused);
+        if (!path || (usage.count >= wanted && !is_unused))
+            break;
+        if (channel_dial(channel, path, STREAM_BULK) == KVF_OK)
+            usage.paths[usage.count++] = path;
+        else
+            bulk_dial_failed(channel, path);
+    }
+    failover_look_for_faster_path(channel);
+}
+
+static unsigned index_of(const struct stream *stream)
+{
+    unsigned index = 0;
+    while (stream->channel->streams[index] != stream)
+        index++;
+    return index;
+}
+
+static void begin_closing(struct stream *stream)
+{
+    struct tcp_channel *channel = stream->channel;
+    channel->streams[index_of(stream)] = channel->streams[channel->open_count - 1];
+    channel->streams[--channel->open_count] = stream;
+}
+
+bool bulk_take_end(struct stream *stream)
+{
+    bool is_closing = index_of(stream) >= stream->channel->open_count;
+    if (stream_is_mid_frame(stream))
+        return false;
+    if (stream->channel->inbound)
+        return is_closing;
+    if (socket_info(stream).tcpi_state != TCP_CLOSE_WAIT)
+        return false;
+    if (!is_closing)
+        begin_closing(stream);
+    return true;
+}
+
+static bool is_idle(const struct stream *stream, unsigned for_ms)
+{
+    struct tcp_info info = socket_info(stream);
+    return !stream->to_send && info.tcpi_last_data_sent >= for_ms &&
+           info.tcpi_last_data_recv >= for_ms && socket_is_drained(stream);
+}
+
+void bulk_close_idle(struct tcp_channel *channel)
+{
+    for (unsigned i = channel->stream_count; i-- > 1;) {
+        struct stream *stream = channel->streams[i];
+        if (i < channel->open_count) {
+            if (channel->inbound && is_idle(stream, IDLE_MS) &&
+                shutdown(stream->watch.fd, SHUT_WR) == 0)
+                begin_closing(stream);
+        } else if (stream->has_ended && (channel->inbound || is_idle(stream, QUIET_MS))) {
+            channel->streams[i] = channel->streams[--channel->stream_count];
+            stream_close(stream);
+        }
+    }
+}
