@@ -58,6 +58,7 @@ library_sources = files(
   'conn/handshake.c',
   'conn/inbox.c',
   'conn/initiator.c',
+  'conn/inplace.c',
   'conn/lease_holder.c',
   'conn/lease_owner.c',
   'conn/link.c',

@@ -36,6 +36,7 @@ extern "C" {
 #define KVF_SHORT_FRAME_BYTES ((size_t)16 << 10)
 #define KVF_MAX_WINDOW 64
 #define KVF_MAX_DIRECT_BLOCKS 64
+#define KVF_MAX_FRAME_PARTS 128
 
 typedef struct kvf_options kvf_options;
 typedef struct kvf_port kvf_port;
@@ -127,6 +128,18 @@ struct kvf_direct_batch {
     uint64_t scratch[16]; /* for the backend, so that posting need not allocate */
 };
 
+/* A frame of which only the start has been read. The library keeps nothing of it between calls. */
+struct kvf_partial_frame {
+    uint32_t size;
+    struct kvf_bytes start; /* all that was read before the first call of `read` gave any more */
+    size_t received;        /* that, and what `read` has given */
+    size_t length;          /* more than `received` */
+    /* Reads the next bytes into the parts, of which there are 1 to KVF_MAX_FRAME_PARTS, and returns
+     * how many it put there. It must not block, keep the memory, or call the library. */
+    size_t (*read)(void *context, const struct iovec *parts, size_t count);
+    void *context;
+};
+
 struct kvf_carrier_ops {
     uint32_t size;
 
@@ -185,6 +198,11 @@ struct kvf_carrier_ops {
     /* Optional, where two keys do not prove that the channel's NICs join their memory. Asked before
      * each direct_post: NULL, or a static string that says why they do not. */
     const char *(*direct_veto)(void *channel, void *local_handle, struct kvf_bytes remote_key);
+
+    /* Optional, in place of frame_send. The frame is `length` bytes of the room, and then up to
+     * KVF_MAX_FRAME_PARTS parts of registered memory. Those are needed during the call alone: copy
+     * what cannot leave at once to the room. Not called while the link's reader is distant. */
+    void (*frame_sendv)(void *channel, size_t length, const struct iovec *parts, size_t count);
 };
 
 struct kvf_backend_ops {
@@ -294,8 +312,14 @@ KVF_API void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *tra
 KVF_API void kvf_link_receive(kvf_link *link, const void *frame, size_t length);
 /* NULL, or pinned memory to read a long frame into, from which a GPU can scatter it without a copy.
  * It is the backend's until it passes that very frame to kvf_link_receive(), or until disconnect.
- */
+ * With a length of zero that call gives the memory back unused. */
 KVF_API void *kvf_link_receive_buffer(kvf_link *link, size_t length);
+/* Has the frame's `read` put the next bytes straight where they belong. Call it as they arrive.
+ *   KVF_OK               the frame is complete, and has been received
+ *   KVF_IN_PROGRESS      more is to come
+ *   KVF_ERR_UNSUPPORTED  only while `read` has given nothing: use kvf_link_receive()
+ *   KVF_ERR_CANCELED    the frame has been dealt with: read the rest and drop it */
+KVF_API kvf_status kvf_link_receive_in_place(kvf_link *link, const struct kvf_partial_frame *frame);
 /* The library disconnects the channel soon after. Only the first reason counts. */
 KVF_API void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     KVF_PRINTF(3);

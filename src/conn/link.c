@@ -2,6 +2,7 @@
 #include "conn/internal.h"
 
 #include "base/sized.h"
+#include "conn/inplace.h"
 
 #include <stdio.h>
 
@@ -148,6 +149,35 @@ void kvf_link_receive(kvf_link *link, const void *frame, size_t length)
 void *kvf_link_receive_buffer(kvf_link *link, size_t length)
 {
     return stage_lend(&link->conn, length);
+}
+
+static kvf_status receive_in_place(struct conn *conn, const struct kvf_partial_frame *frame)
+{
+    if (!conn_is_established(conn) || !conn_had_handshake(conn) || conn->filters ||
+        frame->start.length < HEADER_BYTES)
+        return KVF_ERR_UNSUPPORTED;
+    struct header header = header_load(frame->start.data);
+    for (const struct conn_proto *proto = conn->protos; proto < conn->protos + conn->proto_count;
+         proto++) {
+        if (proto->ops && proto->ops->receive_in_place)
+            return proto->ops->receive_in_place(conn, &header, frame);
+    }
+    return KVF_ERR_UNSUPPORTED;
+}
+
+kvf_status kvf_link_receive_in_place(kvf_link *link, const struct kvf_partial_frame *theirs)
+{
+    struct kvf_partial_frame frame;
+    kvf_status status = sized_read(&frame, sizeof frame, theirs);
+    if (status) {
+        conn_fail(&link->conn, status, "a partial frame: %s", kvf_last_error());
+        return KVF_ERR_CANCELED;
+    }
+    status = receive_in_place(&link->conn, &frame);
+    if (status != KVF_ERR_UNSUPPORTED || inplace_may_decline(&frame))
+        return status;
+    conn_malformed(&link->conn, "a frame lost its destination as it arrived");
+    return KVF_ERR_CANCELED;
 }
 
 void kvf_direct_done(struct kvf_direct_batch *batch, kvf_status status)

@@ -1,5 +1,6 @@
 /* Packs blocks into frames, which any transport carries. GPU memory is staged through the host.
  * This is the initiator's side; see frames_target.c for the other. */
+#include "conn/inplace.h"
 #include "conn/table.h"
 
 static enum fit probe(struct request *request, struct proto_choice *choice)
@@ -84,10 +85,13 @@ static enum step send_write(struct request *request, uint64_t *bytes)
     request_lock_regions(request);
     table_list(&walk, limits_for(request), frame + HEADER_BYTES, &header, &blocks);
     size_t head_bytes = pad_table(frame, header.count);
-    conn_gather(conn, frame + head_bytes, spans, blocks.count, header.value);
+    bool is_gathered = end_message(request, &walk, &header, frame, bytes) &&
+                       !inplace_send(conn, head_bytes, spans, blocks.count, header.value);
+    if (is_gathered)
+        conn_gather(conn, frame + head_bytes, spans, blocks.count, header.value);
     request_unlock_regions(request);
     conn->worker->last_block = blocks.count ? spans->data : NULL;
-    if (end_message(request, &walk, &header, frame, bytes))
+    if (is_gathered)
         conn_frame_send(conn, head_bytes + header.value);
     return STEP_MOVED;
 }
@@ -228,6 +232,64 @@ static void take_data(struct conn *conn, const struct header *data, struct reade
     request_update(slot.request);
 }
 
+/* Lists the local blocks of a READ's answer, without its first `done` bytes, as far as they fit. */
+static size_t list_destination(struct walk *walk, uint64_t done, uint64_t bytes,
+                               struct span spans[KVF_MAX_FRAME_PARTS])
+{
+    size_t count = 0;
+    for (uint64_t at = 0; at < bytes && count < KVF_MAX_FRAME_PARTS;) {
+        uint64_t length = walk_peek(walk, (at < done ? done : bytes) - at, true, false);
+        if (!length)
+            break;
+        if (at >= done)
+            spans[count++] = (struct span){(char *)(uintptr_t)walk->address[LOCAL], length};
+        walk_advance(walk, length);
+        at += length;
+    }
+    return count;
+}
+
+static kvf_status place_data(struct conn *conn, const struct slot *slot,
+                             const struct kvf_partial_frame *frame)
+{
+    struct span spans[KVF_MAX_FRAME_PARTS];
+    struct walk walk = walk_from(slot->request, slot->start);
+    size_t done = inplace_bytes_done(frame, payload_offset(0));
+    kvf_status status = KVF_ERR_UNSUPPORTED;
+    pthread_rwlock_rdlock(&conn->agent->regions.lock);
+    size_t count = list_destination(&walk, done, slot->bytes, spans);
+    if (walk.status)
+        status = KVF_ERR_CANCELED;
+    else if (done || (count < COUNT_OF(spans) && inplace_suits(count, slot->bytes)))
+        status = inplace_receive(frame, payload_offset(0) + done, spans, count) ? KVF_OK
+                                                                                : KVF_IN_PROGRESS;
+    pthread_rwlock_unlock(&conn->agent->regions.lock);
+    conn->worker->last_block = count ? spans->data : NULL;
+    if (walk.status)
+        request_set_error(slot->request, walk.status, "%s", kvf_last_error());
+    return status;
+}
+
+/* The slot is looked up for each piece, since its request may have ended after the last. */
+static kvf_status take_data_in_place(struct conn *conn, const struct header *data,
+                                     const struct kvf_partial_frame *frame)
+{
+    struct slot slot = conn->out.window.slots[slot_of_tag(data->tag)];
+    bool is_awaited = slot.tag == data->tag && slot.request;
+    if (data->kind != MESSAGE_DATA || frame->start.length < payload_offset(0) ||
+        (is_awaited ? slot.op != KVF_READ || frame->length != payload_offset(0) + slot.bytes ||
+                          slot.request->plan.type[LOCAL] != KVF_MEM_DRAM
+                    : inplace_may_decline(frame)))
+        return KVF_ERR_UNSUPPORTED;
+    kvf_status status = is_awaited ? place_data(conn, &slot, frame) : KVF_ERR_CANCELED;
+    if (status != KVF_OK && status != KVF_ERR_CANCELED)
+        return status;
+    conn_activate(conn);
+    if (window_release(conn, data, &slot) && slot.request)
+        request_update(slot.request);
+    return status;
+}
+
 static bool scatter_staged(struct conn *conn, void *state)
 {
     (void)state;
@@ -265,5 +327,6 @@ extern const struct proto_ops frames_proto; /* for core/protocols.c */
 const struct proto_ops frames_proto = {.probe = probe,
                                        .progress = progress,
                                        .handlers = handlers,
+                                       .receive_in_place = take_data_in_place,
                                        .suits = is_initiator,
                                        .poll = scatter_staged};

@@ -1,4 +1,5 @@
 /* Serves the WRITE and READ frames that frames.c sends. */
+#include "conn/inplace.h"
 #include "conn/table.h"
 
 #include <stdlib.h>
@@ -22,6 +23,11 @@ static size_t body_length(const struct header *header)
     return header->kind == MESSAGE_READ
                ? header->count * ENTRY_BYTES
                : payload_offset(header->count) - HEADER_BYTES + header->value;
+}
+
+static bool is_too_long(const struct conn *conn, const struct header *header)
+{
+    return header->count > entries_for(conn->payload_bytes) || header->value > conn->payload_bytes;
 }
 
 static const uint8_t *payload_of(const struct header *write, const uint8_t *body)
@@ -61,6 +67,39 @@ static bool serve_write(struct conn *conn, const struct header *header, const ui
     else
         target_acknowledge(conn, ack_of(header));
     return true;
+}
+
+/* Each piece is checked anew, since a fence or a deregistration may have come after the last. */
+static kvf_status serve_write_in_place(struct conn *conn, const struct header *header,
+                                       const struct kvf_partial_frame *frame)
+{
+    if (header->kind != MESSAGE_WRITE || is_too_long(conn, header) ||
+        frame->length != HEADER_BYTES + body_length(header) ||
+        frame->start.length < payload_offset(header->count) ||
+        !inplace_suits(header->count, header->value))
+        return KVF_ERR_UNSUPPORTED;
+    const uint8_t *table = (const uint8_t *)frame->start.data + HEADER_BYTES;
+    struct span spans[MAX_ENTRIES];
+    struct blocks blocks = {.spans = spans};
+    uint64_t key;
+    table_take_fence(conn, header, table);
+    pthread_rwlock_rdlock(&conn->agent->regions.lock);
+    struct device *gpu = table_device(conn, header, table);
+    enum rejection why = gpu ? REJECT_NONE : table_check(conn, header, table, &blocks, &key);
+    bool is_complete =
+        !gpu && !why && inplace_receive(frame, payload_offset(header->count), spans, blocks.count);
+    pthread_rwlock_unlock(&conn->agent->regions.lock);
+
+    if (gpu)
+        return KVF_ERR_UNSUPPORTED;
+    if (why) {
+        target_reject(conn, header->tag, why, key);
+        return KVF_ERR_CANCELED;
+    }
+    conn->worker->last_block = spans->data;
+    if (is_complete)
+        target_acknowledge(conn, ack_of(header));
+    return is_complete ? KVF_OK : KVF_IN_PROGRESS;
 }
 
 static void answer_staged_writes(struct copy_batch *batch)
@@ -163,24 +202,26 @@ static bool serve_read(struct conn *conn, const struct header *header, const uin
     struct device *gpu = table_device(conn, header, table);
     struct copy_batch *batch = gpu ? stage_take(conn, gpu, QUEUE_STAGE_OUT, true) : NULL;
     char *frame = gpu ? NULL : conn_frame_begin(conn, length, false);
+    bool is_gathered = false;
     if (batch) {
         why = add_read(conn, batch, batch->area, header, table, &key);
         add_waiting_reads(conn, batch, header);
         stage_launch(conn, batch, NULL);
     } else if (frame) {
         why = table_check(conn, header, table, &blocks, &key);
-        if (!why)
+        begin_data(frame, header);
+        is_gathered =
+            !why && !inplace_send(conn, payload_offset(0), spans, blocks.count, header->value);
+        if (is_gathered)
             conn_gather(conn, frame + payload_offset(0), spans, blocks.count, header->value);
         conn->worker->last_block = blocks.count ? spans->data : NULL;
     }
     pthread_rwlock_unlock(&conn->agent->regions.lock);
 
-    if (why) {
+    if (why)
         target_reject(conn, header->tag, why, key);
-    } else if (frame) {
-        begin_data(frame, header);
+    else if (is_gathered)
         conn_frame_send(conn, length);
-    }
     return batch || frame;
 }
 
@@ -206,10 +247,8 @@ static void defer(struct conn *conn, struct backlog *backlog, const struct heade
 static void take_blocks(struct conn *conn, const struct header *header, struct reader *reader)
 {
     struct backlog *backlog = conn_proto_state(conn, &frames_target_proto);
-    bool is_too_long =
-        header->count > entries_for(conn->payload_bytes) || header->value > conn->payload_bytes;
-    const uint8_t *body = is_too_long ? NULL : read_raw(reader, body_length(header));
-    if (is_too_long || reader->failed)
+    const uint8_t *body = is_too_long(conn, header) ? NULL : read_raw(reader, body_length(header));
+    if (!body || reader->failed)
         conn_malformed(conn, "a frame is cut short or too long");
     else if (conn->arriving.frames > 2 * KVF_MAX_WINDOW)
         conn_malformed(conn, "more frames are in flight than the window allows");
@@ -262,6 +301,7 @@ static const struct handler handlers[] = {
 
 const struct proto_ops frames_target_proto = {
     .handlers = handlers,
+    .receive_in_place = serve_write_in_place,
     .conn_state_bytes = sizeof(struct backlog),
     .suits = is_target,
     .open = open_conn,

@@ -131,6 +131,9 @@ struct proto_ops {
 
     /* On both sides of each established connection. The state starts as zeros. */
     const struct handler *handlers;
+    /* As kvf_link_receive_in_place(), for a frame that begins with that header. */
+    kvf_status (*receive_in_place)(struct conn *conn, const struct header *header,
+                                   const struct kvf_partial_frame *frame);
     size_t conn_state_bytes;
     bool (*suits)(const struct conn *conn); /* false leaves it out on that connection */
     kvf_status (*open)(struct conn *conn, void *state);

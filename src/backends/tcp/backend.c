@@ -214,6 +214,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_begin = tcp_frame_begin,
     .frame_send_from = tcp_frame_send_from,
     .frame_send = tcp_frame_send,
+    .frame_sendv = tcp_frame_sendv,
 };
 
 const struct kvf_backend_ops tcp_backend = {

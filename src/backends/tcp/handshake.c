@@ -113,6 +113,7 @@ void tcp_disconnect(void *state, bool abandon)
 {
     (void)abandon; /* an initiator's streams always drop what is queued */
     struct tcp_channel *channel = state;
+    channel->conn = NULL;
     drop_handshakes(channel);
     for (unsigned i = 0; i < channel->stream_count; i++)
         stream_free(&channel->streams[i]->pending);
@@ -358,6 +359,7 @@ void tcp_tick(void *state, uint64_t now_ns)
         if (channel->break_at_ns && now_ns >= channel->break_at_ns)
             kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
         again |= more_to_try || channel->break_at_ns;
+        again |= channel_tick_zc(channel, now_ns);
     }
     if (again)
         kvf_port_request_tick(port->host);

@@ -1,46 +1,55 @@
-/* Sends a channel's frames over its streams in turn, and the large ones without a copy. */
+/* Sends a channel's frames: from a slot without a copy, in place, or from the stream's buffer. */
 #include "backends/tcp/tcp.h"
+
+#include "base/iov.h"
 
 #define MIN_ZC_FRAME_BYTES (100 * KIB)
 #define FRAMES_BEFORE_ZC 16 /* setting up costs about what zero-copy saves on this many */
 #define ZC_IDLE_NS SECOND
 
 _Static_assert(FRAME_START + MAX_FRAME_BYTES <= SLOT_BYTES, "a frame fits a slot");
+_Static_assert(SLOT_BYTES <= 1U << PREFIX_GENERATION_SHIFT, "its length fits a prefix");
 
 void channel_stop_zc(struct tcp_channel *channel)
 {
+    channel->zc_stream = NULL;
+    if (!channel->zc.slots)
+        return;
     zc_close(&channel->zc);
-    for (size_t i = 0; i < MAX_ZC_CHANNELS; i++) {
-        if (channel->port->zc_channels[i] == channel)
-            channel->port->zc_channels[i] = NULL;
-    }
+    channel->port->zc_channels--;
+}
+
+bool channel_tick_zc(struct tcp_channel *channel, uint64_t now_ns)
+{
+    if (!channel->zc_stream && now_ns >= channel->zc.used_ns + ZC_IDLE_NS)
+        channel_stop_zc(channel);
+    return channel->zc.slots;
 }
 
 static bool start_zc(struct tcp_channel *channel)
 {
+    struct tcp_port *port = channel->port;
     if (++channel->large_frames < FRAMES_BEFORE_ZC)
         return false;
     channel->large_frames = 0;
-    for (size_t i = 0; i < MAX_ZC_CHANNELS; i++) {
-        struct tcp_channel **entry = &channel->port->zc_channels[i];
-        if (*entry && !(*entry)->zc_stream && clock_ns() - (*entry)->zc.used_ns >= ZC_IDLE_NS)
-            channel_stop_zc(*entry);
-        if (!*entry) {
-            *entry = zc_open(&channel->zc) ? channel : NULL;
-            return *entry;
-        }
-    }
-    return false;
+    if (port->zc_channels == MAX_ZC_CHANNELS || !zc_open(&channel->zc))
+        return false;
+    port->zc_channels++;
+    kvf_port_request_tick(port->host);
+    return true;
 }
 
-/* Returns the slot for a zero-copy send, or ZC_SLOTS if the frame is to be copied. */
+/* Returns the slot for a zero-copy send, or ZC_SLOTS if the kernel is to copy the frame. */
 static unsigned choose_slot(struct tcp_channel *channel, size_t capacity)
 {
     if (capacity < MIN_ZC_FRAME_BYTES || channel->zc_stream || channel->port->zc_is_denied ||
         !(channel->zc.slots || start_zc(channel)))
         return ZC_SLOTS;
-    channel->zc.used_ns = clock_ns();
-    return zc_free_slot(&channel->zc);
+    unsigned slot = zc_free_slot(&channel->zc);
+    /* Slots whose completions were lost with a stream thus count as idle, and are replaced. */
+    if (slot < ZC_SLOTS)
+        channel->zc.used_ns = kvf_port_now_ns(channel->port->host);
+    return slot;
 }
 
 static char *frame_being_filled(const struct tcp_channel *channel)
@@ -112,9 +121,14 @@ bool stream_flush(struct stream *stream)
     return count_sent(stream, send_some(stream));
 }
 
-static char *put_before(char *start, uint32_t kind, uint32_t value)
+static uint32_t prefix_of(uint32_t kind, uint32_t generation)
 {
-    store_u32(start - PREFIX_BYTES, kind << PREFIX_KIND_SHIFT | value);
+    return kind << PREFIX_KIND_SHIFT | generation << PREFIX_GENERATION_SHIFT;
+}
+
+static char *put_before(char *start, uint32_t prefix)
+{
+    store_u32(start - PREFIX_BYTES, prefix);
     return start - PREFIX_BYTES;
 }
 
@@ -123,10 +137,11 @@ static void queue_frame(struct tcp_channel *channel, size_t length)
     struct stream *stream = channel->filling;
     bool is_zc = channel->filling_slot < ZC_SLOTS;
     char *frame = frame_being_filled(channel);
-    char *start =
-        put_before(frame, is_zc ? PREFIX_ZC + channel->filling_slot : 0, (uint32_t)length);
+    uint32_t zc = is_zc ? prefix_of(PREFIX_ZC + channel->filling_slot, channel->zc.generation) : 0;
+    char *start = put_before(frame, zc | (uint32_t)length);
     if (channel->completions)
-        start = put_before(start, PREFIX_COMPLETIONS, channel->completions);
+        start = put_before(start, prefix_of(PREFIX_COMPLETIONS, channel->peer_generation) |
+                                      channel->completions);
     channel->completions = 0;
     if (is_zc) {
         channel->zc.in_flight |= 1U << channel->filling_slot;
@@ -145,21 +160,35 @@ void tcp_frame_send(void *state, size_t length)
     stream_flush(channel->filling);
 }
 
-/* Only what the socket does not take is copied to the stream's buffer. */
+/* Only what the socket does not take is copied, to the stream's buffer. */
+void tcp_frame_sendv(void *state, size_t length, const struct iovec *parts, size_t count)
+{
+    struct tcp_channel *channel = state;
+    struct stream *stream = channel->filling;
+    struct iovec all[1 + KVF_MAX_FRAME_PARTS];
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        all[1 + i] = parts[i];
+        bytes += parts[i].iov_len;
+    }
+    queue_frame(channel, length + bytes);
+    all[0] = (struct iovec){stream->unsent, stream->to_send - bytes};
+    ssize_t sent = sendmsg(stream->watch.fd,
+                           &(struct msghdr){.msg_iov = all, .msg_iovlen = 1 + count}, MSG_NOSIGNAL);
+    size_t done = max_u64(sent > 0 ? (size_t)sent : 0, all[0].iov_len);
+    if (done < stream->to_send && (sent >= 0 || errno == EAGAIN)) {
+        struct iov_cursor rest = iov_seek(all, done);
+        iov_copy(&rest, stream->unsent + done, stream->to_send - done, false);
+    }
+    count_sent(stream, sent);
+}
+
 bool tcp_frame_send_from(void *state, const void *frame, size_t length)
 {
     struct stream *stream = channel_choose_stream(state, length, false);
-    char *room = stream ? begin_on(stream, ZC_SLOTS) : NULL;
-    if (!room)
+    if (!stream || !begin_on(stream, ZC_SLOTS))
         return false;
-    queue_frame(state, length);
-    size_t prefixes = stream->to_send - length;
-    struct iovec parts[] = {{(void *)stream->unsent, prefixes}, {(void *)frame, length}};
-    ssize_t sent = sendmsg(stream->watch.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2},
-                           MSG_NOSIGNAL);
-    size_t taken = sent > (ssize_t)prefixes ? (size_t)sent - prefixes : 0;
-    memcpy(room + taken, (const char *)frame + taken, length - taken);
-    count_sent(stream, sent);
+    tcp_frame_sendv(state, 0, &(struct iovec){(void *)frame, length}, 1);
     return true;
 }
 

@@ -1,9 +1,12 @@
 /* An open stream: its buffers, and the frames that arrive on it. */
 #include "backends/tcp/tcp.h"
 
+#include <netinet/tcp.h>
 #include <stdlib.h>
 
-#define BUFFER_BYTES (MAX_FRAME_BYTES + 2 * CACHE_LINE)
+/* What a read takes beyond its frame: enough for the next one's header and table of long blocks. */
+#define READ_AHEAD_BYTES (2 * KIB)
+#define BUFFER_BYTES (FRAME_START + MAX_FRAME_BYTES + READ_AHEAD_BYTES)
 #define FIRST_BYTE (FRAME_START - PREFIX_BYTES)
 /* The size of a read while the frame's length is unknown. Any excess has to be moved. */
 #define BLIND_READ_BYTES KVF_SHORT_FRAME_BYTES
@@ -36,6 +39,10 @@ void stream_free(struct pending_conn *pending)
     list_remove(&pending->node);
     if (stream->port->latest == stream)
         stream->port->latest = NULL;
+    if (stream->channel && stream->channel->zc_stream == stream)
+        channel_stop_zc(stream->channel);
+    if (stream->arriving.lent && stream->channel->conn)
+        kvf_link_receive(stream->channel->conn, stream->arriving.lent, 0);
     watch_close(stream->port->host, &stream->watch);
     port_return_buffer(stream->port, &stream->in);
     port_return_buffer(stream->port, &stream->out);
@@ -51,21 +58,29 @@ static size_t length_after(uint32_t prefix)
 {
     if (prefix >> PREFIX_KIND_SHIFT == PREFIX_COMPLETIONS)
         return 0;
-    return is_zc(prefix) ? prefix % (1U << PREFIX_KIND_SHIFT) : prefix;
+    return is_zc(prefix) ? prefix % (1U << PREFIX_GENERATION_SHIFT) : prefix;
 }
 
 static void take(struct stream *stream, uint32_t prefix, const char *frame)
 {
     struct tcp_channel *channel = stream->channel;
     size_t length = length_after(prefix);
-    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_COMPLETIONS)
+    unsigned generation = (prefix >> PREFIX_GENERATION_SHIFT) % ZC_GENERATIONS;
+    if (prefix >> PREFIX_KIND_SHIFT == PREFIX_COMPLETIONS && generation == channel->zc.generation)
         channel->zc.in_flight &= ~prefix;
-    if (is_zc(prefix))
+    if (is_zc(prefix)) {
+        if (generation != channel->peer_generation)
+            channel->completions = 0;
+        channel->peer_generation = generation;
         channel->completions |= 1U << ((prefix >> PREFIX_KIND_SHIFT) - PREFIX_ZC);
+    }
     if (!length)
         return;
     stream->port->latest = length <= KVF_SHORT_FRAME_BYTES ? stream : NULL;
-    kvf_link_receive(channel->conn, frame, length);
+    struct arriving_frame arrived = stream->arriving;
+    stream->arriving = (struct arriving_frame){0};
+    if (!arrived.is_done)
+        kvf_link_receive(channel->conn, arrived.lent ? arrived.lent : frame, length);
     if (__builtin_popcount(channel->completions) >= COMPLETIONS_PER_MESSAGE)
         channel_send_completions(channel);
 }
@@ -93,89 +108,119 @@ static bool deliver(struct stream *stream)
     return next != start;
 }
 
-static ssize_t check_read(struct stream *stream, ssize_t received)
-{
-    if (received == 0 || (received < 0 && errno != EAGAIN))
-        stream_ended(stream, true, received ? errno_text(errno) : "the peer has closed or died");
-    return received;
-}
+/* One read of a stream. */
+struct reading {
+    struct stream *stream;
+    size_t length, filled; /* of the frame that is arriving */
+    size_t wanted;
+    ssize_t received;
+    int error;
+};
 
-/* Moves what there is of a long frame to the library's memory, if it wants the frame there. */
-static bool borrow_from_library(struct stream *stream, const char *start)
+/* Reads into memory other than the stream's. What follows the frame goes to its usual place. */
+static size_t read_parts(void *context, const struct iovec *parts, size_t count)
 {
-    size_t length = stream->received >= PREFIX_BYTES ? length_after(load_u32(start)) : 0;
-    if (length <= 2 * BLIND_READ_BYTES || length > MAX_FRAME_BYTES ||
-        stream->received > BLIND_READ_BYTES + PREFIX_BYTES)
-        return false;
-    stream->lent = kvf_link_receive_buffer(stream->channel->conn, length);
-    if (!stream->lent)
-        return false;
-    memcpy(stream->lent, start + PREFIX_BYTES, stream->received - PREFIX_BYTES);
-    memcpy(stream->prefix, start, PREFIX_BYTES);
-    port_return_buffer(stream->port, &stream->in);
-    return true;
-}
-
-/* The rest of the frame, and the length of the next. */
-static bool receive_lent(struct stream *stream)
-{
-    uint32_t prefix = load_u32(stream->prefix);
-    size_t filled = stream->received - PREFIX_BYTES;
-    size_t missing = length_after(prefix) - filled;
-    struct iovec parts[] = {{stream->lent + filled, missing}, {stream->prefix, PREFIX_BYTES}};
-    ssize_t received = check_read(
-        stream, recvmsg(stream->watch.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0));
-    if (received <= 0)
-        return false;
-    stream->received += (size_t)received;
-    if ((size_t)received >= missing) {
-        const char *frame = stream->lent;
-        stream->lent = NULL;
-        stream->received = (size_t)received - missing;
-        take(stream, prefix, frame);
-        /* Nothing more may come to announce it. */
-        if (stream->received == PREFIX_BYTES && !length_after(load_u32(stream->prefix))) {
-            stream->received = 0;
-            take(stream, load_u32(stream->prefix), NULL);
-        }
+    struct reading *reading = context;
+    struct iovec all[KVF_MAX_FRAME_PARTS + 1];
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        all[i] = parts[i];
+        bytes += parts[i].iov_len;
     }
+    all[count] = (struct iovec){reading->stream->in + FRAME_START + reading->length,
+                                reading->filled + bytes == reading->length ? READ_AHEAD_BYTES : 0};
+    reading->wanted = bytes + all[count].iov_len;
+    reading->received = recvmsg(reading->stream->watch.fd,
+                                &(struct msghdr){.msg_iov = all, .msg_iovlen = count + 1}, 0);
+    reading->error = errno;
+    return reading->received > 0 ? min_u64((size_t)reading->received, bytes) : 0;
+}
+
+/* These two return false where they have made no read. */
+static bool read_in_place(struct reading *reading)
+{
+    struct stream *stream = reading->stream;
+    struct arriving_frame *arriving = &stream->arriving;
+    size_t start_bytes = arriving->start_bytes ? arriving->start_bytes : reading->filled;
+    struct kvf_partial_frame frame = {.size = sizeof frame,
+                                      .start = {stream->in + FRAME_START, start_bytes},
+                                      .received = reading->filled,
+                                      .length = reading->length,
+                                      .read = read_parts,
+                                      .context = reading};
+    kvf_status status = kvf_link_receive_in_place(stream->channel->conn, &frame);
+    arriving->is_done = status == KVF_OK || status == KVF_ERR_CANCELED;
+    if (reading->received > 0)
+        arriving->start_bytes = start_bytes;
+    return reading->wanted;
+}
+
+static bool read_into_lent(struct reading *reading)
+{
+    struct stream *stream = reading->stream;
+    struct arriving_frame *arriving = &stream->arriving;
+    if (!arriving->lent) {
+        arriving->lent = kvf_link_receive_buffer(stream->channel->conn, reading->length);
+        if (!arriving->lent)
+            return false;
+        memcpy(arriving->lent, stream->in + FRAME_START, reading->filled);
+    }
+    struct iovec rest = {arriving->lent + reading->filled, reading->length - reading->filled};
+    read_parts(reading, &rest, 1);
     return true;
+}
+
+static bool read_past_buffer(struct reading *reading)
+{
+    const struct arriving_frame *arriving = &reading->stream->arriving;
+    if (arriving->lent)
+        return read_into_lent(reading);
+    if (arriving->is_done || (!arriving->start_bytes && reading->filled > 2 * BLIND_READ_BYTES))
+        return false;
+    return read_in_place(reading) || (!arriving->is_done && read_into_lent(reading));
+}
+
+static struct reading read_once(struct stream *stream)
+{
+    struct reading reading = {.stream = stream};
+    size_t wanted = BLIND_READ_BYTES;
+    if (stream->received >= PREFIX_BYTES) {
+        reading.length = length_after(load_u32(stream->in + FIRST_BYTE));
+        reading.filled = stream->received - PREFIX_BYTES;
+        bool is_long = reading.length > 2 * BLIND_READ_BYTES;
+        bool has_header = reading.filled >= READ_AHEAD_BYTES - 2 * PREFIX_BYTES;
+        if (is_long && has_header && read_past_buffer(&reading))
+            return reading;
+        wanted = READ_AHEAD_BYTES + (is_long && !has_header ? 0 : reading.length - reading.filled);
+    }
+    reading.wanted = wanted;
+    reading.received =
+        recv(stream->watch.fd, stream->in + FIRST_BYTE + stream->received, wanted, 0);
+    reading.error = errno;
+    return reading;
 }
 
 static bool receive(struct stream *stream)
 {
-    if (stream->lent)
-        return receive_lent(stream);
-    if (!stream->in) {
+    if (!stream->in)
         stream->in = stream_borrow_buffer(stream);
-        if (!stream->in)
-            return true;
-        memcpy(stream->in + FIRST_BYTE, stream->prefix, stream->received);
-        if (deliver(stream)) /* which checks a prefix that receive_lent() has read */
-            return true;
-    }
-    char *start = stream->in + FIRST_BYTE;
+    if (!stream->in)
+        return true;
     bool worked = false;
-    for (bool more = true; more;) {
-        if (borrow_from_library(stream, start))
-            return receive_lent(stream) || worked;
-        /* The rest of this frame, and the length of the next. */
-        size_t wanted =
-            stream->received < PREFIX_BYTES
-                ? BLIND_READ_BYTES
-                : length_after(load_u32(start)) + (size_t)2 * PREFIX_BYTES - stream->received;
-        ssize_t received =
-            check_read(stream, recv(stream->watch.fd, start + stream->received, wanted, 0));
-        if (received <= 0)
+    struct reading reading;
+    do {
+        reading = read_once(stream);
+        if (reading.received <= 0)
             break;
         worked = true;
-        stream->received += (size_t)received;
-        more = !deliver(stream) && (size_t)received == wanted;
-    }
-    if (stream->received <= PREFIX_BYTES) {
-        memcpy(stream->prefix, start, stream->received);
+        stream->received += (size_t)reading.received;
+    } while (!deliver(stream) && (size_t)reading.received == reading.wanted);
+    if (!stream->received)
         port_return_buffer(stream->port, &stream->in);
-    }
+    if (!reading.received)
+        stream_ended(stream, true, "the peer has closed or died");
+    else if (reading.received < 0 && reading.error != EAGAIN)
+        stream_ended(stream, true, errno_text(reading.error));
     return worked;
 }
 
@@ -188,8 +233,21 @@ static bool stream_ready(struct kvf_watch *watch, uint32_t events)
     return worked;
 }
 
+/* Within a host nothing can be congested. Yet BBR would set a timer for most packets of a frame, to
+ * pace them, which in a virtual machine costs a third of the speed. */
+static void stop_pacing_within_host(int fd)
+{
+    union ip_address ours = {0};
+    union ip_address theirs = {0};
+    if (!getsockname(fd, &ours.any, &(socklen_t){sizeof ours}) &&
+        !getpeername(fd, &theirs.any, &(socklen_t){sizeof theirs}) &&
+        (address_is_loopback(&theirs) || address_same_host(&ours, &theirs)))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+}
+
 kvf_status stream_begin_frames(struct stream *stream)
 {
+    stop_pacing_within_host(stream->watch.fd);
     /* Without this linger the kernel would go on sending the WRITEs of a closed or killed initiator
      * for minutes, and they would overwrite what the target has put there since. */
     const struct linger discard = {.l_onoff = 1, .l_linger = 0};

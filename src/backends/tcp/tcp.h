@@ -17,13 +17,15 @@
 #define PREFIX_BYTES 4
 #define MAX_ZC_CHANNELS 4 /* on one port, to bound the memory of their slots */
 
-/* A stream is a series of u32 prefixes. The lower three bytes are the length of the frame that
- * follows, and the top byte is zero or one of these kinds. */
+/* A stream is a series of u32 prefixes. Each is the length of the frame that follows, or has one of
+ * these kinds in its top byte, the generation of the slots in the next six bits, and that length in
+ * the rest. */
 enum {
     PREFIX_ZC = 0x40,          /* plus the number of the slot that the frame is in */
     PREFIX_COMPLETIONS = 0x50, /* no frame; bit N says that the one in slot N has been read */
 };
 #define PREFIX_KIND_SHIFT 24
+#define PREFIX_GENERATION_SHIFT 18
 
 #define MAX_FRAME_BYTES KVF_FRAME_BYTES(TCP_PAYLOAD)
 /* A frame starts on the second cache line of its buffer or slot, behind its prefixes. */
@@ -48,10 +50,17 @@ struct tcp_port {
     size_t spare_count;
     char *spare_buffers[8];
 
-    struct tcp_channel *zc_channels[MAX_ZC_CHANNELS];
+    unsigned zc_channels;
     bool zc_is_denied;
     struct stream *latest; /* the last stream that delivered a short frame, or NULL */
     unsigned reads_of_latest;
+};
+
+/* Where the frame goes that a stream is in the middle of. All zeros: to its buffer. */
+struct arriving_frame {
+    size_t start_bytes; /* in the buffer, once later ones have gone to registered memory */
+    char *lent;         /* the library's memory for all of it */
+    bool is_done;       /* the library has taken or refused it */
 };
 
 struct stream {
@@ -65,12 +74,11 @@ struct stream {
     size_t hello_length;
     char hello[HELLO_BYTES];
 
-    /* After the handshake. While `in` is NULL, `prefix` holds the `received` bytes. */
+    /* After the handshake. The buffers are NULL while they would be empty. */
     char *in, *out;
-    char prefix[PREFIX_BYTES];
-    size_t received;
-    char *lent; /* the library's memory for the frame of `prefix`, in place of `in`; or NULL */
-    const char *unsent; /* in `out`, or in a slot of the channel's */
+    size_t received; /* from a prefix on. `in` has a gap for those that went elsewhere */
+    struct arriving_frame arriving;
+    char *unsent; /* in `out`, or in a slot of the channel's */
     size_t to_send;
 };
 
@@ -101,6 +109,7 @@ struct tcp_channel {
     struct stream *zc_stream; /* the stream whose unsent bytes are in a slot */
     unsigned large_frames;    /* since the last attempt to start zero-copy sends */
     uint32_t completions;     /* still to be sent; bit N: the peer's slot N */
+    unsigned peer_generation; /* of those slots */
 };
 
 /* handshake.c. `state` is a port, or for calls on a channel that channel. */
@@ -124,9 +133,12 @@ bool tcp_progress(void *state);
 /* send.c */
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered);
 void tcp_frame_send(void *state, size_t length);
+void tcp_frame_sendv(void *state, size_t length, const struct iovec *parts, size_t count);
 bool tcp_frame_send_from(void *state, const void *frame, size_t length);
 bool stream_flush(struct stream *stream);
 void channel_send_completions(struct tcp_channel *channel);
 void channel_stop_zc(struct tcp_channel *channel);
+/* Gives the slots back once they are idle. Returns whether it needs another tick. */
+bool channel_tick_zc(struct tcp_channel *channel, uint64_t now_ns);
 
 #endif

@@ -33,7 +33,6 @@ bool zc_open(struct zc_sender *zc)
         return false;
     fcntl(zc->pipe[1], F_SETPIPE_SZ, (int)SLOT_BYTES); /* a smaller pipe only costs more calls */
     zc->slots = map_slots();
-    zc->piped = 0;
     if (!zc->slots) {
         close(zc->pipe[0]);
         close(zc->pipe[1]);
@@ -43,12 +42,10 @@ bool zc_open(struct zc_sender *zc)
 
 void zc_close(struct zc_sender *zc)
 {
-    if (!zc->slots)
-        return;
     munmap(zc->slots, ALL_SLOTS_BYTES);
     close(zc->pipe[0]);
     close(zc->pipe[1]);
-    zc->slots = NULL;
+    *zc = (struct zc_sender){.generation = (zc->generation + 1) % ZC_GENERATIONS};
 }
 
 unsigned zc_free_slot(const struct zc_sender *zc)

@@ -14,13 +14,15 @@
 #include <sys/types.h>
 
 #define ZC_SLOTS 16
+#define ZC_GENERATIONS 64
 #define SLOT_BYTES (256 * KIB)
 
 struct zc_sender {
     char *slots; /* NULL while it is closed */
     int pipe[2];
-    size_t piped;       /* bytes of the current frame that are in the pipe */
-    uint32_t in_flight; /* bit N: slot N. Survives closing, since completions still arrive */
+    size_t piped;        /* bytes of the current frame that are in the pipe */
+    uint32_t in_flight;  /* bit N: slot N */
+    unsigned generation; /* changes on closing, since completions of the old slots still arrive */
     uint64_t used_ns;
 };
 
