@@ -68,6 +68,7 @@ void tcp_tick(void *state, uint64_t now_ns)
     LIST_FOR_EACH (node, &port->channels) {
         struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
         again |= handshakes_tick(channel, now_ns);
+        again |= channel_tick_zc(channel, now_ns);
         if (checks_idle)
             bulk_close_idle(channel);
         if (channel->break_at_ns && now_ns >= channel->break_at_ns)

@@ -137,6 +137,7 @@ void tcp_disconnect(void *state, bool abandon)
 {
     (void)abandon; /* an initiator's streams always drop what is queued */
     struct tcp_channel *channel = state;
+    channel->conn = NULL;
     LIST_FOR_EACH (node, &channel->handshakes)
         stream_close(STREAM_OF(node));
     for (unsigned i = 0; i < channel->stream_count; i++)
