@@ -96,7 +96,7 @@ uint64_t window_take(struct request *request, uint64_t bytes)
     window->frames[index] = (struct slot){
         .tag = tag,
         .request = request,
-        .op = request->op,
+        .answer = request->op == KVF_READ ? MESSAGE_DATA : MESSAGE_ACK,
         .found_no_queue = window->cwnd == MIN_CWND && window->used <= MIN_CWND,
         .start = request->cursor,
         .bytes = bytes,
@@ -174,8 +174,7 @@ bool window_release(struct conn *conn, const struct header *answer, struct slot 
     unsigned index = slot_of_tag(answer->tag);
     struct slot slot = *window_find(window, answer->tag);
     bool is_rejection = answer->kind == MESSAGE_REJECT;
-    if (!answer->tag || slot.tag != answer->tag ||
-        (!is_rejection && answer->kind != (slot.op == KVF_READ ? MESSAGE_DATA : MESSAGE_ACK))) {
+    if (!answer->tag || slot.tag != answer->tag || (!is_rejection && answer->kind != slot.answer)) {
         conn_malformed(conn, "a message answers nothing that was sent");
         return false;
     }

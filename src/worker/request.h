@@ -93,7 +93,7 @@ struct request {
         uint64_t since_ns;
     } rerouted;
     struct rma_op flush;
-    struct list flush_node;
+    struct list proto_node; /* for a list of its protocol's */
 };
 
 enum fit {

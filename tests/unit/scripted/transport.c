@@ -18,6 +18,7 @@ struct script script;
 const struct kvf_backend_ops *offered_backend;
 static struct list channels;
 static kvf_port *last_called;
+static struct script_channel *last_opened;
 
 struct script_frame script_take(size_t index)
 {
@@ -50,6 +51,11 @@ void script_complete(kvf_status status)
     }
     kvf_set_error("the NIC gave up");
     kvf_direct_done(batch, status);
+}
+
+void script_reroute(void)
+{
+    kvf_link_reroute(last_opened->conn, "the path has died");
 }
 
 void script_cut(void)
@@ -114,6 +120,7 @@ static kvf_status connect_to(void *port, struct kvf_bytes address, kvf_link *con
     struct script_channel *near = channel_new();
     struct script_channel *far = channel_new();
     last_called = target.host;
+    last_opened = near;
     near->conn = conn;
     near->other = far;
     far->other = near;
