@@ -1,13 +1,16 @@
 """An agent that calls the method that each line of input names: outage_agent.py NAME BACKEND."""
 
 import json
+import os
+import resource
 import sys
+import zlib
 
 import numpy as np
 
 import kvferry
 
-POOL_BYTES = 4 << 20
+POOL_BYTES = int(os.environ.get("POOL_MIB", "4")) << 20
 
 
 class Member:
@@ -18,6 +21,7 @@ class Member:
 
     def meet(self, metadata, address):
         self.peer = self.agent.add_peer(bytes.fromhex(metadata))
+        self.address = address
         self.remote = kvferry.Blocks([(address, POOL_BYTES, 0)])
 
     def write(self, value, deadline=None):
@@ -28,6 +32,35 @@ class Member:
             self.request.wait()
         except kvferry.Error as error:
             return str(error)
+
+    def fill(self, seed):
+        self.pool[:] = np.random.default_rng(seed).integers(256, size=POOL_BYTES, dtype=np.uint8)
+        return self.checksum()
+
+    def checksum(self):
+        return zlib.crc32(self.pool)
+
+    def post(self, operation, text, length=POOL_BYTES):
+        remote = kvferry.Blocks([(self.address, length, 0)])
+        move = getattr(self.agent, operation)
+        self.request = move(self.pool[:length], self.peer, remote, notify=text.encode())
+
+    def finish(self):
+        """Returns the route's reason, or the error."""
+        try:
+            self.request.wait()
+        except kvferry.Error as error:
+            return {"error": str(error)}
+        return {"reason": self.request.report().route_reason}
+
+    def forget(self):
+        self.agent.remove_peer(self.peer)
+
+    def descriptors(self):
+        return len(os.listdir("/proc/self/fd"))
+
+    def limit_descriptors(self, limit):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
     def is_fenced(self):
         return self.request.report().fenced

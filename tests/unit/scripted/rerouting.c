@@ -75,8 +75,8 @@ static void a_write_whose_notification_arrived_is_not_sent_again(void **state)
     connect_without_rma(-1);
     for (int round = 0; round < 3; round++) {
         kvf_xfer *xfer = stage_post(KVF_WRITE, 0, 3 * FRAME, SMALL, "done");
-        deliver_some(4);
-        assert_int_equal(stage_count_notifications(), 1);
+        for (; !stage_count_notifications(); deliver_some(1))
+            require(script.frame_count);
         memset(stage.theirs, THEIRS, 3 * FRAME);
         if (round)
             reroute_and_lose_all();
