@@ -16,7 +16,10 @@
 #define MIN_CWND 4
 /* After a pause, frames queue for so many RTTs in the transport's own slow start. */
 #define SLOW_START_RTTS 12
-#define BDP_GAIN 3 /* a sample is an RTT old, so with less the window could not double in each */
+/* In bandwidth-delay products. A sample is an RTT old, so with a lower maximum the window could not
+ * double in each RTT, and without the minimum it would shrink long after the queue has gone. */
+#define MAX_BDPS 3
+#define MIN_BDPS 2
 
 /* The last slots, which bulk requests never take. */
 static unsigned reserved_slots(const struct window *window)
@@ -24,16 +27,11 @@ static unsigned reserved_slots(const struct window *window)
     return (window->size + 8) / 16;
 }
 
-static unsigned first_cwnd(const struct window *window)
-{
-    return window->size - reserved_slots(window);
-}
-
 void window_init(struct window *window, unsigned size)
 {
     assert(!window->used && size && size <= KVF_MAX_WINDOW);
     window->size = size;
-    window->cwnd = first_cwnd(window);
+    window->cwnd = size - reserved_slots(window);
     window->frames = window->first_frames;
     window->capacity = KVF_MAX_WINDOW;
     for (unsigned i = 0; i < KVF_MAX_WINDOW; i++)
@@ -135,24 +133,33 @@ static bool make_room_to_share(struct window *window)
     return true;
 }
 
-/* The bandwidth is what was delivered during this frame's RTT. */
-static bool bdp_needs_more(const struct conn *conn, const struct slot *slot, uint64_t rtt_ns)
+/* Whether the window is below that multiple of the bandwidth-delay product. The bandwidth is what
+ * was delivered during this frame's RTT. */
+static bool is_below_bdp(const struct conn *conn, const struct slot *slot, double multiple)
 {
     const struct window *window = &conn->out.window;
-    double frames = (double)(window->delivered - slot->delivered_before) / conn->payload_bytes;
-    return (double)window->cwnd * (double)rtt_ns < BDP_GAIN * frames * (double)window->min_rtt_ns;
+    double rtt_ns = (double)(conn->worker->now_ns - slot->sent_ns);
+    double bytes = (double)(window->delivered - slot->delivered_before);
+    return rtt_ns * window->cwnd * conn->payload_bytes <
+           multiple * bytes * (double)window->min_rtt_ns;
 }
 
-static bool may_grow(struct conn *conn, const struct slot *slot, uint64_t rtt_ns)
+static bool may_grow(struct conn *conn, const struct slot *slot)
 {
     struct window *window = &conn->out.window;
-    if (window->cwnd < first_cwnd(window))
+    unsigned frames = window->cwnd + reserved_slots(window);
+    if (frames < window->size)
         return true;
-    return conn->max_frames > KVF_MAX_WINDOW &&
-           window->cwnd + reserved_slots(window) < conn->max_frames &&
-           bdp_needs_more(conn, slot, rtt_ns) &&
-           (window->capacity > KVF_MAX_WINDOW ||
-            window->cwnd + reserved_slots(window) < KVF_MAX_WINDOW || make_room_to_share(window));
+    return conn->max_frames > KVF_MAX_WINDOW && frames < conn->max_frames &&
+           is_below_bdp(conn, slot, MAX_BDPS) &&
+           (frames < window->capacity || make_room_to_share(window));
+}
+
+static bool may_shrink(const struct conn *conn, const struct slot *slot)
+{
+    const struct window *window = &conn->out.window;
+    return window->cwnd > MIN_CWND && !is_below_bdp(conn, slot, MIN_BDPS) &&
+           conn->worker->now_ns - window->busy_since_ns >= SLOW_START_RTTS * window->min_rtt_ns;
 }
 
 static void update_cwnd(struct conn *conn, const struct slot *slot)
@@ -161,11 +168,11 @@ static void update_cwnd(struct conn *conn, const struct slot *slot)
     uint64_t rtt_ns = conn->worker->now_ns - slot->sent_ns;
     window->min_rtt_ns = min_u64(window->min_rtt_ns, rtt_ns);
     if (rtt_ns <= 2 * window->min_rtt_ns + MAX_QUEUEING_NS)
-        window->cwnd += may_grow(conn, slot, rtt_ns);
+        window->cwnd += may_grow(conn, slot);
     else if (slot->found_no_queue)
         window->min_rtt_ns = rtt_ns / 2; /* the path has changed, or the queue is not ours */
-    else if (conn->worker->now_ns - window->busy_since_ns >= SLOW_START_RTTS * window->min_rtt_ns)
-        window->cwnd -= window->cwnd > MIN_CWND;
+    else
+        window->cwnd -= may_shrink(conn, slot);
 }
 
 bool window_release(struct conn *conn, const struct header *answer, struct slot *slot_out)
