@@ -13,6 +13,7 @@
 
 #define REVIEW_NS (20 * MILLISECOND)
 #define PATH_BACKOFF_NS (3 * SECOND)
+#define MAX_UNSENT_BYTES (512 * KIB)
 #define IDLE_MS 5000
 #define QUIET_MS 1000 /* after which the target has surely read what a closing stream sent */
 /* Linux's default limits on socket buffers let a stream keep about 3 MiB in flight. That is a
@@ -105,6 +106,39 @@ void bulk_open(struct tcp_channel *channel)
             bulk_dial_failed(channel, path);
     }
     failover_look_for_faster_path(channel);
+}
+
+struct ends {
+    union ip_address ours, theirs;
+};
+
+static struct ends ends_of(const struct stream *stream)
+{
+    struct ends ends = {0};
+    getsockname(stream->watch.fd, &ends.ours.any, &(socklen_t){sizeof ends.ours});
+    getpeername(stream->watch.fd, &ends.theirs.any, &(socklen_t){sizeof ends.theirs});
+    return ends;
+}
+
+static void limit_backlog(const struct stream *stream)
+{
+    setsockopt(stream->watch.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){MAX_UNSENT_BYTES},
+               sizeof(int));
+}
+
+/* A stream with a backlog takes no more frames, so each gets what it can carry, and the first one
+ * little before the others have joined. Where all are alike that would only cost CPU time. */
+void bulk_balance(struct tcp_channel *channel, const struct stream *joined)
+{
+    struct ends first = ends_of(channel->streams[0]);
+    struct ends ends = ends_of(joined);
+    if (address_is_loopback(&first.ours))
+        return;
+    channel->has_unequal_streams |= channel->rtt_us >= RTT_PER_STREAM_US ||
+                                    !address_same_host(&ends.ours, &first.ours) ||
+                                    !address_same_host(&ends.theirs, &first.theirs);
+    for (unsigned i = 0; i < (channel->has_unequal_streams ? channel->open_count : 1); i++)
+        limit_backlog(channel->streams[i]);
 }
 
 static unsigned index_of(const struct stream *stream)

@@ -14,7 +14,6 @@
 #define MAGIC UINT64_C(0x313050435446564B) /* "KVFTCP01" */
 #define NEXT_PATH_NS (100 * MILLISECOND)
 #define ANSWER_NS SECOND /* for a bulk stream or a probe */
-#define MAX_UNSENT_BYTES (512 * KIB)
 
 enum {
     ID_NEW = 0,   /* asks for a channel */
@@ -79,15 +78,6 @@ static kvf_status receive_hello(struct stream *stream, uint64_t token, uint64_t 
     return KVF_OK;
 }
 
-/* A stream with a backlog then takes no more frames, so each path gets what it can carry. */
-static void limit_backlog(const struct stream *stream)
-{
-    union ip_address ours = {.v6 = {0}};
-    getsockname(stream->watch.fd, &ours.any, &(socklen_t){sizeof ours});
-    if (!address_is_loopback(&ours))
-        set_option(stream->watch.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES);
-}
-
 static void join(struct tcp_channel *channel, struct stream *stream)
 {
     assert(channel->stream_count < MAX_STREAMS);
@@ -95,7 +85,9 @@ static void join(struct tcp_channel *channel, struct stream *stream)
     stream->channel = channel;
     channel->streams[channel->stream_count++] = channel->streams[channel->open_count];
     channel->streams[channel->open_count++] = stream;
-    limit_backlog(stream);
+    if (channel->stream_count == 1)
+        channel->rtt_us = socket_info(stream).tcpi_rtt;
+    bulk_balance(channel, stream);
     kvf_port_request_tick(channel->port->host);
     if (stream_begin_frames(stream) != KVF_OK)
         kvf_link_break(channel->conn, KVF_ERR_BACKEND, "%s", kvf_last_error());
@@ -246,7 +238,6 @@ static void open_first_stream(struct tcp_channel *channel, struct stream *stream
     join(channel, stream);
     stop_dialer(channel);
     channel->id = id;
-    channel->rtt_us = socket_info(stream).tcpi_rtt;
     char text[ADDRESS_TEXT_BYTES];
     char description[ADDRESS_TEXT_BYTES + 16];
     snprintf(description, sizeof description, "TCP to %s",

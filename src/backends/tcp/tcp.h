@@ -119,7 +119,8 @@ struct tcp_channel {
     uint64_t id, peer_token;
     struct path *paths; /* best first; NULL if inbound */
     size_t path_count;
-    uint32_t rtt_us;       /* of the first stream, before it had a queue */
+    uint32_t rtt_us; /* of the first stream, before it had a queue */
+    bool has_unequal_streams;
     struct dialer *dialer; /* or NULL */
     uint64_t dialed_ns;    /* when the last one began */
     uint64_t review_ns;    /* when a large frame next calls bulk_open() */
@@ -158,6 +159,7 @@ static inline bool stream_has_sent_hello(const struct stream *stream)
 void bulk_open(struct tcp_channel *channel);
 kvf_status bulk_admit(struct stream *stream);
 void bulk_dial_failed(struct tcp_channel *channel, struct path *path);
+void bulk_balance(struct tcp_channel *channel, const struct stream *joined);
 bool bulk_take_end(struct stream *stream); /* false if frames may have been lost */
 void bulk_close_idle(struct tcp_channel *channel);
 
