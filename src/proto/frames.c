@@ -277,9 +277,10 @@ static kvf_status take_data_in_place(struct conn *conn, const struct header *dat
     struct slot slot = conn->out.window.slots[slot_of_tag(data->tag)];
     bool is_awaited = slot.tag == data->tag && slot.request;
     if (data->kind != MESSAGE_DATA || frame->start.length < payload_offset(0) ||
-        (is_awaited ? slot.op != KVF_READ || frame->length != payload_offset(0) + slot.bytes ||
-                          slot.request->plan.type[LOCAL] != KVF_MEM_DRAM
-                    : inplace_may_decline(frame)))
+        (is_awaited
+             ? slot.answer != MESSAGE_DATA || frame->length != payload_offset(0) + slot.bytes ||
+                   slot.request->plan.type[LOCAL] != KVF_MEM_DRAM
+             : inplace_may_decline(frame)))
         return KVF_ERR_UNSUPPORTED;
     kvf_status status = is_awaited ? place_data(conn, &slot, frame) : KVF_ERR_CANCELED;
     if (status != KVF_OK && status != KVF_ERR_CANCELED)

@@ -4,13 +4,12 @@
 
 #include <sys/types.h>
 
-#define POOL_BYTES (16 * KIB)
 #define BLOCKS 8
-#define BLOCK_BYTES 700
 #define ROUNDS 60
 #define SENT 0x5A
 
 static uint64_t now_ns, step_ns, random_state;
+static size_t block_bytes, pool_bytes;
 
 int __real_clock_gettime(clockid_t clock, struct timespec *time);
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time);
@@ -40,10 +39,10 @@ struct talk {
 
 static uint8_t *make_pool(kvf_agent *agent, int value)
 {
-    uint8_t *pool = malloc(POOL_BYTES);
+    uint8_t *pool = malloc(pool_bytes);
     require(pool);
-    memset(pool, value, POOL_BYTES);
-    const struct kvf_desc region = {(uintptr_t)pool, POOL_BYTES, 0};
+    memset(pool, value, pool_bytes);
+    const struct kvf_desc region = {(uintptr_t)pool, pool_bytes, 0};
     require(kvf_memory_register(agent, KVF_MEM_DRAM, &region, 1, NULL) == KVF_OK);
     return pool;
 }
@@ -55,9 +54,9 @@ static kvf_xfer *start(const struct talk *talk, kvf_op op)
     struct kvf_desc local[BLOCKS];
     struct kvf_desc remote[BLOCKS];
     for (size_t i = 0; i < BLOCKS; i++) {
-        size_t offset = (i + 1) * POOL_BYTES / BLOCKS - BLOCK_BYTES;
-        local[i] = (struct kvf_desc){(uintptr_t)ours + offset, BLOCK_BYTES, 0};
-        remote[i] = (struct kvf_desc){(uintptr_t)talk->theirs + offset, BLOCK_BYTES, 0};
+        size_t offset = (i + 1) * pool_bytes / BLOCKS - block_bytes;
+        local[i] = (struct kvf_desc){(uintptr_t)ours + offset, block_bytes, 0};
+        remote[i] = (struct kvf_desc){(uintptr_t)talk->theirs + offset, block_bytes, 0};
     }
     kvf_xfer *xfer = NULL;
     if (went_well(kvf_xfer_create(talk->initiator, op, KVF_MEM_DRAM, local, "target", KVF_MEM_DRAM,
@@ -104,13 +103,16 @@ static bool run(const struct talk *talk, bool may_cancel)
     succeeded &= finish(talk, start(talk, KVF_READ));
     succeeded &= take_notifications(talk->target) >= 2;
     take_notifications(talk->initiator);
-    require(talk->source[0] == SENT && !memcmp(talk->source, talk->source + 1, POOL_BYTES - 1));
+    require(talk->source[0] == SENT && !memcmp(talk->source, talk->source + 1, pool_bytes - 1));
     require(talk->destination[0] == 0);
-    return succeeded && talk->destination[POOL_BYTES - 1] == SENT;
+    return succeeded && talk->destination[pool_bytes - 1] == SENT;
 }
 
-bool converse(const char *backend, const struct kvf_param *params, size_t count, bool may_cancel)
+bool converse(const char *backend, const struct kvf_param *params, size_t count, bool may_cancel,
+              bool has_long_blocks)
 {
+    block_bytes = has_long_blocks ? 4500 : 700;
+    pool_bytes = has_long_blocks ? 48 * KIB : 16 * KIB;
     now_ns = SECOND;
     step_ns = MICROSECOND;
     random_state = 0;

@@ -8,6 +8,7 @@ enum {
     OVER_SHARED_MEMORY = 1U << 0,
     WITH_SECRET = 1U << 1,
     BELOW_THE_FRAMES = 1U << 2,
+    LONG_BLOCKS = 1U << 3, /* which TCP receives in place */
 };
 
 static struct tamperer frames, stream;
@@ -39,7 +40,7 @@ ssize_t __wrap_recv(int fd, void *to, size_t room, int flags)
 
 void fuzz_prepare(void)
 {
-    for (int choice = 0; choice < 2 * BELOW_THE_FRAMES; choice++)
+    for (int choice = 0; choice < 2 * LONG_BLOCKS; choice++)
         require(fuzz_succeeds((struct kvf_bytes){&(uint8_t){(uint8_t)choice}, 1}));
 }
 
@@ -53,5 +54,5 @@ bool fuzz_succeeds(struct kvf_bytes input)
     setenv("KVFERRY_SAME_HOST", choice & OVER_SHARED_MEMORY ? "1" : "0", 1);
     setenv("KVFERRY_SECRET", choice & WITH_SECRET ? "a secret that both of them know" : "", 1);
     const struct kvf_param params[] = {{"streams", "2"}, {"ip_version", "4"}};
-    return converse("TCP", params, COUNT_OF(params), true);
+    return converse("TCP", params, COUNT_OF(params), true, choice & LONG_BLOCKS);
 }

@@ -63,5 +63,5 @@ bool fuzz_succeeds(struct kvf_bytes input)
                                        {"mtu", "1500"},
                                        {"ip_version", "4"}};
     bool is_udp = wire == 0;
-    return converse("SPRAY", params, COUNT_OF(params), is_udp);
+    return converse("SPRAY", params, COUNT_OF(params), is_udp, false);
 }

@@ -6,7 +6,7 @@ subdir('gpu')
 subdir('hip')
 subdir('starvation')
 
-foreach name : ['tcp', 'tcp_zerocopy'] + (ucx_dep.found() ? ['ucx_overrides'] : [])
+foreach name : ['tcp', 'tcp_in_place', 'tcp_zerocopy'] + (ucx_dep.found() ? ['ucx_overrides'] : [])
   test(name, executable('test_' + name, 'test_@0@.c'.format(name), kwargs: test_program),
        depends: plugins, timeout: 600)
 endforeach

@@ -1,8 +1,10 @@
-/* TCP's frames that the kernel sends from our pages. The two calls here stand before libc's. */
+/* TCP's frames that the kernel sends from our pages. The calls here stand before libc's. */
 #include "support/neighbours.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/socket.h>
@@ -21,6 +23,8 @@ enum fault {
 };
 
 static _Atomic enum fault fault;
+static atomic_bool has_bbr, is_remote;
+static atomic_uint renos;
 static atomic_size_t spliced_bytes, faults;
 
 static bool injects(enum fault kind)
@@ -50,6 +54,29 @@ EXPORTED ssize_t splice(int pipe, loff_t *from, int socket, loff_t *to, size_t l
     spliced_bytes += sent > 0 ? (size_t)sent : 0;
     return sent;
 }
+
+EXPORTED int getsockopt(int socket, int level, int name, void *value, socklen_t *length)
+{
+    if (level != IPPROTO_TCP || name != TCP_CONGESTION)
+        return (int)syscall(SYS_getsockopt, socket, level, name, value, length);
+    snprintf(value, *length, "%s", has_bbr ? "bbr" : "cubic");
+    return 0;
+}
+
+EXPORTED int setsockopt(int socket, int level, int name, const void *value, socklen_t length)
+{
+    renos += level == IPPROTO_TCP && name == TCP_CONGESTION;
+    return (int)syscall(SYS_setsockopt, socket, level, name, value, length);
+}
+
+EXPORTED int getpeername(int socket, __SOCKADDR_ARG address, socklen_t *length)
+{
+    int result = (int)syscall(SYS_getpeername, socket, address.__sockaddr__, length);
+    if (!result && is_remote)
+        memcpy(address.__sockaddr__, &(struct sockaddr_in){.sin_family = AF_INET},
+               sizeof(struct sockaddr_in));
+    return result;
+}
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
 /* Both have begun to send without a copy. The initiator works on this thread, which takes signals.
@@ -74,6 +101,48 @@ static void slots_come_back_and_are_lent_again(void **state)
         neighbours_move(&both, NULL);
     assert_true(spliced_bytes > NEIGHBOUR_BYTES * 2 * 3 * ROUNDS);
     neighbours_close(&both);
+}
+
+static size_t count_pipes(void)
+{
+    size_t count = 0;
+    for (int fd = 0; fd < 256; fd++)
+        count += fcntl(fd, F_GETPIPE_SZ) > 0;
+    return count;
+}
+
+static size_t pipes_after_progress(const struct neighbours *both)
+{
+    kvf_agent_progress(both->initiator);
+    return count_pipes();
+}
+
+static void idle_slots_are_given_back_and_made_again(void **state)
+{
+    (void)state;
+    size_t pipes = count_pipes();
+    struct neighbours both = open_agents();
+    assert_true(count_pipes() > pipes);
+    eventually(pipes_after_progress(&both) == pipes);
+    for (int round = 0; round < 4 * ROUNDS; round++)
+        neighbours_move(&both, NULL);
+    assert_true(spliced_bytes > NEIGHBOUR_BYTES * 2 * 2 * ROUNDS);
+    neighbours_close(&both);
+}
+
+static void bbr_is_replaced_within_a_host_and_elsewhere_gets_no_slots(void **state)
+{
+    (void)state;
+    for (unsigned choice = 4; choice--;) {
+        has_bbr = choice & 1;
+        is_remote = choice & 2;
+        renos = 0;
+        struct neighbours both = open_agents();
+        neighbours_move(&both, NULL);
+        assert_int_equal(renos > 0, has_bbr && !is_remote);
+        assert_int_equal(spliced_bytes > 0, !(has_bbr && is_remote));
+        neighbours_close(&both);
+    }
 }
 
 static void the_bytes_arrive_when_a_call_is_denied_or_cut_short(void **state)
@@ -111,6 +180,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(slots_come_back_and_are_lent_again),
+        cmocka_unit_test(idle_slots_are_given_back_and_made_again),
+        cmocka_unit_test(bbr_is_replaced_within_a_host_and_elsewhere_gets_no_slots),
         cmocka_unit_test(the_bytes_arrive_when_a_call_is_denied_or_cut_short),
         cmocka_unit_test(a_broken_connection_raises_no_signal_and_is_made_again),
     };

@@ -40,10 +40,11 @@ static bool start_zc(struct tcp_channel *channel)
 }
 
 /* Returns the slot for a zero-copy send, or ZC_SLOTS if the kernel is to copy the frame. */
-static unsigned choose_slot(struct tcp_channel *channel, size_t capacity)
+static unsigned choose_slot(const struct stream *stream, size_t capacity)
 {
-    if (capacity < MIN_ZC_FRAME_BYTES || channel->zc_stream || channel->port->zc_is_denied ||
-        !(channel->zc.slots || start_zc(channel)))
+    struct tcp_channel *channel = stream->channel;
+    if (capacity < MIN_ZC_FRAME_BYTES || !stream->takes_slots || channel->zc_stream ||
+        channel->port->zc_is_denied || !(channel->zc.slots || start_zc(channel)))
         return ZC_SLOTS;
     unsigned slot = zc_free_slot(&channel->zc);
     /* Slots whose completions were lost with a stream thus count as idle, and are replaced. */
@@ -75,7 +76,7 @@ static void *begin_on(struct stream *stream, unsigned slot)
 void *tcp_frame_begin(void *state, size_t capacity, bool ordered)
 {
     struct stream *stream = channel_choose_stream(state, capacity, ordered);
-    return stream ? begin_on(stream, choose_slot(state, capacity)) : NULL;
+    return stream ? begin_on(stream, choose_slot(stream, capacity)) : NULL;
 }
 
 static ssize_t send_some(struct stream *stream)

@@ -1,7 +1,6 @@
 /* An open stream: its buffers, and the frames that arrive on it. */
 #include "backends/tcp/tcp.h"
 
-#include <netinet/tcp.h>
 #include <stdlib.h>
 
 /* What a read takes beyond its frame: enough for the next one's header and table of long blocks. */
@@ -233,27 +232,15 @@ static bool stream_ready(struct kvf_watch *watch, uint32_t events)
     return worked;
 }
 
-/* Within a host nothing can be congested. Yet BBR would set a timer for most packets of a frame, to
- * pace them, which in a virtual machine costs a third of the speed. */
-static void stop_pacing_within_host(int fd)
-{
-    union ip_address ours = {0};
-    union ip_address theirs = {0};
-    if (!getsockname(fd, &ours.any, &(socklen_t){sizeof ours}) &&
-        !getpeername(fd, &theirs.any, &(socklen_t){sizeof theirs}) &&
-        (address_is_loopback(&theirs) || address_same_host(&ours, &theirs)))
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
-}
-
 kvf_status stream_begin_frames(struct stream *stream)
 {
-    stop_pacing_within_host(stream->watch.fd);
     /* Without this linger the kernel would go on sending the WRITEs of a closed or killed initiator
      * for minutes, and they would overwrite what the target has put there since. */
     const struct linger discard = {.l_onoff = 1, .l_linger = 0};
     if (!stream->channel->inbound &&
         setsockopt(stream->watch.fd, SOL_SOCKET, SO_LINGER, &discard, sizeof discard))
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot set SO_LINGER");
+    stream->takes_slots = zc_prepare_socket(stream->watch.fd);
     stream->watch.handle = stream_ready;
     return kvf_port_watch(stream->port->host, &stream->watch, EPOLLIN);
 }

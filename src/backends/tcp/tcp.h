@@ -80,6 +80,7 @@ struct stream {
     struct arriving_frame arriving;
     char *unsent; /* in `out`, or in a slot of the channel's */
     size_t to_send;
+    bool takes_slots;
 };
 
 /* The attempts to find an address that reaches the peer. */

@@ -1,14 +1,37 @@
 #include "backends/tcp/zerocopy.h"
 
+#include "sys/address.h"
 #include "sys/pipe_signal.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <netinet/tcp.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #define ALL_SLOTS_BYTES (ZC_SLOTS * SLOT_BYTES)
+
+static bool is_within_host(int socket)
+{
+    union ip_address ours = {0};
+    union ip_address theirs = {0};
+    return !getsockname(socket, &ours.any, &(socklen_t){sizeof ours}) &&
+           !getpeername(socket, &theirs.any, &(socklen_t){sizeof theirs}) &&
+           (address_is_loopback(&theirs) || address_same_host(&ours, &theirs));
+}
+
+/* A spliced frame is a burst of packets, which BBR spaces out with a timer for each. In a virtual
+ * machine those cost more than a copy. Within a host nothing can be congested, so Reno will do. */
+bool zc_prepare_socket(int socket)
+{
+    char algorithm[16] = "";
+    getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm, &(socklen_t){sizeof algorithm});
+    return strncmp(algorithm, "bbr", strlen("bbr")) != 0 ||
+           (is_within_host(socket) &&
+            !setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno")));
+}
 
 /* The kernel takes references to huge pages much faster. */
 static char *map_slots(void)

@@ -26,6 +26,9 @@ struct zc_sender {
     uint64_t used_ns;
 };
 
+/* Returns whether a connected socket sends faster this way than by copying. */
+bool zc_prepare_socket(int socket);
+
 /* Returns false if memory or descriptors are short. */
 bool zc_open(struct zc_sender *zc);
 /* The kernel keeps its references to pages that are still in flight. */
