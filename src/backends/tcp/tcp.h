@@ -101,6 +101,7 @@ struct stream {
     struct arriving_frame arriving;
     char *unsent; /* in `out`, or in a slot of the channel's */
     size_t to_send;
+    bool takes_slots;
 };
 
 /* The attempts to find a path that reaches the peer, among the channel's first `count`. */
