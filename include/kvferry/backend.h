@@ -210,6 +210,10 @@ struct kvf_carrier_ops {
      * stripes are opened while the process has some to spare, and are closed when idle. */
     uint64_t fds_per_channel;
 
+    /* Optional. Nothing has arrived on the channel for some seconds: give back what buffers it can
+     * do without. Frames that it has sent may still be unread. */
+    void (*trim)(void *channel);
+
     /* Optional. Called some 20 times a second on a channel that we opened, while an answer has been
      * awaited for 200 ms or more. It may look for the cause, and call kvf_link_reroute(). */
     void (*overdue)(void *channel);

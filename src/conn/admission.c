@@ -76,7 +76,7 @@ kvf_status admission_admit(struct conn *conn)
     conn->in.notifs.session.is_final = revoked;
     if (revoked)
         return fail_revoked(conn->in.name);
-    kvf_status status = conn_is_optional(conn) ? optional_admit(conn) : KVF_OK;
+    kvf_status status = conn_take_spare_fds(conn);
     if (status)
         return status;
     if (atomic_fetch_add(&agent->connections, 1) >= agent->max_connections) {

@@ -65,6 +65,7 @@ void conn_free(struct conn *conn)
     filters_close(conn);
     if (conn->inbound)
         free(conn->in.replies);
+    timer_cancel(&conn->trim);
     timer_cancel(&conn->tick);
     timer_cancel(&conn->idle);
     list_remove(&conn->node);
@@ -85,6 +86,14 @@ void conn_disconnect(struct conn *conn, bool abandon)
     if (conn->channel)
         conn->port->transport.disconnect(conn->channel, abandon);
     conn->channel = NULL;
+}
+
+kvf_status conn_take_spare_fds(struct conn *conn)
+{
+    unsigned count = conn_is_optional(conn) ? (unsigned)conn->port->transport.fds_per_channel : 0;
+    kvf_status status = count ? spare_fds_take(count, conn->worker->wake_fd) : KVF_OK;
+    conn->spare_fds = status ? 0 : count;
+    return status;
 }
 
 void conn_leave_port(struct conn *conn)

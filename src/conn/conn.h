@@ -237,6 +237,7 @@ struct conn_proto {
     const struct proto_ops *ops; /* NULL where the peer lacks it */
     void *state;
     struct sched sched; /* the requests that have more to move this way */
+    struct scan scan;
 };
 
 struct batch_queue {
@@ -277,6 +278,8 @@ struct conn {
         struct copy_batch *lent; /* during kvf_link_receive(), the batch that the frame is in */
     } arriving;
 
+    struct timer trim;
+    uint64_t received_ns, trim_ns; /* its latest frame; its latest turn to be trimmed */
     struct handshake handshake;
     struct stall_timers stall;
     struct {

@@ -52,7 +52,7 @@ static void connect_to(struct conn *conn, struct transport_address to)
         return;
     }
     to.port->conn_count++;
-    kvf_status status = conn_is_optional(conn) ? optional_admit(conn) : KVF_OK;
+    kvf_status status = conn_take_spare_fds(conn);
     if (status)
         conn->out.may_fall_back = false;
     else

@@ -16,6 +16,8 @@ void conn_free(struct conn *conn);
 void conn_set_state(struct conn *conn, enum conn_state state);
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments);
 void conn_disconnect(struct conn *conn, bool abandon);
+/* An optional one counts among the process's spare descriptors, until it leaves its port. */
+kvf_status conn_take_spare_fds(struct conn *conn);
 void conn_leave_port(struct conn *conn);
 /* Ends an inbound connection, if it has not ended, since its initiator has connected anew. */
 void conn_supersede(struct conn *conn);
@@ -103,10 +105,12 @@ bool fence_is_due(const struct conn *conn);
 bool fence_wants_connection(const struct conn *conn);
 bool fence_send(struct conn *conn);
 
+/* ---- trim.c ---- */
+
+void conn_postpone_trim(struct conn *conn); /* for each frame that arrives */
+
 /* ---- optional.c ---- */
 
-/* Takes the descriptors of its port from the process's spare ones, until it leaves that port. */
-kvf_status optional_admit(struct conn *conn);
 void optional_restart_idle_timer(struct conn *conn); /* for any outbound connection */
 
 /* A successor has something to deliver, and must not be refused. */

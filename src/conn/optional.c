@@ -2,17 +2,7 @@
  * descriptors. Either side may refuse one, and the initiator closes it once it is idle. */
 #include "conn/internal.h"
 
-#include "sys/spare_fds.h"
-
 #define IDLE_NS (5 * SECOND)
-
-kvf_status optional_admit(struct conn *conn)
-{
-    unsigned count = conn->port->transport.fds_per_channel;
-    kvf_status status = count ? spare_fds_take(count, conn->worker->wake_fd) : KVF_OK;
-    conn->spare_fds = status ? 0 : count;
-    return status;
-}
 
 static void close_if_idle(struct timer *timer)
 {

@@ -185,7 +185,7 @@ bool window_release(struct conn *conn, const struct header *answer, struct slot 
         conn_malformed(conn, "a message answers nothing that was sent");
         return false;
     }
-    *window_find(window, answer->tag) = (struct slot){0};
+    memset(window_find(window, answer->tag), 0, sizeof slot);
     window->used--;
     window->used_by_notifs -= !slot.bytes;
     window->delivered += slot.bytes;

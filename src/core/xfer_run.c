@@ -39,7 +39,7 @@ static void count_when_complete(kvf_xfer *xfer)
 static void completed(struct request *request)
 {
     kvf_xfer *xfer = CONTAINER_OF(request, kvf_xfer, request);
-    struct inbox *inbox = &xfer->agent->shared.inbox;
+    kvf_agent *agent = xfer->agent;
     atomic_uint *state = &xfer->state;
     xfer->end_ns = clock_ns();
     if (request->status && request->op == KVF_WRITE && request->plan.type[REMOTE] == KVF_MEM_OBJECT)
@@ -48,10 +48,17 @@ static void completed(struct request *request)
         !request_uses_gpu(request))
         xfer_update_estimates(xfer);
     count_when_complete(xfer);
+    unsigned before = atomic_load(state);
+    uint64_t tag;
+    do
+        tag = atomic_load(&xfer->tag);
+    while (!atomic_compare_exchange_weak(state, &before, STATE_OF(request->status)));
     /* The owner may free the request from here on. */
-    if (atomic_exchange(state, STATE_OF(request->status)) & STATE_WAITERS)
+    if (before & STATE_WAITERS)
         futex_wake(state);
-    inbox_raise_event(inbox);
+    if (before & STATE_WATCHED)
+        watches_report(&agent->watches, tag);
+    inbox_raise_event(&agent->shared.inbox);
 }
 
 static kvf_status report(kvf_xfer *xfer)
@@ -144,6 +151,8 @@ static kvf_status post_locked(kvf_xfer *xfer)
     xfer->post_ns = clock_ns() - request->start_ns;
     count_when_complete(xfer);
     bool went_to_storage = !status && request->io;
+    if (went_to_storage && atomic_load(&xfer->agent->shared.inbox.event_wanted))
+        io_request_hand_over(request); /* an event loop does not poll */
     pthread_mutex_unlock(&xfer->lock);
     /* However soon a descriptor fails, the caller learns it in the same place. */
     return went_to_storage && xfer_status(xfer) != KVF_OK ? KVF_IN_PROGRESS : report(xfer);
@@ -196,6 +205,8 @@ static bool help(kvf_xfer *xfer)
 {
     if (!xfer->agent->threaded)
         return agent_help(xfer->agent);
+    if (xfer->request.io)
+        io_request_poll(&xfer->request);
     return xfer->request.endpoint && worker_help(xfer->request.endpoint->worker);
 }
 
@@ -207,9 +218,11 @@ static void sleep_on(kvf_xfer *xfer, uint64_t deadline_ns)
     }
     if (xfer->request.endpoint)
         worker_hand_back(xfer->request.endpoint->worker);
-    unsigned state = STATE_OF(KVF_IN_PROGRESS);
+    else if (xfer->request.io)
+        io_request_hand_over(&xfer->request);
+    unsigned state = atomic_load(&xfer->state);
     unsigned awaited = state | STATE_WAITERS;
-    if (atomic_compare_exchange_strong(&xfer->state, &state, awaited) || state == awaited)
+    if (state_is_running(state) && atomic_compare_exchange_strong(&xfer->state, &state, awaited))
         futex_wait(&xfer->state, awaited, deadline_ns);
 }
 
@@ -246,10 +259,12 @@ kvf_status kvf_xfer_test(kvf_xfer *xfer)
     if (status)
         return status;
     bool threaded = xfer->agent->threaded;
-    if (xfer->request.io && threaded)
-        yield_to_storage(xfer);
-    else if (xfer_status(xfer) == KVF_IN_PROGRESS && (!threaded || caller_is_spinning()))
+    if (xfer->request.io && threaded) {
+        if (!io_request_poll(&xfer->request))
+            yield_to_storage(xfer);
+    } else if (xfer_status(xfer) == KVF_IN_PROGRESS && (!threaded || caller_is_spinning())) {
         help(xfer);
+    }
     return report(xfer);
 }
 

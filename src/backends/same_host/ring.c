@@ -4,6 +4,9 @@
 
 #include "sys/clock.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #define SKIP_TO_START UINT32_MAX
 #define SHORT_FRAME_BYTES (32 * KIB)
 #define PREFETCH_BYTES (8 * KIB)
@@ -22,6 +25,16 @@ static size_t record_bytes(size_t length)
 static size_t bytes_to_end(uint64_t position)
 {
     return RING_BYTES - position % RING_BYTES;
+}
+
+/* For the whole pages between two offsets. Failing, as on locked memory, only keeps them. */
+static void advise(struct ring_memory *memory, size_t from, size_t to, int advice)
+{
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    uintptr_t start = ((uintptr_t)memory->records + from + page - 1) & ~(page - 1);
+    uintptr_t end = ((uintptr_t)memory->records + to) & ~(page - 1);
+    if (start < end)
+        madvise((void *)start, end - start, advice);
 }
 
 static const char *line_at(const struct ring_memory *memory, uint64_t position)
@@ -92,6 +105,18 @@ bool ring_was_drained(const struct ring_writer *ring)
     return atomic_load(&ring->memory->read) != ring->read;
 }
 
+/* Only the writer frees, so no frame can begin meanwhile. A reader that claims to have read more
+ * than it has finds zeros. */
+void ring_free_pages(struct ring_writer *ring)
+{
+    uint64_t unread = ring->written - atomic_load(&ring->memory->read);
+    size_t from = ring->written % RING_BYTES;
+    size_t to = from + RING_BYTES - (unread <= RING_BYTES ? unread : 0);
+    advise(ring->memory, from, min_u64(to, RING_BYTES), MADV_REMOVE);
+    if (to > RING_BYTES)
+        advise(ring->memory, 0, to - RING_BYTES, MADV_REMOVE);
+}
+
 bool ring_has_frames(const struct ring_reader *ring)
 {
     return atomic_load(&ring->memory->written) != ring->read;
@@ -144,4 +169,9 @@ void ring_release(struct ring_reader *ring)
 {
     ring->read = ring->frame_end;
     atomic_store(&ring->memory->read, ring->read);
+}
+
+void ring_unmap_pages(struct ring_reader *ring)
+{
+    advise(ring->memory, 0, RING_BYTES, MADV_DONTNEED);
 }

@@ -35,41 +35,53 @@ kvf_status bulk_admit(struct stream *stream)
 void bulk_dial_failed(struct tcp_channel *channel, struct path *path)
 {
     char text[PAIR_TEXT_BYTES];
-    kvf_log(path->retry_ns ? KVF_LOG_DEBUG : KVF_LOG_INFO, "no bulk stream to %s for now: %s",
-            pair_text(&path->pair, text), kvf_last_error());
+    kvf_log(KVF_LOG_DEBUG, "no bulk stream to %s for now: %s", pair_text(&path->pair, text),
+            kvf_last_error());
     path->retry_ns = kvf_port_now_ns(channel->port->host) + PATH_BACKOFF_NS;
-}
-
-static unsigned overlap(const struct path *a, const struct path *b)
-{
-    return (a == b) + (a->pair.local_nic == b->pair.local_nic) +
-           (a->pair.remote_nic == b->pair.remote_nic);
 }
 
 /* The paths of the bulk streams that are open or opening. */
 struct usage {
     unsigned count;
+    unsigned others; /* streams that are closing, or whose path is slow to answer */
     const struct path *paths[MAX_STREAMS];
 };
 
-static struct usage usage_of(const struct tcp_channel *channel)
+static struct usage usage_of(const struct tcp_channel *channel, uint64_t now_ns)
 {
-    struct usage usage = {0};
+    struct usage usage = {.others = channel->stream_count - channel->open_count};
+    uint64_t patience_ns = REVIEW_NS + 2 * MICROSECOND * channel->rtt_us;
     for (unsigned i = 1; i < channel->open_count; i++)
         usage.paths[usage.count++] = channel->streams[i]->path;
     LIST_FOR_EACH (node, &channel->handshakes) {
-        if (STREAM_OF(node)->role == STREAM_BULK)
-            usage.paths[usage.count++] = STREAM_OF(node)->path;
+        const struct stream *stream = STREAM_OF(node);
+        if (stream->role != STREAM_BULK)
+            continue;
+        if (stream_has_sent_hello(stream) || now_ns < stream->dialed_ns + patience_ns) {
+            usage.paths[usage.count++] = stream->path;
+        } else {
+            stream->path->retry_ns = max_u64(stream->path->retry_ns, now_ns + REVIEW_NS);
+            usage.others++;
+        }
     }
     return usage;
 }
 
-/* The path whose NICs have the fewest streams, or NULL. */
-static struct path *choose_path(struct tcp_channel *channel, const struct usage *usage,
-                                bool *is_unused_out)
+/* The streams on each of its two NICs. */
+static unsigned load_of(const struct path *path, const struct usage *usage)
+{
+    unsigned load = 0;
+    for (unsigned i = 0; i < usage->count; i++)
+        load += (path->pair.local_nic == usage->paths[i]->pair.local_nic) +
+                (path->pair.remote_nic == usage->paths[i]->pair.remote_nic);
+    return load;
+}
+
+/* The near path with the least load, or NULL. */
+static struct path *choose_path(const struct tcp_channel *channel, const struct usage *usage,
+                                uint64_t now_ns)
 {
     const struct address_pair *first = &channel->streams[0]->path->pair;
-    uint64_t now_ns = kvf_port_now_ns(channel->port->host);
     int node = first->speed_mbit >= FAST_MBIT ? current_node() : NO_NODE;
     struct path *best = NULL;
     unsigned lowest = UINT_MAX;
@@ -77,28 +89,35 @@ static struct path *choose_path(struct tcp_channel *channel, const struct usage 
         if (pair_compare(&path->pair, first) || path->retry_ns > now_ns ||
             path->pair.remote.any.sa_family != first->remote.any.sa_family)
             continue;
-        unsigned load = 0;
-        for (unsigned i = 0; i < usage->count; i++)
-            load += overlap(path, usage->paths[i]);
-        unsigned cost = load + (pair_is_distant(&path->pair, node) ? 3 * MAX_STREAMS : 0);
+        unsigned cost =
+            load_of(path, usage) + (pair_is_distant(&path->pair, node) ? 2 * MAX_STREAMS : 0);
         if (cost < lowest) {
             best = path;
             lowest = cost;
-            *is_unused_out = !load;
         }
     }
     return best;
 }
 
+/* Frames go to the streams in turn, so equal NICs should have equally many. */
+static bool has_less_load_than_another(const struct path *path, const struct usage *usage)
+{
+    for (unsigned i = 0; i < usage->count; i++) {
+        if (load_of(path, usage) < load_of(usage->paths[i], usage))
+            return true;
+    }
+    return false;
+}
+
 void bulk_open(struct tcp_channel *channel)
 {
-    channel->review_ns = kvf_port_now_ns(channel->port->host) + REVIEW_NS;
-    struct usage usage = usage_of(channel);
+    uint64_t now_ns = kvf_port_now_ns(channel->port->host);
     uint64_t wanted = max_u64(channel->port->backend->streams, channel->rtt_us / RTT_PER_STREAM_US);
-    while (usage.count + channel->stream_count - channel->open_count < MAX_STREAMS - 1) {
-        bool is_unused = false;
-        struct path *path = choose_path(channel, &usage, &is_unused);
-        if (!path || (usage.count >= wanted && !is_unused))
+    struct usage usage = usage_of(channel, now_ns);
+    channel->review_ns = now_ns + REVIEW_NS;
+    while (usage.count + usage.others < MAX_STREAMS - 1) {
+        struct path *path = choose_path(channel, &usage, now_ns);
+        if (!path || (usage.count >= wanted && !has_less_load_than_another(path, &usage)))
             break;
         if (channel_dial(channel, path, STREAM_BULK) == KVF_OK)
             usage.paths[usage.count++] = path;

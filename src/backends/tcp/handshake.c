@@ -187,7 +187,7 @@ kvf_status channel_dial(struct tcp_channel *channel, struct path *path, enum str
     stream->channel = channel;
     stream->path = path;
     stream->role = role;
-    stream->pending.deadline_ns = clock_ns() + ANSWER_NS;
+    stream->dialed_ns = clock_ns();
     list_append(&channel->handshakes, &stream->pending.node);
     kvf_port_request_tick(channel->port->host);
     return KVF_OK;
@@ -300,7 +300,7 @@ bool handshakes_tick(struct tcp_channel *channel, uint64_t now_ns)
         if (stream->role != STREAM_BULK || stream_has_sent_hello(stream))
             continue;
         again = true;
-        if (now_ns >= stream->pending.deadline_ns) {
+        if (now_ns >= stream->dialed_ns + ANSWER_NS) {
             kvf_set_error("no answer within a second");
             dial_failed(stream);
         }

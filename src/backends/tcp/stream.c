@@ -40,7 +40,7 @@ void stream_free(struct pending_conn *pending)
         stream->port->latest = NULL;
     if (stream->channel && stream->channel->zc_stream == stream)
         channel_stop_zc(stream->channel);
-    if (stream->arriving.lent && stream->channel->conn)
+    if (stream->channel && stream->channel->conn && stream->arriving.lent)
         kvf_link_receive(stream->channel->conn, stream->arriving.lent, 0);
     watch_close(stream->port->host, &stream->watch);
     port_return_buffer(stream->port, &stream->in);

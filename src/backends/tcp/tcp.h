@@ -92,6 +92,7 @@ struct stream {
 
     /* During the handshake. */
     struct pending_conn pending; /* in the listener's list, or in the channel's `handshakes` */
+    uint64_t dialed_ns;
     size_t hello_length;
     char hello[HELLO_BYTES];
 

@@ -20,7 +20,8 @@ def move(initiator, target, operation, seed):
     source, destination = (target, initiator) if operation == "read" else (initiator, target)
     checksum = source("fill", seed)
     initiator("post", operation, "moved")
-    assert "error" not in (outcome := initiator("finish")), outcome
+    outcome = initiator("finish")
+    assert "error" not in outcome, outcome
     assert initiator("flush", None)
     assert (destination("checksum"), target("receive")) == (checksum, ["moved"])
     return outcome["reason"]
@@ -60,4 +61,5 @@ def test_stripes_and_bulk_streams_give_way_when_descriptors_are_short(pair, shor
     pair[short_side]("limit_descriptors", pair[short_side]("descriptors") + 3)
     for seed, operation in enumerate(["read", "write"]):
         reason = move(near, far, operation, seed)
-        assert "on 1 of 4 workers" in reason and "ulimit -n" in reason
+        assert "on 1 of 4 workers" in reason
+        assert "ulimit -n" in reason

@@ -72,7 +72,8 @@ class Cables:
 
     def finish(self):
         """Expects all of the data, and one notification."""
-        assert "error" not in (outcome := self.near("finish")), outcome
+        outcome = self.near("finish")
+        assert "error" not in outcome, outcome
         assert self.near("flush", None)
         assert self.destination("checksum") == self.checksum
         assert self.far("receive") == [str(self.seed)]
