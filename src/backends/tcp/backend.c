@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#define IDLE_CHECK_NS (250 * MILLISECOND)
+
 static const struct kvf_option_spec options[] = {
     {"interfaces", "", "text", "Names or addresses to use, with commas, or all"},
     {"port_range", "", "text", "Ports to listen on, as in 5000-5100; else UCX_TCP_PORT_RANGE"},
@@ -204,13 +206,34 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     return KVF_OK;
 }
 
+static void port_tick(void *state, uint64_t now_ns)
+{
+    struct tcp_port *port = state;
+    bool again = listener_tick(&port->listener, now_ns) != NEVER;
+    bool checks_idle = now_ns >= port->idle_check_ns;
+    if (checks_idle)
+        port->idle_check_ns = now_ns + IDLE_CHECK_NS;
+    LIST_FOR_EACH (node, &port->channels) {
+        struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
+        again |= handshakes_tick(channel, now_ns);
+        again |= channel_tick_zc(channel, now_ns);
+        if (checks_idle)
+            channel_close_idle(channel);
+        if (channel->break_at_ns && now_ns >= channel->break_at_ns)
+            kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
+        again |= channel->break_at_ns || channel->stream_count > 1;
+    }
+    if (again)
+        kvf_port_request_tick(port->host);
+}
+
 static const struct kvf_carrier_ops transport = {
     .size = sizeof transport,
     .port_open = port_open,
     .port_close = port_close,
     .port_progress = tcp_progress,
     .polls_itself = true,
-    .port_tick = tcp_tick,
+    .port_tick = port_tick,
     .connect = tcp_connect,
     .disconnect = tcp_disconnect,
     .frame_begin = tcp_frame_begin,

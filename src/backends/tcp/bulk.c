@@ -1,9 +1,5 @@
-/* A channel's bulk streams. The initiator opens them once large frames move, over all paths that
- * are as good as the first stream's. The target ends those that are idle.
- *
- * It does so with a FIN, and goes on reading. The initiator then has all of the target's frames,
- * and answers with a reset once its own have arrived. So no frame is lost, and no socket stays in
- * TIME_WAIT. */
+/* Opens a channel's bulk streams once large frames move, over all paths that are as good as the
+ * first stream's. */
 #include "backends/tcp/tcp.h"
 
 #include "sys/spare_fds.h"
@@ -14,8 +10,6 @@
 #define REVIEW_NS (20 * MILLISECOND)
 #define PATH_BACKOFF_NS (3 * SECOND)
 #define MAX_UNSENT_BYTES (512 * KIB)
-#define IDLE_MS 5000
-#define QUIET_MS 1000 /* after which the target has surely read what a closing stream sent */
 /* Linux's default limits on socket buffers let a stream keep about 3 MiB in flight. That is a
  * millisecond of what one worker can move. */
 #define RTT_PER_STREAM_US 1000
@@ -158,55 +152,4 @@ void bulk_balance(struct tcp_channel *channel, const struct stream *joined)
                                     !address_same_host(&ends.theirs, &first.theirs);
     for (unsigned i = 0; i < (channel->has_unequal_streams ? channel->open_count : 1); i++)
         limit_backlog(channel->streams[i]);
-}
-
-static unsigned index_of(const struct stream *stream)
-{
-    unsigned index = 0;
-    while (stream->channel->streams[index] != stream)
-        index++;
-    return index;
-}
-
-static void begin_closing(struct stream *stream)
-{
-    struct tcp_channel *channel = stream->channel;
-    channel->streams[index_of(stream)] = channel->streams[channel->open_count - 1];
-    channel->streams[--channel->open_count] = stream;
-}
-
-bool bulk_take_end(struct stream *stream)
-{
-    bool is_closing = index_of(stream) >= stream->channel->open_count;
-    if (stream_is_mid_frame(stream))
-        return false;
-    if (stream->channel->inbound)
-        return is_closing;
-    if (socket_info(stream).tcpi_state != TCP_CLOSE_WAIT)
-        return false;
-    if (!is_closing)
-        begin_closing(stream);
-    return true;
-}
-
-static bool is_idle(const struct stream *stream, unsigned for_ms)
-{
-    struct tcp_info info = socket_info(stream);
-    return !stream->to_send && info.tcpi_last_data_sent >= for_ms &&
-           info.tcpi_last_data_recv >= for_ms && socket_is_drained(stream);
-}
-
-void bulk_close_idle(struct tcp_channel *channel)
-{
-    for (unsigned i = channel->stream_count; i-- > 1;) {
-        struct stream *stream = channel->streams[i];
-        if (i < channel->open_count) {
-            if (channel->inbound && is_idle(stream, IDLE_MS) &&
-                shutdown(stream->watch.fd, SHUT_WR) == 0)
-                begin_closing(stream);
-        } else if (stream->has_ended && (channel->inbound || is_idle(stream, QUIET_MS))) {
-            channel->streams[i] = channel->streams[--channel->stream_count];
-            stream_close(stream);
-        }
-    }
 }

@@ -1,4 +1,8 @@
-/* A channel's streams: which one takes a frame, what the end of one means, and their timers. */
+/* A channel's streams: which one takes a frame, and how they end.
+ *
+ * The target ends an idle bulk stream with a FIN, and goes on reading. The initiator then has all
+ * of the target's frames, and answers with a reset once its own have arrived. So no frame is lost,
+ * and no socket stays in TIME_WAIT. */
 #include "backends/tcp/tcp.h"
 
 #include "sys/spare_fds.h"
@@ -7,7 +11,8 @@
 #include <sys/ioctl.h>
 
 #define LINGER_NS SECOND
-#define IDLE_CHECK_NS (250 * MILLISECOND)
+#define IDLE_MS 5000
+#define QUIET_MS 1000 /* after which the target has surely read what a closing stream sent */
 
 struct tcp_info socket_info(const struct stream *stream)
 {
@@ -43,6 +48,58 @@ struct stream *channel_choose_stream(struct tcp_channel *channel, size_t capacit
     return NULL;
 }
 
+static unsigned index_of(const struct stream *stream)
+{
+    unsigned index = 0;
+    while (stream->channel->streams[index] != stream)
+        index++;
+    return index;
+}
+
+static void begin_closing(struct stream *stream)
+{
+    struct tcp_channel *channel = stream->channel;
+    channel->streams[index_of(stream)] = channel->streams[channel->open_count - 1];
+    channel->streams[--channel->open_count] = stream;
+}
+
+/* Returns false if frames may have been lost. */
+static bool take_orderly_end(struct stream *stream)
+{
+    bool is_closing = index_of(stream) >= stream->channel->open_count;
+    if (stream_is_mid_frame(stream))
+        return false;
+    if (stream->channel->inbound)
+        return is_closing;
+    if (socket_info(stream).tcpi_state != TCP_CLOSE_WAIT)
+        return false;
+    if (!is_closing)
+        begin_closing(stream);
+    return true;
+}
+
+static bool is_idle(const struct stream *stream, unsigned for_ms)
+{
+    struct tcp_info info = socket_info(stream);
+    return !stream->to_send && info.tcpi_last_data_sent >= for_ms &&
+           info.tcpi_last_data_recv >= for_ms && socket_is_drained(stream);
+}
+
+void channel_close_idle(struct tcp_channel *channel)
+{
+    for (unsigned i = channel->stream_count; i-- > 1;) {
+        struct stream *stream = channel->streams[i];
+        if (i < channel->open_count) {
+            if (channel->inbound && is_idle(stream, IDLE_MS) &&
+                shutdown(stream->watch.fd, SHUT_WR) == 0)
+                begin_closing(stream);
+        } else if (stream->has_ended && (channel->inbound || is_idle(stream, QUIET_MS))) {
+            channel->streams[i] = channel->streams[--channel->stream_count];
+            stream_close(stream);
+        }
+    }
+}
+
 /* The first stream is read to its end, since notifications or their answers may still be on it. */
 void stream_ended(struct stream *stream, bool while_reading, const char *why)
 {
@@ -54,27 +111,6 @@ void stream_ended(struct stream *stream, bool while_reading, const char *why)
         kvf_port_watch(stream->port->host, &stream->watch, 0);
     if (while_reading ? stream == channel->streams[0] : !channel->inbound)
         kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "the TCP connection ended: %s", why);
-    else if (!(while_reading && bulk_take_end(stream)) && !channel->break_at_ns)
+    else if (!(while_reading && take_orderly_end(stream)) && !channel->break_at_ns)
         channel->break_at_ns = clock_ns() + LINGER_NS;
-}
-
-void tcp_tick(void *state, uint64_t now_ns)
-{
-    struct tcp_port *port = state;
-    bool again = listener_tick(&port->listener, now_ns) != NEVER;
-    bool checks_idle = now_ns >= port->idle_check_ns;
-    if (checks_idle)
-        port->idle_check_ns = now_ns + IDLE_CHECK_NS;
-    LIST_FOR_EACH (node, &port->channels) {
-        struct tcp_channel *channel = CONTAINER_OF(node, struct tcp_channel, node);
-        again |= handshakes_tick(channel, now_ns);
-        again |= channel_tick_zc(channel, now_ns);
-        if (checks_idle)
-            bulk_close_idle(channel);
-        if (channel->break_at_ns && now_ns >= channel->break_at_ns)
-            kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "one of the TCP streams ended");
-        again |= channel->break_at_ns || channel->stream_count > 1;
-    }
-    if (again)
-        kvf_port_request_tick(port->host);
 }

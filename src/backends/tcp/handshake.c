@@ -358,6 +358,7 @@ kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *conn, vo
     }
     channel->conn = conn;
     channel->peer_token = record.token;
+    channel->open_bulk = bulk_open;
     *channel_out = channel;
     try_next_path(channel);
     return KVF_OK;

@@ -123,9 +123,10 @@ struct tcp_channel {
     size_t path_count;
     uint32_t rtt_us; /* of the first stream, before it had a queue */
     bool has_unequal_streams;
-    struct dialer *dialer; /* or NULL */
-    uint64_t dialed_ns;    /* when the last one began */
-    uint64_t review_ns;    /* when a large frame next calls bulk_open() */
+    struct dialer *dialer;                          /* or NULL */
+    uint64_t dialed_ns;                             /* when the last one began */
+    uint64_t review_ns;                             /* when a large frame next calls `open_bulk` */
+    void (*open_bulk)(struct tcp_channel *channel); /* NULL if inbound */
     struct list handshakes;
 
     unsigned stream_count, open_count, turn; /* those after the open ones are closing */
@@ -162,15 +163,13 @@ void bulk_open(struct tcp_channel *channel);
 kvf_status bulk_admit(struct stream *stream);
 void bulk_dial_failed(struct tcp_channel *channel, struct path *path);
 void bulk_balance(struct tcp_channel *channel, const struct stream *joined);
-bool bulk_take_end(struct stream *stream); /* false if frames may have been lost */
-void bulk_close_idle(struct tcp_channel *channel);
 
 /* For each unordered frame that leaves or arrives. */
 static inline void channel_note_frame(struct tcp_channel *channel, size_t length)
 {
-    if (length > MAX_SHORT_BYTES && !channel->inbound &&
+    if (length > MAX_SHORT_BYTES && channel->open_bulk &&
         kvf_port_now_ns(channel->port->host) >= channel->review_ns)
-        bulk_open(channel);
+        channel->open_bulk(channel);
 }
 
 /* failover.c */
@@ -184,7 +183,7 @@ void stream_ended(struct stream *stream, bool while_reading, const char *why);
 void stream_close(struct stream *stream);
 struct tcp_info socket_info(const struct stream *stream);
 bool socket_is_drained(const struct stream *stream); /* the peer's kernel has all that was sent */
-void tcp_tick(void *state, uint64_t now_ns);
+void channel_close_idle(struct tcp_channel *channel);
 
 static inline bool stream_is_mid_frame(const struct stream *stream)
 {
