@@ -325,8 +325,12 @@ static inline void conn_frame_send(struct conn *conn, size_t length)
 static inline void conn_gather(const struct conn *conn, char *to, const struct span *spans,
                                size_t count, uint64_t bytes)
 {
-    gather(to, spans, count,
-           conn->reader_is_distant && !conn->filters && bytes > KVF_SHORT_FRAME_BYTES);
+    bool is_distant = conn->reader_is_distant && !conn->filters && bytes > KVF_SHORT_FRAME_BYTES;
+    /* Only shared memory measures that. A network's reader is a NIC, or the kernel on any core. */
+    if (is_distant && conn->port != &conn->worker->ports[PORT_SAME_HOST])
+        gather_for_any_reader(to, spans, count);
+    else
+        gather(to, spans, count, is_distant);
 }
 
 static inline bool conn_is_established(const struct conn *conn)

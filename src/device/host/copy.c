@@ -156,12 +156,16 @@ static bool is_zen5_or_later(void)
            (signature >> 20 & 0xff) >= zen5_extended_family;
 }
 
+static bool suits_string_copy(const struct span *spans, size_t count)
+{
+    return count && typical_length(spans, count) >= INTERLEAVE * PIECE_BYTES;
+}
+
 /* Zen 5's string copy writes whole lines without first taking them from the frame's last reader. */
 AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span *spans,
                              size_t count)
 {
-    if (kind != GATHER_CACHED || !count ||
-        typical_length(spans, count) < INTERLEAVE * PIECE_BYTES) {
+    if (kind != GATHER_CACHED || !suits_string_copy(spans, count)) {
         copy_avx512(kind, frame, spans, count);
         return;
     }
@@ -236,6 +240,17 @@ static const struct copier *best_copier(void)
 void gather(void *frame, const struct span *spans, size_t count, bool bypass_cache)
 {
     best_copier()->copy(bypass_cache ? GATHER_STREAMING : GATHER_CACHED, frame, spans, count);
+}
+
+void gather_for_any_reader(void *frame, const struct span *spans, size_t count)
+{
+    bool bypass_cache = true;
+#if defined(__x86_64__)
+    /* The string copy is a twentieth slower for a distant reader, and a seventh faster otherwise.
+     */
+    bypass_cache = best_copier()->copy != copy_zen5 || !suits_string_copy(spans, count);
+#endif
+    gather(frame, spans, count, bypass_cache);
 }
 
 void scatter(const void *frame, const struct span *spans, size_t count, bool bypass_cache)

@@ -16,6 +16,8 @@ struct span {
  * first nor evict anything. Either way the bytes are ordered before the caller's next store. */
 void gather(void *frame, const struct span *spans, size_t count, bool bypass_cache);
 void scatter(const void *frame, const struct span *spans, size_t count, bool bypass_cache);
+/* Where it is not known whether the frame's reader shares a cache with us. */
+void gather_for_any_reader(void *frame, const struct span *spans, size_t count);
 
 #define MAX_LISTED_BLOCKS 512
 
