@@ -36,6 +36,7 @@ extern "C" {
 #define KVF_SHORT_FRAME_BYTES ((size_t)16 << 10)
 #define KVF_MAX_WINDOW 64
 #define KVF_MAX_DIRECT_BLOCKS 64
+#define KVF_MAX_FRAME_PARTS 128
 
 typedef struct kvf_options kvf_options;
 typedef struct kvf_port kvf_port;
@@ -79,6 +80,8 @@ struct kvf_channel_traits {
     /* 1 if, after disconnect, the peer's hardware can reach no memory of ours. A bool would lie in
      * what is padding to plugins with a shorter struct. */
     uint64_t direct_stoppable;
+    /* 1, on both sides, if the window may grow with the bandwidth-delay product, to 1024 frames. */
+    uint64_t window_grows;
 };
 
 struct kvf_link_info {
@@ -125,6 +128,18 @@ struct kvf_direct_batch {
     const uint64_t *remote;
     const size_t *lengths;
     uint64_t scratch[16]; /* for the backend, so that posting need not allocate */
+};
+
+/* A frame of which only the start has been read. The library keeps nothing of it between calls. */
+struct kvf_partial_frame {
+    uint32_t size;
+    struct kvf_bytes start; /* all that was read before the first call of `read` gave any more */
+    size_t received;        /* that, and what `read` has given */
+    size_t length;          /* more than `received` */
+    /* Reads the next bytes into the parts, of which there are 1 to KVF_MAX_FRAME_PARTS, and returns
+     * how many it put there. It must not block, keep the memory, or call the library. */
+    size_t (*read)(void *context, const struct iovec *parts, size_t count);
+    void *context;
 };
 
 struct kvf_carrier_ops {
@@ -186,6 +201,11 @@ struct kvf_carrier_ops {
      * each direct_post: NULL, or a static string that says why they do not. */
     const char *(*direct_veto)(void *channel, void *local_handle, struct kvf_bytes remote_key);
 
+    /* Optional, in place of frame_send. The frame is `length` bytes of the room, and then up to
+     * KVF_MAX_FRAME_PARTS parts of registered memory. Those are needed during the call alone: copy
+     * what cannot leave at once to the room. Not called while the link's reader is distant. */
+    void (*frame_sendv)(void *channel, size_t length, const struct iovec *parts, size_t count);
+
     /* The descriptors that a channel holds on each side. If it holds any, channels that only carry
      * stripes are opened while the process has some to spare, and are closed when idle. */
     uint64_t fds_per_channel;
@@ -193,6 +213,10 @@ struct kvf_carrier_ops {
     /* Optional. Nothing has arrived on the channel for some seconds: give back what buffers it can
      * do without. Frames that it has sent may still be unread. */
     void (*trim)(void *channel);
+
+    /* Optional. Called some 20 times a second on a channel that we opened, while an answer has been
+     * awaited for 200 ms or more. It may look for the cause, and call kvf_link_reroute(). */
+    void (*overdue)(void *channel);
 };
 
 struct kvf_backend_ops {
@@ -305,11 +329,20 @@ KVF_API void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *tra
 KVF_API void kvf_link_receive(kvf_link *link, const void *frame, size_t length);
 /* NULL, or pinned memory to read a long frame into, from which a GPU can scatter it without a copy.
  * It is the backend's until it passes that very frame to kvf_link_receive(), or until disconnect.
- */
+ * With a length of zero that call gives the memory back unused. */
 KVF_API void *kvf_link_receive_buffer(kvf_link *link, size_t length);
+/* Has the frame's `read` put the next bytes straight where they belong. Call it as they arrive.
+ *   KVF_OK               the frame is complete, and has been received
+ *   KVF_IN_PROGRESS      more is to come
+ *   KVF_ERR_UNSUPPORTED  only while `read` has given nothing: use kvf_link_receive()
+ *   KVF_ERR_CANCELED    the frame has been dealt with: read the rest and drop it */
+KVF_API kvf_status kvf_link_receive_in_place(kvf_link *link, const struct kvf_partial_frame *frame);
 /* The library disconnects the channel soon after. Only the first reason counts. */
 KVF_API void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     KVF_PRINTF(3);
+/* As that, for a channel that we opened, when a new one would reach the peer by a better path. Its
+ * requests go on over the new one. Those of a channel with a direct_threshold fail. */
+KVF_API void kvf_link_reroute(kvf_link *link, const char *format, ...) KVF_PRINTF(2);
 KVF_API kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info);
 /* For frames that are read where they were written. A reader that shares no cache with this core
  * gets large frames five times faster through memory, so they are then written past the cache. */

@@ -2,8 +2,10 @@
 #include "conn/internal.h"
 
 #include "base/sized.h"
+#include "conn/inplace.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events)
 {
@@ -69,6 +71,13 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *theirs)
     kvf_status status = sized_read(&traits, sizeof traits, theirs);
     if (status) {
         conn_fail(conn, status, "the traits of a channel: %s", kvf_last_error());
+        return;
+    }
+    conn->max_frames = traits.window_grows ? MAX_WINDOW_FRAMES : KVF_MAX_WINDOW;
+    if (conn->inbound)
+        conn->in.replies = malloc(max_replies(conn) * sizeof *conn->in.replies);
+    if (conn->inbound && !conn->in.replies) {
+        conn_fail(conn, KVF_ERR_NO_MEMORY, "out of memory for a connection");
         return;
     }
     const struct kvf_carrier_ops *transport = &conn->port->transport;
@@ -154,6 +163,35 @@ void *kvf_link_receive_buffer(kvf_link *link, size_t length)
     return stage_lend(&link->conn, length);
 }
 
+static kvf_status receive_in_place(struct conn *conn, const struct kvf_partial_frame *frame)
+{
+    if (!conn_is_established(conn) || !conn_had_handshake(conn) || conn->filters ||
+        frame->start.length < HEADER_BYTES)
+        return KVF_ERR_UNSUPPORTED;
+    struct header header = header_load(frame->start.data);
+    for (const struct conn_proto *proto = conn->protos; proto < conn->protos + conn->proto_count;
+         proto++) {
+        if (proto->ops && proto->ops->receive_in_place)
+            return proto->ops->receive_in_place(conn, &header, frame);
+    }
+    return KVF_ERR_UNSUPPORTED;
+}
+
+kvf_status kvf_link_receive_in_place(kvf_link *link, const struct kvf_partial_frame *theirs)
+{
+    struct kvf_partial_frame frame;
+    kvf_status status = sized_read(&frame, sizeof frame, theirs);
+    if (status) {
+        conn_fail(&link->conn, status, "a partial frame: %s", kvf_last_error());
+        return KVF_ERR_CANCELED;
+    }
+    status = receive_in_place(&link->conn, &frame);
+    if (status != KVF_ERR_UNSUPPORTED || inplace_may_decline(&frame))
+        return status;
+    conn_malformed(&link->conn, "a frame lost its destination as it arrived");
+    return KVF_ERR_CANCELED;
+}
+
 void kvf_direct_done(struct kvf_direct_batch *batch, kvf_status status)
 {
     struct rma_op *op = CONTAINER_OF(batch, struct rma_op, batch);
@@ -170,6 +208,18 @@ void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     va_start(arguments, format);
     conn_vfail(&link->conn, status, format, arguments);
     va_end(arguments);
+}
+
+void kvf_link_reroute(kvf_link *link, const char *format, ...)
+{
+    struct conn *conn = &link->conn;
+    if (conn_has_failed(conn))
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    conn_vfail(conn, KVF_ERR_DISCONNECTED, format, arguments);
+    va_end(arguments);
+    conn->failure.is_reroute = !conn->inbound && !conn_has_rma(conn);
 }
 
 static const char *peer_name(const struct conn *conn)

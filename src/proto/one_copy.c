@@ -174,7 +174,7 @@ static uint64_t post_copy(struct request *request, struct walk *walk)
         return 0;
     header.tag = window_take(request, header.value);
     unsigned slot = slot_of_tag(header.tag);
-    conn->out.window.slots[slot].answer = MESSAGE_ACK;
+    conn->out.window.frames[slot].answer = MESSAGE_ACK;
     state->tags[slot] = state->latest_tags[state->posted++ % POSTED_AHEAD] = header.tag;
     state->mapped_slots = (state->mapped_slots & ~(UINT64_C(1) << slot)) | (uint64_t)is_mapped
                                                                                << slot;
@@ -210,7 +210,7 @@ static void take_back(struct request *request, struct walk *end)
     struct copier_state *state = state_of(request->conn);
     for (unsigned age = 1; age <= POSTED_AHEAD && !end->status; age++) {
         uint64_t tag = state->latest_tags[(state->posted - age) % POSTED_AHEAD];
-        struct slot *slot = &request->conn->out.window.slots[slot_of_tag(tag)];
+        struct slot *slot = &request->conn->out.window.frames[slot_of_tag(tag)];
         if (slot->tag != tag || slot->request != request ||
             !(state->mapped_slots >> slot_of_tag(tag) & 1) ||
             !change_state(state, tag, COPY_POSTED, COPY_ENDED))
@@ -296,7 +296,7 @@ static void stop_copies(struct request *request)
     struct copier_state *state = state_of(conn);
     for (unsigned i = 0; state->words && i < KVF_MAX_WINDOW; i++) {
         uint64_t tag = state->tags[i];
-        if (!tag || conn->out.window.slots[i].tag != tag || conn->out.window.slots[i].request)
+        if (!tag || conn->out.window.frames[i].tag != tag || conn->out.window.frames[i].request)
             continue;
         state->tags[i] = 0;
         if (change_state(state, tag, COPY_POSTED, COPY_ENDED) ||

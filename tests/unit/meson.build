@@ -57,6 +57,8 @@ scripted = executable(
   'scripted/fencing.c',
   'scripted/liveness.c',
   'scripted/scheduling.c',
+  'scripted/rerouting.c',
+  'scripted/long_path.c',
   export_dynamic: true,
   kwargs: fake_clock_program,
 )
