@@ -4,6 +4,7 @@ A request takes fresh blocks at random, from the file and from a pool of the sam
 from its creation to its release. The bytes of each new case are checked first.
 """
 
+import contextlib
 import mmap
 import os
 import statistics
@@ -28,7 +29,12 @@ class FileRequests:
         self.checked_file = os.open(path, os.O_RDONLY)
         self.size = os.fstat(self.file).st_size
         self.random = np.random.default_rng()
-        self.pool = np.frombuffer(mmap.mmap(-1, self.size, mmap.MAP_PRIVATE), np.uint64)
+        memory = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE)
+        if is_direct:
+            # Or the engine that starts first gets scattered pages, and more DMA segments.
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        self.pool = np.frombuffer(memory, np.uint64)
         self.pool[:] = 1
         self.case = ("", 0)
         self.agent.register_memory([(self.pool.ctypes.data, self.size, 0, "")], "DRAM")
