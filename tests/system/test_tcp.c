@@ -60,6 +60,37 @@ static void data_is_spread_over_as_many_streams_as_were_asked_for(void **state)
     }
 }
 
+/* The target's segments that had no data. */
+static unsigned count_bare_acks(void)
+{
+    unsigned count = 0;
+    for (int fd = 0; fd < MAX_DESCRIPTORS; fd++) {
+        struct sockaddr_in ours = {0};
+        struct tcp_info info = {0};
+        if (getsockname(fd, (struct sockaddr *)&ours, &(socklen_t){sizeof ours}) == 0 &&
+            ours.sin_family == AF_INET && ours.sin_port == port.sin_port &&
+            getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0)
+            count += info.tcpi_segs_out - info.tcpi_data_segs_out;
+    }
+    return count;
+}
+
+static void the_answer_to_a_short_read_carries_its_ack(void **state)
+{
+    (void)state;
+    const unsigned reads = 400;
+    open_agents("1");
+    kvf_xfer *xfer = make_xfer(both.initiator, KVF_READ, block_at(both.ours, 4 * KIB), "b",
+                               block_at(both.theirs, 4 * KIB));
+    expect_ok(kvf_xfer_set_notification(xfer, "read", 4));
+    unsigned before = count_bare_acks();
+    for (unsigned i = 0; i < reads; i++)
+        expect_ok(run_xfer(xfer));
+    assert_in_range(count_bare_acks() - before, 0, reads / 2);
+    expect_ok(kvf_xfer_destroy(xfer));
+    neighbours_close(&both);
+}
+
 static int visit(const void *words, size_t length)
 {
     int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -166,6 +197,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(data_is_spread_over_as_many_streams_as_were_asked_for),
+        cmocka_unit_test(the_answer_to_a_short_read_carries_its_ack),
         cmocka_unit_test(unauthenticated_clients_get_no_answer_and_block_no_peer),
         cmocka_unit_test(a_peer_that_talks_nonsense_loses_only_its_own_connection),
         cmocka_unit_test(a_closed_port_refuses_even_while_a_forked_child_lives),

@@ -40,7 +40,7 @@ void stream_free(struct pending_conn *pending)
         stream->port->latest = NULL;
     if (stream->channel && stream->channel->zc_stream == stream)
         channel_stop_zc(stream->channel);
-    if (stream->arriving.lent && stream->channel->conn)
+    if (stream->channel && stream->channel->conn && stream->arriving.lent)
         kvf_link_receive(stream->channel->conn, stream->arriving.lent, 0);
     watch_close(stream->port->host, &stream->watch);
     port_return_buffer(stream->port, &stream->in);
@@ -114,6 +114,7 @@ struct reading {
     size_t wanted;
     ssize_t received;
     int error;
+    bool has_peeked; /* the bytes are still in the socket too */
 };
 
 /* Reads into memory other than the stream's. What follows the frame goes to its usual place. */
@@ -192,11 +193,26 @@ static struct reading read_once(struct stream *stream)
             return reading;
         wanted = READ_AHEAD_BYTES + (is_long && !has_header ? 0 : reading.length - reading.filled);
     }
+    /* A read that empties the socket of two short segments, such as a notification and the next
+     * READ, sends an ACK before it returns. Peeking lets our answer leave first, and carry that. */
+    reading.has_peeked =
+        !stream->received && stream == stream->port->latest && stream->channel->inbound;
     reading.wanted = wanted;
-    reading.received =
-        recv(stream->watch.fd, stream->in + FIRST_BYTE + stream->received, wanted, 0);
+    reading.received = recv(stream->watch.fd, stream->in + FIRST_BYTE + stream->received, wanted,
+                            reading.has_peeked ? MSG_PEEK : 0);
     reading.error = errno;
     return reading;
+}
+
+static void discard_peeked(struct reading *reading)
+{
+    char *unused = reading->stream->in + FIRST_BYTE + BLIND_READ_BYTES;
+    for (ssize_t left = reading->received; left && reading->received > 0;) {
+        ssize_t discarded = recv(reading->stream->watch.fd, unused, (size_t)left, MSG_TRUNC);
+        if (discarded <= 0)
+            *reading = (struct reading){.received = -1, .error = ECONNRESET};
+        left -= discarded;
+    }
 }
 
 static bool receive(struct stream *stream)
@@ -207,13 +223,17 @@ static bool receive(struct stream *stream)
         return true;
     bool worked = false;
     struct reading reading;
-    do {
+    for (bool more = true; more;) {
         reading = read_once(stream);
         if (reading.received <= 0)
             break;
         worked = true;
         stream->received += (size_t)reading.received;
-    } while (!deliver(stream) && (size_t)reading.received == reading.wanted);
+        more = !deliver(stream);
+        if (reading.has_peeked)
+            discard_peeked(&reading);
+        more &= reading.received == (ssize_t)reading.wanted;
+    }
     if (!stream->received)
         port_return_buffer(stream->port, &stream->in);
     if (!reading.received)
