@@ -181,8 +181,8 @@ struct kvf_carrier_ops {
     bool (*reaches)(void *state, struct kvf_bytes address, bool is_fallback);
 
     /* Optional, all three, for a transport within one host. Its end then proves that the peer has
-     * unmapped our GPU memory. take_fd returns the descriptor that was sent before the current
-     * frame, or -1. */
+     * unmapped our memory. take_fd returns the oldest descriptor that was sent before the current
+     * frame and has not been taken, or -1. */
     bool (*send_fd)(void *channel, int fd);
     int (*take_fd)(void *channel);
     bool (*is_this_process)(void *channel);
@@ -203,6 +203,14 @@ struct kvf_carrier_ops {
      * KVF_MAX_FRAME_PARTS parts of registered memory. Those are needed during the call alone: copy
      * what cannot leave at once to the room. Not called while the link's reader is distant. */
     void (*frame_sendv)(void *channel, size_t length, const struct iovec *parts, size_t count);
+
+    /* The descriptors that a channel holds on each side. If it holds any, channels that only carry
+     * stripes are opened while the process has some to spare, and are closed when idle. */
+    uint64_t fds_per_channel;
+
+    /* Optional. Nothing has arrived on the channel for some seconds: give back what buffers it can
+     * do without. Frames that it has sent may still be unread. */
+    void (*trim)(void *channel);
 };
 
 struct kvf_backend_ops {
@@ -297,6 +305,9 @@ KVF_API kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint3
 KVF_API void kvf_port_request_tick(kvf_port *port);
 /* For port_progress. Calls the handlers of ready watches, and returns whether any did work. */
 KVF_API bool kvf_port_poll(kvf_port *port);
+/* The peer of the frame that has just arrived needs this very CPU to send the next. So once the
+ * worker runs out of work, it sleeps at once. */
+KVF_API void kvf_port_stop_spinning(kvf_port *port);
 /* CLOCK_MONOTONIC as the worker's present round began. */
 KVF_API uint64_t kvf_port_now_ns(const kvf_port *port);
 /* How long a connection that was accepted may take to authenticate. */

@@ -118,7 +118,7 @@ struct candidates {
     struct transport_address first, fallback;
     const char *why_not_shared; /* static, or NULL */
     enum conn_role role;
-    bool is_first_endpoint;
+    bool is_first_endpoint, is_optional;
 };
 
 struct initiator {
@@ -232,6 +232,7 @@ struct conn_proto {
     const struct proto_ops *ops; /* NULL where the peer lacks it */
     void *state;
     struct sched sched; /* the requests that have more to move this way */
+    struct scan scan;
 };
 
 struct batch_queue {
@@ -247,7 +248,8 @@ struct conn {
     void *channel;
     struct list node;
     struct task task;
-    struct timer tick;
+    struct timer tick, idle;
+    unsigned spare_fds; /* that it has taken, as an optional connection */
     enum conn_state state;
     bool inbound;
     bool reader_is_distant;
@@ -270,6 +272,8 @@ struct conn {
         struct copy_batch *lent; /* during kvf_link_receive(), the batch that the frame is in */
     } arriving;
 
+    struct timer trim;
+    uint64_t received_ns, trim_ns; /* its latest frame; its latest turn to be trimmed */
     struct handshake handshake;
     struct stall_timers stall;
     struct {

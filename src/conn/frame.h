@@ -79,11 +79,13 @@ enum {
     FLAG_LAST = 1U << 2,          /* WRITE: its request's last frame */
     FLAG_SAME_HOST = 1U << 2,     /* LEASE: from a process under the target's kernel */
     FLAG_SHARES_POOL = 1U << 2,   /* PACK: the memfd of the connection's buffers came before it */
+    FLAG_DROPS_POOL = 1U << 2,    /* RELEASE: of those buffers altogether, and not of a slot */
     FLAG_SHARES_STATES = 1U << 2, /* OFFER: the memfd of the COPY states came before its own */
     FLAG_TO_TARGET = 1U << 2,     /* COPY: of a WRITE */
     FLAG_ON_DEVICE = 1U << 2,     /* PACKED: the buffer is in device memory */
     FLAG_NOT_NOW = 1U << 2,       /* GRANT: this refusal says nothing about later leases */
     FLAG_ALIVE = 1U << 2,         /* GOODBYE: the instance that HELLO named refuses, and lives on */
+    FLAG_OPTIONAL = 1U << 2,      /* HELLO: refuse it if descriptors are short */
     FLAG_FIRST_ENDPOINT = 1U << 3, /* HELLO: the connection that standalone notifications take */
     FLAG_RMA = 1U << 4,            /* HELLO: it may put and get. GOODBYE: drain those, then close */
     FLAG_CREDIT = 1U << 5,         /* WELCOME: with a credit of NOTIF_CREDIT */

@@ -21,6 +21,11 @@ void kvf_port_request_tick(kvf_port *port)
     worker_set_tick(port->worker, &port->tick);
 }
 
+void kvf_port_stop_spinning(kvf_port *port)
+{
+    port->worker->holds_up_peer = true;
+}
+
 uint64_t kvf_port_now_ns(const kvf_port *port)
 {
     return port->worker->now_ns;
@@ -111,6 +116,7 @@ static message_handler *find_handler(const struct conn *conn, unsigned kind)
 static void receive(struct conn *conn, const void *frame, size_t length)
 {
     struct reader reader = {.data = frame, .left = length};
+    conn_postpone_trim(conn);
     if (conn->filters)
         reader = filters_decode(conn, reader);
     if (conn_has_failed(conn))

@@ -7,6 +7,7 @@
 #include "base/list.h"
 #include "sys/poller.h"
 #include "worker/placement.h"
+#include "worker/scan.h"
 #include "worker/timer.h"
 
 #include <pthread.h>
@@ -72,9 +73,11 @@ struct worker {
     pthread_t thread;
     uint64_t now_ns, polled_ns;
     bool must_poll;         /* for a GPU or another worker, which no descriptor announces */
+    bool holds_up_peer;     /* which runs on this CPU; until the thread has slept */
     const void *last_block; /* that was copied; the thread follows it to its NUMA node */
     struct list tasks;
-    struct list blocked; /* submissions that wait for a dependency, and are taken each round */
+    struct list blocked; /* submissions that wait for a dependency, and are taken again */
+    struct scan blocked_scan;
     struct timer_queue timers;
     struct kvf_watch timerfd;
     uint64_t timerfd_ns; /* when it expires, or NEVER */
@@ -84,6 +87,7 @@ struct worker {
 
     /* For src/conn. */
     struct list conns;
+    uint64_t next_trim_ns;
     struct session_log *closed_sessions; /* from malloc, or NULL */
     bool withholds_leases, is_closing;   /* the first and the last step of closing the agent */
 };

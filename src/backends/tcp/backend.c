@@ -215,6 +215,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_send_from = tcp_frame_send_from,
     .frame_send = tcp_frame_send,
     .frame_sendv = tcp_frame_sendv,
+    .fds_per_channel = 1,
 };
 
 const struct kvf_backend_ops tcp_backend = {
