@@ -23,7 +23,7 @@ ALLOWED = {
     "src/sys/": BASE,
     "src/device/cuda/": (*DEVICE, "src/device/kernel/"),
     "src/device/hip/": (*DEVICE, "src/device/kernel/"),
-    "src/device/host/": SYS,
+    "src/device/host/": DEVICE,
     "src/device/": SYS,
     "src/memory/": DEVICE,
     "src/worker/": MEMORY,

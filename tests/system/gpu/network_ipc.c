@@ -23,7 +23,7 @@ TEST(closing_names_a_holder_that_has_not_let_go)
     process_freeze(&fixture.them);
     capture_log();
     process_close_agent(&fixture.us);
-    expect_text(captured_log(), "'them' does not answer, and may still have our GPU memory mapped");
+    expect_text(captured_log(), "'them' does not answer, and may still have our memory mapped");
     process_thaw(&fixture.them);
     fixture_close(&fixture);
 }
