@@ -80,6 +80,8 @@ struct kvf_channel_traits {
     /* 1 if, after disconnect, the peer's hardware can reach no memory of ours. A bool would lie in
      * what is padding to plugins with a shorter struct. */
     uint64_t direct_stoppable;
+    /* 1, on both sides, if the window may grow with the bandwidth-delay product, to 1024 frames. */
+    uint64_t window_grows;
 };
 
 struct kvf_link_info {
@@ -211,6 +213,10 @@ struct kvf_carrier_ops {
     /* Optional. Nothing has arrived on the channel for some seconds: give back what buffers it can
      * do without. Frames that it has sent may still be unread. */
     void (*trim)(void *channel);
+
+    /* Optional. Called some 20 times a second on a channel that we opened, while an answer has been
+     * awaited for 200 ms or more. It may look for the cause, and call kvf_link_reroute(). */
+    void (*overdue)(void *channel);
 };
 
 struct kvf_backend_ops {
@@ -334,6 +340,9 @@ KVF_API kvf_status kvf_link_receive_in_place(kvf_link *link, const struct kvf_pa
 /* The library disconnects the channel soon after. Only the first reason counts. */
 KVF_API void kvf_link_break(kvf_link *link, kvf_status status, const char *format, ...)
     KVF_PRINTF(3);
+/* As that, for a channel that we opened, when a new one would reach the peer by a better path. Its
+ * requests go on over the new one. Those of a channel with a direct_threshold fail. */
+KVF_API void kvf_link_reroute(kvf_link *link, const char *format, ...) KVF_PRINTF(2);
 KVF_API kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info);
 /* For frames that are read where they were written. A reader that shares no cache with this core
  * gets large frames five times faster through memory, so they are then written past the cache. */

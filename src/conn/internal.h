@@ -16,6 +16,8 @@ void conn_free(struct conn *conn);
 void conn_set_state(struct conn *conn, enum conn_state state);
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments);
 void conn_disconnect(struct conn *conn, bool abandon);
+/* An optional one counts among the process's spare descriptors, until it leaves its port. */
+kvf_status conn_take_spare_fds(struct conn *conn);
 void conn_leave_port(struct conn *conn);
 /* Ends an inbound connection, if it has not ended, since its initiator has connected anew. */
 void conn_supersede(struct conn *conn);
@@ -93,6 +95,7 @@ static inline void raise_to(atomic_uint_least64_t *counter, uint64_t value)
 /* ---- window.c and fence.c ---- */
 
 void window_init(struct window *window, unsigned size);
+void window_close(struct window *window);
 /* The answers to the request's frames are then dropped. Returns their slots. */
 uint64_t window_detach(struct request *request);
 
@@ -108,8 +111,6 @@ void conn_postpone_trim(struct conn *conn); /* for each frame that arrives */
 
 /* ---- optional.c ---- */
 
-/* Takes the descriptors of its port from the process's spare ones, until it leaves that port. */
-kvf_status optional_admit(struct conn *conn);
 void optional_restart_idle_timer(struct conn *conn); /* for any outbound connection */
 
 /* A successor has something to deliver, and must not be refused. */
@@ -135,6 +136,9 @@ void notif_enqueue(struct conn *conn, struct tx_notif *notif);
 void notif_done(struct conn *conn, struct tx_notif *notif); /* ends its request, or frees it */
 /* Queues it for the protocol in its row. */
 void request_enqueue(struct request *request);
+/* Takes it out of the scheduler, the window and the queue of notifications, and fences it. */
+void request_withdraw(struct request *request);
+void request_move(struct request *request, struct conn *conn); /* with nothing in flight */
 void conn_fail_requests(struct conn *conn, kvf_status status, const char *why);
 /* Puts a request on its endpoint's main connection, to wait for the handshake or for its turn. */
 void request_attach(struct request *request);
@@ -142,6 +146,13 @@ void request_attach(struct request *request);
 void request_select(struct request *request);
 /* Moves the requests of a ROLE_RMA connection whose handshake fails or hangs to the main one. */
 void conn_return_requests(struct conn *conn, const char *why);
+
+/* ---- reroute.c ---- */
+
+/* Once no GPU has batches of theirs. Those that stay behind are to fail. */
+void reroute_requests(struct conn *conn, struct conn *successor);
+/* `notified_slots` are those whose notification the target delivered without our learning of it. */
+void reroute_resume(struct conn *conn, bool is_final, uint64_t notified_slots);
 
 /* ---- retransmit.c, credit.c and notify.c: the initiator's notifications ---- */
 
@@ -178,6 +189,12 @@ bool notifs_progress(struct conn *conn);
 
 /* ---- reply.c, epoch.c and admission.c: the target ---- */
 
+/* A window, WELCOME, FENCED, CREDIT, PROBE, and NOTIF_ACKs. */
+static inline size_t max_replies(const struct conn *conn)
+{
+    return conn->max_frames + 6 + MESSAGES_PER_FRAME;
+}
+
 /* With `may_wait`, it may share a frame with later replies. */
 void reply_queue(struct conn *conn, struct header header, bool may_wait);
 bool replies_send(struct conn *conn); /* false when the channel is full */
@@ -187,6 +204,7 @@ static inline struct header session_ack(const struct session *session)
     return (struct header){.kind = MESSAGE_NOTIF_ACK,
                            .flags = session->is_final ? FLAG_FINAL : 0,
                            .tag = session->id,
+                           .epoch = session->notif_parity,
                            .value = session->count};
 }
 

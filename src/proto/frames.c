@@ -214,7 +214,7 @@ static void take_data(struct conn *conn, const struct header *data, struct reade
 {
     struct kvf_bytes whole = {body->data, body->left};
     read_raw(body, payload_offset(0) - HEADER_BYTES);
-    struct slot slot = conn->out.window.slots[slot_of_tag(data->tag)];
+    struct slot slot = *window_find(&conn->out.window, data->tag);
     if (slot.tag == data->tag && (body->failed || body->left != slot.bytes)) {
         conn_malformed(conn, "a READ was answered with the wrong number of bytes");
         return;
@@ -274,7 +274,7 @@ static kvf_status place_data(struct conn *conn, const struct slot *slot,
 static kvf_status take_data_in_place(struct conn *conn, const struct header *data,
                                      const struct kvf_partial_frame *frame)
 {
-    struct slot slot = conn->out.window.slots[slot_of_tag(data->tag)];
+    struct slot slot = *window_find(&conn->out.window, data->tag);
     bool is_awaited = slot.tag == data->tag && slot.request;
     if (data->kind != MESSAGE_DATA || frame->start.length < payload_offset(0) ||
         (is_awaited

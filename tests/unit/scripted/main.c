@@ -58,6 +58,8 @@ int main(int argc, char **argv)
     failed += test_fencing();
     failed += test_liveness();
     failed += test_scheduling();
+    failed += test_rerouting();
+    failed += test_long_path();
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
         unlink(path_of(names[i]));

@@ -57,5 +57,7 @@ int test_rma(void);
 int test_fencing(void);
 int test_liveness(void);
 int test_scheduling(void);
+int test_rerouting(void);
+int test_long_path(void);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include <kvferry/backend.h>
 
-#define MAX_PENDING 1024
+#define MAX_PENDING 2048
 
 struct script_frame {
     struct script_channel *to;
@@ -47,6 +47,9 @@ void script_complete(kvf_status status);
 
 /* A channel that never says a word, to the port that was last connected to. */
 void script_add_pending_conn(void);
+
+/* The latest connection's initiator gives up its path. The target is not told. */
+void script_reroute(void);
 
 /* Breaks every connection. */
 void script_cut(void);
