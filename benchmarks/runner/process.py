@@ -54,7 +54,9 @@ DEFAULT_LAUNCH = Launch()
 def isolation() -> tuple[str, ...]:
     """The prefix that leaves a process only loopback. Empty where that is not allowed."""
     as_root = ("--map-root-user",) if os.geteuid() else ()
-    script = 'ip link set lo up && exec "$@"'
+    # On loopback kvferry replaces BBR, which other engines would keep. So all get CUBIC.
+    cubic = "ip route change local 127.0.0.1 dev lo table local proto kernel congctl cubic"
+    script = f'ip link set lo up && {{ {cubic}; exec "$@"; }}'
     prefix = ("unshare", *as_root, "--net", "sh", "-c", script, "isolated")
     with contextlib.suppress(FileNotFoundError):
         environment = DEFAULT_LAUNCH.full_environment()

@@ -49,6 +49,7 @@ static void claim_next_lines(const struct ring_writer *ring)
         min_u64(ring->written + record_bytes(ring->last_length), ring->read + RING_BYTES);
     for (uint64_t at = ring->written; at < end; at += CACHE_LINE) {
 #ifdef __x86_64__
+        /* NOLINTNEXTLINE(portability-no-assembler) */
         __asm__("prefetchw %0"
                 :
                 : "m"(*line_at(ring->memory, at))); /* compilers want a flag for it */
