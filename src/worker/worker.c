@@ -19,6 +19,7 @@
 #define TIGHT_LOOP_NS (30 * MICROSECOND)
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
 #define MAX_STANDBY_NS (2 * MILLISECOND)
+#define MAX_UNPOLLED_NS (500 * MICROSECOND)
 
 static _Thread_local uint64_t last_poll_ns;
 
@@ -235,6 +236,15 @@ static void record_help(struct worker *worker)
         atomic_store_explicit(&worker->helped_ns, last_poll_ns, memory_order_relaxed);
 }
 
+/* A caller whose requests end in their posts never polls, and yet keeps the thread back. So now and
+ * then a post takes a round, and the next ones too for as long as they find work. */
+static void catch_up(struct worker *worker)
+{
+    if ((worker->is_behind || worker->now_ns >= worker->polled_ns + MAX_UNPOLLED_NS) &&
+        !atomic_load(&worker->asleep) && !atomic_load(&worker->closed))
+        worker->is_behind = step(worker, clock_ns());
+}
+
 void worker_submit(struct worker *worker, struct submission *submission, void (*run_now)(void *),
                    void *argument)
 {
@@ -249,6 +259,7 @@ void worker_submit(struct worker *worker, struct submission *submission, void (*
     }
     if (run_now && try_lock(worker)) {
         run_now(argument);
+        catch_up(worker);
         pthread_mutex_unlock(&worker->lock);
     }
     /* The thread may wake on our core. This keeps it back until we have had time to poll. */

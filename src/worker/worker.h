@@ -74,6 +74,7 @@ struct worker {
     uint64_t now_ns, polled_ns;
     bool must_poll;         /* for a GPU or another worker, which no descriptor announces */
     bool holds_up_peer;     /* which runs on this CPU; until the thread has slept */
+    bool is_behind;         /* the latest round that a post took found work */
     const void *last_block; /* that was copied; the thread follows it to its NUMA node */
     struct list tasks;
     struct list blocked; /* submissions that wait for a dependency, and are taken again */

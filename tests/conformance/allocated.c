@@ -129,6 +129,20 @@ static void a_dead_or_removed_target_holds_up_no_deregistration(void **state)
     expect_ok(pair_deregister(pair, HERE, 0, POOL_BYTES));
 }
 
+/* Each of these ends in its post, so that nothing ever polls. */
+static void a_stream_of_short_requests_notices_the_targets_death(void **state)
+{
+    struct pair *pair = pair_of_processes(state);
+    kvf_xfer *xfer = pair_xfer(pair, KVF_WRITE, 0, SMALL, SMALL);
+    expect_ok(run_xfer(xfer));
+    target_kill(&pair->target);
+    kvf_status status = KVF_OK;
+    for (int runs = 0; !status && runs < 1000000; runs++)
+        status = run_xfer(xfer);
+    assert_int_equal(status, KVF_ERR_DISCONNECTED);
+    expect_ok(kvf_xfer_destroy(xfer));
+}
+
 static void a_part_of_an_allocation_is_never_mapped(void **state)
 {
     struct pair *pair = pair_of_processes(state);
@@ -201,6 +215,7 @@ int test_allocated(void)
         PAIR_TEST(a_target_that_froze_while_copying_leaves_a_released_buffer_alone),
         PAIR_TEST(deregistering_waits_until_the_peer_has_unmapped),
         PAIR_TEST(a_dead_or_removed_target_holds_up_no_deregistration),
+        PAIR_TEST(a_stream_of_short_requests_notices_the_targets_death),
         PAIR_TEST(a_part_of_an_allocation_is_never_mapped),
         PAIR_TEST(read_only_memory_is_never_mapped),
         PAIR_TEST(a_revoked_peer_gives_our_memory_back_and_gets_it_no_more),
