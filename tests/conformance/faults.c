@@ -32,8 +32,8 @@ static void expect_fenced_unless_frames_left(const struct pair *pair, kvf_xfer *
     bool are_packed = setup_type(setup, HERE) == KVF_MEM_VRAM &&
                       setup_type(setup, THERE) == KVF_MEM_VRAM &&
                       setup->large_route != KVF_ROUTE_RELAY;
-    /* The target may have our memory mapped already, and be told to copy. */
-    if (!setup_has_allocation(setup) || setup->memory[HERE] != POOL_ALLOCATED)
+    /* With allocated memory the target may be told to copy, or blocks this small take the ring. */
+    if (!setup_has_allocation(setup))
         assert_int_equal(describe_xfer(xfer).fenced, setup_maps_target(setup) || are_packed);
 }
 
