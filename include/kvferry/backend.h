@@ -88,7 +88,7 @@ struct kvf_link_info {
     uint32_t size;
     bool is_established;
     bool is_waiting;        /* for the handshake, a request or a notification */
-    bool has_leases;        /* the peer may have memory of ours mapped */
+    bool has_leases;        /* the peer may have GPU memory of ours mapped */
     const char *peer_name;  /* "" until an initiator has named itself; lives as long as the link */
     uint64_t peer_instance; /* random for each agent; 0 on a link that was accepted */
 };

@@ -258,6 +258,7 @@ void leases_receive_while_draining(struct conn *conn, struct reader frame);
 void leases_take_mapped(struct conn *conn, const struct header *mapped, struct reader *body);
 void leases_recall(struct conn *conn, bool all); /* or only those whose regions are recalled */
 void leases_end(struct conn *conn);
+bool initiator_holds_gpu_leases(const struct conn *conn);
 bool leases_have_work(const struct conn *conn); /* in either direction */
 bool leases_progress(struct conn *conn);
 /* Of a failed connection: whether its initiator may be alive, and still count on its leases. */

@@ -239,6 +239,18 @@ void leases_end(struct conn *conn)
     }
 }
 
+bool initiator_holds_gpu_leases(const struct conn *conn)
+{
+    for (enum lease_state state = LEASE_HELD; conn->inbound && state < LEASE_STATES; state++) {
+        const struct list *leases = &conn->leases[state];
+        for (const struct list *node = leases->next; node != leases; node = node->next) {
+            if (CONTAINER_OF(node, struct lease, node)->region->device)
+                return true;
+        }
+    }
+    return false;
+}
+
 static bool returns_all(const struct header *header)
 {
     return header->kind == MESSAGE_RETURNED && (header->flags & FLAG_FINAL);

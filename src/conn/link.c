@@ -233,7 +233,7 @@ kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info)
     struct kvf_link_info ours = {
         .is_established = conn_is_established(conn),
         .is_waiting = !conn_is_established(conn) || (!conn->inbound && !initiator_is_idle(conn)),
-        .has_leases = initiator_holds_leases(conn),
+        .has_leases = initiator_holds_gpu_leases(conn),
         .peer_name = peer_name(conn),
         .peer_instance = conn->inbound ? 0 : conn->out.peer->instance,
     };

@@ -19,9 +19,8 @@
 /* A target that is on a CPU notices a cancel within a microsecond. One that has left its CPU stores
  * nothing more; see host/guard.h. The rest of this time is for a hypervisor's pauses. */
 #define STOP_TIMEOUT_NS (500 * MILLISECOND)
-#define MAX_POLL_GAP_NS                                                                            \
-    (10 * MILLISECOND) /* in a longer one, the whole machine may have paused                       \
-                        */
+/* In a longer gap, the whole machine may have paused. */
+#define MAX_POLL_GAP_NS (10 * MILLISECOND)
 
 struct copier_state {
     atomic_uint_least64_t *words;  /* shared with the target; NULL until the first OFFER */
@@ -74,7 +73,7 @@ static enum lease_answer map_remote(struct conn *conn, const struct region *remo
 static enum lease_answer offer_local(struct conn *conn, struct region *local)
 {
     struct copier_state *state = state_of(conn);
-    if (!local->is_mappable || conn->out.offers_are_refused)
+    if (!local->is_mappable)
         return LEASE_NOT_NOW;
     if (!state->words && (memfd_open(COPY_STATES_BYTES, &state->words_fd) ||
                           memfd_map(state->words_fd, COPY_STATES_BYTES, (void **)&state->words))) {
@@ -119,13 +118,18 @@ static char *put_entry(char *entry, uint64_t theirs, uint64_t ours, uint64_t len
     return entry + COPY_ENTRY_BYTES;
 }
 
+static size_t table_bytes(const struct conn *conn)
+{
+    return min_u64(MAX_COPY_ENTRIES * COPY_ENTRY_BYTES, conn->payload_bytes);
+}
+
 /* Stops at the first region that the target has not mapped. Returns whether we have all of its. */
 static bool list_copy(struct walk *walk, uint64_t max_bytes, struct header *header, char *table)
 {
     struct conn *conn = walk->request->conn;
     const struct region *local = NULL;
     const struct region *remote = NULL;
-    const char *last = table + (MAX_COPY_ENTRIES - 2) * COPY_ENTRY_BYTES;
+    const char *last = table + table_bytes(conn) - 2 * COPY_ENTRY_BYTES;
     char *entry = table;
     uint64_t room = max_bytes;
     bool is_mapped = true;
@@ -160,10 +164,10 @@ static uint64_t post_copy(struct request *request, struct walk *walk)
 {
     struct conn *conn = request->conn;
     struct copier_state *state = state_of(conn);
-    char *frame =
-        window_room(request)
-            ? conn_frame_begin(conn, HEADER_BYTES + MAX_COPY_ENTRIES * COPY_ENTRY_BYTES, false)
-            : NULL;
+    /* Ordered, so that no RECALL overtakes it. */
+    char *frame = window_room(request)
+                      ? conn_frame_begin(conn, HEADER_BYTES + table_bytes(conn), true)
+                      : NULL;
     if (!frame)
         return 0;
     struct header header = table_header(request, MESSAGE_COPY);
@@ -234,8 +238,10 @@ static enum step decline(struct request *request, enum lease_answer theirs, enum
         request_add_reason(request, "two copies", "allocated memory is still being mapped");
     else if (theirs == LEASE_REFUSED)
         request_add_reason(request, "two copies", lease_refusal(conn));
-    else if (conn->out.offers_are_refused)
+    else if (ours == LEASE_REFUSED)
         request_add_reason(request, "two copies", "the peer cannot map our memory");
+    else if (request->direct_bytes)
+        request_add_reason(request, "two copies", "from the first block that is not mapped");
     return STEP_DECLINED;
 }
 
@@ -258,6 +264,8 @@ static enum step move(struct request *request, struct walk *walk, uint64_t *byte
         *bytes = post_copy(request, walk);
     if (!*bytes && !walk->status && theirs == LEASE_MAPPED) {
         *bytes = copy_here(walk, STEP_BYTES, STEP_BLOCKS);
+        /* Only the oldest request counts, so that later ones hide no wait for a lease. */
+        conn->stall.advanced |= conn->out.requests.next == &request->node;
         if (request->frames_out && walk->at.index == request->plan.count)
             take_back(request, walk);
     }

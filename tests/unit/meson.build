@@ -51,6 +51,7 @@ scripted = executable(
   'scripted/loading.c',
   'scripted/ordering.c',
   'scripted/damage.c',
+  'scripted/one_copy.c',
   'scripted/handshake.c',
   'scripted/resuming.c',
   'scripted/rma.c',

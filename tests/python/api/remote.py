@@ -56,6 +56,7 @@ class Remote:
         spawn = multiprocessing.get_context("spawn")
         self._process = spawn.Process(target=_serve, args=(theirs, backend), daemon=True)
         self._process.start()
+        self.pid = self._process.pid
         theirs.close()
         self.metadata, self.address = self._pipe.recv()
 

@@ -1,6 +1,11 @@
 import ctypes
 import gc
 import os
+import pickle
+import resource
+import sys
+import time
+from subprocess import PIPE, Popen
 
 import numpy as np
 import pytest
@@ -56,8 +61,70 @@ def test_a_request_may_mix_allocated_and_other_memory(agent, peer, remote, pool)
     array = np.frombuffer(kvferry.allocate(half), np.uint8)
     blocks = kvferry.Blocks([(array.ctypes.data, half, 0), (pool.ctypes.data, half, 0)])
     with agent.register(array):
-        agent.read(blocks, peer, remote.blocks(half)).wait(30)
+        request = agent.read(blocks, peer, remote.blocks(half))
+        request.wait(30)
+    assert "two copies" in request.report().route_reason
     assert np.array_equal(np.concatenate([array, pool[:half]]), pattern())
+
+
+def test_requests_that_need_no_answer_do_not_stall(route):
+    theirs, ours = kvferry.allocate(16 << 20), bytearray(16 << 20)
+    with (
+        kvferry.Agent("target", backends=["TCP"]) as target,
+        kvferry.Agent("initiator", backends=["TCP"], stall_timeout=0.5) as agent,
+    ):
+        target.register(theirs)
+        agent.register(ours)
+        peer = agent.add_peer(target.metadata())
+        requests = [agent.read(ours, peer, kvferry.Blocks.of(theirs)) for _ in range(32)]
+        end = time.monotonic() + 1.2
+        while time.monotonic() < end:
+            for request in requests:
+                request.wait(30)
+                request.repost()
+        for request in requests:
+            request.wait(30)
+            assert request.report().route == "mapped"
+
+
+def test_a_refused_allocation_leaves_the_others_mapped(agent, peer, remote):
+    def route_into(memory):
+        with agent.read(memory, peer, remote.span()) as request:
+            request.wait(30)
+            assert memory == pattern().tobytes()
+            return request.report().route
+
+    first, second = kvferry.allocate(POOL_BYTES), kvferry.allocate(POOL_BYTES)
+    with agent.register(first, second):
+        assert route_into(first) == "mapped"
+        limits = resource.prlimit(remote.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(remote.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        assert route_into(second) == "shared_memory"
+        assert route_into(first) == "mapped"
+
+
+def test_a_peer_that_has_become_another_program_holds_up_no_deregistration(route):
+    script = """
+import os, pickle, sys, kvferry
+metadata, blocks = pickle.load(sys.stdin.buffer)
+agent, ours = kvferry.Agent("initiator", backends=["TCP"]), bytearray(4096)
+agent.register(ours)
+request = agent.read(ours, agent.add_peer(metadata), blocks)
+request.wait(30)
+print(request.report().route, flush=True)
+os.execvp("cat", ["cat"])
+"""
+    memory = kvferry.allocate(4096)
+    with (
+        kvferry.Agent("target", backends=["TCP"]) as agent,
+        Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE, bufsize=0) as peer,
+    ):
+        registration = agent.register(memory)
+        peer.stdin.write(pickle.dumps((agent.metadata(), kvferry.Blocks.of(memory))))
+        assert peer.stdout.readline() == b"mapped\n"
+        peer.stdin.write(b"cat runs\n")
+        assert peer.stdout.readline() == b"cat runs\n"
+        registration.close()
 
 
 def test_memory_that_is_freed_too_early_lasts_until_it_is_deregistered(agent, peer, remote):

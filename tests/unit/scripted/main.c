@@ -7,8 +7,9 @@
 #include <unistd.h>
 
 /* The library goes by a file's name, so the one file can stand for many plugins. */
-static const char *const names[] = {"foreign", "garbage", "script", "misnamed", "incomplete",
-                                    "newer",   "older",   "unwell", "empty",    "plain"};
+static const char *const names[] = {"foreign",    "garbage", "script", "misnamed",
+                                    "incomplete", "newer",   "older",  "unwell",
+                                    "empty",      "plain",   "passing"};
 
 static char directory[] = "/tmp/kvferry-plugins-XXXXXX";
 
@@ -52,6 +53,7 @@ int main(int argc, char **argv)
     int failed = test_loading();
     failed += test_ordering();
     failed += test_damage();
+    failed += test_one_copy();
     failed += test_handshake();
     failed += test_resuming();
     failed += test_rma();

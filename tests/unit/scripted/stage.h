@@ -51,6 +51,7 @@ size_t stage_count_notifications(void);
 int test_loading(void);
 int test_ordering(void);
 int test_damage(void);
+int test_one_copy(void);
 int test_handshake(void);
 int test_resuming(void);
 int test_rma(void);
