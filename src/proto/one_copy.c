@@ -138,6 +138,7 @@ static bool list_copy(struct walk *walk, uint64_t max_bytes, struct header *head
         if (!length ||
             (walk->region[LOCAL] != local && !lease_is_mapped(conn, walk->region[LOCAL])))
             break;
+        assert(walk->region[LOCAL] && walk->region[REMOTE]);
         if (walk->region[LOCAL] != local || walk->region[REMOTE] != remote) {
             local = walk->region[LOCAL];
             remote = walk->region[REMOTE];
