@@ -173,6 +173,7 @@ AVX512 static void copy_zen5(enum copy_kind kind, char *frame, const struct span
         struct span span = spans[i];
         if (i + 1 < count)
             touch_pages(&(struct span_cursor){spans + i + 1, spans + i + 2, 0}, TOUCH_BURST_PAGES);
+        /* NOLINTNEXTLINE(portability-no-assembler) */
         __asm__ volatile("rep movsb"
                          : "+D"(frame), "+S"(span.data), "+c"(span.length)
                          :

@@ -22,6 +22,7 @@ struct thread_guard {
 #include <emmintrin.h>
 
 /* Label 3 is a struct rseq_cs. The kernel requires the C library's signature before label 4. */
+/* NOLINTBEGIN(portability-no-assembler): a sequence is a range of instructions */
 #define GUARDED_STORE(with, instruction, to, kind, bytes)                                          \
     __asm__ volatile(".pushsection .data.rel.ro, \"aw\"\n"                                         \
                      ".balign 32\n"                                                                \
@@ -40,6 +41,7 @@ struct thread_guard {
                      : [sequence] "r"((with).sequence), [word] "r"((with).guard.word),             \
                        [value] "r"((with).guard.value), [address] "r"(to), [data] kind(bytes)      \
                      : "rax", "cc", "memory")
+/* NOLINTEND(portability-no-assembler) */
 
 /* For less than a cache line. The last store may overlap the one before. */
 static inline void copy_short_guarded(char *to, const char *from, size_t length,
