@@ -188,7 +188,9 @@ kvf_status kvf_link_receive_in_place(kvf_link *link, const struct kvf_partial_fr
     status = receive_in_place(&link->conn, &frame);
     if (status != KVF_ERR_UNSUPPORTED || inplace_may_decline(&frame))
         return status;
-    conn_malformed(&link->conn, "a frame lost its destination as it arrived");
+    /* Frames go on arriving until the disconnect, and must not turn a reroute into a failure. */
+    if (!conn_has_failed(&link->conn))
+        conn_malformed(&link->conn, "a frame lost its destination as it arrived");
     return KVF_ERR_CANCELED;
 }
 

@@ -107,6 +107,35 @@ static void the_old_paths_frames_are_fenced_even_if_their_request_is_cancelled(v
     expect_error(stage_finish(xfer), KVF_ERR_CANCELED, "cancelled");
 }
 
+static size_t read_one_byte(void *context, const struct iovec *parts, size_t count)
+{
+    require(count);
+    memcpy(parts->iov_base, context, 1);
+    return 1;
+}
+
+static void a_read_goes_on_if_more_of_its_frame_arrives_on_the_path_that_was_given_up(void **state)
+{
+    (void)state;
+    connect_without_rma(-1);
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, FRAME, FRAME, NULL);
+    const struct script_frame *data = stage_advance_to(MESSAGE_DATA);
+    struct kvf_partial_frame part = {.size = sizeof part,
+                                     .start = {data->data, payload_offset(0)},
+                                     .received = payload_offset(0),
+                                     .length = data->length,
+                                     .read = read_one_byte,
+                                     .context = data->data + payload_offset(0)};
+    assert_int_equal(kvf_link_receive_in_place(script_receiver(data), &part), KVF_IN_PROGRESS);
+    script_reroute();
+    part.received++;
+    assert_int_equal(kvf_link_receive_in_place(script_receiver(data), &part), KVF_ERR_CANCELED);
+    stage_step();
+    stage_deliver_all();
+    expect_ok(stage_finish(xfer));
+    assert_int_equal(count_bytes(stage.ours, FRAME, THEIRS), FRAME);
+}
+
 static void revoking_fails_it_even_if_the_peer_is_admitted_again(void **state)
 {
     (void)state;
@@ -151,6 +180,7 @@ int test_rerouting(void)
         STAGE_TEST(after_any_frame_each_request_ends_whole_and_notifies_once),
         STAGE_TEST(a_write_whose_notification_arrived_is_not_sent_again),
         STAGE_TEST(the_old_paths_frames_are_fenced_even_if_their_request_is_cancelled),
+        STAGE_TEST(a_read_goes_on_if_more_of_its_frame_arrives_on_the_path_that_was_given_up),
         STAGE_TEST(revoking_fails_it_even_if_the_peer_is_admitted_again),
         STAGE_TEST(paths_that_let_only_handshakes_through_end_in_the_stall_timeout),
         STAGE_TEST(with_rma_its_requests_fail),

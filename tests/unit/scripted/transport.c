@@ -35,6 +35,11 @@ void script_deliver(struct script_frame frame)
     free(frame.data);
 }
 
+kvf_link *script_receiver(const struct script_frame *frame)
+{
+    return frame->to->conn;
+}
+
 void script_complete(kvf_status status)
 {
     require(script.batch_count);

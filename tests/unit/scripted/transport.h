@@ -41,6 +41,7 @@ extern const struct kvf_backend_ops *offered_backend;
 /* The caller then delivers the frame, or frees its data. */
 struct script_frame script_take(size_t index);
 void script_deliver(struct script_frame frame);
+kvf_link *script_receiver(const struct script_frame *frame);
 
 /* Ends the oldest batch. Only a success moves its data. */
 void script_complete(kvf_status status);
