@@ -4,6 +4,8 @@
 #include "support/neighbours.h"
 
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -20,6 +22,7 @@ static struct {
 } sending, receiving;
 static uint64_t cuts; /* nonzero: a seed, by which calls move only some of their bytes */
 static bool spoils_table;
+static bool seems_idle; /* every stream does, until one is shut down */
 
 static bool is_in(const unsigned char *pool, const void *address)
 {
@@ -82,6 +85,21 @@ EXPORTED ssize_t recv(int fd, void *to, size_t room, int flags)
     if (spoils_table && received > (ssize_t)KIB)
         spoil_table((char *)to + sizeof(uint32_t));
     return received;
+}
+
+EXPORTED int getsockopt(int fd, int level, int name, void *value, socklen_t *length)
+{
+    int result = (int)syscall(SYS_getsockopt, fd, level, name, value, length);
+    struct tcp_info *info = value;
+    if (seems_idle && level == IPPROTO_TCP && name == TCP_INFO)
+        info->tcpi_last_data_sent = info->tcpi_last_data_recv = UINT32_MAX;
+    return result;
+}
+
+EXPORTED int shutdown(int fd, int how)
+{
+    seems_idle = false;
+    return (int)syscall(SYS_shutdown, fd, how);
 }
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
@@ -339,6 +357,24 @@ static void a_write_that_is_cancelled_half_sent_lets_go_of_its_source(void **sta
     assert_int_equal(count_bytes(both.theirs, FRAME_BYTES, LATER), 0);
 }
 
+static void a_half_sent_frame_is_finished_when_the_target_closes_its_stream_as_idle(void **state)
+{
+    (void)state;
+    memset(both.theirs, THEIRS, FRAME_BYTES);
+    sending.allowance = HALF_BYTES;
+    kvf_xfer *xfer = start(KVF_WRITE, FRAME_BYTES, FRAME_BYTES);
+    eventually(step() && !sending.allowance);
+    seems_idle = true;
+    eventually(step() && !seems_idle);
+    for (int round = 0; round < 100; round++)
+        step();
+    let_all_move();
+    expect_ok(finish(xfer));
+    assert_int_equal(count_bytes(both.theirs, FRAME_BYTES, OURS), FRAME_BYTES);
+    expect_ok(kvf_xfer_destroy(xfer));
+    expect_usable_connection();
+}
+
 static void nothing_of_a_write_lands_if_its_last_block_is_out_of_range(void **state)
 {
     (void)state;
@@ -364,6 +400,7 @@ int main(void)
         cmocka_unit_test(a_peer_that_ends_in_the_middle_of_a_frame_fails_the_request),
         cmocka_unit_test(a_full_socket_never_sends_what_deregistered_memory_holds_later),
         WITH_AGENTS(a_write_that_is_cancelled_half_sent_lets_go_of_its_source),
+        WITH_AGENTS(a_half_sent_frame_is_finished_when_the_target_closes_its_stream_as_idle),
         WITH_AGENTS(nothing_of_a_write_lands_if_its_last_block_is_out_of_range),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -108,7 +108,7 @@ void stream_ended(struct stream *stream, bool while_reading, const char *why)
     stream->has_ended |= while_reading;
     /* The library may keep the channel for seconds, until its leases have expired. */
     if (while_reading)
-        kvf_port_watch(stream->port->host, &stream->watch, 0);
+        kvf_port_watch(stream->port->host, &stream->watch, stream_events(stream));
     if (while_reading ? stream == channel->streams[0] : !channel->inbound)
         kvf_link_break(channel->conn, KVF_ERR_DISCONNECTED, "the TCP connection ended: %s", why);
     else if (!(while_reading && take_orderly_end(stream)) && !channel->break_at_ns)

@@ -111,8 +111,8 @@ static bool count_sent(struct stream *stream, ssize_t sent)
         if (channel->zc_stream == stream)
             channel->zc_stream = NULL;
     }
-    if (stream->watch.events && kvf_port_watch(stream->port->host, &stream->watch,
-                                               EPOLLIN | (stream->to_send ? EPOLLOUT : 0)))
+    if (stream->watch.events &&
+        kvf_port_watch(stream->port->host, &stream->watch, stream_events(stream)))
         kvf_link_break(channel->conn, KVF_ERR_BACKEND, "%s", kvf_last_error());
     return sent > 0;
 }

@@ -190,6 +190,12 @@ static inline bool stream_is_mid_frame(const struct stream *stream)
     return stream->received;
 }
 
+/* A frame that was begun before the peer's FIN must still be finished. */
+static inline uint32_t stream_events(const struct stream *stream)
+{
+    return (stream->has_ended ? 0 : EPOLLIN) | (stream->to_send ? EPOLLOUT : 0);
+}
+
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);
 void stream_free(struct pending_conn *pending);
