@@ -123,7 +123,9 @@ static bool receive_frame(struct ring_channel *channel)
         kvf_link_receive(channel->conn, frame.data, frame.length);
         ring_release(&channel->in);
         wake_peer(channel, WAKE_FOR_ROOM);
-        if (atomic_load(&channel->segment->sides[!channel->side].cpu) == sched_getcpu())
+        /* For short frames a doorbell each would cost the peer more than it gains. */
+        if (max_u64(frame.length, channel->out.last_length) > KVF_SHORT_FRAME_BYTES &&
+            atomic_load(&channel->segment->sides[!channel->side].cpu) == sched_getcpu())
             kvf_port_stop_spinning(channel->port->host);
         return true;
     }
