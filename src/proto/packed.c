@@ -51,7 +51,8 @@ struct packer {
     uint64_t starved_ns; /* since when the pool has had no buffer for us, or 0 */
 
     struct buffer_pool shared; /* on one host */
-    bool has_tried_sharing, must_announce;
+    bool has_tried_sharing;
+    int unsent_fd; /* that pool's memfd until a PACK has taken it along, or -1 */
 };
 
 static struct packer *packer_of(const struct conn *conn)
@@ -103,25 +104,20 @@ static void launch(struct conn *conn, struct pack *pack, struct copy_batch *batc
     stage_launch(conn, batch, pack->request);
 }
 
-static kvf_status share_pool(struct conn *conn, struct packer *packer, const struct device *gpu)
+static kvf_status share_pool(struct packer *packer, const struct device *gpu)
 {
-    int fd = -1;
-    kvf_status status = memfd_open(PACK_SLOTS * POOL_BUFFER_BYTES, &fd);
+    kvf_status status = memfd_open(PACK_SLOTS * POOL_BUFFER_BYTES, &packer->unsent_fd);
     if (!status)
-        status = pool_open_shared(&packer->shared, gpu, fd, PACK_SLOTS);
-    if (!status && !conn->port->transport.send_fd(conn->channel, fd)) {
-        status = FAIL_ERRNO(KVF_ERR_BACKEND, "cannot pass a descriptor");
-        pool_close_shared(&packer->shared);
-    }
-    close_fd(&fd);
-    packer->must_announce = !status;
+        status = pool_open_shared(&packer->shared, gpu, packer->unsent_fd, PACK_SLOTS);
+    if (status)
+        close_fd(&packer->unsent_fd);
     return status;
 }
 
 /* Without shared buffers, frames stage the request with one more copy on each side. */
 static enum step use_shared_pool(struct conn *conn, struct packer *packer, const struct device *gpu)
 {
-    if (!packer->has_tried_sharing && share_pool(conn, packer, gpu) != KVF_OK)
+    if (!packer->has_tried_sharing && share_pool(packer, gpu) != KVF_OK)
         kvf_log(KVF_LOG_WARN, "staging for peer '%s' takes extra copies: %s", conn->out.peer->name,
                 kvf_last_error());
     packer->has_tried_sharing = true;
@@ -192,8 +188,11 @@ static enum step begin_pack(struct request *request, struct packer *packer, stru
     }
     if (gathers)
         launch(conn, pack, blocks.batch);
-    header.flags |= packer->must_announce ? FLAG_SHARES_POOL : 0;
-    packer->must_announce = false;
+    /* Only now, or another frame would take the descriptor. Without it the target refuses. */
+    if (packer->unsent_fd >= 0 && conn->port->transport.send_fd(conn->channel, packer->unsent_fd)) {
+        header.flags |= FLAG_SHARES_POOL;
+        close_fd(&packer->unsent_fd);
+    }
     header_store(frame, &header);
     conn_frame_send(conn, HEADER_BYTES + header.count * ENTRY_BYTES);
     return STEP_MOVED;
@@ -442,11 +441,19 @@ static void drop_shared_pool(struct conn *conn, void *state)
 {
     struct packer *packer = state;
     const struct header release = {.kind = MESSAGE_RELEASE, .flags = FLAG_DROPS_POOL};
-    if (!packer->shared.count || packer->used || conn->out.window.used || packer->must_announce ||
+    if (!packer->shared.count || packer->used || conn->out.window.used ||
         !conn_send_message(conn, &release, NULL, 0))
         return;
     pool_close_shared(&packer->shared);
+    close_fd(&packer->unsent_fd);
     packer->has_tried_sharing = false;
+}
+
+static kvf_status open_conn(struct conn *conn, void *state)
+{
+    (void)conn;
+    ((struct packer *)state)->unsent_fd = -1;
+    return KVF_OK;
 }
 
 static void close_conn(void *state)
@@ -457,6 +464,7 @@ static void close_conn(void *state)
         free(pack->rkey.data);
     }
     pool_close_shared(&packer->shared);
+    close_fd(&packer->unsent_fd);
 }
 
 static const struct handler handlers[] = {{MESSAGE_PACKED, take_answer}, {0, NULL}};
@@ -470,6 +478,7 @@ const struct proto_ops packed_proto = {
     .handlers = handlers,
     .conn_state_bytes = sizeof(struct packer),
     .suits = may_pack,
+    .open = open_conn,
     .poll = advance_all,
     .is_busy = has_packs,
     .trim = drop_shared_pool,

@@ -295,6 +295,57 @@ static void a_damaged_message_fails_its_request_at_most(void **state)
     }
 }
 
+static int open_agents_that_share_buffers(void **state)
+{
+    setenv("KVFERRY_SAME_HOST", "1", 1);
+    open_agents(state);
+    script.traits.direct_threshold = 0;
+    return 0;
+}
+
+/* The request fails after it has made the buffers, and before it has sent a frame. */
+static void unannounced_buffers_are_not_taken_for_allocated_memory(void **state)
+{
+    (void)state;
+    struct kvf_desc gpu[2];
+    for (size_t side = 0; side < 2; side++) {
+        cuda_address address = 0;
+        cuda_context left;
+        require(!app.context_push(contexts[side]) && !app.alloc(&address, MIB) &&
+                !app.context_pop(&left));
+        gpu[side] = (struct kvf_desc){address, MIB, 0};
+    }
+    const struct kvf_desc halves[] = {{gpu[1].address, MIB / 2, 0},
+                                      {gpu[1].address + MIB / 2, MIB / 2, 0}};
+    expect_ok(kvf_memory_register(stage.initiator, KVF_MEM_VRAM, &gpu[0], 1, NULL));
+    expect_ok(kvf_memory_register(stage.target, KVF_MEM_VRAM, halves, 2, NULL));
+    introduce(stage.target, stage.initiator);
+    kvf_xfer *xfer = NULL;
+    expect_ok(kvf_xfer_create(stage.initiator, KVF_READ, KVF_MEM_VRAM, &gpu[0], "target",
+                              KVF_MEM_VRAM, &gpu[1], 1, NULL, &xfer));
+    post_xfer(xfer);
+    expect_ok(kvf_memory_deregister(stage.target, KVF_MEM_VRAM, &halves[1], 1));
+    introduce(stage.target, stage.initiator);
+    await(xfer);
+    assert_int_equal(stage_finish(xfer), KVF_ERR_NOT_FOUND);
+
+    void *allocated = NULL;
+    expect_ok(kvf_memory_allocate(NEIGHBOUR_BYTES, &allocated));
+    register_block(stage.initiator, allocated, NEIGHBOUR_BYTES);
+    xfer = make_xfer(stage.initiator, KVF_WRITE, block_at(allocated, NEIGHBOUR_BYTES), "target",
+                     block_at(stage.theirs, NEIGHBOUR_BYTES));
+    for (int round = 0; round < 50 && describe_xfer(xfer).route != KVF_ROUTE_MAPPED; round++) {
+        fill_random(allocated, NEIGHBOUR_BYTES, (uint64_t)round);
+        post_xfer(xfer);
+        await(xfer);
+        assert_true(memcmp(allocated, stage.theirs, NEIGHBOUR_BYTES) == 0);
+    }
+    assert_int_equal(describe_xfer(xfer).route, KVF_ROUTE_MAPPED);
+    expect_ok(stage_finish(xfer));
+    reopen_agents();
+    expect_ok(kvf_memory_free(allocated));
+}
+
 int test_packed(void)
 {
     const struct CMUnitTest tests[] = {
@@ -310,6 +361,8 @@ int test_packed(void)
         RMA_TEST(a_read_of_deregistered_memory_fails_and_keeps_the_connection),
         RMA_TEST(a_notification_waits_for_the_last_scatter),
         RMA_TEST(a_damaged_message_fails_its_request_at_most),
+        cmocka_unit_test_setup_teardown(unannounced_buffers_are_not_taken_for_allocated_memory,
+                                        open_agents_that_share_buffers, close_agents),
     };
     return cmocka_run_group_tests(tests, start_gpus, NULL);
 }
