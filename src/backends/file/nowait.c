@@ -4,6 +4,7 @@
 #include "backends/file/file.h"
 
 #include <linux/aio_abi.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -54,6 +55,14 @@ static void take_result(struct kvf_batch *batch, ssize_t result)
         extent_fail_with(batch, extent, result);
 }
 
+/* A write past `ulimit -f` raises SIGXFSZ on its thread, and only ours block that. */
+static bool may_write_here(const struct files *files, const struct kvf_extent *extent)
+{
+    struct rlimit size;
+    return !files->syncs && !(file_of(extent->file)->flags & O_DSYNC) &&
+           getrlimit(RLIMIT_FSIZE, &size) == 0 && extent->offset < size.rlim_cur;
+}
+
 bool files_start(struct kvf_batch *batch)
 {
     const struct files *files = batch->backend;
@@ -62,7 +71,7 @@ bool files_start(struct kvf_batch *batch)
     bool is_write = batch->op == KVF_WRITE;
     bool is_direct = file->flags & O_DIRECT;
     if (!files->starts_inline || file->lacks_nowait[is_write] ||
-        (is_write && (files->syncs || (file->flags & O_DSYNC))) || !extent_is_aligned(extent) ||
+        (is_write && !may_write_here(files, extent)) || !extent_is_aligned(extent) ||
         extent->offset + extent->length > INT64_MAX || (is_direct && !has_aio(batch->channel)))
         return false;
     files_check_batch(batch);

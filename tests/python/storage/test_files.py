@@ -5,6 +5,7 @@ import errno
 import os
 import resource
 import shutil
+import signal
 import struct
 import subprocess
 import time
@@ -127,6 +128,20 @@ def test_a_lone_direct_block_ends_with_no_further_call(direct_path):
             assert request.done()
             registration = agent.register(back)
         assert request.report().route_reason.startswith("Linux AIO")
+
+
+def write_a_block_past_the_size_limit(path):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it, but a C program does not.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+    with storage_agent("POSIX") as agent:
+        file = agent.register_file(path, "write", direct=True).id
+        with pytest.raises(kvferry.BackendError, match="File too large"):
+            move(agent, "write", noise(4 * KIB), Blocks([(MIB, 4 * KIB, file)], "FILE"))
+
+
+def test_a_lone_block_past_the_size_limit_fails_and_raises_no_signal(direct_path):
+    noise(2 * MIB).tofile(direct_path)
+    in_new_process(write_a_block_past_the_size_limit, direct_path)
 
 
 def test_a_lone_block_comes_from_the_page_cache_in_its_post_or_else_by_a_thread(direct_path):
