@@ -27,7 +27,8 @@ void agent_release_region(kvf_agent *agent, struct region *region)
             backend->type->ops.memory_deregister(backend->state, region->handles[i].handle);
     }
     device_leave(&scope);
-    dead_serials_add(&agent->dead_serials, region->serial);
+    if (!atomic_load(&agent->closed)) /* closing goes in no order, and nobody will ask */
+        dead_serials_add(&agent->dead_serials, region->serial);
     allocation_drop(region->allocation);
     free(region);
 }
