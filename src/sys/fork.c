@@ -102,8 +102,9 @@ int open_uninherited(int directory, const char *name, int flags, mode_t mode)
 static void *map_aligned(int fd, size_t bytes)
 {
     const int access = PROT_READ | PROT_WRITE;
+    const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     if (bytes < HUGE_PAGE_BYTES)
-        return mmap(NULL, bytes, access, MAP_SHARED, fd, 0);
+        return mmap(NULL, bytes, access, flags, fd, 0);
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     size_t length = (bytes + page - 1) / page * page;
     char *room =
@@ -114,7 +115,7 @@ static void *map_aligned(int fd, size_t bytes)
     if (before)
         munmap(room, before);
     munmap(room + before + length, HUGE_PAGE_BYTES - before);
-    void *memory = mmap(room + before, length, access, MAP_SHARED | MAP_FIXED, fd, 0);
+    void *memory = mmap(room + before, length, access, flags | MAP_FIXED, fd, 0);
     if (memory == MAP_FAILED)
         munmap(room + before, length);
     return memory;

@@ -20,7 +20,8 @@ void release_forks(void);
 /* As openat() with O_CLOEXEC, for a file that will be locked. A child does not get it. */
 int open_uninherited(int directory, const char *name, int flags, mode_t mode);
 
-/* Maps a file shared and writable, or returns NULL and sets errno. A child does not get it. */
+/* Maps a file shared and writable, or with -1 private memory, which a child does not get. On
+ * failure it returns NULL and sets errno. */
 void *map_uninherited(int fd, size_t bytes);
 
 /* Defines a process-wide mutex that is free in a child, so what it guards must be usable at any

@@ -37,13 +37,23 @@ static size_t ring_pages(void)
     return count;
 }
 
+/* A request ends before its last frame has left the ring, and that frame's pages would be kept.
+ * Flushing takes each worker's lock, and so waits for that. */
+static kvf_route move_and_settle(struct neighbours *both)
+{
+    kvf_route route = neighbours_move(both, NULL).route;
+    expect_ok(kvf_notification_flush(both->initiator, NULL, TEST_TIMEOUT_MS));
+    expect_ok(kvf_notification_flush(both->target, NULL, TEST_TIMEOUT_MS));
+    return route;
+}
+
 static void rings_are_freed_when_idle_and_work_afterwards(void **state)
 {
     (void)state;
     struct neighbours both = open_neighbours(0);
     for (int round = 0; round < 6; round++) {
         for (int i = 0; i <= round; i++)
-            assert_int_equal(neighbours_move(&both, NULL).route, KVF_ROUTE_SHARED_MEMORY);
+            assert_int_equal(move_and_settle(&both), KVF_ROUTE_SHARED_MEMORY);
         assert_true(ring_pages() > 2 * FEW_PAGES);
         eventually((fake_clock_advance(IDLE_NS), ring_pages() <= FEW_PAGES));
     }
@@ -77,7 +87,7 @@ static void a_connection_holds_one_descriptor_and_notices_an_idle_peers_end(void
     (void)state;
     struct neighbours both = open_neighbours(0);
     size_t before = count_files("/proc/self/fd");
-    neighbours_move(&both, NULL);
+    move_and_settle(&both);
     assert_int_equal(count_files("/proc/self/fd"), before + 2);
     eventually((fake_clock_advance(IDLE_NS), ring_pages() <= FEW_PAGES));
     kvf_agent_close(both.target);

@@ -1,6 +1,7 @@
 #include "backends/tcp/zerocopy.h"
 
 #include "sys/address.h"
+#include "sys/fork.h"
 #include "sys/pipe_signal.h"
 
 #include <errno.h>
@@ -36,17 +37,10 @@ bool zc_prepare_socket(int socket)
 /* The kernel takes references to huge pages much faster. */
 static char *map_slots(void)
 {
-    char *start = mmap(NULL, ALL_SLOTS_BYTES + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED)
-        return NULL;
-    size_t before = -(uintptr_t)start % HUGE_PAGE_BYTES;
-    if (before)
-        munmap(start, before);
-    munmap(start + before + ALL_SLOTS_BYTES, HUGE_PAGE_BYTES - before);
-    madvise(start + before, ALL_SLOTS_BYTES, MADV_HUGEPAGE);
-    madvise(start + before, ALL_SLOTS_BYTES, MADV_DONTFORK);
-    return start + before;
+    char *slots = map_uninherited(-1, ALL_SLOTS_BYTES);
+    if (slots)
+        madvise(slots, ALL_SLOTS_BYTES, MADV_HUGEPAGE);
+    return slots;
 }
 
 bool zc_open(struct zc_sender *zc)
