@@ -41,16 +41,27 @@ static struct header ack_of(const struct header *write)
         .kind = MESSAGE_ACK, .flags = write->flags & FLAG_MORE, .tag = write->tag};
 }
 
+/* Takes a WRITE's fence and the regions' read lock, which the caller releases. Returns the GPU that
+ * it is for, whose check comes with its launch, or else checks the table. */
+__attribute__((always_inline)) static inline struct device *
+begin_write(struct conn *conn, const struct header *header, const uint8_t *table,
+            struct blocks *blocks, enum rejection *why_out, uint64_t *key_out)
+{
+    table_take_fence(conn, header, table);
+    pthread_rwlock_rdlock(&conn->agent->regions.lock);
+    struct device *gpu = table_device(conn, header, table);
+    *why_out = gpu ? REJECT_NONE : table_check(conn, header, table, blocks, key_out);
+    return gpu;
+}
+
 /* Returns false when it finds no room. */
 static bool serve_write(struct conn *conn, const struct header *header, const uint8_t *body)
 {
     struct span spans[MAX_ENTRIES];
     struct blocks blocks = {.spans = spans};
+    enum rejection why;
     uint64_t key;
-    table_take_fence(conn, header, body);
-    pthread_rwlock_rdlock(&conn->agent->regions.lock);
-    struct device *gpu = table_device(conn, header, body);
-    enum rejection why = gpu ? REJECT_NONE : table_check(conn, header, body, &blocks, &key);
+    struct device *gpu = begin_write(conn, header, body, &blocks, &why, &key);
     if (!gpu && !why)
         scatter(payload_of(header, body), spans, blocks.count, header->flags & FLAG_BYPASS_CACHE);
     pthread_rwlock_unlock(&conn->agent->regions.lock);
@@ -81,11 +92,9 @@ static kvf_status serve_write_in_place(struct conn *conn, const struct header *h
     const uint8_t *table = (const uint8_t *)frame->start.data + HEADER_BYTES;
     struct span spans[MAX_ENTRIES];
     struct blocks blocks = {.spans = spans};
+    enum rejection why;
     uint64_t key;
-    table_take_fence(conn, header, table);
-    pthread_rwlock_rdlock(&conn->agent->regions.lock);
-    struct device *gpu = table_device(conn, header, table);
-    enum rejection why = gpu ? REJECT_NONE : table_check(conn, header, table, &blocks, &key);
+    struct device *gpu = begin_write(conn, header, table, &blocks, &why, &key);
     bool is_complete =
         !gpu && !why && inplace_receive(frame, payload_offset(header->count), spans, blocks.count);
     pthread_rwlock_unlock(&conn->agent->regions.lock);

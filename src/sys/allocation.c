@@ -4,13 +4,13 @@
 #include "base/util.h"
 #include "sys/memfd.h"
 #include "sys/poller.h"
+#include "sys/spare_fds.h"
 
 #include <pthread.h>
 #include <search.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -94,8 +94,7 @@ static kvf_status check_size(size_t bytes)
 static bool may_take_descriptor(void)
 {
     static atomic_bool has_warned;
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) || descriptors < limit.rlim_cur / 4)
+    if (descriptors < descriptor_limit() / 4)
         return true;
     if (!atomic_exchange(&has_warned, true))
         kvf_log(KVF_LOG_WARN,

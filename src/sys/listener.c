@@ -4,8 +4,7 @@
 #include "base/error.h"
 #include "sys/clock.h"
 #include "sys/poller.h"
-
-#include <sys/resource.h>
+#include "sys/spare_fds.h"
 
 #define MIN_BACKOFF_NS (25 * MILLISECOND)
 #define MAX_BACKOFF_NS (200 * MILLISECOND)
@@ -132,7 +131,5 @@ uint64_t listener_tick(struct listener *listener, uint64_t now_ns)
 
 size_t max_pending_conns(void)
 {
-    struct rlimit files = {.rlim_cur = RLIM_INFINITY};
-    getrlimit(RLIMIT_NOFILE, &files);
-    return min_u64(max_u64(files.rlim_cur / 8, 16), 1024);
+    return min_u64(max_u64(descriptor_limit() / 8, 16), 1024);
 }

@@ -19,16 +19,22 @@ static bool has_free_fd_below(rlim_t bound, int open_fd)
     return (rlim_t)lowest < bound;
 }
 
-kvf_status spare_fds_take(unsigned count, int open_fd)
+uint64_t descriptor_limit(void)
 {
     struct rlimit files = {.rlim_cur = RLIM_INFINITY};
     getrlimit(RLIMIT_NOFILE, &files);
-    if (atomic_fetch_add(&taken, count) + count <= files.rlim_cur / 4 &&
-        has_free_fd_below(files.rlim_cur - files.rlim_cur / 8, open_fd))
+    return files.rlim_cur;
+}
+
+kvf_status spare_fds_take(unsigned count, int open_fd)
+{
+    uint64_t limit = descriptor_limit();
+    if (atomic_fetch_add(&taken, count) + count <= limit / 4 &&
+        has_free_fd_below(limit - limit / 8, open_fd))
         return KVF_OK;
     spare_fds_return(count);
     return KVF_FAIL(KVF_ERR_LIMIT, "no descriptor to spare under `ulimit -n` %llu",
-                    (unsigned long long)files.rlim_cur);
+                    (unsigned long long)limit);
 }
 
 void spare_fds_return(unsigned count)

@@ -9,4 +9,7 @@
 kvf_status spare_fds_take(unsigned count, int open_fd);
 void spare_fds_return(unsigned count);
 
+/* `ulimit -n`, or the largest number if there is none. */
+uint64_t descriptor_limit(void);
+
 #endif

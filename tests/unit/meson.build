@@ -1,6 +1,6 @@
 # Each with the library's own sources that it needs, since the library hides them.
 programs = {
-  'accept_loop': ['sys/listener.c', 'sys/poller.c', 'base/error.c'],
+  'accept_loop': ['sys/listener.c', 'sys/poller.c', 'sys/spare_fds.c', 'base/error.c'],
   'bad_input': [],
   'copy': ['device/host/copy.c', 'sys/rseq.c'],
   'cpus': ['sys/cpus.c', 'base/text.c'],

@@ -296,14 +296,14 @@ INLINED void copy_blocks_with(struct stores stores, const struct block_list *blo
                               bool bypass_cache, struct thread_guard guard)
 {
     const struct stores cached = {stores.copy_line, NULL, stores.copy_short};
-    if (!bypass_cache)
-        prefetch_first_block(blocks);
-    if (bypass_cache)
+    if (bypass_cache) {
         copy_spans((struct mode){stores, true, true, true, blocks->to, guard}, NULL, blocks->from,
                    blocks->count);
-    else
+    } else {
+        prefetch_first_block(blocks);
         copy_spans((struct mode){cached, true, true, true, blocks->to, guard}, NULL, blocks->from,
                    blocks->count);
+    }
 }
 
 #endif
