@@ -7,7 +7,7 @@
 
 #include "doctor/checks.h"
 #include "doctor/endpoint.h"
-#include "doctor/network.h"
+#include "doctor/link_speed.h"
 
 #define VALUE_BYTES 256
 
@@ -37,6 +37,7 @@ void describe_this_host(char *host_info, const char *dialled)
         if (one->has_carrier)
             host_info_add(host_info, "interface", "%s %s %d", one->address, one->name, one->mtu);
     }
+    link_describe_host(host_info);
 }
 
 static void compare_versions(const char *ours, const char *theirs, const char *part)

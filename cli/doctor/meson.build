@@ -9,6 +9,7 @@ doctor_sources = files(
   'isolate.c',
   'kernel.c',
   'limits.c',
+  'link_speed.c',
   'local.c',
   'network.c',
   'pair.c',

@@ -58,6 +58,7 @@ size_t list_interfaces(struct interface interfaces[MAX_INTERFACES])
         snprintf(found->name, sizeof found->name, "%.*s", (int)strcspn(one->ifa_name, ":"),
                  one->ifa_name);
         found->mtu = (int)read_number("/sys/class/net/%s/mtu", found->name);
+        found->mbits = read_number("/sys/class/net/%s/speed", found->name);
         print_address(&found->bits, found->address);
         count += !IN6_IS_ADDR_LINKLOCAL(&found->bits);
     }
@@ -127,11 +128,10 @@ static void check_interface(const struct interface *one)
         advise("To use it, check its cable and switch port");
         return;
     }
-    long long mbits = read_number("/sys/class/net/%s/speed", one->name);
     char speed[48] = "";
-    if (mbits > 0)
-        snprintf(speed, sizeof speed, ", %g Gbit/s", (double)mbits / 1000);
-    bool wants_jumbo = mbits >= FAST_MBITS && one->mtu < JUMBO_MTU;
+    if (one->mbits > 0)
+        snprintf(speed, sizeof speed, ", %g Gbit/s", (double)one->mbits / 1000);
+    bool wants_jumbo = one->mbits >= FAST_MBITS && one->mtu < JUMBO_MTU;
     report(wants_jumbo ? NOTE : FINE, "%s: %s, MTU %d%s", one->name, one->address, one->mtu, speed);
     if (wants_jumbo)
         advise("At this speed an MTU of 9000 saves CPU time. Set it on every host and switch, or "

@@ -12,6 +12,7 @@
 /* One address of an interface that is up. Loopback and link-local ones are left out. */
 struct interface {
     struct in6_addr bits, mask; /* IPv4 as it is mapped into IPv6 */
+    long long mbits;            /* 0 or less: unknown */
     int mtu;
     char name[IF_NAMESIZE];
     char address[INET6_ADDRSTRLEN];

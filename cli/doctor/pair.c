@@ -52,6 +52,7 @@ static void take_turn(struct rendezvous *rendezvous)
     const struct test_endpoint *endpoint = &rendezvous->endpoint;
     struct route_test test = {.endpoint = endpoint,
                               .peer = rendezvous->peer,
+                              .is_between_hosts = true,
                               .arena = endpoint_find_arena(endpoint, rendezvous->peer)};
     memcpy(rendezvous->names, endpoint->backends, sizeof rendezvous->names);
     const char *backends[MAX_BACKENDS];

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "doctor/isolate.h"
+#include "doctor/link_speed.h"
 #include "fail.h"
 #include "gpu.h"
 
@@ -14,6 +15,8 @@
 #define MAX_SAMPLES 201
 #define SAMPLING_S 0.05
 #define LONG_ENOUGH_S 0.25
+#define SECOND_LOOK_S 1.0
+#define ROUND_TRIPS_ALLOWED 10 /* for a request to open its windows */
 
 struct run {
     const struct route_test *test;
@@ -23,7 +26,9 @@ struct run {
     kvf_status status;
     bool is_damaged;
     char error[768];
-    struct kvf_xfer_info info;
+    struct kvf_xfer_info info; /* of the latest request */
+    double best_s;             /* the shortest time in the latest repeat() */
+    struct link_marks marks;
 };
 
 double route_test_limit_s(int timeout_s)
@@ -90,6 +95,7 @@ static double repeat(struct run *run, kvf_op op, size_t bytes, double duration_s
                  run->status == KVF_IN_PROGRESS ? "it moves, but too slowly" : kvf_last_error());
     kvf_xfer_destroy(xfer);
     qsort(times, count, sizeof *times, compare_times);
+    run->best_s = times[0];
     return times[count / 2];
 }
 
@@ -104,6 +110,7 @@ static void load(const struct run *run, const unsigned char *bytes, size_t count
 
 struct times {
     double write_s, read_s;
+    double best_s[2]; /* by kvf_op */
 };
 
 /* Writes bytes that the peer has never held, wipes ours, and reads them back. */
@@ -116,9 +123,11 @@ static struct times round_trip(struct run *run, size_t bytes, double duration_s)
     struct times times;
     load(run, run->pattern, bytes);
     times.write_s = repeat(run, KVF_WRITE, bytes, duration_s);
+    times.best_s[KVF_WRITE] = run->best_s;
     memset(run->arrived, 0, bytes);
     load(run, run->arrived, bytes);
     times.read_s = repeat(run, KVF_READ, bytes, duration_s);
+    times.best_s[KVF_READ] = run->best_s;
     if (run->status != KVF_OK)
         return times;
 
@@ -190,18 +199,71 @@ static void report_staging(const struct run *run)
                "above 0");
 }
 
-static void report_success(const struct run *run, double latency_s, struct times bulk)
+static struct link find_link(const struct run *run)
+{
+    char theirs[HOST_INFO_BYTES];
+    bool crosses_network =
+        run->status == KVF_OK && run->test->is_between_hosts &&
+        (run->info.route == KVF_ROUTE_RELAY || run->info.route == KVF_ROUTE_DIRECT) &&
+        route_test_read_text(run->test, offsetof(struct arena, host_info), theirs, sizeof theirs);
+    return link_find(run->info.route_reason, &run->marks, crosses_network ? theirs : NULL);
+}
+
+/* Only the best request counts, and a slow route gets more tries, since the host may have been busy
+ * for a moment. After `true`, run->info is of a request that was too slow. */
+static bool is_too_slow(struct run *run, const struct link *link, double rtt_s, struct times bulk)
+{
+    double limit_s =
+        (double)run->passed_bytes / link_least_bytes_per_s(link) + ROUND_TRIPS_ALLOWED * rtt_s;
+    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
+        run->best_s = bulk.best_s[op];
+        double end = seconds_now() + SECOND_LOOK_S;
+        while (run->status == KVF_OK && run->best_s > limit_s && seconds_now() < end)
+            repeat(run, op, run->passed_bytes, SAMPLING_S);
+        if (run->best_s > limit_s)
+            return true;
+    }
+    return false;
+}
+
+static void advise_on_speed(const struct link *link, const struct kvf_xfer_info *slow_request)
+{
+    (void)slow_request; /* its bottleneck belongs at the start of this advice */
+    if (link_is_slow_itself(link))
+        advise("The link itself is too slow for a cache. Check what its ends negotiated, with "
+               "`ethtool`, or name a faster interface");
+    else if (*link->name)
+        advise("Look for a rate limit in `tc qdisc`, for drops in `ip -s link` and on the "
+               "switches, for a slower hop between the hosts, and for other load on both");
+    else
+        advise("Look for other load on the host, a CPU quota, swapping, and a rate limit in `tc "
+               "qdisc`");
+}
+
+static void report_success(const struct run *run, double latency_s, struct times bulk,
+                           const struct link *link, const struct kvf_xfer_info *slow_request)
 {
     const struct route_test *test = run->test;
     kvf_route route = run->info.route;
     bool is_fallback = test->expected != KVF_ROUTE_NONE && route != test->expected;
-    double megabytes = (double)run->passed_bytes / 1e6;
-    report(is_fallback ? WARNING : FINE, "%s: %s, %.1f us, READ %.0f MB/s, WRITE %.0f MB/s (%s)",
-           test->title, kvf_route_name(route), latency_s * 1e6, megabytes / bulk.read_s,
-           megabytes / bulk.write_s, run->info.route_reason);
+    double read = (double)run->passed_bytes / bulk.read_s;
+    double write = (double)run->passed_bytes / bulk.write_s;
+    char share[256] = "";
+    if (link->bytes_per_s > 0)
+        snprintf(share, sizeof share, "; %.1f%% of the %g Gbit/s of %s",
+                 100 * (read < write ? read : write) / link->bytes_per_s,
+                 link->bytes_per_s * 8 / 1e9, link->name);
+    else if (*link->name)
+        snprintf(share, sizeof share, "; %s tells no speed", link->name);
+    report(is_fallback || slow_request ? WARNING : FINE,
+           "%s: %s, %.1f us, READ %.0f MB/s, WRITE %.0f MB/s (%s)%s%s", test->title,
+           kvf_route_name(route), latency_s * 1e6, read / 1e6, write / 1e6, run->info.route_reason,
+           share, slow_request ? "; that is too slow" : "");
     if (is_fallback)
         advise("The route could be %s. Remove the cause that stands in brackets",
                kvf_route_name(test->expected));
+    if (slow_request)
+        advise_on_speed(link, slow_request);
 }
 
 struct outcome route_test_run(const struct route_test *test)
@@ -211,6 +273,7 @@ struct outcome route_test_run(const struct route_test *test)
                       .arrived = allocate(TEST_BYTES, 1),
                       .seed = (uint64_t)(seconds_now() * 1e9),
                       .info.size = sizeof run.info};
+    link_marks_take(&run.marks);
     /* Sizes grow, to tell a closed route from one that drops large packets, and to spare a slow
      * link. The first also connects, so its time says nothing. */
     round_trip(&run, SMALL_BYTES, 0);
@@ -219,15 +282,19 @@ struct outcome route_test_run(const struct route_test *test)
         if (bytes >= BLOCK_BYTES && times.read_s + times.write_s > LONG_ENOUGH_S)
             break;
     }
+    repeat(&run, KVF_READ, SMALL_BYTES, SAMPLING_S);
+    double rtt_s = run.best_s;
     double latency_s = repeat(&run, KVF_READ, LATENCY_BYTES, SAMPLING_S);
     struct times bulk = round_trip(&run, run.passed_bytes, SAMPLING_S);
+    struct link link = find_link(&run);
+    bool is_slow = run.status == KVF_OK && is_too_slow(&run, &link, rtt_s, bulk);
 
     struct outcome outcome = {.connected = run.passed_bytes > 0, .route = run.info.route};
     if (run.status == KVF_OK && test->expected == KVF_ROUTE_DIRECT &&
         run.info.route != KVF_ROUTE_DIRECT) {
         report_staging(&run);
     } else if (run.status == KVF_OK) {
-        report_success(&run, latency_s, bulk);
+        report_success(&run, latency_s, bulk, &link, is_slow ? &run.info : NULL);
         outcome.bytes_per_s =
             (double)run.passed_bytes / (bulk.read_s > bulk.write_s ? bulk.read_s : bulk.write_s);
     } else {

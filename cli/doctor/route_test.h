@@ -10,6 +10,7 @@ struct route_test {
     uint64_t arena;     /* the peer's */
     uint64_t gpu_inbox; /* the peer's, to move GPU memory; else 0 */
     const char *title;
+    bool is_between_hosts;
     /* Unless this is KVF_ROUTE_NONE, any other route is a warning; for KVF_ROUTE_DIRECT, a failure.
      */
     kvf_route expected;

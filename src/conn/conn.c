@@ -1,6 +1,7 @@
 /* A connection's states. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
 #include "sys/spare_fds.h"
 
 #include <stdio.h>
@@ -23,6 +24,8 @@ void conn_set_state(struct conn *conn, enum conn_state state)
     (void)legal_moves; /* a build without assertions has no other use of it */
     assert(legal_moves[conn->state] & TO(state));
     assert(state != CONN_CONNECTING || (!conn->proto_count && !conn->failure.teardown_ns));
+    if (state == CONN_ESTABLISHED || conn_is_established(conn))
+        metrics_count_connection(conn, state == CONN_ESTABLISHED);
     conn->state = state;
 }
 

@@ -146,6 +146,7 @@ struct initiator {
     struct fence fence;
     struct notif_sender notifs;
     struct window window;
+    struct request_totals unsent_totals[2][ROUTE_COUNT]; /* by kvf_op */
 };
 
 /* How many notifications an inbound connection has delivered. */
@@ -278,6 +279,7 @@ struct conn {
         struct copy_batch *lent; /* during kvf_link_receive(), the batch that the frame is in */
     } arriving;
 
+    unsigned metrics_row; /* while it is established */
     struct timer trim;
     uint64_t received_ns, trim_ns; /* its latest frame; its latest turn to be trimmed */
     struct handshake handshake;

@@ -34,6 +34,7 @@ enum {
     CAPABILITY_MAPPED = 1U << 0,
     CAPABILITY_RMA = 1U << 1,
     CAPABILITY_PACKED = 1U << 2,
+    CAPABILITY_TOTALS = 1U << 3, /* always offered; confirmed by a target that exports metrics */
 };
 
 enum message_kind {
@@ -54,6 +55,7 @@ enum message_kind {
     MESSAGE_RELEASE = 14,
     MESSAGE_OFFER = 20,
     MESSAGE_COPY = 21,
+    MESSAGE_TOTALS = 22,
 
     /* From the target. */
     MESSAGE_WELCOME = 64,

@@ -5,6 +5,8 @@
  * nothing to test guesses against. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
+
 #include <stdlib.h>
 
 static struct header header_with_token(enum message_kind kind, const struct token *token)
@@ -131,7 +133,7 @@ static kvf_status send_hello(struct conn *conn)
                            .epoch = atomic_load(&conn->out.peer->epoch),
                            .value = conn->out.peer->instance};
     char body[sizeof(uint64_t) + sizeof agent->name];
-    conn->handshake.offered = our_capabilities(agent);
+    conn->handshake.offered = our_capabilities(agent) | CAPABILITY_TOTALS;
     store_u64(body, conn->handshake.offered);
     memcpy(body + sizeof(uint64_t), agent->name, sizeof agent->name);
     if (!conn_send_message(conn, &hello, body, sizeof(uint64_t) + strlen(agent->name)))
@@ -259,7 +261,8 @@ static kvf_status welcome(struct conn *conn)
 {
     struct target *in = &conn->in;
     struct token proof = {{0}};
-    conn->capabilities = conn->handshake.offered & our_capabilities(conn->agent);
+    conn->capabilities =
+        conn->handshake.offered & (our_capabilities(conn->agent) | metrics_capability(conn->agent));
     kvf_status status = conn->agent->secret ? prove(conn, &proof) : KVF_OK;
     if (!status)
         status = admission_admit(conn);

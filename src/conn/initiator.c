@@ -2,6 +2,8 @@
  * and its teardown. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
+
 #include <stdio.h>
 
 static void take_goodbye(struct conn *conn, const struct header *goodbye, struct reader *body)
@@ -168,6 +170,7 @@ static bool run_scheduler(struct conn *conn, unsigned row)
 bool initiator_progress(struct conn *conn)
 {
     if ((conn_is_retired(conn) || conn->state == CONN_BACKOFF) && !has_work(conn)) {
+        metrics_send_totals(conn);
         conn_fail(conn, KVF_ERR_CLOSED, "the connection is no longer needed");
         conn_retire(conn, KVF_ERR_CLOSED, conn->failure.text); /* so that no new request joins it */
         return true;

@@ -3,6 +3,7 @@
 
 #include "base/sized.h"
 #include "conn/inplace.h"
+#include "conn/metrics.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -224,11 +225,6 @@ void kvf_link_reroute(kvf_link *link, const char *format, ...)
     conn->failure.is_reroute = !conn->inbound && !conn_has_rma(conn);
 }
 
-static const char *peer_name(const struct conn *conn)
-{
-    return conn->inbound ? conn->in.name : conn->out.peer->name;
-}
-
 kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info)
 {
     const struct conn *conn = &link->conn;
@@ -236,7 +232,7 @@ kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info *info)
         .is_established = conn_is_established(conn),
         .is_waiting = !conn_is_established(conn) || (!conn->inbound && !initiator_is_idle(conn)),
         .has_leases = initiator_holds_gpu_leases(conn),
-        .peer_name = peer_name(conn),
+        .peer_name = conn_peer_name(conn),
         .peer_instance = conn->inbound ? 0 : conn->out.peer->instance,
     };
     return sized_write(info, &ours, sizeof ours);
@@ -252,6 +248,6 @@ void kvf_link_count_path(kvf_link *link, unsigned path, const uint64_t *metrics,
     struct traffic_sink *sink = link->conn.agent->traffic_sink;
     struct path_traffic traffic = {0};
     memcpy(traffic.figures, metrics, min_u64(count, KVF_PATH_METRICS) * sizeof *metrics);
-    if (sink)
-        sink->count_path(sink, peer_name(&link->conn), path, &traffic);
+    if (sink && (!link->conn.inbound || link->conn.proto_count)) /* a stranger gets no label */
+        sink->count_path(sink, conn_peer_name(&link->conn), path, &traffic);
 }

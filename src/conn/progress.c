@@ -5,6 +5,8 @@
  * beside live ones does not. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
+
 #include <inttypes.h>
 
 #define OVERDUE_NS (200 * MILLISECOND)
@@ -123,8 +125,10 @@ void conn_tick(struct timer *timer)
     stall->tick_ns = conn->worker->now_ns;
     if (conn->inbound && conn_is_established(conn))
         session_acknowledge(conn);
-    if (!conn->inbound)
+    if (!conn->inbound) {
         optional_restart_idle_timer(conn);
+        metrics_send_totals(conn);
+    }
 
     uint64_t oldest_ids[WAIT_KINDS] = {0};
     uint64_t longest_ns = 0;

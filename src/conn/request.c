@@ -1,6 +1,8 @@
 /* A request's life on a connection, whichever protocol moves it. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -38,6 +40,8 @@ static void finish(struct request *request)
                           request->op == KVF_READ ? "READ from" : "WRITE to", conn->out.peer->name,
                           conn->worker->config.backend_name, text);
     }
+    if ((conn->capabilities & CAPABILITY_TOTALS) && !request->status && !is_split_off(request))
+        metrics_add_request(request);
     request_complete(request);
 }
 

@@ -1,6 +1,8 @@
 /* The target's side of a connection: the messages that all protocols share, and its teardown. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
+
 #define GOODBYE_TIMEOUT_NS (5 * SECOND)
 
 void target_acknowledge(struct conn *conn, struct header ack)
@@ -41,6 +43,7 @@ message_handler *const target_handlers[MESSAGE_KINDS] = {
     [MESSAGE_LEASE] = leases_receive,       [MESSAGE_RETURNED] = leases_receive,
     [MESSAGE_RECALL] = held_leases_receive, [MESSAGE_CREDIT_REQUEST] = credit_take_request,
     [MESSAGE_RESUME] = session_take_resume, [MESSAGE_ALIVE] = take_alive,
+    [MESSAGE_TOTALS] = metrics_take_totals,
 };
 
 static bool send_probe(struct conn *conn)

@@ -13,6 +13,7 @@ struct peer {
     struct region_map regions;
     struct known_serials serials;
     atomic_bool had_read_only_region;
+    unsigned metrics_row; /* the telemetry's hint, under its lock */
 };
 
 /* peer.c */

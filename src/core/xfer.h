@@ -26,7 +26,8 @@ struct kvf_xfer {
     uint64_t post_ns, end_ns;
     atomic_uint_least64_t tag; /* with STATE_WATCHED */
     atomic_uint milestones;
-    bool left_upload; /* whose answer never came, so that the store may yet act on it */
+    unsigned metrics_row; /* where it is counted as in flight */
+    bool left_upload;     /* whose answer never came, so that the store may yet act on it */
     char *message;
     char short_message[64];
     const struct device *device; /* of the first GPU memory of ours in it, or NULL */

@@ -25,13 +25,13 @@ static void count_when_complete(kvf_xfer *xfer)
 {
     struct telemetry *telemetry = xfer->agent->telemetry;
     const struct request *request = &xfer->request;
-    if (!telemetry || atomic_fetch_add(&xfer->milestones, 1) % 2 == 0 ||
-        telemetry_count_error(telemetry, request->status))
+    if (!telemetry || atomic_fetch_add(&xfer->milestones, 1) % 2 == 0)
         return;
     telemetry_count_request(telemetry, &(struct finished_request){
                                            .op = request->op,
                                            .route = request->route,
-                                           .peer = xfer->peer->shared.name,
+                                           .status = request->status,
+                                           .row = xfer->metrics_row,
                                            .bytes = request->plan.bytes,
                                            .direct_bytes = request->direct_bytes,
                                            .post_ns = xfer->post_ns,
@@ -133,6 +133,9 @@ kvf_status kvf_xfer_set_deadline(kvf_xfer *xfer, int64_t timeout_ms)
 static kvf_status post_locked(kvf_xfer *xfer)
 {
     struct request *request = &xfer->request;
+    if (xfer->agent->telemetry)
+        xfer->metrics_row = telemetry_count_post(xfer->agent->telemetry, xfer->peer->shared.name,
+                                                 &xfer->peer->metrics_row);
     request->start_ns = last_post_ns = clock_ns();
     request->on_complete = completed;
     atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));

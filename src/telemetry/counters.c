@@ -19,7 +19,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define MAGIC UINT64_C(0x3230474C4446564B) /* "KVFDLG02" */
+#define MAGIC UINT64_C(0x3330474C4446564B) /* "KVFDLG03" */
 #define FILE_PREFIX "kvferry-counters-"
 
 /* Reading the files also deletes those of dead agents, which nothing else does if nobody scrapes.
@@ -73,6 +73,7 @@ kvf_status counters_open(struct counters *counters, int directory,
     if (counters->fd >= 0 && flock(counters->fd, LOCK_EX | LOCK_NB) == 0)
         counters->page = file_map(counters->fd, sizeof *counters->page);
     if (counters->page) {
+        counters->peers.table = &counters->page->peers;
         fill_head(&counters->page->head, config, agent_name);
         stamp(counters);
         if (renameat(directory, temp, directory, temp + 1) == 0)
@@ -88,76 +89,38 @@ kvf_status counters_open(struct counters *counters, int directory,
     return status;
 }
 
-static void add(atomic_counter *total, uint64_t value)
+size_t counters_bucket_of(const struct counters *counters, uint64_t microseconds)
 {
-    atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + value,
-                          memory_order_relaxed);
+    const struct counters_header *head = &counters->page->head;
+    size_t bucket = 0;
+    while (bucket < head->bound_count && (double)microseconds > head->bounds[bucket].microseconds)
+        bucket++;
+    return bucket;
 }
 
 void counters_add(struct counters *counters, enum event event, uint64_t value)
 {
     struct counters_page *page = counters->page;
-    add(&page->totals[event], value);
+    counter_add(&page->totals[event], value);
     atomic_store_explicit(&page->latest[event], value, memory_order_relaxed);
-    if (event == EVENT_XFER_TIME || event == EVENT_POST_TIME) {
-        size_t bucket = 0;
-        while (bucket < page->head.bound_count &&
-               (double)value > page->head.bounds[bucket].microseconds)
-            bucket++;
-        add(&page->buckets[event - EVENT_XFER_TIME][bucket], 1);
-    }
+    if (event == EVENT_XFER_TIME || event == EVENT_POST_TIME)
+        counter_add(&page->buckets[event - EVENT_XFER_TIME][counters_bucket_of(counters, value)],
+                    1);
     stamp(counters);
 }
 
-static size_t find_peer(struct counters_page *page, const char *name)
+void counters_add_served(struct counters *counters, enum direction direction,
+                         struct request_totals totals)
 {
-    size_t count = atomic_load(&page->peer_count);
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(page->peers[i].name, name) == 0)
-            return i;
-    }
-    if (count >= MAX_COUNTED_PEERS)
-        return MAX_COUNTED_PEERS - 1;
-    snprintf(page->peers[count].name, NAME_BYTES, "%s",
-             count < MAX_COUNTED_PEERS - 1 ? name : OTHER_PEERS);
-    atomic_store(&page->peer_count, count + 1);
-    return count;
-}
-
-static struct counters_peer *peer_named(struct counters *counters, const char *name)
-{
-    if (strcmp(counters->page->peers[counters->last_peer].name, name) != 0)
-        counters->last_peer = find_peer(counters->page, name);
-    return &counters->page->peers[counters->last_peer];
-}
-
-void counters_add_peer_bytes(struct counters *counters, const char *peer, kvf_route route,
-                             kvf_op op, uint64_t bytes)
-{
-    add(&peer_named(counters, peer)->bytes[route][op], bytes);
-}
-
-void counters_add_path(struct counters *counters, const char *peer, unsigned path,
-                       const struct path_traffic *traffic)
-{
-    atomic_counter *own = &peer_named(counters, peer)->path_blocks[path / PATHS_PER_BLOCK];
-    if (!*own && counters->last_peer < MAX_COUNTED_PEERS - 1 &&
-        BLOCKS_PER_PEER + counters->path_blocks_taken < PATH_BLOCKS)
-        *own = BLOCKS_PER_PEER + counters->path_blocks_taken++;
-    atomic_counter *figures =
-        counters->page->paths[*own ? *own : path / PATHS_PER_BLOCK][path % PATHS_PER_BLOCK];
-    for (size_t i = 0; i < KVF_PATH_METRICS; i++) {
-        if (i < KVF_PATH_RTT_NS)
-            add(&figures[i], traffic->figures[i]);
-        else
-            atomic_store_explicit(&figures[i], traffic->figures[i], memory_order_relaxed);
-    }
+    counter_add(&counters->page->served_bytes[direction], totals.bytes);
+    counter_add(&counters->page->served_requests[direction], totals.requests);
+    stamp(counters);
 }
 
 void counters_add_drops(struct counters *counters, const uint64_t drops[KVF_DROP_REASONS])
 {
     for (size_t i = KVF_DROP_NONE + 1; i < KVF_DROP_REASONS; i++)
-        add(&counters->page->drops[i], drops[i]);
+        counter_add(&counters->page->drops[i], drops[i]);
 }
 
 void counters_remove(const struct counters *counters, int directory)

@@ -24,7 +24,14 @@ const struct event_info event_infos[EVENTS] = {
     {.name = ERROR_EVENT_PREFIX "canceled"},
     {.name = ERROR_EVENT_PREFIX "no_telemetry"},
     {"agent_telemetry_events_dropped", "Events that an exporter lost", NULL},
-    {"agent_peer_bytes", "Bytes of finished requests, by peer, route and direction", NULL},
+    {.name = "agent_peer_bytes"},
+    {.name = "kvferry_served_bytes"},
+    {.name = "kvferry_served_requests"},
+    {.name = "kvferry_peer_served_bytes"},
+    {.name = "kvferry_peer_requests_in_flight"},
+    {.name = "kvferry_peer_connections"},
+    {.name = "kvferry_peer_xfer_time"},
+    {.name = "kvferry_peer_errors"},
     {.name = "kvferry_spray"},
 };
 

@@ -28,9 +28,18 @@ enum event {
     EVENT_DROPPED,
     /* Ours; never in the ring file. */
     EVENT_PEER_BYTES,
+    EVENT_SERVED_BYTES,
+    EVENT_SERVED_REQUESTS,
+    EVENT_PEER_SERVED_BYTES,
+    EVENT_PEER_IN_FLIGHT,
+    EVENT_PEER_CONNECTIONS,
+    EVENT_PEER_XFER_TIME,
+    EVENT_PEER_ERRORS,
     EVENT_SPRAY,
     EVENTS
 };
+
+_Static_assert(EVENTS <= 32, "each has a bit in a mask");
 
 #define FIRST_ERROR_EVENT EVENT_NOT_POSTED
 #define LAST_ERROR_EVENT EVENT_NO_TELEMETRY

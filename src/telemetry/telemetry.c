@@ -110,27 +110,65 @@ static uint64_t to_microseconds(uint64_t ns)
     return max_u64((ns + MICROSECOND / 2) / MICROSECOND, 1);
 }
 
+/* Returns NULL, and has not locked, unless there is a table of peers. */
+static struct peers *lock_peers(struct telemetry *telemetry)
+{
+    if (!telemetry || telemetry->config.exporter == EXPORTER_RING_FILE)
+        return NULL;
+    pthread_mutex_lock(&telemetry->lock);
+    if (telemetry->counters.page)
+        return &telemetry->counters.peers;
+    pthread_mutex_unlock(&telemetry->lock);
+    return NULL;
+}
+
+unsigned telemetry_count_post(struct telemetry *telemetry, const char *peer, unsigned *likely_row)
+{
+    struct peers *peers = lock_peers(telemetry);
+    if (!peers)
+        return OTHERS_ROW;
+    unsigned row = *likely_row = peers_find(peers, peer, *likely_row);
+    peers_add(peers, row, PEER_IN_FLIGHT, 1);
+    pthread_mutex_unlock(&telemetry->lock);
+    return row;
+}
+
+static void count_for_peer(struct counters *counters, const struct finished_request *request)
+{
+    struct peers *peers = &counters->peers;
+    unsigned row = request->row;
+    peers_add(peers, row, PEER_IN_FLIGHT, -1);
+    if (request->status) {
+        peers_add(peers, row, PEER_ERRORS + event_for_error(request->status) - FIRST_ERROR_EVENT,
+                  1);
+        return;
+    }
+    uint64_t microseconds = to_microseconds(request->transfer_ns);
+    peers_add(peers, row, PEER_TIME_SUM, (int64_t)microseconds);
+    peers_add(peers, row, PEER_TIME_BUCKETS + counters_bucket_of(counters, microseconds), 1);
+    size_t bytes = PEER_BYTES + (request->op == KVF_WRITE ? DIRECTION_TX : DIRECTION_RX);
+    uint64_t direct_bytes = min_u64(request->direct_bytes, request->bytes);
+    peers_add(peers, row, bytes + DIRECTIONS * (size_t)request->route, (int64_t)direct_bytes);
+    peers_add(peers, row, bytes + DIRECTIONS * (size_t)framed_route(request->route),
+              (int64_t)(request->bytes - direct_bytes));
+}
+
 void telemetry_count_request(struct telemetry *telemetry, const struct finished_request *request)
 {
     if (!telemetry)
         return;
     bool sent = request->op == KVF_WRITE;
     pthread_mutex_lock(&telemetry->lock);
-    add(telemetry, EVENT_POST_TIME, to_microseconds(request->post_ns));
-    add(telemetry, EVENT_XFER_TIME, to_microseconds(request->transfer_ns));
-    add(telemetry, sent ? EVENT_TX_BYTES : EVENT_RX_BYTES, request->bytes);
-    add(telemetry, sent ? EVENT_TX_REQUESTS : EVENT_RX_REQUESTS, 1);
-    if (telemetry->counters.page) {
-        /* The bytes that RMA or IPC did not move went in frames. */
-        kvf_route framed = request->route == KVF_ROUTE_DIRECT ? KVF_ROUTE_RELAY : request->route;
-        if (framed == KVF_ROUTE_CUDA_IPC || framed == KVF_ROUTE_MAPPED)
-            framed = KVF_ROUTE_SHARED_MEMORY;
-        counters_add_peer_bytes(&telemetry->counters, request->peer, framed, request->op,
-                                request->bytes - request->direct_bytes);
-        if (request->direct_bytes)
-            counters_add_peer_bytes(&telemetry->counters, request->peer, request->route,
-                                    request->op, request->direct_bytes);
+    if (request->status) {
+        add(telemetry, event_for_error(request->status), 1);
+    } else {
+        add(telemetry, EVENT_POST_TIME, to_microseconds(request->post_ns));
+        add(telemetry, EVENT_XFER_TIME, to_microseconds(request->transfer_ns));
+        add(telemetry, sent ? EVENT_TX_BYTES : EVENT_RX_BYTES, request->bytes);
+        add(telemetry, sent ? EVENT_TX_REQUESTS : EVENT_RX_REQUESTS, 1);
     }
+    if (telemetry->counters.page)
+        count_for_peer(&telemetry->counters, request);
     pthread_mutex_unlock(&telemetry->lock);
 }
 
@@ -138,9 +176,10 @@ static void count_path(struct traffic_sink *sink, const char *peer, unsigned pat
                        const struct path_traffic *traffic)
 {
     struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
-    pthread_mutex_lock(&telemetry->lock);
-    if (telemetry->counters.page)
-        counters_add_path(&telemetry->counters, peer, path, traffic);
+    struct peers *peers = lock_peers(telemetry);
+    if (!peers)
+        return;
+    peers_add_path(peers, peer, path, traffic);
     pthread_mutex_unlock(&telemetry->lock);
 }
 
@@ -153,10 +192,50 @@ static void count_drops(struct traffic_sink *sink, const uint64_t drops[KVF_DROP
     pthread_mutex_unlock(&telemetry->lock);
 }
 
+static unsigned add_connection(struct traffic_sink *sink, const char *peer, bool inbound)
+{
+    struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
+    struct peers *peers = lock_peers(telemetry);
+    if (!peers)
+        return OTHERS_ROW;
+    unsigned row = peers_find(peers, peer, OTHERS_ROW);
+    peers_add(peers, row, PEER_CONNECTIONS + inbound, 1);
+    pthread_mutex_unlock(&telemetry->lock);
+    return row;
+}
+
+static void remove_connection(struct traffic_sink *sink, unsigned row, bool inbound)
+{
+    struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
+    struct peers *peers = lock_peers(telemetry);
+    if (!peers)
+        return;
+    peers_add(peers, row, PEER_CONNECTIONS + inbound, -1);
+    pthread_mutex_unlock(&telemetry->lock);
+}
+
+static void count_served(struct traffic_sink *sink, unsigned row, kvf_route route, kvf_op op,
+                         struct request_totals totals)
+{
+    struct telemetry *telemetry = CONTAINER_OF(sink, struct telemetry, sink);
+    struct peers *peers = lock_peers(telemetry);
+    if (!peers)
+        return;
+    enum direction direction = op == KVF_READ ? DIRECTION_TX : DIRECTION_RX;
+    peers_add(peers, row, PEER_SERVED_BYTES + DIRECTIONS * (size_t)route + direction,
+              (int64_t)totals.bytes);
+    counters_add_served(&telemetry->counters, direction, totals);
+    pthread_mutex_unlock(&telemetry->lock);
+}
+
 struct traffic_sink *telemetry_traffic_sink(struct telemetry *telemetry)
 {
-    if (!telemetry || !telemetry->counters.page || !(telemetry->config.enabled & 1U << EVENT_SPRAY))
+    if (!telemetry || !telemetry->counters.page)
         return NULL;
-    telemetry->sink = (struct traffic_sink){count_path, count_drops};
+    uint32_t served =
+        1U << EVENT_SERVED_BYTES | 1U << EVENT_SERVED_REQUESTS | 1U << EVENT_PEER_SERVED_BYTES;
+    telemetry->sink =
+        (struct traffic_sink){count_path, count_drops, add_connection, remove_connection,
+                              telemetry->config.enabled & served ? count_served : NULL};
     return &telemetry->sink;
 }

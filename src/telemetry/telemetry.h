@@ -10,7 +10,8 @@ struct telemetry;
 struct finished_request {
     kvf_op op;
     kvf_route route;
-    const char *peer;
+    kvf_status status;
+    unsigned row;
     uint64_t bytes, direct_bytes;
     uint64_t post_ns, transfer_ns;
 };
@@ -27,6 +28,9 @@ void telemetry_close(struct telemetry *telemetry);
 void telemetry_free(struct telemetry *telemetry);
 
 void telemetry_count(struct telemetry *telemetry, enum event event, uint64_t value);
+/* A request is in flight from the first of these to the second, which takes the row that the first
+ * returns. `*likely_row` starts as 0, and saves a search for the peer's name. */
+unsigned telemetry_count_post(struct telemetry *telemetry, const char *peer, unsigned *likely_row);
 void telemetry_count_request(struct telemetry *telemetry, const struct finished_request *request);
 
 /* NULL where the exporter has no use for it. Ask once, before others use the exporter. */
