@@ -60,6 +60,7 @@ scripted = executable(
   'scripted/scheduling.c',
   'scripted/rerouting.c',
   'scripted/long_path.c',
+  'scripted/totals.c',
   export_dynamic: true,
   kwargs: fake_clock_program,
 )

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -130,7 +131,7 @@ static int dial(void)
 
 static const char *ask(const char *request)
 {
-    static char response[256 * KIB];
+    static char response[4 * MIB];
     int fd = dial();
     send(fd, request, strlen(request), MSG_NOSIGNAL);
     ssize_t length = recv(fd, response, sizeof response - 1, MSG_WAITALL);
@@ -157,24 +158,68 @@ static void names_stay_text_in_labels(void **state)
     kvf_agent_destroy(agent);
 }
 
-static void peers_past_the_limit_share_one_series(void **state)
+static kvf_agent *start_reader(int number, kvf_agent *hub)
+{
+    char name[16];
+    snprintf(name, sizeof name, "p%d", number);
+    kvf_agent *peer = start_agent(name);
+    introduce(hub, peer);
+    move(peer, KVF_READ, "hub", 7);
+    return peer;
+}
+
+static bool shows(const char *peer, const char *rest)
+{
+    char text[128];
+    snprintf(text, sizeof text, "peer=\"%s\",%s\n", peer, rest);
+    return strstr(scrape(), text);
+}
+
+#define SERVED(bytes) "route=\"shared_memory\",direction=\"tx\"} " #bytes
+
+static void peers_that_have_left_make_way_for_new_ones(void **state)
 {
     (void)state;
     SETTING("EXPORTER", "prometheus_mp");
-    kvf_agent *agent = start_agent("hub");
+    kvf_agent *hub = start_agent("hub");
     SETTING("ENABLE", "n");
-    for (int i = 0; i < 258; i++) {
-        char name[16];
-        snprintf(name, sizeof name, "p%d", i);
-        kvf_agent *peer = start_agent(name);
-        introduce(peer, agent);
-        move(agent, KVF_READ, name, 7);
-        kvf_agent_destroy(peer);
-    }
-    const char *page = scrape();
-    expect_text(page, "peer=\"p254\",route=\"shared_memory\",direction=\"rx\"} 7\n");
-    expect_text(page, "peer=\"(others)\",route=\"shared_memory\",direction=\"rx\"} 21\n");
-    kvf_agent_destroy(agent);
+    kvf_agent *idle = start_reader(0, hub);
+    for (int i = 1; i <= 300; i++)
+        kvf_agent_destroy(start_reader(i, hub));
+    eventually(strstr(scrape(), "direction=\"tx\"} 2107\n"));
+    assert_true(shows("p0", SERVED(7)) && shows("p300", SERVED(7)) && shows("p50", SERVED(7)));
+    assert_null(strstr(scrape(), "peer=\"p40\""));
+    assert_null(strstr(scrape(), "(others)"));
+    kvf_agent_destroy(idle);
+    kvf_agent_destroy(hub);
+}
+
+static void peers_past_the_limit_share_one_series_until_another_leaves(void **state)
+{
+    (void)state;
+    struct rlimit files;
+    require(getrlimit(RLIMIT_NOFILE, &files) == 0);
+    files.rlim_cur = files.rlim_max;
+    if (files.rlim_max < 8192 || setrlimit(RLIMIT_NOFILE, &files))
+        skip();
+    SETTING("EXPORTER", "prometheus_mp");
+    setenv("KVFERRY_CPUS", "1", 1);
+    kvf_agent *hub = start_agent("hub");
+    SETTING("ENABLE", "n");
+    kvf_agent *peers[258];
+    for (int i = 0; i < (int)COUNT_OF(peers); i++)
+        peers[i] = start_reader(i, hub);
+    eventually(shows("p254", SERVED(7)) && shows("(others)", SERVED(21)));
+    assert_true(shows("(others)", "direction=\"inbound\"} 3"));
+
+    kvf_agent_destroy(peers[0]);
+    eventually(shows("p0", "direction=\"inbound\"} 0"));
+    move(peers[257], KVF_READ, "hub", 5);
+    eventually(shows("p257", SERVED(5)));
+    assert_true(shows("(others)", "direction=\"inbound\"} 2"));
+    for (size_t i = 1; i < COUNT_OF(peers); i++)
+        kvf_agent_destroy(peers[i]);
+    kvf_agent_destroy(hub);
 }
 
 static void silent_and_odd_clients_do_not_keep_a_scraper_out(void **state)
@@ -284,7 +329,8 @@ int main(void)
         TEST(the_ring_file_has_nixls_layout_and_events),
         TEST(a_full_ring_says_how_much_it_lost),
         TEST(names_stay_text_in_labels),
-        TEST(peers_past_the_limit_share_one_series),
+        TEST(peers_that_have_left_make_way_for_new_ones),
+        TEST(peers_past_the_limit_share_one_series_until_another_leaves),
         TEST(silent_and_odd_clients_do_not_keep_a_scraper_out),
         TEST(a_taken_port_is_a_warning_and_is_served_once_it_is_free),
         TEST(a_directory_that_was_made_again_is_still_served),

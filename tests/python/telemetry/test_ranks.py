@@ -1,106 +1,12 @@
-"""Prometheus with several processes, read by Prometheus's own parser."""
+"""Prometheus with several processes."""
 
-import http.client
-import os
-import shutil
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from scraped_host import TIMEOUT_S
 
 NIXL_PYTHON = Path(__file__).parents[3] / "build/nixl/bin/python"
-TIMEOUT_S = 60
-
-
-class Rank:
-    def __init__(self, name, settings, python, module, lifeline):
-        self.process = subprocess.Popen(
-            [python, Path(__file__).with_name("rank.py"), module, name],
-            env=os.environ | settings,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            pass_fds=[lifeline],
-        )
-        self._await_ready()
-
-    def _await_ready(self):
-        assert "ready\n" in self.process.stdout
-
-    def do(self, order):
-        print(order, file=self.process.stdin, flush=True)
-        self._await_ready()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-class Host:
-    def __init__(self, directory):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.ranks = []
-        self.lifeline = os.pipe()
-        self.settings = {
-            "UCX_NET_DEVICES": "lo",
-            "KVFERRY_TCP_INTERFACES": "lo",
-            "NIXL_TELEMETRY_ENABLE": "y",
-            "NIXL_TELEMETRY_EXPORTER": "prometheus",
-            "NIXL_TELEMETRY_PROMETHEUS_LOCAL": "y",
-            "NIXL_TELEMETRY_PROMETHEUS_PORT": str(self.port),
-            "NIXL_TELEMETRY_MULTIPROC_DIR": str(directory),
-        }
-
-    def start(self, name, python=sys.executable, module="kvferry.nixl", **settings):
-        self.ranks.append(Rank(name, self.settings | settings, python, module, self.lifeline[0]))
-        return self.ranks[-1]
-
-    def families(self):
-        deadline = time.monotonic() + TIMEOUT_S
-        while True:
-            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
-            try:
-                connection.request("GET", "/metrics")
-                page = connection.getresponse().read().decode()
-                return list(text_string_to_metric_families(page))
-            except ConnectionError:
-                assert time.monotonic() < deadline
-                time.sleep(0.05)
-            finally:
-                connection.close()
-
-    def samples(self):
-        samples = [sample for family in self.families() for sample in family.samples]
-        series = [(sample.name, *sorted(sample.labels.items())) for sample in samples]
-        assert len(set(series)) == len(series)
-        return samples
-
-    def values(self, metric, label="agent_name"):
-        return {s.labels.get(label): s.value for s in self.samples() if s.name == metric}
-
-    def stop(self):
-        for rank in self.ranks:
-            rank.kill()
-            rank.process.stdin.close()
-            rank.process.stdout.close()
-        self.ranks.clear()
-
-
-@pytest.fixture
-def host(tmp_path):
-    host = Host(tmp_path)
-    yield host
-    host.stop()
-    for end in host.lifeline:
-        os.close(end)
-    for directory in Path("/dev/shm").glob(f"kvferry-metrics-{os.geteuid()}-*-{host.port}"):
-        shutil.rmtree(directory)
-
 
 both_exporters = pytest.mark.parametrize("exporter", ["prometheus", "prometheus_mp"])
 

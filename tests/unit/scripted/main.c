@@ -62,6 +62,7 @@ int main(int argc, char **argv)
     failed += test_scheduling();
     failed += test_rerouting();
     failed += test_long_path();
+    failed += test_totals();
 
     for (size_t i = 0; i < COUNT_OF(names); i++)
         unlink(path_of(names[i]));

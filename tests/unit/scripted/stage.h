@@ -60,5 +60,6 @@ int test_liveness(void);
 int test_scheduling(void);
 int test_rerouting(void);
 int test_long_path(void);
+int test_totals(void);
 
 #endif
