@@ -1,6 +1,7 @@
 """`kvferry doctor` between two hosts, which are network namespaces."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -156,3 +157,72 @@ def test_a_listener_that_dies_is_noticed(hosts):
     report = caller.report()
     assert report.status == 1
     assert report.has("FAIL", "did not finish") or report.has("FAIL", "cannot send metadata")
+
+
+def throttle(host, interface, rate="16mbit"):
+    shell(host, f"tc qdisc add dev {interface} root tbf rate {rate} burst 16kb limit 1mb")
+
+
+def pretend(host, folder, files):
+    """Shows those texts in place of files in /sys."""
+    for number, (path, text) in enumerate(files.items()):
+        (folder / f"{host.pid}-{number}").write_text(f"{text}\n")
+        shell(host, f"mount --bind {folder}/{host.pid}-{number} /sys/class/net/{path}")
+
+
+def own(report, verdict):
+    """The route tests with that verdict that this host ran itself."""
+    ours = report.text.split("Reported by the other host")[0]
+    return [one for one in report.all(verdict) if "MB/s" in one and one in ours]
+
+
+def test_a_route_far_below_its_links_speed_is_a_warning_either_way(hosts):
+    throttle(hosts[0], "near1")  # the caller's WRITEs, and the listener's READs
+    for report, end in zip(meet(hosts, "--backend TCP --strict"), ("near1", "far1"), strict=True):
+        (warning,) = own(report, "WARN")
+        assert re.search(rf"0\.2% of the 10 Gbit/s of {end}; that is too slow\n.*tc qdisc", warning)
+        assert report.status == 1
+
+
+@pytest.mark.parametrize("backend", ["TCP", "SPRAY"])
+def test_the_slower_end_of_the_link_that_was_taken_counts(network, hosts, tmp_path, backend):
+    network.connect(hosts[0], "10.0.2.1/24", hosts[1], "10.0.2.2/24")
+    pretend(hosts[0], tmp_path, {"near1/speed": 10, "near2/speed": 400_000})
+    pretend(hosts[1], tmp_path, {"far2/speed": 100})
+    throttle(hosts[0], "near2", "100mbit")
+    flags, setting = f"--backend {backend} --strict", f"KVFERRY_{backend}_INTERFACES"
+    waiting = listen(hosts[1], flags, **{setting: "far2"})
+    caller = examine(hosts[0], f"{CALL} {flags}", **APART, **{setting: "near2"})
+    listener = waiting.report()
+    assert own(caller, "ok")[0].endswith("of the 0.1 Gbit/s of the other host's far2")
+    assert own(listener, "ok")[0].endswith("of the 0.1 Gbit/s of far2")
+    assert (caller.status, listener.status) == (0, 0)
+
+
+def test_a_link_that_one_request_cannot_fill_is_no_warning(hosts, tmp_path):
+    for host, end in zip(hosts, ("near1", "far1"), strict=True):
+        pretend(host, tmp_path, {f"{end}/speed": 400_000})
+    for report in meet(hosts, "--backend TCP --strict"):
+        report.expect("ok", "% of the 400 Gbit/s of")
+        assert report.status == 0, report.text
+
+
+@pytest.mark.parametrize(
+    ("mbits", "words"),
+    [(-1, "near1 tells no speed; that is too slow"), (10, "too slow\n.*The link itself")],
+    ids=["unknown", "10 Mbit"],
+)
+def test_a_crawl_is_a_warning_on_any_link(hosts, tmp_path, mbits, words):
+    for host, end in zip(hosts, ("near1", "far1"), strict=True):
+        pretend(host, tmp_path, {f"{end}/speed": mbits})
+    throttle(hosts[0], "near1", "10mbit")
+    listen(hosts[1], "--backend TCP")
+    Doctor(hosts[0], f"{CALL} --backend TCP", **APART).read_until(f"WARN  TCP: relay.*{words}")
+
+
+def test_a_crawl_on_loopback_is_a_warning_too(network):
+    host = network.add_host()
+    host.ip("link set lo mtu 1500")
+    throttle(host, "lo")
+    report = examine(host, f"{ROUTES} --backend TCP")
+    report.expect_only("WARN", r"^TCP to this host: .*\); that is too slow.*-> Look for other load")
