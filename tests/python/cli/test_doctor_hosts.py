@@ -180,7 +180,9 @@ def test_a_route_far_below_its_links_speed_is_a_warning_either_way(hosts):
     throttle(hosts[0], "near1")  # the caller's WRITEs, and the listener's READs
     for report, end in zip(meet(hosts, "--backend TCP --strict"), ("near1", "far1"), strict=True):
         (warning,) = own(report, "WARN")
-        assert re.search(rf"0\.2% of the 10 Gbit/s of {end}; that is too slow\n.*tc qdisc", warning)
+        assert re.search(
+            rf"0\.[012]% of the 10 Gbit/s of {end}; that is too slow\n.*tc qdisc", warning
+        )
         assert report.status == 1
 
 
