@@ -4,6 +4,7 @@
 #include "commands.h"
 #include "fail.h"
 #include "gpu.h"
+#include "parts/parts.h"
 
 static void print_memory_types(uint32_t mem_types)
 {
@@ -82,13 +83,18 @@ static void print_gpus(void)
     }
 }
 
+static void print_missing_part(const char *part, const char *cure)
+{
+    printf("  %s\n      %s\n", part, cure);
+}
+
 void info_command(int argc, char **argv)
 {
     if (argc > 0) {
         if (strcmp(argv[0], "--help") != 0)
             refuse("info takes no arguments, but was given '%s'", argv[0]);
-        puts("Usage: kvferry info\n\nLists versions, backends with their options and devices, and "
-             "GPUs.");
+        puts("Usage: kvferry info\n\nLists versions, backends with their options and devices, "
+             "GPUs,\nand the parts that this installation lacks.");
         return;
     }
 
@@ -102,4 +108,7 @@ void info_command(int argc, char **argv)
         print_backend(&backend);
     }
     print_gpus();
+    puts("\nMissing from this installation:");
+    if (!list_missing_parts(print_missing_part))
+        puts("  nothing");
 }

@@ -1,5 +1,8 @@
+bench_json_dep = dependency('jansson', required: false)
+
 subdir('bench')
 subdir('doctor')
+subdir('parts')
 
 executable(
   'kvferry',
@@ -7,8 +10,10 @@ executable(
   'fail.c',
   'gpu.c',
   'info.c',
+  'parts/parts.c',
   doctor_sources,
   bench_sources,
+  c_args: '-DUNBUILT_PARTS=' + unbuilt_parts,
   include_directories: internal_includes,  # for the headers that check_includes.py allows
   dependencies: [kvferry_dep, dependency('dl'), dependency('threads')],
   install: true,
@@ -17,7 +22,6 @@ executable(
 )
 
 # A module of its own, so that the command starts without jansson.
-bench_json_dep = dependency('jansson', required: false)
 if bench_json_dep.found()
   shared_module(
     'kvferry_bench_json', bench_json_sources,

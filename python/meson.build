@@ -29,6 +29,8 @@ py.extension_module(
   subdir: 'kvferry',
 )
 
+py.install_sources('_kvferry_replace_nixl.py', 'kvferry_replace_nixl.pth')
+
 # For kvferry.get_include().
 install_subdir('../include/kvferry', install_dir: package_dir / 'include', install_tag: 'python-runtime')
 

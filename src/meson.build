@@ -222,4 +222,3 @@ foreach name, parts : storage_plugins
   )
 endforeach
 subdir('metadata/etcd')
-summary('UCX backend', ucx_dep.found(), bool_yn: true)

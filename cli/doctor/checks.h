@@ -8,6 +8,7 @@
 #include <stdbool.h>
 
 void check_settings(void);
+void check_install(void);
 void check_ucx(void);
 void check_rdma(void);
 void check_gpus(void);

@@ -11,15 +11,19 @@
 #include "fail.h"
 #include "gpu.h"
 
-static const char section_names[] = "settings,ucx,rdma,gpu,cpu,network,limits,routes";
+static const char section_names[] = "settings,ucx,install,rdma,gpu,cpu,network,limits,routes";
 
 static const struct section {
     const char *name, *title;
     void (*check)(void);
 } sections[] = {
-    {"settings", "Settings", check_settings}, {"ucx", "UCX", check_ucx},
-    {"rdma", "RDMA NICs", check_rdma},        {"gpu", "GPUs", check_gpus},
-    {"cpu", "Cores and NUMA", check_cpus},    {"network", "Network", check_network},
+    {"settings", "Settings", check_settings},
+    {"ucx", "UCX", check_ucx},
+    {"install", "Installation", check_install},
+    {"rdma", "RDMA NICs", check_rdma},
+    {"gpu", "GPUs", check_gpus},
+    {"cpu", "Cores and NUMA", check_cpus},
+    {"network", "Network", check_network},
     {"limits", "Limits", check_limits},
 };
 

@@ -6,6 +6,7 @@ doctor_sources = files(
   'findings.c',
   'flags.c',
   'gpus.c',
+  'install.c',
   'isolate.c',
   'kernel.c',
   'limits.c',

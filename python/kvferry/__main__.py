@@ -1,35 +1,68 @@
 """Hands over to the `kvferry` command, a C program that is installed inside this package."""
 
 import os
+import shutil
 import signal
 import sys
-from importlib import metadata, resources
+from importlib import resources, util
+from pathlib import Path
 from typing import NoReturn
 
 from kvferry.nixl._alias import real_nixl
 
+_PROGRAM = str(resources.files("kvferry") / "kvferry")
+
+
+def _nixl_is_ours() -> bool:
+    """Whether `import nixl` gives kvferry, found without loading NVIDIA's."""
+    try:
+        spec = util.find_spec("nixl")
+    except ValueError as error:
+        sys.exit(f"kvferry: {error}")
+    return bool(spec and spec.origin and b"kvferry" in Path(spec.origin).read_bytes())
+
 
 def _say_which_nixl() -> None:
+    is_ours = _nixl_is_ours()
     if folder := real_nixl():
-        ours = next(iter(metadata.distributions(name="nixl")), None)
-        if ours and ours.version.endswith("+kvferry"):
+        if is_ours:
             verdict = f"kvferry, not the NIXL in {folder}"
         else:
-            verdict = f"the NIXL in {folder}, not kvferry; installing compat/nixl changes that"
+            verdict = f"the NIXL in {folder}, not kvferry; KVFERRY_REPLACE_NIXL=1 changes that"
         print(f"kvferry: 'import nixl' gives {verdict}", file=sys.stderr, flush=True)
 
 
-def main() -> NoReturn:
-    if sys.argv[1:2] == ["info"]:
-        _say_which_nixl()
-    program = str(resources.files("kvferry") / "kvferry")
+def _run(program: str, *arguments: str) -> NoReturn:
     # Python ignores these signals, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
-        os.execv(program, [program, *sys.argv[1:]])
+        os.execv(program, [program, *arguments])
     except OSError as error:
         sys.exit(f"kvferry: cannot run {program}: {error.strerror}")
+
+
+def main() -> NoReturn:
+    if sys.argv[1:2] in (["info"], ["doctor"]):
+        _say_which_nixl()
+    _run(_PROGRAM, *sys.argv[1:])
+
+
+def _other_nixlbench() -> str | None:
+    """The first on PATH that is not a script like this one."""
+    for folder in os.get_exec_path():
+        if program := shutil.which("nixlbench", path=folder):
+            with open(program, "rb") as file:
+                if b"kvferry.__main__" not in file.read(4096):
+                    return program
+    return None
+
+
+def nixlbench() -> NoReturn:
+    """`kvferry bench`. Like `import nixl`, it hides NVIDIA's only where the drop-in is on."""
+    if not _nixl_is_ours() and (theirs := _other_nixlbench()):
+        _run(theirs, *sys.argv[1:])
+    _run(_PROGRAM, "bench", *sys.argv[1:])
 
 
 if __name__ == "__main__":

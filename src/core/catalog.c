@@ -181,8 +181,9 @@ kvf_status catalog_find(const char *name, const struct backend_type **type_out)
     if (!entry && strcasecmp(name, SPRAY_ALIAS) == 0)
         entry = find_entry(spray_backend.name);
     if (!entry)
-        return KVF_FAIL(KVF_ERR_NOT_FOUND, "there is no backend '%s'; `kvferry info` lists them",
-                        name);
+        return KVF_FAIL(
+            KVF_ERR_NOT_FOUND,
+            "there is no backend '%s'; `kvferry info` lists them, and what this build lacks", name);
     if (loaded(entry)->unavailable[0])
         return KVF_FAIL(KVF_ERR_BACKEND, "backend %s cannot be used: %s", entry->name,
                         entry->unavailable);

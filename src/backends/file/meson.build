@@ -1,5 +1,4 @@
 uring_dep = dependency('liburing', version: '>=2.0', required: false)
-summary('io_uring', uring_dep.found(), bool_yn: true)
 
 # With some of the library's own sources, since it hides them.
 file_sources = files('bounce.c', 'nowait.c', 'open.c', 'sync.c', 'transfer.c',

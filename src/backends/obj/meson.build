@@ -4,4 +4,3 @@ obj_sources = files('account.c', 'credentials.c', 'http.c', 'key.c', 'objects.c'
                     'plugin.c', 'profile.c', 'response.c', 'settings.c', 'sign.c', 'upload.c',
                     '../../base/text.c', '../../base/codec.c', '../../sys/crypto.c',
                     '../../sys/identity.c')
-summary('OBJ backend', has_obj, bool_yn: true)

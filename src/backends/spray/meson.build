@@ -34,4 +34,3 @@ foreach name : ['libxxhash', 'libibverbs']
     spray_sources = files('absent.c')
   endif
 endforeach
-summary('SPRAY backend', spray_headers.length() == 2, bool_yn: true)

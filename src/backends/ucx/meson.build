@@ -1,5 +1,6 @@
 ucx_feature = get_option('ucx')
 ucx_prefix = get_option('ucx_path')
+ucx_library_dir = ''
 ucx_rpath = ''
 ucx_is_temporary = false
 
@@ -21,9 +22,10 @@ elif ucx_prefix == 'system'
 elif ucx_is_temporary
   # Given the libraries' paths, Meson would leave pip's build environment in the rpath, and anyone
   # could later put a library there.
+  ucx_library_dir = ucx_prefix / 'lib'
   ucx_dep = declare_dependency(
     compile_args: ['-isystem', ucx_prefix / 'include'],
-    link_args: ['-L' + ucx_prefix / 'lib', '-lucp', '-luct', '-lucs'],
+    link_args: ['-L' + ucx_library_dir, '-lucp', '-luct', '-lucs'],
   )
 else
   if not fs.is_absolute(ucx_prefix) or not fs.is_file(ucx_prefix / 'include/ucp/api/ucp.h')
@@ -46,7 +48,8 @@ endif
 
 # Or the installed backend would run with another UCX than pkg-config found, or with none.
 if ucx_dep.found() and ucx_dep.type_name() == 'pkgconfig'
-  ucx_rpath = ucx_dep.get_variable('libdir', default_value: '')
+  ucx_library_dir = ucx_dep.get_variable('libdir', default_value: '')
+  ucx_rpath = ucx_library_dir
 endif
 
 if ucx_dep.found()

@@ -17,4 +17,3 @@ if etcd_deps[0].found() and etcd_deps[1].found()
   )
 endif
 etcd_build_dir = meson.current_build_dir()
-summary('etcd', etcd_module.length() > 0, bool_yn: true)

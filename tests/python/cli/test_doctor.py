@@ -23,7 +23,8 @@ def test_every_section_is_there_and_every_route_is_tried(host):
     report = examine(host, "")
     assert report.status == 0
     assert re.findall(r"\n\n([A-Z].*)", report.text) == [
-        *("Settings", "UCX", "RDMA NICs", "GPUs", "Cores and NUMA", "Network", "Limits"),
+        *("Settings", "UCX", "Installation", "RDMA NICs", "GPUs", "Cores and NUMA"),
+        *("Network", "Limits"),
         "Routes on this host",
     ]
     report.expect(

@@ -1,8 +1,11 @@
-"""compat/nixl, as pip installs it, alone and beside the real NIXL."""
+"""KVFERRY_REPLACE_NIXL, and compat/nixl as pip installs it, alone and beside the real NIXL."""
 
 import shutil
+import subprocess
 import sys
 import textwrap
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 from installations import ALIAS, BUILD, NIXL_PYTHON, run
@@ -13,15 +16,21 @@ def nixl_site():
     return next(BUILD.glob("nixl/lib/python*/site-packages"))
 
 
-def run_with(site, source):
+def run_with(site, source, **settings):
     prologue = f"import site; site.addsitedir({str(site)!r})\n"
-    return run([sys.executable, "-c", prologue + textwrap.dedent(source)])
+    return run([sys.executable, "-c", prologue + textwrap.dedent(source)], **settings)
 
 
-@pytest.mark.parametrize("package", ["nixl", "nixl_cu12", "nixl_cu13"])
-def test_every_name_leads_to_kvferry(package):
+@pytest.mark.parametrize(
+    ("package", "by_variable"),
+    [
+        *((name, way) for name in ("nixl", "nixl_cu12", "nixl_cu13") for way in (False, True)),
+        ("nixl_rocm", True),
+    ],
+)
+def test_every_name_leads_to_kvferry(package, by_variable, nixl_site):
     result = run_with(
-        ALIAS,
+        nixl_site if by_variable else ALIAS,
         f"""
         import importlib.util, sys
         assert importlib.util.find_spec("{package}") and "kvferry" not in sys.modules
@@ -33,8 +42,58 @@ def test_every_name_leads_to_kvferry(package):
         assert {package}._utils is kvferry.nixl._utils and get_logger is kvferry.nixl.get_logger
         assert importlib.util.find_spec("{package}._api") and "torch" not in sys.modules
         """,
+        KVFERRY_REPLACE_NIXL="1" if by_variable else "",
     )
     assert (result.stdout, result.stderr) == ("", "")
+
+
+def test_the_variable_holds_in_children_and_for_rust_callers(nixl_site, tmp_path):
+    script = tmp_path / "parent.py"
+    script.write_text(
+        textwrap.dedent("""
+        import ctypes, multiprocessing, subprocess, sys
+
+        def which():
+            import nixl
+            ctypes.CDLL("libnixl_capi.so")
+            return nixl.__name__, "kvferry/capi/" in open("/proc/self/maps").read()
+
+        if __name__ == "__main__":
+            for method in ("spawn", "forkserver"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(*pool.apply(which), flush=True)
+            subprocess.run([sys.executable, "-c", "from parent import *; print(*which())"])
+        """)
+    )
+    path = f"{nixl_site}:{tmp_path}"
+    result = run([sys.executable, script], KVFERRY_REPLACE_NIXL=" Yes", PYTHONPATH=path)
+    assert (result.stdout, result.stderr) == ("kvferry.nixl True\n" * 3, "")
+
+
+def test_without_the_variable_python_loads_nothing_of_ours():
+    source = "import sys; print([name for name in sys.modules if 'kvferry' in name])"
+    assert run([sys.executable, "-c", source]).stdout == "[]\n"
+    assert "kvferry" in run([sys.executable, "-c", source], KVFERRY_REPLACE_NIXL="1").stdout
+
+
+def test_a_bad_value_fails_only_the_import_of_nixl(nixl_site):
+    source = """
+        import json
+        try:
+            import nixl
+        except ValueError as error:
+            print(error)
+    """
+    result = run_with(nixl_site, source, KVFERRY_REPLACE_NIXL="kvferry")
+    assert result.stdout.startswith("KVFERRY_REPLACE_NIXL is 'kvferry', but takes a boolean")
+
+
+def test_no_package_of_ours_asks_an_index_for_kvferry():
+    (compat,) = metadata.distributions(name="nixl", path=[str(ALIAS)])
+    requirements = [*(compat.requires or ()), *metadata.requires("kvferry")]
+    assert not [requirement for requirement in requirements if "kvferry" in requirement]
+    alone = subprocess.run([sys.executable, "-Sc", "import nixl"], cwd=ALIAS, capture_output=True)
+    assert b"never by its bare name" in alone.stderr
 
 
 def test_clients_and_pip_take_it_for_nixl():
@@ -73,13 +132,14 @@ def test_lists_pickled_by_nixl_load():
     )
 
 
-def test_kvferry_alone_leaves_nixl_be(nixl_site):
+@pytest.mark.parametrize("value", ["", "0", "off"])
+def test_kvferry_alone_leaves_nixl_be(nixl_site, value):
     source = """
         import importlib.util, kvferry.nixl, nixl_cu12
         print(nixl_cu12.nixl_agent.__module__, importlib.util.find_spec("nixl").origin)
     """
     expected = ["nixl_cu12._api", str(nixl_site / "nixl/__init__.py")]
-    assert run_with(nixl_site, source).stdout.split() == expected
+    assert run_with(nixl_site, source, KVFERRY_REPLACE_NIXL=value).stdout.split() == expected
 
 
 def test_beside_what_pip_leaves_of_nixl_kvferry_wins_and_says_so(nixl_site, tmp_path):
@@ -95,3 +155,19 @@ def test_the_command_tells_which_is_in_use(nixl_site):
     assert "import nixl" not in run(info).stderr
     assert "gives the NIXL in" in run(info, PYTHONPATH=str(nixl_site)).stderr
     assert "gives kvferry, not" in run(info, PYTHONPATH=f"{ALIAS}:{nixl_site}").stderr
+    assert "gives kvferry, not" in (
+        run(info, PYTHONPATH=str(nixl_site), KVFERRY_REPLACE_NIXL="1").stderr
+    )
+
+
+def test_nixlbench_hides_nvidias_only_where_the_drop_in_is_on(tmp_path):
+    ours = Path(sys.executable).parent
+    theirs = tmp_path / "nixlbench"
+    theirs.write_text('#!/bin/sh\necho "theirs: $*"\n')
+    theirs.chmod(0o755)
+    command, both = [ours / "nixlbench", "--help"], f"{ours}:{tmp_path}"
+    bench = run([ours / "kvferry", "bench", "--help"]).stdout
+    assert run(command, PATH=str(ours)).stdout == bench
+    assert run(command, PATH=both).stdout == "theirs: --help\n"
+    assert run(command, PATH=both, KVFERRY_REPLACE_NIXL="1").stdout == bench
+    assert run(command, PATH=both, PYTHONPATH=str(ALIAS)).stdout == bench

@@ -65,6 +65,12 @@ def etcd():
         server.communicate(timeout=TIMEOUT_S)
 
 
+def test_info_says_whether_rdma_is_missing(installed):
+    missing = installed.run("kvferry", "info").stdout.partition("Missing from")[2]
+    is_release = (installed.site / "kvferry.libs").exists()
+    assert ("  nothing\n" if is_release else "  RDMA through UCX\n") in missing
+
+
 def test_the_c_wrapper_opens_ucx(installed):
     folder = installed.package / "capi"
     installed.run("python", "-c", THROUGH_THE_C_WRAPPER, LD_LIBRARY_PATH=str(folder))

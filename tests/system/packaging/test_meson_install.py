@@ -1,5 +1,6 @@
 """The C library as `meson install` leaves it."""
 
+import re
 import shlex
 import shutil
 
@@ -58,3 +59,29 @@ def test_a_prefix_without_ucx_is_refused(tmp_path):
     result = meson("setup", tmp_path / "build", CHECKOUT, f"-Ducx_path={tmp_path}", check=False)
     assert result.returncode != 0
     assert f"include/ucp/api/ucp.h under it: {tmp_path}" in result.stdout
+
+
+def test_a_build_without_libraries_names_each_missing_part_and_its_cure(tmp_path):
+    cures = {
+        "The UCX backend": "UCX 1.19",
+        "The SPRAY backend": "libxxhash-dev",
+        "The OBJ backend": "libcurl4-openssl-dev",
+        "etcd": "libjansson-dev",
+        "io_uring": "liburing-dev",
+        "JSON in kvferry bench": "libjansson-dev",
+    }
+    build, bare = tmp_path / "build", {"PKG_CONFIG_LIBDIR": str(tmp_path), "CMAKE": "false"}
+    setup = meson("setup", build, CHECKOUT, "--buildtype=plain", **bare).stdout
+    meson("compile", "-C", build, "kvferry:executable")
+    info = run(build / "cli/kvferry", "info").stdout.partition("Missing")[2]
+    doctor = run(build / "cli/kvferry", "doctor", "--only=install").stdout
+    for part, cure in cures.items():
+        assert re.search(f"WARNING: {part}.*{cure}", setup)
+        assert re.search(f"{part}.*\n.*{cure}", info)
+        assert re.search(f"missing: {part}.*\n.*{cure}", doctor)
+
+    strict = meson(
+        "setup", "--reconfigure", "-Dall_parts=true", build, check=False, cwd=CHECKOUT, **bare
+    )
+    assert strict.returncode != 0
+    assert "all_parts is set" in strict.stdout

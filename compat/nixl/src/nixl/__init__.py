@@ -1,5 +1,9 @@
 """Stands in for NIXL: importing it gives kvferry.nixl."""
 
-from kvferry.nixl._alias import alias
+try:
+    from kvferry.nixl._alias import alias
+except ModuleNotFoundError as error:
+    error.add_note("Install kvferry from its wheel, checkout or git URL, never by its bare name.")
+    raise
 
 alias(__name__)
