@@ -26,11 +26,29 @@ def _is_wanted() -> bool:
     raise ValueError(f"KVFERRY_REPLACE_NIXL is {value!r}, but takes a boolean, such as 1 or 0")
 
 
+def _load_c_wrapper() -> None:
+    import ctypes
+
+    ctypes.CDLL(os.path.join(os.path.dirname(__file__), "kvferry/capi/libnixl_capi.so"))
+
+
+def _load_cpp_library() -> None:
+    from kvferry.nixl._alias import load_cpp_library
+
+    load_cpp_library("kvbm")
+
+
+# Rust extensions that find NIXL by a library's name, which the loader takes from those loaded.
+_BEFORE_IMPORT = {"dynamo._core": _load_c_wrapper, "kvbm._core": _load_cpp_library}
+
+
 class Importer:
     @classmethod
     def find_spec(
         cls, name: str, path: object = None, target: object = None
     ) -> "ModuleSpec | None":
+        if name in _BEFORE_IMPORT and _is_wanted():
+            _BEFORE_IMPORT[name]()
         if name not in _PACKAGES or not _is_wanted():
             return None
         from importlib.machinery import ModuleSpec

@@ -23,3 +23,5 @@ if __name__ == "__main__":
             f"cannot install {' '.join(sys.argv[2:])} from conda-forge: {error}\n"
             "To use a mirror, set CONDA_FORGE_URL."
         )
+    # Its threads can call into Python while that shuts down, which aborts.
+    os._exit(0)

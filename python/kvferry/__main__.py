@@ -24,7 +24,8 @@ def _nixl_is_ours() -> bool:
 
 def _say_which_nixl() -> None:
     is_ours = _nixl_is_ours()
-    if folder := real_nixl():
+    if extension := real_nixl():
+        folder = extension.parent
         if is_ours:
             verdict = f"kvferry, not the NIXL in {folder}"
         else:

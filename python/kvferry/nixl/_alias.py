@@ -12,38 +12,39 @@ from kvferry.nixl.logging import logger
 _SUBMODULES = ("_api", "_bindings", "_utils", "logging")
 
 
-def _rename(package: str) -> None:
+def replace(package: str) -> None:
     """Replaces the module that is being imported under that name."""
     for submodule in _SUBMODULES:
         sys.modules[f"{package}.{submodule}"] = getattr(kvferry.nixl, submodule)
     sys.modules[package] = kvferry.nixl
 
 
-def replace(package: str) -> None:
-    """For KVFERRY_REPLACE_NIXL."""
-    # Dynamo's kvbm imports nixl so that its Rust side then finds this library by name.
-    ctypes.CDLL(str(Path(_core.__file__).parent / "capi/libnixl_capi.so"))
-    _rename(package)
-
-
 def alias(package: str) -> None:
     """For compat/nixl."""
-    _rename(package)
+    replace(package)
     _mention_real_nixl()
 
 
-def real_nixl() -> Path | None:
-    """The folder of NVIDIA's package, found without importing it."""
-    found = (file for entry in sys.path for file in Path(entry).glob("nixl*/_bindings*.so"))
-    return next((file.parent for file in found), None)
+def real_nixl(package: str = "nixl*") -> Path | None:
+    """The extension in NVIDIA's package, found without importing it."""
+    found = (file for entry in sys.path for file in Path(entry).glob(f"{package}/_bindings*.so"))
+    return next(found, None)
+
+
+def load_cpp_library(client: str) -> None:
+    """For a client that links NVIDIA's libnixl.so, and counts on `import nixl` to load it."""
+    cuda = getattr(sys.modules.get("torch.version"), "cuda", None) or ""
+    if extension := real_nixl(f"nixl_cu{cuda.partition('.')[0]}") or real_nixl():
+        ctypes.CDLL(str(extension))
+        logger.warning("%s links NIXL's C++ library, so its own transfers stay on NIXL.", client)
 
 
 @functools.cache
 def _mention_real_nixl() -> None:
-    if folder := real_nixl():
+    if extension := real_nixl():
         logger.warning(
             "kvferry %s is in use instead of the NIXL in %s. Set KVFERRY_REPLACE_NIXL=1 to end "
             "this message, or run 'pip install --force-reinstall nixl' to go back to NIXL.",
             _core.VERSION,
-            folder,
+            extension.parent,
         )

@@ -47,27 +47,45 @@ def test_every_name_leads_to_kvferry(package, by_variable, nixl_site):
     assert (result.stdout, result.stderr) == ("", "")
 
 
-def test_the_variable_holds_in_children_and_for_rust_callers(nixl_site, tmp_path):
+def test_the_variable_holds_in_children(nixl_site, tmp_path):
     script = tmp_path / "parent.py"
     script.write_text(
         textwrap.dedent("""
-        import ctypes, multiprocessing, subprocess, sys
+        import multiprocessing, subprocess, sys
 
         def which():
             import nixl
-            ctypes.CDLL("libnixl_capi.so")
-            return nixl.__name__, "kvferry/capi/" in open("/proc/self/maps").read()
+            return nixl.__name__
 
         if __name__ == "__main__":
             for method in ("spawn", "forkserver"):
                 with multiprocessing.get_context(method).Pool(1) as pool:
-                    print(*pool.apply(which), flush=True)
-            subprocess.run([sys.executable, "-c", "from parent import *; print(*which())"])
+                    print(pool.apply(which), flush=True)
+            subprocess.run([sys.executable, "-c", "from parent import *; print(which())"])
         """)
     )
     path = f"{nixl_site}:{tmp_path}"
     result = run([sys.executable, script], KVFERRY_REPLACE_NIXL=" Yes", PYTHONPATH=path)
-    assert (result.stdout, result.stderr) == ("kvferry.nixl True\n" * 3, "")
+    assert (result.stdout, result.stderr) == ("kvferry.nixl\n" * 3, "")
+
+
+@pytest.mark.parametrize(
+    ("client", "library", "folder", "stays_on_nixl"),
+    [
+        ("dynamo", "libnixl_capi.so", "kvferry/capi", False),
+        ("kvbm", "libnixl.so", "nixl_cu12", True),
+    ],
+)
+def test_rust_clients_find_their_library(
+    client, library, folder, stays_on_nixl, nixl_site, tmp_path
+):
+    (tmp_path / client).mkdir()
+    (tmp_path / client / "_core.py").write_text(f"import ctypes; ctypes.CDLL({library!r})")
+    source = f"import {client}._core; print(open('/proc/self/maps').read())"
+    result = run_with(nixl_site, source, KVFERRY_REPLACE_NIXL="1", PYTHONPATH=str(tmp_path))
+    (loaded,) = {word for word in result.stdout.split() if word.endswith(library)}
+    assert folder in loaded
+    assert ("stay on NIXL" in result.stderr) == stays_on_nixl
 
 
 def test_without_the_variable_python_loads_nothing_of_ours():
