@@ -303,14 +303,14 @@ struct device_ops {
     /* As device_identify(), by way of device_get(). */
     kvf_status (*identify)(struct device_set *set, struct kvf_desc desc,
                            struct device **device_out);
-    /* Optional. close() follows a failed open() too. */
+    /* Optional, for state in each context. close() follows a failed open() too. */
     kvf_status (*open)(struct device *device);
     void (*close)(struct device *device);
-    /* Optional. As device_locate() and device_sees(). */
+    /* Optional, to copy pinned memory directly. As device_locate() and device_sees(). */
     bool (*locate)(struct kvf_desc desc, struct device_context *pinned_by);
     bool (*sees)(void *context, uint64_t address);
-    /* Optional, with mark(). Replaces the preferred context, which may be
-     * NULL, with the one that the stream belongs to. */
+    /* Optional, with mark(), for requests that wait for a stream or an event. Replaces the
+     * preferred context, which may be NULL, with the one that the stream belongs to. */
     kvf_status (*stream_context)(void *stream, void **context);
 
     /* Optional, as a pair. The calls below are made between them, except that closing a device
@@ -334,21 +334,22 @@ struct device_ops {
      * if that work has ended. The caller destroys the event, even after a failure. */
     kvf_status (*mark)(void *stream, void *their_event, void **event_out);
 
-    /* Optional, as a group. import() is given a mapping at the owner's address, and corrects it. */
+    /* Optional, as a group, for the cuda_ipc route. import() is given a mapping at the owner's
+     * address, and corrects it. */
     kvf_status (*export)(uint64_t address, enum ipc_scope importer, struct ipc_handle *handle);
     kvf_status (*import)(const struct ipc_handle *handle, struct ipc_mapping *mapping);
     void (*unmap)(const struct ipc_mapping *mapping);
 
-    /* Optional, as a pair. Pins host memory that is mapped already, for all of the kind's devices.
-     */
+    /* Optional, as a pair, for staging on one host with no CPU copy. Pins host memory that is
+     * mapped already, for all of the kind's devices. */
     kvf_status (*pin)(void *memory, size_t bytes);
     void (*unpin)(void *memory);
 
-    /* Optional, as a pair. */
+    /* Optional, as a pair, for packing in device memory. */
     kvf_status (*alloc_device)(size_t bytes, uint64_t *address_out);
     void (*free_device)(uint64_t address);
 
-    /* Optional. */
+    /* Optional: cuda_ipc between hosts, RDMA by dma-buf, and a flush of a NIC's writes. */
     bool (*crosses_hosts)(uint64_t address);
     kvf_status (*dmabuf)(uint64_t address, uint64_t length, int *fd_out,
                          uint64_t *offset_out); /* of whole pages */
