@@ -27,13 +27,13 @@ enum direction {
 
 /* Where each kind begins among a row's figures. */
 enum peer_figure {
-    PEER_IN_FLIGHT,
-    PEER_CONNECTIONS,                                          /* outbound, then inbound */
+    PEER_IN_FLIGHT = 0,
+    PEER_CONNECTIONS = PEER_IN_FLIGHT + 1,                     /* outbound, then inbound */
     PEER_BYTES = PEER_CONNECTIONS + 2,                         /* by route, then by direction */
     PEER_SERVED_BYTES = PEER_BYTES + DIRECTIONS * ROUTE_COUNT, /* likewise */
     PEER_ERRORS = PEER_SERVED_BYTES + DIRECTIONS * ROUTE_COUNT,
     PEER_TIME_SUM = PEER_ERRORS + LAST_ERROR_EVENT - FIRST_ERROR_EVENT + 1,
-    PEER_TIME_BUCKETS,
+    PEER_TIME_BUCKETS = PEER_TIME_SUM + 1,
     PEER_PATH_BLOCKS = PEER_TIME_BUCKETS + MAX_BOUNDS + 1, /* 0: none */
     PEER_FIGURES = PEER_PATH_BLOCKS + BLOCKS_PER_PEER,
 };
