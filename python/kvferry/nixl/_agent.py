@@ -138,10 +138,10 @@ class nixl_agent:
     def get_remote_descs(self, descs: Any, mem_type: str | None = None) -> nixlRemoteDList | None:
         return list_or_none(nixlRemoteDList, descs, mem_type)
 
-    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList) -> bytes:
+    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList | None) -> bytes:
         return serialize(descs)
 
-    def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList:
+    def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList | None:
         return deserialize(serialized_descs)
 
     # Registration

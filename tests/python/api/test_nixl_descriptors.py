@@ -92,6 +92,14 @@ def test_serialized_lists_come_back_and_truncated_ones_do_not(agent, descs):
             agent.deserialize_descs(blob)
 
 
+def test_none_stands_for_no_list(agent):
+    assert agent.get_serialized_descs(None) == pickle.dumps(None)
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        assert agent.deserialize_descs(pickle.dumps(None, protocol)) is None
+    with pytest.raises(nixl.nixlMismatchError):
+        agent.deserialize_descs(pickle.dumps([None]))
+
+
 def test_deserializing_calls_nothing(agent, capsys):
     class Chatty:
         def __reduce__(self):
