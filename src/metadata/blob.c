@@ -1,6 +1,7 @@
 #include "metadata/blob.h"
 
 #include "base/error.h"
+#include "metadata/nvidia.h"
 
 #include <inttypes.h>
 
@@ -177,6 +178,8 @@ static bool read_body(struct reader *reader, struct blob *blob)
 kvf_status blob_parse(struct kvf_bytes encoded, struct blob *blob)
 {
     const uint8_t *bytes = encoded.data;
+    if (is_nvidia_blob(bytes, encoded.length))
+        return KVF_FAIL(KVF_ERR_MISMATCH, "the metadata comes from NVIDIA's NIXL. " NVIDIA_CURE);
     if (encoded.length > KVF_MAX_METADATA_BYTES)
         return KVF_FAIL(KVF_ERR_LIMIT, "the metadata has %zu bytes, and the limit is %zu",
                         encoded.length, KVF_MAX_METADATA_BYTES);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "metadata/exchange/frame.h"
+#include "metadata/exchange/nvidia_peer.h"
 #include "metadata/exchange/waiting.h"
 #include "metadata/peers.h"
 
@@ -39,6 +40,8 @@ static kvf_status receive_answer(struct tcp_client *tcp, struct writer *blob)
     kvf_status status = tcp_client_receive(tcp, &head, sizeof head);
     if (status)
         return status;
+    if (blob && frame_is(&head, "LOAD", 0)) /* from its agent that has no backend */
+        return fail_nvidia_listener(tcp);
     if (blob && frame_is(&head, "LOAD", KVF_MAX_METADATA_BYTES))
         return tcp_client_append(tcp, frame_payload_bytes(&head), blob);
     return receive_outcome(tcp, &head, !blob);
@@ -59,6 +62,8 @@ static kvf_status authenticate(struct tcp_client *tcp, const char *secret)
 {
     struct claim claim = {.role = CLIENT_ROLE};
     kvf_status status = send_frame(tcp, "HELO", NO_PAYLOAD);
+    if (!status)
+        status = rule_out_nvidia_listener(tcp);
     if (!status)
         status = receive_token(tcp, "DARE", &claim.challenge);
     if (!status)
@@ -89,6 +94,8 @@ static kvf_status request(struct tcp_client *tcp, const char *secret, const char
         status = send_frame(tcp, command, payload);
     if (!status && !blob)
         status = send_frame(tcp, "SYNC", NO_PAYLOAD);
+    if (!status && !blob)
+        status = rule_out_nvidia_listener(tcp);
     if (!status)
         status = receive_answer(tcp, blob);
     tcp_client_close(tcp);
@@ -120,7 +127,7 @@ kvf_status client_fetch(const struct host_port *listener, const char *secret, in
 {
     struct tcp_client tcp;
     tcp_client_init(&tcp, "listener", listener, cancel_fd, IO_TIMEOUT_NS);
-    return request(&tcp, secret, "SEND", NO_PAYLOAD, blob);
+    return request(&tcp, secret, "SEND", OUR_SEND, blob);
 }
 
 /* Programs invalidate as they finish, often while the peer exits. A peer that is gone has nothing

@@ -1,7 +1,7 @@
 /* The listener's frames, as NIXL has them: a length, "NIXLCOMM:", a command, and its payload.
  *
  *   LOAD blob    add this peer
- *   SEND         answered by a LOAD
+ *   SEND         answered by a LOAD. Ours has a payload, which NIXL ignores and never sends
  *   INVL name    remove this peer
  *
  * NIXL confirms nothing, so there are two more:
@@ -25,6 +25,9 @@
 #define FRAME_MAGIC "NIXLCOMM:"
 #define FRAME_MAGIC_BYTES (sizeof FRAME_MAGIC - 1)
 #define FRAME_COMMAND_BYTES 4
+
+#define OUR_SEND_TEXT "kvferry"
+#define OUR_SEND ((struct kvf_bytes){OUR_SEND_TEXT, sizeof OUR_SEND_TEXT - 1})
 
 #define CLIENT_ROLE "kvferry client"
 #define LISTENER_ROLE "kvferry listener"

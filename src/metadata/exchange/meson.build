@@ -3,6 +3,7 @@ exchange_sources = files(
   'exchange.c',
   'fetcher.c',
   'follower.c',
+  'nvidia_peer.c',
   'publisher.c',
   'server.c',
   'session.c',

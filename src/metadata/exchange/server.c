@@ -1,5 +1,6 @@
 #include "metadata/exchange/server.h"
 
+#include "metadata/exchange/nvidia_peer.h"
 #include "metadata/exchange/session.h"
 #include "metadata/exchange/sockets.h"
 #include "metadata/exchange/tcp_client.h"
@@ -28,7 +29,7 @@ struct server {
     struct service service;
     kvf_agent *agent;
     const char *secret;
-    bool has_named_addresses, warned_of_other_hosts;
+    bool has_named_addresses, warned_of_other_hosts, warned_of_nvidia;
     struct list blocked; /* the clients that have a thread, and cannot be evicted meanwhile */
     size_t blocked_count;
 };
@@ -69,8 +70,12 @@ static ssize_t receive_some(struct client *client)
         if (session_keeps_payload(session))
             write_raw(&session->io.buffer, piece, (size_t)moved);
     }
-    if (!session->io.buffer.failed && client->payload_bytes == frame_payload_bytes(&session->head))
+    if (!session->io.buffer.failed &&
+        client->payload_bytes == frame_payload_bytes(&session->head)) {
+        struct server *server = CONTAINER_OF(session->io.service, struct server, service);
+        server->warned_of_nvidia = server->warned_of_nvidia || warn_of_nvidia_client(session);
         run_command(client, false);
+    }
     return session->io.buffer.failed ? 0 : moved;
 }
 

@@ -115,7 +115,7 @@ static const struct command commands[] = {
     {"HELO", 0, .run = send_challenge},
     {"AUTH", sizeof(struct credentials), .run = authenticate},
     {"SYNC", 0, .run = send_outcome},
-    {"SEND", 0, .needs_trust = true, .run = send_metadata},
+    {"SEND", sizeof OUR_SEND_TEXT - 1, .needs_trust = true, .run = send_metadata},
     {"LOAD", KVF_MAX_METADATA_BYTES, .needs_trust = true, .is_silent = true, .run = add_peer},
     {"INVL", KVF_MAX_NAME_BYTES, .needs_trust = true, .is_silent = true, .run = remove_peer},
     {"GONE", 8 + KVF_MAX_NAME_BYTES, .needs_trust = true, .is_silent = true, .run = remove_peer},

@@ -248,7 +248,7 @@ static void refuses_a_listener_that_talks_nonsense(void **state)
     } answers[] = {{"HTTP/1.1 400 ", 0, "protocol"},
                    {"NIXLCOMM:LOAD", UINT64_C(1) << 40, "protocol"},
                    {"NIXLCOMM:DONE", 1 * MIB, "protocol"},
-                   {"NIXLCOMM:LOAD", 0, "truncated"}};
+                   {"NIXLCOMM:LOAD", 0, "is NVIDIA's NIXL"}};
     int port;
     int fake = bind_loopback(&port);
     require(!listen(fake, 8));
