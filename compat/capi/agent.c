@@ -19,7 +19,8 @@ static capi_status create(const char *call, const char *name, const struct capi_
         return NO_MEMORY_IN(call);
     struct kvf_agent_opts opts = {
         .size = sizeof opts,
-        .flags = KVF_AGENT_NO_BACKENDS | (config->telemetry ? KVF_AGENT_TELEMETRY : 0),
+        .flags = KVF_AGENT_NO_BACKENDS | KVF_AGENT_CLAMP_OPTIONS |
+                 (config->telemetry ? KVF_AGENT_TELEMETRY : 0),
     };
     struct kvf_exchange_opts exchange_opts = {
         .size = sizeof exchange_opts,

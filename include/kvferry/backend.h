@@ -47,6 +47,10 @@ struct kvf_bytes {
     size_t length;
 };
 
+/* Goes before a range whose values differ only in speed, as in KVF_TUNING "1 to 64". The nearest
+ * value may then stand in for one that is out of range: see KVF_AGENT_CLAMP_OPTIONS. */
+#define KVF_TUNING "~"
+
 /* The library checks values before the backend sees them. A value comes from the caller's
  * parameters, else from the variable KVFERRY_<BACKEND>_<NAME>, else from the default. */
 struct kvf_option_spec {

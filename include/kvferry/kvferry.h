@@ -168,6 +168,8 @@ enum {
     KVF_AGENT_NO_BACKENDS = 1U << 1,
     /* Turn telemetry on, unless NIXL_TELEMETRY_ENABLE says no. Settings choose its exporter. */
     KVF_AGENT_TELEMETRY = 1U << 2,
+    /* Clamp a backend's tuning parameter that is out of range, with a warning, and go on. */
+    KVF_AGENT_CLAMP_OPTIONS = 1U << 3,
 };
 
 struct kvf_agent_opts {

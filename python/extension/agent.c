@@ -85,8 +85,9 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     int default_backends = 0;
     long long stall_timeout_ms = 0;
     int telemetry = 0;
-    if (!PyArg_ParseTuple(args, "OOpLp", &name, &make_error, &default_backends, &stall_timeout_ms,
-                          &telemetry)) {
+    int clamps = 0;
+    if (!PyArg_ParseTuple(args, "OOpLp|p", &name, &make_error, &default_backends, &stall_timeout_ms,
+                          &telemetry, &clamps)) {
         return NULL;
     }
     struct agent *agent = (struct agent *)PyType_GenericAlloc(type, 0);
@@ -98,8 +99,8 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     agent->pinned = PyDict_New();
     struct kvf_agent_opts opts = {
         .size = sizeof(opts),
-        .flags =
-            (default_backends ? 0 : KVF_AGENT_NO_BACKENDS) | (telemetry ? KVF_AGENT_TELEMETRY : 0),
+        .flags = (default_backends ? 0 : KVF_AGENT_NO_BACKENDS) |
+                 (telemetry ? KVF_AGENT_TELEMETRY : 0) | (clamps ? KVF_AGENT_CLAMP_OPTIONS : 0),
         .stall_timeout_ms = stall_timeout_ms,
     };
     if (!agent->pinned || !start(agent, name, &opts)) {

@@ -116,6 +116,7 @@ class Agent:
         default_backends: bool,
         stall_timeout_ms: int,
         telemetry: bool,
+        clamps_options: bool = ...,
         /,
     ) -> Agent: ...
     @property

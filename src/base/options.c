@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +19,7 @@ struct option_value {
 
 struct kvf_options {
     size_t count;
+    bool clamps;
     struct option_value values[]; /* and a spare one, where an undeclared name leads */
 };
 
@@ -33,17 +35,46 @@ const struct kvf_option_spec *option_at(struct option_tables tables, size_t inde
     return NULL;
 }
 
+const char *option_accepts(const struct kvf_option_spec *spec)
+{
+    return spec->accepts + (*spec->accepts == *KVF_TUNING);
+}
+
+bool option_clamp(const struct kvf_option_spec *spec, const char *source, const char *text,
+                  uint64_t *number_out)
+{
+    const char *range = option_accepts(spec);
+    const char *to = strstr(range, " to ");
+    const char *rest = text;
+    struct word word;
+    if (range == spec->accepts || !to || !next_word(&rest, '\0', &word))
+        return false;
+    bool is_negative = *word.text == '-';
+    size_t digits = (size_t)word.length - is_negative;
+    if (!digits || strspn(word.text + is_negative, "0123456789") != digits ||
+        parse_value(range, text, &(struct word){0}, &(uint64_t){0}))
+        return false;
+    uint64_t low = strtoull(range, NULL, 10);
+    bool is_below = is_negative || strtoull(word.text, NULL, 10) < low;
+    *number_out = is_below ? low : strtoull(to + strlen(" to "), NULL, 10);
+    if (source)
+        kvf_log(KVF_LOG_WARN, "%s is %.*s, and kvferry takes %s; using %" PRIu64, source,
+                word.length, word.text, range, *number_out);
+    return true;
+}
+
 kvf_status option_describe(struct option_tables tables, size_t index, struct kvf_option_info *info)
 {
     const struct kvf_option_spec *spec = option_at(tables, index);
     if (!spec)
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "there is no option number %zu", index);
-    struct kvf_option_info ours = {0, spec->name, spec->default_value, spec->accepts, spec->help};
+    struct kvf_option_info ours = {0, spec->name, spec->default_value, option_accepts(spec),
+                                   spec->help};
     return sized_write(info, &ours, sizeof ours);
 }
 
 static kvf_status resolve(const char *backend, const struct kvf_option_spec *spec,
-                          const struct kvf_param *params, size_t param_count,
+                          const struct kvf_param *params, size_t param_count, bool clamps,
                           struct option_value *value)
 {
     char variable[128];
@@ -69,10 +100,16 @@ static kvf_status resolve(const char *backend, const struct kvf_option_spec *spe
     if (status)
         return status;
 
+    char title[256];
+    snprintf(title, sizeof title, "option %s of backend %s", source, backend);
+    char nearest[24];
     struct word spelling = {text, (int)strlen(text)};
-    if (!parse_value(spec->accepts, text, &spelling, &value->number))
-        return KVF_FAIL(KVF_ERR_BACKEND, "option %s of backend %s is '%s'; it takes %s", source,
-                        backend, text, spec->accepts);
+    if (clamps && source != variable && option_clamp(spec, title, text, &value->number))
+        spelling =
+            (struct word){nearest, snprintf(nearest, sizeof nearest, "%" PRIu64, value->number)};
+    else if (!parse_value(option_accepts(spec), text, &spelling, &value->number))
+        return KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; it takes %s", title, text,
+                        option_accepts(spec));
     value->name = spec->name;
     value->was_given = text != spec->default_value;
     value->text = strndup(spelling.text, (size_t)spelling.length);
@@ -95,7 +132,7 @@ static kvf_status check_declared(const char *backend, struct option_tables table
 }
 
 kvf_status options_parse(const char *backend, struct option_tables tables,
-                         const struct kvf_param *params, size_t param_count,
+                         const struct kvf_param *params, size_t param_count, bool clamps,
                          kvf_options **options_out)
 {
     kvf_status status = KVF_OK;
@@ -108,8 +145,10 @@ kvf_status options_parse(const char *backend, struct option_tables tables,
     if (!options)
         return FAIL_NO_MEMORY("options");
     options->count = count;
+    options->clamps = clamps;
     for (size_t i = 0; !status && i < count; i++)
-        status = resolve(backend, option_at(tables, i), params, param_count, &options->values[i]);
+        status = resolve(backend, option_at(tables, i), params, param_count, clamps,
+                         &options->values[i]);
     if (status)
         options_free(options);
     else
@@ -135,6 +174,11 @@ static size_t index_of(const kvf_options *options, const char *name)
 bool option_was_given(const kvf_options *options, const char *name)
 {
     return options->values[index_of(options, name)].was_given;
+}
+
+bool options_are_clamped(const kvf_options *options)
+{
+    return options->clamps;
 }
 
 void option_set_number(kvf_options *options, const char *name, uint64_t number)

@@ -69,18 +69,22 @@ static const struct kvf_option_spec *find_setting(struct word name, size_t *inde
     return spec;
 }
 
-/* Empty text leaves *number alone. A number in any of TOML's notations is also put in `decimal`. */
-static kvf_status check_value(const struct kvf_option_spec *spec, const char *text,
+/* Empty text leaves *number alone. A number in any of TOML's notations is also put in `decimal`.
+ * Only NIXL's settings are KVF_TUNING ranges, and they are clamped in every interface. */
+static kvf_status check_value(const struct kvf_option_spec *spec, const char *text, bool warns,
                               char decimal[DECIMAL_BYTES], uint64_t *number)
 {
     bool is_range = strstr(spec->accepts, " to ");
     if (is_range && parse_setting_number(text, number))
         snprintf(decimal, DECIMAL_BYTES, "%" PRIu64, *number);
-    if (!*text || parse_value(spec->accepts, *decimal ? decimal : text, &(struct word){0}, number))
+    const char *plain = *decimal ? decimal : text;
+    if (!*text || option_clamp(spec, warns ? spec->name : NULL, plain, number) ||
+        parse_value(option_accepts(spec), plain, &(struct word){0}, number))
         return KVF_OK;
     if (is_range)
         return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes a %s from %s", spec->name, text,
-                        strstr(spec->name, "_PORT") ? "port" : "whole number", spec->accepts);
+                        strstr(spec->name, "_PORT") ? "port" : "whole number",
+                        option_accepts(spec));
     return KVF_FAIL(KVF_ERR_INVALID, "%s is '%s'; it takes %s", spec->name, text,
                     strcmp(spec->accepts, "boolean") == 0
                         ? "yes or no, or 1 or 0"
@@ -124,7 +128,7 @@ static kvf_status take_entry(void *context, const struct toml *entry)
     lookup->lines[index] = entry->entry_line;
     const char *text = (const char *)entry->value.data;
     char decimal[DECIMAL_BYTES] = "";
-    kvf_status status = check_value(spec, text, decimal, &(uint64_t){0});
+    kvf_status status = check_value(spec, text, false, decimal, &(uint64_t){0});
     if (status || strcmp(spec->name, lookup->name) != 0)
         return status;
     lookup->line = entry->entry_line;
@@ -194,9 +198,9 @@ kvf_status kvf_setting_number(const char *name, uint64_t *value)
     char decimal[DECIMAL_BYTES] = "";
     uint64_t number = *value;
     kvf_status status = kvf_setting(spec->name, &text);
-    parse_value(spec->accepts, spec->default_value, &(struct word){0}, &number);
+    parse_value(option_accepts(spec), spec->default_value, &(struct word){0}, &number);
     if (text)
-        status = check_value(spec, text, decimal, &number);
+        status = check_value(spec, text, true, decimal, &number);
     if (!status)
         *value = number;
     free(text);

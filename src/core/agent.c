@@ -124,8 +124,8 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
     if (!status)
         status = sized_read(&opts, sizeof opts, user_opts);
     if (!status)
-        status = check_flags(opts.flags,
-                             KVF_AGENT_NO_THREADS | KVF_AGENT_NO_BACKENDS | KVF_AGENT_TELEMETRY);
+        status = check_flags(opts.flags, KVF_AGENT_NO_THREADS | KVF_AGENT_NO_BACKENDS |
+                                             KVF_AGENT_TELEMETRY | KVF_AGENT_CLAMP_OPTIONS);
     if (status)
         return status;
 

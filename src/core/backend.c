@@ -256,8 +256,8 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
         return FAIL_NO_MEMORY("a backend");
     backend->type = type;
     backend->index = index;
-    kvf_status status =
-        options_parse(type->ops.name, type->options, params, param_count, &backend->options);
+    kvf_status status = options_parse(type->ops.name, type->options, params, param_count,
+                                      agent->flags & KVF_AGENT_CLAMP_OPTIONS, &backend->options);
     if (!status && !type->ops.storage) /* the backend may need to know when it opens */
         plan_workers(agent, backend);
     if (!status)

@@ -33,10 +33,11 @@ struct entry {
 };
 
 static const struct kvf_option_spec worker_options[] = {
-    {"num_workers", "1", "1 to 64",
+    {"num_workers", "1", KVF_TUNING "1 to 64",
      "Workers, each with its own connections and thread; if not given, more on many CPUs"},
-    {"num_threads", "0", "0 to 63", "Workers set aside for requests with many descriptors"},
-    {"split_batch_size", "1024", "1 to 4294967295", "How many descriptors that takes"},
+    {"num_threads", "0", KVF_TUNING "0 to 63",
+     "Workers set aside for requests with many descriptors"},
+    {"split_batch_size", "1024", KVF_TUNING "1 to 4294967295", "How many descriptors that takes"},
     {NULL, NULL, NULL, NULL},
 };
 

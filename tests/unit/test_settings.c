@@ -257,6 +257,27 @@ static void every_numeric_setting_has_a_valid_default_and_refuses_nonsense(void 
     assert_true(count > 0);
 }
 
+static void nixls_tuning_settings_are_clamped_and_its_port_is_not(void **state)
+{
+    (void)state;
+    static const char name[] = "NIXL_TCPSTORE_OP_TIMEOUT_MS";
+    uint64_t value = 0;
+    use_config("NIXL_TCPSTORE_OP_TIMEOUT_MS = 1_000_000_000");
+    capture_log();
+    expect_ok(kvf_setting_number(name, &value));
+    assert_int_equal(value, 86400000);
+    expect_text(captured_log(), "is 1000000000, and kvferry takes 1 to 86400000; using 86400000");
+    setenv(name, "-1", 1);
+    expect_ok(kvf_setting_number(name, &value));
+    assert_int_equal(value, 1);
+    setenv(name, "long", 1);
+    expect_error(kvf_setting_number(name, &value), KVF_ERR_INVALID, "from 1 to 86400000");
+    unsetenv(name);
+    use_config("NIXL_TELEMETRY_PROMETHEUS_PORT = 65536");
+    expect_error(kvf_setting_number("NIXL_TELEMETRY_PROMETHEUS_PORT", &value), KVF_ERR_INVALID,
+                 "a port from 0 to 65535");
+}
+
 static void a_number_is_checked_alike_in_the_file_and_the_environment(void **state)
 {
     (void)state;
@@ -318,6 +339,7 @@ int main(void)
         cmocka_unit_test(damaged_files_give_a_value_or_a_line),
         cmocka_unit_test(every_numeric_setting_has_a_valid_default_and_refuses_nonsense),
         cmocka_unit_test(a_number_is_checked_alike_in_the_file_and_the_environment),
+        cmocka_unit_test(nixls_tuning_settings_are_clamped_and_its_port_is_not),
         cmocka_unit_test(any_file_can_be_listed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -95,7 +95,8 @@ class nixlAgent(_core.HandleTable):
         return dict(params), mem_types_of(name)
 
     def createBackend(self, name: str, params: Mapping[str, str], /) -> int:
-        """Parameters that the backend does not have are accepted, with a warning."""
+        """Parameters that the backend does not have are accepted, and tuning values out of range
+        are clamped, each with a warning."""
         params = dict(params)
         for key, value in params.items():
             if not isinstance(key, str) or not isinstance(value, str):
@@ -366,7 +367,7 @@ def _owner(descs: nixlRegDList, row: Row) -> object:
 def _start(name: Text, config: nixlAgentConfig) -> tuple[_core.Agent, int]:
     core = None
     try:
-        core = _core.Agent(name, make_error, False, 0, config.captureTelemetry)
+        core = _core.Agent(name, make_error, False, 0, config.captureTelemetry, True)
         port = config.listenPort if config.useListenThread else 0
         return core, core.exchange_start(config.useListenThread, "", port)
     except NIXL_ERRORS as cause:

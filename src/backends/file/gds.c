@@ -12,11 +12,12 @@ static const struct kvf_option_spec options[] = {
     {"cufile", "auto", "auto|always|never",
      "auto stages without GPUDirect Storage; always takes cuFile even then"},
 #if GDS_MT
-    {"thread_count", "0", "0 to 256", "The most threads; 0 means 16"},
+    {"thread_count", "0", KVF_TUNING "0 to 256", "The most threads; 0 means 16"},
 #else
-    {"batch_pool_size", "16", "1 to 256", "Batches in flight, each on a thread"},
-    {"batch_limit", "128", "1 to 1024", "Operations in a batch; at most cuFile's io_batchsize"},
-    {"max_request_size", "16777216", "4096 to 1099511627776", "Bytes in one operation"},
+    {"batch_pool_size", "16", KVF_TUNING "1 to 256", "Batches in flight, each on a thread"},
+    {"batch_limit", "128", KVF_TUNING "1 to 1024",
+     "Operations in a batch; at most cuFile's io_batchsize"},
+    {"max_request_size", "16777216", KVF_TUNING "4096 to 1099511627776", "Bytes in one operation"},
 #endif
     {NULL, NULL, NULL, NULL},
 };

@@ -7,12 +7,14 @@
 
 static const struct kvf_option_spec options[] = {
     FILE_OPTIONS,
-    {"thread_count", "0", "0 to 256", "The most threads; 0 means 16"},
-    {"kernel_queue_size", "256", "1 to 32768", "Operations in flight on each thread's ring"},
+    {"thread_count", "0", KVF_TUNING "0 to 256", "The most threads; 0 means 16"},
+    {"kernel_queue_size", "256", KVF_TUNING "1 to 32768",
+     "Operations in flight on each thread's ring"},
     {"use_aio", "false", "boolean", ENGINE_DECIDES},
     {"use_uring", "false", "boolean", ENGINE_DECIDES},
     {"use_posix_aio", "false", "boolean", ENGINE_DECIDES},
-    {"ios_pool_size", "65536", "0 to 4294967295", "NIXL's. Accepted; a request may have any size"},
+    {"ios_pool_size", "65536", KVF_TUNING "0 to 4294967295",
+     "NIXL's. Accepted; a request may have any size"},
     {NULL, NULL, NULL, NULL},
 };
 

@@ -12,17 +12,19 @@ const struct kvf_option_spec spray_options[] = {
      "Congestion control of the connections that this agent opens"},
     {"wire", "auto", spray_wire_choices,
      "UDP or queue pairs; auto takes the best that both hosts have"},
-    {"paths", "64", "1 to 256", "Source ports or queue pairs to each peer, for each worker"},
+    {"paths", "64", KVF_TUNING "1 to 256",
+     "Source ports or queue pairs to each peer, for each worker"},
     {"interfaces", "", "text", "Names or addresses for UDP, with commas, or all"},
     {"ip_version", "any", "any|4|6", "Which kind of address to use"},
-    {"mtu", "65535", "1280 to 65535", "The largest IP packet to try"},
+    {"mtu", "65535", KVF_TUNING "1280 to 65535", "The largest IP packet to try"},
     {"devices", "", "text", "RDMA NICs, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
     {"gid_index", "255", "0 to 255", "The NICs' GID to use; 255 prefers RoCE v2 on IPv4"},
     {"traffic_class", "0", "0 to 255", "DSCP and ECN bits, on UDP and RoCE"},
     {"service_level", "0", "0 to 15", "On queue pairs"},
-    {"chunk_kib", "64", "4 to 1024", "The size of one RDMA write"},
-    {"direct_threshold", "16384", "1 to 4294967295", "Blocks from this size go by RDMA write"},
-    {"num_cpus", "1", "1 to 64", "UCCL's name for num_workers"},
+    {"chunk_kib", "64", KVF_TUNING "4 to 1024", "The size of one RDMA write"},
+    {"direct_threshold", "16384", KVF_TUNING "1 to 4294967295",
+     "Blocks from this size go by RDMA write"},
+    {"num_cpus", "1", KVF_TUNING "1 to 64", "UCCL's name for num_workers"},
     {"in_python", "true", "boolean", "UCCL's; no effect"},
     {NULL, NULL, NULL, NULL},
 };
@@ -52,10 +54,12 @@ static uint64_t number(const kvf_options *options, const char *option, kvf_statu
     for (size_t i = 0; i < COUNT_OF(number_variables); i++) {
         const char *variable = number_variables[i][1];
         const char *text = variable_for(options, option, variable);
-        if (text && strcmp(number_variables[i][0], option) == 0 &&
-            !parse_value(spec->accepts, text, &(struct word){0}, &value))
+        if (!text || strcmp(number_variables[i][0], option) != 0 ||
+            (options_are_clamped(options) && option_clamp(spec, variable, text, &value)))
+            continue;
+        if (!parse_value(option_accepts(spec), text, &(struct word){0}, &value))
             *status = KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; SPRAY takes %s", variable, text,
-                               spec->accepts);
+                               option_accepts(spec));
     }
     return value;
 }

@@ -10,7 +10,8 @@ static const struct kvf_option_spec options[] = {
     {"interfaces", "", "text", "Names or addresses to use, with commas, or all"},
     {"port_range", "", "text", "Ports to listen on, as in 5000-5100; else UCX_TCP_PORT_RANGE"},
     {"ip_version", "any", "any|4|6", "Which kind of address to listen on"},
-    {"streams", "4", "1 to 16", "Connections for bulk data to each peer, for each worker"},
+    {"streams", "4", KVF_TUNING "1 to 16",
+     "Connections for bulk data to each peer, for each worker"},
     {NULL, NULL, NULL, NULL},
 };
 
@@ -83,8 +84,8 @@ kvf_status tcp_open_for(const char *backend, const struct interface_filter *devi
                         const char *port_range, void **state_out)
 {
     kvf_options *values = NULL;
-    kvf_status status =
-        options_parse(tcp_backend.name, (struct option_tables){options, NULL}, NULL, 0, &values);
+    kvf_status status = options_parse(tcp_backend.name, (struct option_tables){options, NULL}, NULL,
+                                      0, false, &values);
     if (!status)
         status = open_with(backend, values, devices, port_range, state_out);
     options_free(values);

@@ -25,7 +25,7 @@ const struct kvf_option_spec ucx_options[] = {
     {"engine_config", "", "text", "KEY=VALUE,... of UCX settings, without the UCX_ prefix"},
     {"ucx_error_handling_mode", "peer", "peer|none", "With none, UCX does not report dead peers"},
     {"ucx_ep_close_force", "false", "boolean", "On closing, do not wait for the last messages"},
-    {"direct_threshold", "16384", "0 to 9223372036854775807",
+    {"direct_threshold", "16384", KVF_TUNING "0 to 9223372036854775807",
      "On RDMA lanes, blocks of this size and more go by put or get; 0 for none"},
     {"own_tcp", "true", "boolean",
      "With no, UCX opens its own TCP ports, which let anyone read and write the process"},

@@ -76,6 +76,21 @@ static void parameters_reach_the_backend(void **state)
     MUST(destroy_agent, agent);
 }
 
+static void a_tuning_value_out_of_range_is_clamped(void **state)
+{
+    (void)state;
+    struct capi_agent *agent;
+    struct capi_params *params;
+    struct capi_backend *backend;
+    MUST(create_agent, "agent", &agent);
+    MUST(create_params, &params);
+    MUST(params_add, params, "num_workers", "0");
+    REFUSED(CAPI_OK, "takes 1 to 64; using 1", create_backend, agent, backend_under_test, params,
+            &backend);
+    MUST(destroy_params, params);
+    MUST(destroy_agent, agent);
+}
+
 static void unknown_backends_and_bad_names_are_refused(void **state)
 {
     struct capi_agent *agent = ((struct sides *)*state)->target.agent;
@@ -198,6 +213,7 @@ int run_backends(void)
     const struct CMUnitTest tests[] = {
         WITH_SIDES(the_backend_is_listed),
         cmocka_unit_test(parameters_reach_the_backend),
+        cmocka_unit_test(a_tuning_value_out_of_range_is_clamped),
         WITH_SIDES(unknown_backends_and_bad_names_are_refused),
         WITH_SIDES(memory_is_deregistered_once),
         WITH_SIDES(queries_are_refused),
