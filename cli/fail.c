@@ -41,6 +41,18 @@ void fail(const char *format, ...)
     _exit(EXIT_FAILURE);
 }
 
+void warn_user(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    flockfile(stderr);
+    fputs("kvferry: warning: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    funlockfile(stderr);
+    va_end(arguments);
+}
+
 void require(kvf_status status, const char *action)
 {
     if (status != KVF_OK)

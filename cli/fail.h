@@ -10,6 +10,9 @@ _Noreturn void refuse(const char *format, ...) __attribute__((format(printf, 1, 
 /* Exit status 1: something went wrong while running. */
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* One line on stderr, after which the command goes on. */
+void warn_user(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 /* Fails with the library's explanation unless `status` is KVF_OK. */
 void require(kvf_status status, const char *action);
 

@@ -7,6 +7,11 @@
 
 static void run_in_group(struct flags *flags)
 {
+    /* Nobody should wait for a peer to learn this. A run that forks may not ask the library yet. */
+    struct kvf_option_info option = {.size = sizeof option};
+    if (flags->runtime != OWN_PROCESSES && kvf_backend_option(flags->backend, 0, &option) != KVF_OK)
+        refuse("cannot use --backend %s: %s", flags->backend, kvf_last_error());
+
     struct group group = {.flags = flags};
     if (flags->runtime == RUNTIME_ETCD)
         group_join_by_etcd(&group);

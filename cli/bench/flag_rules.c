@@ -9,6 +9,8 @@
 #include "bench/json/module.h"
 #include "fail.h"
 
+#define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 static bool equal(const char *left, const char *right)
 {
     return strcmp(left, right) == 0;
@@ -40,19 +42,33 @@ static uint64_t count_items(const char *list)
     return count;
 }
 
+static void settle_engine(struct flags *flags)
+{
+    if (!backend_is(flags, "POSIX")) {
+        flags_ignore(flags, NAMES("posix_api_type"), "it is for --backend POSIX");
+        return;
+    }
+    /* The C library's POSIX AIO is a pool of threads. */
+    const char *engines[] = {"uring", "threads", NULL};
+    const char *engine =
+        engines[choose("posix_api_type", flags->posix_api_type, "URING, POSIXAIO or AIO")];
+    if (engine)
+        flags_add_param(flags, "engine", engine);
+    else if (flags_given(flags, "posix_api_type"))
+        warn_user("--posix_api_type AIO has no effect: POSIX chooses its system calls by itself");
+}
+
 /* With a storage backend, the target is a file or an object. Asking the library would load the
  * network backends, which must wait until after the fork. */
 static void settle_target(struct flags *flags)
 {
     bool has_files =
         backend_is(flags, "POSIX") || backend_is(flags, "GDS") || backend_is(flags, "GDS_MT");
+    if (!has_files)
+        flags_ignore(flags, NAMES("filepath", "filenames", "num_files", "storage_enable_direct"),
+                     "the backend has no files");
     if (!*flags->filepath)
         flags->filepath = ".";
-    if (!has_files && (flags->storage_enable_direct || flags->num_files > 1 || *flags->filenames ||
-                       !equal(flags->filepath, ".")))
-        refuse("--filepath, --filenames, --num_files and --storage_enable_direct need a backend "
-               "for files, not %s",
-               flags->backend);
     if (*flags->filenames && count_items(flags->filenames) != flags->num_files)
         refuse("--filenames names %" PRIu64 " file(s), and --num_files is %" PRIu64,
                count_items(flags->filenames), flags->num_files);
@@ -61,11 +77,17 @@ static void settle_target(struct flags *flags)
         return;
     }
     const char *storage = has_files ? "FILE" : "OBJ";
-    if (!equal(flags->target_seg_type, "DRAM") && !equal(flags->target_seg_type, storage))
-        refuse("--target_seg_type is %s with --backend %s, not '%s'", storage, flags->backend,
-               flags->target_seg_type);
+    choose("target_seg_type", flags->target_seg_type,
+           has_files ? "FILE, DRAM or VRAM" : "OBJ, DRAM or VRAM");
+    if (!equal(flags->target_seg_type, storage))
+        flags_ignore(flags, NAMES("target_seg_type"),
+                     "the target is storage, and --initiator_seg_type chooses the memory");
     flags->target_seg_type = storage;
     flags->types[TARGET] = has_files ? KVF_MEM_FILE : KVF_MEM_OBJECT;
+    flags_ignore(flags,
+                 NAMES("device_list", "progress_threads", "runtime_type", "etcd_endpoints",
+                       "asio_address", "asio_port"),
+                 "a run on storage is one process, with no peer");
 }
 
 static void settle_scheme(struct flags *flags)
@@ -98,10 +120,11 @@ static void settle_scheme(struct flags *flags)
                flags->scheme, rules[scheme].need, initiators, targets);
 
     uint64_t devices = count_items(flags->device_list);
-    if (devices > 1 && (devices != initiators || devices != targets))
-        refuse("--device_list must name one device, or one for each pair, not '%s'; give the "
-               "backend several by --param",
-               flags->device_list);
+    flags->has_device_per_pair = devices == initiators && devices == targets;
+    if (devices > 1 && !flags->has_device_per_pair)
+        warn_user("--device_list does not name one device for each pair, so each process uses all "
+                  "%" PRIu64,
+                  devices);
 }
 
 static void settle_runtime(struct flags *flags)
@@ -112,14 +135,15 @@ static void settle_runtime(struct flags *flags)
     else if (*flags->runtime_type || names_etcd)
         flags->runtime = RUNTIME_ETCD;
 
-    if (flags->runtime != RUNTIME_ASIO) {
-        if (!equal(flags->asio_address, "127.0.0.1") || flags->asio_port != 12345)
-            refuse("--asio_address and --asio_port need --runtime_type ASIO");
-    } else if (*flags->etcd_endpoints) {
-        refuse("--etcd_endpoints needs --runtime_type ETCD, not ASIO");
-    } else if (flags->has_process_per_device &&
-               flags->num_initiator_dev + flags->num_target_dev > 2) {
-        refuse("--runtime_type ASIO joins two processes; use ETCD, or --mode MG");
+    if (flags->runtime == RUNTIME_ETCD) {
+        flags_ignore(flags, NAMES("asio_address", "asio_port"), "the processes meet through etcd");
+    } else if (flags->runtime == RUNTIME_ASIO) {
+        flags_ignore(flags, NAMES("etcd_endpoints"), "the processes meet by ASIO");
+        if (flags->has_process_per_device && flags->num_initiator_dev + flags->num_target_dev > 2)
+            refuse("--runtime_type ASIO joins two processes; use ETCD, or --mode MG");
+    } else if (!equal(flags->asio_address, "127.0.0.1") || flags->asio_port != 12345) {
+        /* To go on would measure this host, where two were meant. */
+        refuse("--asio_address and --asio_port need --runtime_type ASIO");
     }
     if (!*flags->etcd_endpoints)
         flags->etcd_endpoints = "http://localhost:2379";
@@ -136,15 +160,14 @@ static void refuse_given(const struct flags *flags, const char *const *names, co
 static void settle_model(struct flags *flags)
 {
     if (!*flags->model_config) {
-        refuse_given(flags,
-                     (const char *[]){"prompt_tokens", "tokens_per_block", "tensor_parallel_size",
-                                      "kv_cache_dtype", NULL},
-                     "needs --model_config");
+        refuse_given(
+            flags,
+            NAMES("prompt_tokens", "tokens_per_block", "tensor_parallel_size", "kv_cache_dtype"),
+            "needs --model_config");
         return;
     }
     refuse_given(flags,
-                 (const char *[]){"start_block_size", "max_block_size", "start_batch_size",
-                                  "max_batch_size", NULL},
+                 NAMES("start_block_size", "max_block_size", "start_batch_size", "max_batch_size"),
                  "does not go with --model_config, which sets the sizes");
     struct model model;
     if (!json_module_load("--model_config")->read_model(flags, &model))
@@ -161,12 +184,15 @@ static void settle_placement(struct flags *flags)
     flags->randomness =
         (enum randomness)choose("randomize_location_mode", flags->randomize_location_mode,
                                 "none, blockaligned or bytealigned");
-    if (flags->randomness != IN_ORDER && !flags_name_storage(flags))
-        refuse("--randomize_location_mode is for storage; in memory use --scattered");
+    if (!flags_name_storage(flags)) {
+        flags_ignore(flags, NAMES("randomize_location_mode"),
+                     "it is for storage, as in nixlbench; in memory use --scattered");
+        flags->randomness = IN_ORDER;
+    }
     if (flags->scattered && flags_name_storage(flags))
         refuse("--scattered is for memory; in storage use --randomize_location_mode");
     if (!flags->scattered)
-        refuse_given(flags, (const char *[]){"pool_size", NULL}, "needs --scattered");
+        refuse_given(flags, NAMES("pool_size"), "needs --scattered");
     if (flags->randomness == RANDOM_BYTES &&
         (flags->types[TARGET] != KVF_MEM_FILE || flags->storage_enable_direct ||
          flags->check_consistency))
@@ -183,8 +209,8 @@ static void settle_requests(struct flags *flags)
     flags->recreate_xfer |= flags->reregister_mem || flags->scattered;
 
     if (flags->progress_threads > 0) {
-        if (!flags->enable_pt || flags_name_storage(flags))
-            refuse("--progress_threads needs --enable_pt and a backend for the network");
+        if (!flags->enable_pt)
+            refuse("--progress_threads needs --enable_pt");
         static char decimal[24];
         snprintf(decimal, sizeof decimal, "%" PRIu64, flags->progress_threads);
         flags_add_param(flags, "num_threads", decimal);
@@ -205,6 +231,11 @@ void flags_settle(struct flags *flags)
 {
     flags->types[INITIATOR] = decode_seg_type("initiator_seg_type", flags->initiator_seg_type);
     settle_target(flags);
+    if (!flags_name_vram(flags))
+        flags_ignore(flags, NAMES("enable_vmm"), "neither side has VRAM");
+    if (flags->enable_vmm)
+        refuse("--enable_vmm cannot be honoured: the command takes VRAM only from cuMemAlloc");
+    settle_engine(flags);
     settle_scheme(flags);
     settle_runtime(flags);
     settle_model(flags);

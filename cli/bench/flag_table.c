@@ -19,14 +19,17 @@
     FIELD(use, NUMBER, name, value, help, min, max)
 #define OPTION_FLAG(kind, name, value, backend, option)                                            \
     {#name, OPTION, kind, value, option, 0, 0, 0, backend}
-#define REFUSED_FLAG(kind, name, value, reason) {#name, REFUSED, kind, value, reason, 0, 0, 0, NULL}
+#define REFUSED_FLAG(kind, name, value, backend, reason)                                           \
+    {#name, REFUSED, kind, value, reason, 0, 0, 0, backend}
+#define UNUSED_FLAG(kind, name, value, reason) {#name, UNUSED, kind, value, reason, 0, 0, 0, NULL}
 #define FOR_MISSING(backend, kind, name, value)                                                    \
-    REFUSED_FLAG(kind, name, value, "kvferry has no " backend " backend")
+    UNUSED_FLAG(kind, name, value, "kvferry has no " backend " backend")
 
 const struct flag known_flags[] = {
     TEXT_FLAG(LOCAL, config_file, "", "A TOML file of flags; the command line wins"),
     TEXT_FLAG(SHARED, backend, "UCX", "A backend that kvferry info lists"),
-    TEXT_FLAG(LOCAL, device_list, "all", "A network device, or one for each pair"),
+    TEXT_FLAG(LOCAL, device_list, "all",
+              "Network devices: one for each pair, or else all for each"),
     TEXT_FLAG(SHARED, op_type, "WRITE", "READ or WRITE"),
     TEXT_FLAG(SHARED, initiator_seg_type, "DRAM", "The initiator's memory: DRAM or VRAM"),
     TEXT_FLAG(SHARED, target_seg_type, "DRAM", "The target's memory: DRAM or VRAM"),
@@ -45,9 +48,10 @@ const struct flag known_flags[] = {
     SWITCH_FLAG(LOCAL, reregister_mem, "false", "Also register its local blocks anew"),
     SWITCH_FLAG(LOCAL, prepared_xfer, "false", "Pick requests from prepared lists"),
     SWITCH_FLAG(LOCAL, enable_pt, "true", "Let the agent run progress threads"),
-    NUMBER_FLAG(LOCAL, progress_threads, "0", 0, 63, "Workers set aside for large requests"),
+    NUMBER_FLAG(LOCAL, progress_threads, "0", 0, MAX_COUNT, "Workers set aside for large requests"),
     SWITCH_FLAG(LOCAL, blocking, "false", "Sleep instead of polling"),
     SWITCH_FLAG(LOCAL, use_hugepages, "false", "Take DRAM from the reserved 2 MiB pages"),
+    SWITCH_FLAG(LOCAL, enable_vmm, "false", "Refused with VRAM, which comes from cuMemAlloc"),
     TEXT_FLAG(LOCAL, format, "auto", "table, wide (with the limit), csv or json"),
 
     SWITCH_FLAG(SHARED, scattered, "false", "Fresh shuffled blocks for each request"),
@@ -73,6 +77,7 @@ const struct flag known_flags[] = {
     TEXT_FLAG(LOCAL, filenames, "", "Files to overwrite instead, between commas"),
     NUMBER_FLAG(LOCAL, num_files, "1", 1, MAX_FILES, "Files that share the blocks"),
     SWITCH_FLAG(LOCAL, storage_enable_direct, "false", "Open them with O_DIRECT"),
+    TEXT_FLAG(LOCAL, posix_api_type, "AIO", "URING, POSIXAIO (threads), or AIO (POSIX chooses)"),
     TEXT_FLAG(LOCAL, randomize_location_mode, "none", "In storage: blockaligned or bytealigned"),
     NUMBER_FLAG(SHARED, randomize_location_mode_seed, "0", 0, UINT64_MAX, "Also seeds --scattered"),
 
@@ -82,6 +87,7 @@ const struct flag known_flags[] = {
     OPTION_FLAG(TEXT, obj_access_key, "", "OBJ", "access_key"),
     OPTION_FLAG(TEXT, obj_bucket_name, "", "OBJ", "bucket"),
     OPTION_FLAG(TEXT, obj_ca_bundle, "", "OBJ", "ca_bundle"),
+    OPTION_FLAG(TEXT, obj_crt_min_limit, "0", "OBJ", "crtMinLimit"),
     OPTION_FLAG(TEXT, obj_endpoint_override, "", "OBJ", "endpoint_override"),
     OPTION_FLAG(TEXT, obj_region, "eu-central-1", "OBJ", "region"),
     OPTION_FLAG(TEXT, obj_req_checksum, "supported", "OBJ", "req_checksum"),
@@ -91,14 +97,12 @@ const struct flag known_flags[] = {
     OPTION_FLAG(SWITCH, obj_use_virtual_addressing, "false", "OBJ", "use_virtual_addressing"),
     OPTION_FLAG(TEXT, posix_kernel_queue_size, "256", "POSIX", "kernel_queue_size"),
 
-    REFUSED_FLAG(TEXT, worker_type, "nixl", "only kvferry's own transfers are measured"),
-    REFUSED_FLAG(SWITCH, enable_vmm, "false", "the command takes VRAM only from cuMemAlloc"),
-    REFUSED_FLAG(SWITCH, use_device_api, "false", "GPU kernels cannot post kvferry's requests"),
-    REFUSED_FLAG(TEXT, posix_api_type, "AIO", "POSIX chooses its system calls by itself"),
-    REFUSED_FLAG(TEXT, posix_ios_pool_size, "65536", "POSIX has no such pool"),
-    REFUSED_FLAG(TEXT, obj_crt_min_limit, "0", "OBJ has one client for all sizes"),
-    REFUSED_FLAG(SWITCH, obj_accelerated_enable, "false", "OBJ has no accelerated engine"),
-    REFUSED_FLAG(TEXT, obj_accelerated_type, "", "OBJ has no accelerated engine"),
+    REFUSED_FLAG(TEXT, worker_type, "nixl", NULL, "only kvferry's own transfers are measured"),
+    REFUSED_FLAG(SWITCH, use_device_api, "false", NULL,
+                 "GPU kernels cannot post kvferry's requests"),
+    REFUSED_FLAG(SWITCH, obj_accelerated_enable, "false", "OBJ", "OBJ has no accelerated engine"),
+    UNUSED_FLAG(TEXT, obj_accelerated_type, "", "OBJ has no accelerated engine"),
+    UNUSED_FLAG(TEXT, posix_ios_pool_size, "65536", "POSIX has no such pool"),
     FOR_MISSING("AZURE_BLOB", TEXT, azure_blob_account_url, ""),
     FOR_MISSING("AZURE_BLOB", TEXT, azure_blob_connection_string, ""),
     FOR_MISSING("AZURE_BLOB", TEXT, azure_blob_container_name, ""),
@@ -133,15 +137,15 @@ int choice_place(const char *value, const char *choices,
 
 void flags_print_help(void)
 {
-    puts(
-        "Usage: kvferry bench [--FLAG=VALUE | --FLAG VALUE]...\n"
-        "\n"
-        "Sweeps block and batch sizes, and prints nixlbench's columns. It starts its own\n"
-        "processes, unless --etcd_endpoints or --runtime_type says how to meet those on other\n"
-        "hosts. nixlbench's flags that are not listed here are accepted only at their defaults.\n");
+    puts("Usage: kvferry bench [--FLAG=VALUE | --FLAG VALUE]...\n"
+         "\n"
+         "Sweeps block and batch sizes, and prints nixlbench's columns. It starts its own\n"
+         "processes, unless --etcd_endpoints or --runtime_type says how to meet those on other\n"
+         "hosts. A flag of nixlbench's that has no use gets a warning, unless the figures would\n"
+         "mean something else without it.\n");
     printf("  --%-29s%s\n", "param NAME=VALUE", "Set an option of the backend; may be repeated");
     for (const struct flag *flag = known_flags; flag->name; flag++) {
-        if (flag->use == REFUSED)
+        if (flag->use == UNUSED || flag->use == REFUSED)
             continue;
         if (flag->use == OPTION)
             printf("  --%-29sSet the option %s of %s\n", flag->name, flag->help, flag->backend);

@@ -14,7 +14,8 @@ enum flag_use {
     LOCAL,   /* sets a field, which may differ between a run's processes */
     SHARED,  /* sets a field, which may not */
     OPTION,  /* sets an option of one backend */
-    REFUSED, /* accepted only at its default */
+    UNUSED,  /* gets a warning, except at its default */
+    REFUSED, /* would change what is measured, so it is accepted only at its default */
 };
 
 struct flag {
@@ -22,11 +23,11 @@ struct flag {
     enum flag_use use;
     enum flag_kind kind;
     const char *default_value;
-    const char *help; /* or the option's name, or the reason for refusing */
+    const char *help; /* or the option's name, or why it is unused or refused */
     size_t offset;    /* in struct flags */
     uint64_t min;
     uint64_t max;
-    const char *backend; /* those that have the option, as choices */
+    const char *backend; /* those that it concerns, as choices; NULL for all */
 };
 
 /* The last has no name. */

@@ -69,25 +69,36 @@ static void set_field(struct flags *flags, const struct flag *flag, const char *
     }
 }
 
+static bool is_default(const struct flag *flag, const char *value)
+{
+    if (!value || !*value)
+        return true;
+    return flag->kind == SWITCH ? parse_switch(flag, value) == means_on(flag->default_value)
+                                : strcmp(value, flag->default_value) == 0;
+}
+
+/* No message shows the value, which may be a secret. */
 static void apply(struct flags *flags, const struct flag *flag, const char *value)
 {
     if (flag->use == LOCAL || flag->use == SHARED) {
         set_field(flags, flag, value ? value : flag->default_value);
         return;
     }
-    if (!value || !*value)
-        return;
-    if (flag->kind == SWITCH)
-        value = parse_switch(flag, value) ? "true" : "false";
-    bool is_default = strcmp(value, flag->default_value) == 0;
-    if (flag->use == REFUSED) {
-        if (!is_default)
-            refuse("--%s cannot be honoured: %s", flag->name, flag->help);
-    } else if (choice_place(flags->backend, flag->backend, strncasecmp) >= 0) {
+    bool applies = !flag->backend || choice_place(flags->backend, flag->backend, strncasecmp) >= 0;
+    if (applies && flag->use == OPTION && value && *value) {
+        if (flag->kind == SWITCH)
+            value = parse_switch(flag, value) ? "true" : "false";
         flags_add_param(flags, flag->help, value);
-    } else if (!is_default) {
-        refuse("--%s needs --backend %s, not %s", flag->name, flag->backend, flags->backend);
+        return;
     }
+    if (is_default(flag, value))
+        return;
+    if (!applies)
+        warn_user("--%s has no effect: it is for --backend %s", flag->name, flag->backend);
+    else if (flag->use == UNUSED)
+        warn_user("--%s has no effect: %s", flag->name, flag->help);
+    else
+        refuse("--%s cannot be honoured: %s", flag->name, flag->help);
 }
 
 /* A hyphen may stand for an underscore. */
@@ -116,6 +127,16 @@ bool flags_given(const struct flags *flags, const char *name)
     return flags->given[find_flag(name) - known_flags] != NULL;
 }
 
+void flags_ignore(struct flags *flags, const char *const *names, const char *why)
+{
+    for (; *names; names++) {
+        const struct flag *flag = find_flag(*names);
+        if (!is_default(flag, flags->given[flag - known_flags]))
+            warn_user("--%s has no effect: %s", flag->name, why);
+        set_field(flags, flag, flag->default_value);
+    }
+}
+
 /* Cuts "name=value" after the name and returns the value, or NULL when there is none. */
 static char *split_off_value(char *text)
 {
@@ -141,6 +162,7 @@ static void parse_param(struct flags *flags, char *text)
     if (!value)
         refuse("--param must be NAME=VALUE, not '%s'", text);
     flags_add_param(flags, text, value);
+    flags->has_own_params = true;
 }
 
 /* Returns how many arguments the flag took. `next` is NULL at the end of the line. */

@@ -48,6 +48,7 @@ struct flags {
     const char *asio_address;
     const char *filepath;
     const char *filenames;
+    const char *posix_api_type;
     const char *randomize_location_mode;
     const char *model_config;
     const char *kv_cache_dtype;
@@ -78,6 +79,7 @@ struct flags {
     bool reregister_mem;
     bool prepared_xfer;
     bool enable_pt;
+    bool enable_vmm;
     bool use_hugepages;
     bool storage_enable_direct;
     bool scattered;
@@ -92,10 +94,12 @@ struct flags {
     enum randomness randomness;
     bool is_pairwise;
     bool has_process_per_device;
+    bool has_device_per_pair; /* in device_list */
     char model_summary[160];
 
     struct kvf_param *params; /* for the backend; there is room for one more */
     size_t param_count;
+    bool has_own_params;    /* from --param, which is not nixlbench's */
     char *given[MAX_FLAGS]; /* each known flag's value as it was written, or NULL */
 };
 
@@ -107,6 +111,9 @@ void flags_free(struct flags *flags);
 void flags_settle(struct flags *flags);
 
 bool flags_given(const struct flags *flags, const char *name);
+/* Puts flags that this run has no use for back to their defaults, and warns of each that changes.
+ * The names end with NULL. */
+void flags_ignore(struct flags *flags, const char *const *names, const char *why);
 void flags_add_param(struct flags *flags, const char *name, const char *value);
 
 /* A line for each flag on which a run's processes must agree. The caller frees it. */

@@ -34,7 +34,7 @@ static void add_backend(kvf_agent *agent, struct flags *flags, uint64_t first_fl
     /* A process with one flow takes that flow's device from the list. Others take all of it. */
     const char *device = flags->device_list;
     size_t length = strlen(device);
-    if (flags->has_process_per_device && strchr(device, ',')) {
+    if (flags->has_process_per_device && flags->has_device_per_pair) {
         for (uint64_t i = 0; i < first_flow; i++)
             device += strcspn(device, ",") + 1;
         length = strcspn(device, ",");
@@ -62,7 +62,8 @@ void side_open(struct side *side, struct flags *flags, const struct group *group
         snprintf(name, sizeof name, "%s-%" PRIu64, role_name(role), rank);
     struct kvf_agent_opts opts = {.size = sizeof opts,
                                   .flags = KVF_AGENT_NO_BACKENDS |
-                                           (flags->enable_pt ? 0 : KVF_AGENT_NO_THREADS)};
+                                           (flags->enable_pt ? 0 : KVF_AGENT_NO_THREADS) |
+                                           (flags->has_own_params ? 0 : KVF_AGENT_CLAMP_OPTIONS)};
     require(kvf_agent_create(name, &opts, &side->agent), "create an agent");
     add_backend(side->agent, flags, first_flow_of(flags, rank));
 

@@ -1,7 +1,10 @@
 """nixlbench's flags, in its spellings."""
 
+import re
+
 import pytest
 from installed_command import records_of, run
+from store_servers import reserve_port
 
 SHORT = "bench --backend=TCP --num_iter=16 --warmup_iter=0 --max_block_size=4096"
 
@@ -49,11 +52,12 @@ def test_the_other_spellings_of_gflags():
     ("flags", "complaint"),
     [
         ("--worker_type nvshmem", "--worker_type cannot be honoured: only"),
-        ("--enable_vmm", "--enable_vmm cannot be honoured"),
+        ("--enable_vmm --target_seg_type=VRAM", "--enable_vmm cannot be honoured"),
         ("--use_device_api=1", "--use_device_api cannot be honoured"),
-        ("--posix_api_type=POSIXAIO", "--posix_api_type cannot be honoured"),
-        ("--hf3fs_iopool_size=1", "--hf3fs_iopool_size cannot be honoured: kvferry has no HF3FS"),
-        ("--gds_batch_limit=1", "--gds_batch_limit needs --backend GDS"),
+        ("--backend=OBJ --obj_accelerated_enable", "--obj_accelerated_enable cannot be honoured"),
+        ("--backend=POSIX --posix_api_type=SPDK", "--posix_api_type must be"),
+        ("--file_path=/tmp", "--file_path is not supported"),
+        ("--param streams=17", "it takes 1 to 16"),
         ("--runtime_type=MPI", "--runtime_type must be ETCD or ASIO"),
         ("--mode=XG", "--mode"),
         ("--format=xml", "--format"),
@@ -65,7 +69,7 @@ def test_the_other_spellings_of_gflags():
         ("--runtime_type=ASIO --scheme=tp --num_target_dev=2", "ASIO joins two processes"),
         ("--asio_port=4000", "need --runtime_type ASIO"),
         ("--prepared_xfer --reregister_mem", "--reregister_mem does not go with"),
-        ("--randomize_location_mode=blockaligned", "use --scattered"),
+        ("--randomize_location_mode=shuffled", "--randomize_location_mode must be"),
         ("--progress_threads=1 --noenable_pt", "--progress_threads needs --enable_pt"),
         ("--pool_size=4096", "--pool_size needs --scattered"),
         ("--scattered --total_buffer_size=65536", "--pool_size (536870912) does not fit"),
@@ -77,6 +81,37 @@ def test_what_cannot_be_honoured_is_refused_with_the_reason(flags, complaint):
     result = run(f"{SHORT} {flags}")
     assert (result.returncode, result.stdout) == (2, "")
     assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--filepath=/absent --filenames=a,b,c --num_files=2 --storage_enable_direct=True",
+        "--posix_api_type=URING --posix_ios_pool_size=8 --gds_batch_limit=1 --enable_vmm=1",
+        "--obj_secret_key=hush --obj_accelerated_enable=1 --azure_blob_connection_string=hush",
+        "--hf3fs_iopool_size=1 --gusli_try_use_uring=1 --randomize_location_mode=bytealigned",
+    ],
+)
+def test_each_flag_that_has_no_use_gets_a_warning(flags):
+    result = run(f"{SHORT} --check_consistency {flags}")
+    assert result.returncode == 0, result.stderr
+    warned = re.findall(r"^kvferry: warning: (--\w+) has no effect: ", result.stderr, re.MULTILINE)
+    assert sorted(warned) == sorted(re.findall(r"--\w+", flags))
+    assert "hush" not in result.stdout + result.stderr
+
+
+def test_a_lone_pair_uses_every_device_of_the_list():
+    assert "each process uses all 2" in run(f"{SHORT} --device_list=lo,lo").stderr
+    assert records_of(f"{SHORT} --device_list=lo,lo")
+    result = run(f"{SHORT} --device_list=lo,absent0")
+    assert (result.returncode, "absent0" in result.stderr) == (2, True)
+
+
+def test_a_missing_backend_is_named_without_waiting_for_a_peer():
+    with reserve_port() as holder:
+        meeting = f"--runtime_type=ASIO --asio_port={holder.getsockname()[1]} --peer_timeout=1"
+        result = run(f"bench --backend=GPUNETIO --gpunetio_device_list=0,1 {meeting}")
+    assert (result.returncode, "there is no backend 'GPUNETIO'" in result.stderr) == (2, True)
 
 
 def test_a_config_file_gives_what_the_command_line_does_not(tmp_path):
@@ -100,7 +135,7 @@ def test_a_config_file_gives_what_the_command_line_does_not(tmp_path):
         ("config_file = 'other'", "cannot set config_file"),
         ("mode = 'SG'\nmode = 'MG'", "sets mode twice"),
         ("num_threads = 1.5", "--num_threads must be a whole number"),
-        ("enable_vmm = true", "--enable_vmm cannot be honoured"),
+        ("use_device_api = true", "--use_device_api cannot be honoured"),
     ],
 )
 def test_a_bad_config_file_is_refused(tmp_path, text, complaint):

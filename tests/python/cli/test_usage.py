@@ -72,7 +72,6 @@ def test_bench_has_the_defaults_of_nixlbench():
         ("bench --op_type=COPY", "'COPY'"),
         ("bench --initiator_seg_type=FILE", "--initiator_seg_type"),
         ("bench --target_seg_type vram", "--target_seg_type"),
-        ("bench --device_list=lo,lo", "--device_list"),
         ("bench --device_list=lo --param device_list=lo", "device_list is given twice"),
         ("bench --backend=TCP --device_list=absent0", "absent0"),
         ("bench --max_block_size=512", "--start_block_size (4096) exceeds"),

@@ -42,6 +42,32 @@ def test_files_are_measured_checked_and_gone_afterwards(tmp_path, op, flags):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("GDS --target_seg_type VRAM", "--target_seg_type has no effect"),
+        ("POSIX --etcd_endpoints http://127.0.0.1:9", "--etcd_endpoints has no effect"),
+        ("POSIX --device_list lo --progress_threads 2", "--progress_threads has no effect"),
+        ("POSIX --posix_api_type AIO", "AIO has no effect"),
+        ("POSIX --gds_mt_num_threads 999", "takes 0 to 256; using 256"),
+    ],
+)
+def test_a_line_for_nixlbench_runs_with_a_warning(tmp_path, flags, warning):
+    result = bench(f"--filepath={tmp_path} --backend {flags}")
+    assert_has_rows(result)
+    assert warning in result.stderr
+
+
+@pytest.mark.parametrize("api", ["URING", "POSIXAIO"])
+def test_the_api_type_sets_the_engine(tmp_path, api):
+    line = f"--backend=POSIX --filepath={tmp_path} --posix_api_type={api}"
+    assert "engine is given twice" in bench(f"{line} --param engine=auto").stderr
+    result = bench(line)
+    if api == "URING" and "kernel.io_uring_disabled" in result.stderr:
+        pytest.skip("io_uring is not allowed here")
+    assert_has_rows(result)
+
+
 def test_named_files_share_the_blocks_and_stay(tmp_path):
     assert_has_rows(bench(f"--backend=POSIX --num_files=2 --filenames={tmp_path}/a,{tmp_path}/b"))
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [3 * 8192] * 2
@@ -61,11 +87,10 @@ def test_objects_are_measured_and_checked(server, amazon_client, op):
     [
         ("--backend=OBJ --param endpoint_override=127.0.0.1:9", "bucket"),
         ("--backend=POSIX --filepath=/no/such/folder", "/no/such/folder"),
-        ("--backend=POSIX --target_seg_type=VRAM", "is FILE"),
+        ("--backend=POSIX --target_seg_type=OBJ", "must be FILE"),
         ("--backend=POSIX --filenames=a,b", "--num_files is 1"),
         ("--backend=POSIX --scattered", "--randomize_location_mode"),
         ("--backend=POSIX --randomize_location_mode=bytealigned", "--check_consistency"),
-        ("--backend=TCP --storage_enable_direct", "need a backend for files"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(line, culprit):
