@@ -52,6 +52,7 @@ for job in "$@"; do
         need iproute2 have ip
         need util-linux have unshare
         need mount have mount
+        need nftables have nft
         ;;
     mooncake)
         need libnuma1 grep -q libnuma.so.1 /etc/ld.so.cache

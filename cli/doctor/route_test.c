@@ -146,7 +146,7 @@ static void advise_on_connecting(const char *backend)
                "KVFERRY_SPRAY_WIRE=udp");
     else if (strcmp(backend, "UCX") == 0)
         advise("Name devices that reach each other in UCX_NET_DEVICES, on both hosts. Without "
-               "RDMA, let TCP through to the peer; UCX_TCP_PORT_RANGE narrows its ports");
+               "RDMA, let TCP through to the peer; KVFERRY_PORT_RANGE narrows its ports");
     else
         advise("Check the backend's options, and the firewall");
 }

@@ -217,6 +217,9 @@ struct kvf_carrier_ops {
     /* Optional. Called some 20 times a second on a channel that we opened, while an answer has been
      * awaited for 200 ms or more. It may look for the cause, and call kvf_link_reroute(). */
     void (*overdue)(void *channel);
+
+    /* Optional, for kvf_agent_port(). The index-th IP socket that the port listens on, or -1. */
+    int (*listening_socket)(void *state, size_t index);
 };
 
 struct kvf_backend_ops {
@@ -287,6 +290,9 @@ KVF_API void kvf_set_error(const char *format, ...) KVF_PRINTF(1);
 KVF_API const char *kvf_option_text(const kvf_options *options, const char *name);
 KVF_API uint64_t kvf_option_number(const kvf_options *options, const char *name);
 
+/* KVFERRY_PORT_RANGE, within which a backend should listen. Both are zero where it is not set. */
+KVF_API kvf_status kvf_setting_port_range(uint16_t *first_out, uint16_t *last_out);
+
 /* As socket() and accept4(), for sockets that neither fork() nor exec passes on. A child that kept
  * one would hide this process's death from its peers. The listener must not block. Use close(). */
 KVF_API int kvf_socket(int domain, int type, int protocol);
@@ -324,6 +330,9 @@ KVF_API void kvf_port_count_drops(kvf_port *port, const uint64_t *drops, size_t 
 /* Makes a link for a channel that a peer opened. kvf_link_ready() must follow. */
 KVF_API kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out);
 
+/* Says which addresses and ports a channel that we opened has tried, in place of what it said
+ * before. Any error until the end of the handshake quotes that. */
+KVF_API void kvf_link_set_tried(kvf_link *link, const char *format, ...) KVF_PRINTF(2);
 KVF_API void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *traits);
 /* The frame is needed during the call alone, and may be in memory that the peer can change. */
 KVF_API void kvf_link_receive(kvf_link *link, const void *frame, size_t length);

@@ -32,7 +32,8 @@ struct kvf_exchange_opts {
     /* NULL or "": KVFERRY_LISTEN_ADDRESS, else the agent's interfaces. */
     const char *listen_address;
     int32_t listen_port; /* 0: a free one */
-    /* Also how long a send waits for the store. 0: 5000, or for a TCPStore its own setting. */
+    /* Also how long a send waits for the store. 0: 5000, or for a TCPStore its own setting, unless
+     * KVFERRY_FETCH_TIMEOUT_MS gives fetches another. */
     uint32_t fetch_timeout_ms;
 };
 
@@ -58,6 +59,12 @@ KVF_API kvf_status kvf_exchange_send(kvf_exchange *exchange, const char *host, i
  * keeps trying, so the peer may start or publish later. */
 KVF_API kvf_status kvf_exchange_fetch(kvf_exchange *exchange, const char *peer, const char *host,
                                       int port, const char *label);
+
+/* The same with a timeout of its own, which a later fetch of the same entry replaces. A negative
+ * one means no limit, and zero a single attempt. */
+KVF_API kvf_status kvf_exchange_fetch_within(kvf_exchange *exchange, const char *peer,
+                                             const char *host, int port, const char *label,
+                                             int64_t timeout_ms);
 
 /* Waits for the fetches of `peer`. A failure is returned once, unless the same fetch was started
  * again; KVF_OK means that none is running and none is left to report.

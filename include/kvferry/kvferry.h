@@ -194,6 +194,17 @@ KVF_API uint32_t kvf_agent_flags(const kvf_agent *agent);
 /* The name of the agent's index-th backend, or NULL past the end. A static string. */
 KVF_API const char *kvf_agent_backend(kvf_agent *agent, size_t index);
 
+struct kvf_port_info {
+    uint32_t size;
+    uint32_t number;
+    const char *protocol; /* "tcp" or "udp"; static */
+    char address[64];
+};
+
+/* The index-th IP socket that the agent's backends listen on, or KVF_ERR_NOT_FOUND past the end.
+ * A port has one for each address. Any thread. */
+KVF_API kvf_status kvf_agent_port(kvf_agent *agent, size_t index, struct kvf_port_info *info);
+
 /* A descriptor for poll() or epoll that turns readable when a request ends or a notification
  * arrives, and without threads when there is work to do. The agent owns it. When it is readable,
  * call kvf_agent_progress(), and then test requests and receive notifications. With many requests,

@@ -218,6 +218,23 @@ static PyObject *agent_backend(struct agent *agent, PyObject *position)
     return Py_BuildValue("z", kvf_agent_backend(agent->handle, index));
 }
 
+static PyObject *agent_port(struct agent *agent, PyObject *position)
+{
+    size_t index = PyLong_AsSize_t(position);
+    if (PyErr_Occurred() || !agent_check_usable(agent)) {
+        return NULL;
+    }
+    struct kvf_port_info info = {.size = sizeof(info)};
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_agent_port(agent->handle, index, &info);
+    PyEval_RestoreThread(thread);
+    if (status == KVF_ERR_NOT_FOUND) {
+        return Py_NewRef(Py_None);
+    }
+    return status == KVF_OK ? Py_BuildValue("Iss", info.number, info.protocol, info.address)
+                            : agent_raise_last(agent, status);
+}
+
 static PyObject *agent_fileno(struct agent *agent, PyObject *Py_UNUSED(unused))
 {
     if (!agent_check_usable(agent)) {
@@ -260,6 +277,7 @@ static PyObject *agent_telemetry(struct agent *agent, void *Py_UNUSED(closure))
 static PyMethodDef methods[] = {
     {"add_backend", AS_METHOD(agent_add_backend), METH_VARARGS, NULL},
     {"backend", AS_METHOD(agent_backend), METH_O, NULL},
+    {"port", AS_METHOD(agent_port), METH_O, NULL},
     {"fileno", AS_METHOD(agent_fileno), METH_NOARGS, NULL},
     {"take_ended", AS_METHOD(agent_take_ended), METH_NOARGS, NULL},
     {"close", AS_METHOD(agent_close), METH_NOARGS, NULL},

@@ -85,15 +85,22 @@ PyObject *exchange_fetch(struct agent *agent, PyObject *args)
     const char *host = NULL;
     int port = 0;
     const char *label = NULL;
+    PyObject *timeout = Py_None;
     struct text peer;
-    if (!PyArg_ParseTuple(args, "Osis", &name, &host, &port, &label) ||
-        !text_read(name, "a peer's name", &peer)) {
+    if (!PyArg_ParseTuple(args, "Osis|O", &name, &host, &port, &label, &timeout)) {
+        return NULL;
+    }
+    int64_t timeout_ms = timeout == Py_None ? 0 : PyLong_AsLongLong(timeout);
+    if (PyErr_Occurred() || !text_read(name, "a peer's name", &peer)) {
         return NULL;
     }
     PyObject *result = NULL;
     PyThreadState *thread = begin_call(agent);
     if (thread) {
-        kvf_status status = kvf_exchange_fetch(agent->exchange, peer.chars, host, port, label);
+        kvf_status status = timeout == Py_None
+                                ? kvf_exchange_fetch(agent->exchange, peer.chars, host, port, label)
+                                : kvf_exchange_fetch_within(agent->exchange, peer.chars, host, port,
+                                                            label, timeout_ms);
         end_call(agent, thread);
         result = agent_result(agent, status);
     }

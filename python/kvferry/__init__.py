@@ -3,7 +3,7 @@
 import atexit
 
 from kvferry import _core
-from kvferry._agent import Agent, Notification
+from kvferry._agent import Agent, Notification, Port
 from kvferry._allocation import allocate
 from kvferry._backends import Backend, BackendOption, backends, get_include
 from kvferry._blocks import Blocks
@@ -44,6 +44,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "Notification",
+    "Port",
     "PreparedList",
     "Priority",
     "Registration",

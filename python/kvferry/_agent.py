@@ -39,6 +39,14 @@ class Notification:
     message: bytes
 
 
+@dataclass(frozen=True)
+class Port:
+    number: int
+    protocol: str
+    """Either "tcp" or "udp"."""
+    address: str
+
+
 class Agent:
     """Any thread may call any method. Peers are served in the background, with no call from us.
 
@@ -89,6 +97,11 @@ class Agent:
     @property
     def backends(self) -> tuple[str, ...]:
         return tuple(until_none(self._core.backend))
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        """Where the backends listen, with an entry for each address of a port."""
+        return tuple(Port(*row) for row in until_none(self._core.port))
 
     @property
     def listen_port(self) -> int | None:
@@ -166,9 +179,15 @@ class Agent:
         what = (*select(only), True, None)
         self._exchange().exchange_send(*_destination(at), label, what)
 
-    def fetch(self, peer: str, *, at: Address | None = None, label: str = "") -> None:
-        """Adds a peer from its listener or the store, and waits a while for it to appear there."""
-        self._exchange().exchange_fetch(peer, *_destination(at), label)
+    def fetch(
+        self, peer: str, *, at: Address | None = None, label: str = "", timeout: float | None = None
+    ) -> None:
+        """Adds a peer from its listener or the store, and keeps trying until it appears there.
+
+        `timeout` is in seconds, and `math.inf` for no limit. The default is
+        KVFERRY_FETCH_TIMEOUT_MS, or else 5, or a TCPStore's own setting.
+        """
+        self._exchange().exchange_fetch(peer, *_destination(at), label, _fetch_ms(timeout))
         self._core.exchange_wait(peer, None)
 
     def withdraw(self, *, at: Address | None = None) -> None:
@@ -318,6 +337,14 @@ def _options_by_backend(backends: BackendChoice) -> dict[str, tuple[tuple[str, s
         backend: tuple((name, str(value)) for name, value in values.items())
         for backend, values in options.items()
     }
+
+
+def _fetch_ms(seconds: float | None) -> int | None:
+    if seconds is None:
+        return None
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be None or at least 0, not {seconds!r}")
+    return math.ceil(seconds * 1000) if seconds * 1000 < 2**63 else -1
 
 
 def _stall_ms(seconds: float | None) -> int:

@@ -19,9 +19,16 @@ extern const struct interface_ops tcp_interface_ops, spray_interface_ops;
  * replaces UCX_TCP_PORT_RANGE. Close it with tcp_backend.close(). */
 kvf_status tcp_open_for(const char *backend, const struct interface_filter *devices,
                         const char *port_range, void **state_out);
+/* Before a TCP backend opens its ports: has it use an earlier one's listening sockets, if they are
+ * where it would listen. The earlier one must then keep its ports open until the agent closes. */
+void tcp_share_listener(void *state, void *earlier_state);
 
-/* The shared-memory transport is no backend: it runs beside each network backend's own. */
+/* The shared-memory transport is no backend: it runs beside each network backend's own. In place of
+ * a backend it takes NULL or the folder below, which must outlive its ports. */
 extern const struct kvf_carrier_ops same_host_transport;
+/* Checks KVFERRY_SOCKET_DIR. Leaves *folder_out alone where that is not set. The caller frees it.
+ */
+kvf_status same_host_read_folder(char **folder_out);
 
 static inline struct kvf_link_info link_info(const kvf_link *conn)
 {

@@ -105,6 +105,13 @@ void conn_leave_port(struct conn *conn)
     conn->spare_fds = 0;
 }
 
+void conn_append_tried(const struct conn *conn, char *text, size_t size)
+{
+    size_t used = strlen(text);
+    if (!conn->inbound && conn->state < CONN_ESTABLISHED && conn->out.tried[0])
+        snprintf(text + used, size - used, "; tried %s", conn->out.tried);
+}
+
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments)
 {
     conn->failure.peer_is_gone |= status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED;
@@ -113,6 +120,8 @@ void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_lis
         return;
     conn->failure.is_reroute = false;
     vsnprintf(conn->failure.text, sizeof conn->failure.text, format, arguments);
+    if (status != KVF_ERR_CLOSED)
+        conn_append_tried(conn, conn->failure.text, sizeof conn->failure.text);
     conn->failure.status = status < KVF_OK ? status : KVF_ERR_BACKEND; /* a plugin's may be wrong */
     if (!conn_has_failed(conn))
         conn_set_state(conn, CONN_DRAINING);

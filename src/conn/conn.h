@@ -9,6 +9,7 @@
 #include "sys/secret.h"
 
 /* How many ACKs or READs share a frame in the middle of a large request. */
+#define TRIED_BYTES 400
 #define MESSAGES_PER_FRAME 4
 
 enum conn_state {
@@ -135,6 +136,7 @@ struct initiator {
     bool owes_alive;
     uint64_t generation;
     char reason[ROUTE_REASON_BYTES];
+    char tried[TRIED_BYTES]; /* from kvf_link_set_tried(), until the handshake has ended */
     char rma_refusal[80]; /* empty, or why the endpoint's ROLE_RMA connection is not waited for */
 
     struct list requests;

@@ -44,6 +44,7 @@ static void connect_to(struct conn *conn, struct transport_address to)
     conn->port = to.port;
     conn->reader_is_distant = false;
     conn->failure.status = KVF_OK;
+    conn->out.tried[0] = '\0';
     conn->handshake.step = HANDSHAKE_HELLO;
     conn_activate(conn);
     if (!to.port) {

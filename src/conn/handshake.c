@@ -235,8 +235,8 @@ static kvf_status take_welcome(struct conn *conn, const struct header *welcome, 
         !atomic_exchange(&conn->agent->warned_of_fallback, true))
         kvf_log(KVF_LOG_WARN,
                 "peer '%s' is on this host, but takes the slower network route for all but mapped "
-                "GPU memory: %s. Put both in "
-                "one network namespace, or set KVFERRY_SAME_HOST=0 to accept this",
+                "GPU memory: %s. Mount one folder in both and name it in KVFERRY_SOCKET_DIR, put "
+                "both in one network namespace, or set KVFERRY_SAME_HOST=0 to accept this",
                 out->peer->name, out->reason);
     select_waiting_requests(conn);
     return KVF_OK;

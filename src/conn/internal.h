@@ -14,6 +14,8 @@
 struct conn *conn_new(struct worker *worker, bool inbound);
 void conn_free(struct conn *conn);
 void conn_set_state(struct conn *conn, enum conn_state state);
+/* Adds the addresses that were tried to an error, if the connection is still being opened. */
+void conn_append_tried(const struct conn *conn, char *text, size_t size);
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments);
 void conn_disconnect(struct conn *conn, bool abandon);
 /* An optional one counts among the process's spare descriptors, until it leaves its port. */

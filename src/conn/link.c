@@ -62,6 +62,17 @@ kvf_status kvf_port_accept(kvf_port *port, void *channel, kvf_link **link_out)
     return KVF_OK;
 }
 
+void kvf_link_set_tried(kvf_link *link, const char *format, ...)
+{
+    struct conn *conn = &link->conn;
+    if (conn->inbound || conn->state >= CONN_ESTABLISHED)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(conn->out.tried, sizeof conn->out.tried, format, arguments);
+    va_end(arguments);
+}
+
 void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *theirs)
 {
     struct conn *conn = &link->conn;

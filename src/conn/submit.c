@@ -35,9 +35,11 @@ static void stop(struct request *request, kvf_status status, const char *why)
 static void deadline_passed(struct timer *timer)
 {
     struct request *request = CONTAINER_OF(timer, struct request, deadline);
-    char why[80];
+    char why[80 + TRIED_BYTES];
     snprintf(why, sizeof why, "the request passed its deadline of %" PRIu64 " ms",
              request->timeout_ns / MILLISECOND);
+    if (request->conn)
+        conn_append_tried(request->conn, why, sizeof why);
     stop(request, KVF_ERR_STALLED, why);
 }
 

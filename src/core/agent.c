@@ -1,5 +1,6 @@
 #include "core/agent.h"
 
+#include "backends/builtin.h"
 #include "base/settings.h"
 #include "base/sized.h"
 #include "core/devices.h"
@@ -31,6 +32,7 @@ void agent_drop(kvf_agent *agent)
     close_fd(&agent->epoll_fd);
     watches_destroy(&agent->watches);
     free(agent->dead_serials.ranges);
+    free(agent->socket_dir);
     secret_free(agent->shared.secret);
     peer_counts_destroy(&agent->shared.revoked);
     inbox_destroy(&agent->shared.inbox);
@@ -65,6 +67,8 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
         status = host_id(&agent->host);
     if (!status)
         status = setting_boolean("KVFERRY_SAME_HOST", &agent->same_host);
+    if (!status && agent->same_host)
+        status = same_host_read_folder(&agent->socket_dir);
     if (!status)
         status = setting_boolean("KVFERRY_CUDA_IPC", &agent->cuda_ipc);
     if (!status)

@@ -41,6 +41,7 @@ struct kvf_agent {
     unsigned cpus;     /* that it may count on */
     uint64_t pack_mib; /* of buffers, for each GPU */
     bool threaded, same_host, cuda_ipc, numa;
+    char *socket_dir;            /* or NULL */
     struct telemetry *telemetry; /* NULL without an exporter */
     struct watches watches;
 
@@ -109,6 +110,9 @@ struct endpoint_choice {
     unsigned start, count, first;
 };
 struct endpoint_choice backend_pick_endpoints(struct backend *backend, uint64_t descriptors);
+
+/* ports.c. Needs setup_lock. */
+void backend_log_ports(const kvf_agent *agent, struct backend *backend);
 
 /* region_life.c. Both need setup_lock. */
 kvf_status agent_create_region(kvf_agent *agent, kvf_mem_type type, struct kvf_desc desc,

@@ -54,18 +54,20 @@ struct sockets {
     const struct interface_ops *ops;
     struct interfaces *interfaces; /* NULL if it has none */
     unsigned port;
+    void *state;
 };
 
 static struct sockets sockets_of(const struct backend *backend)
 {
     const struct interface_ops *ops = &tcp_interface_ops;
-    if (backend->own_tcp.state)
-        return (struct sockets){ops, ops->of_backend(backend->own_tcp.state), PORT_OWN_TCP};
+    void *own = backend->own_tcp.state;
+    if (own)
+        return (struct sockets){ops, ops->of_backend(own), PORT_OWN_TCP, own};
     if (backend->type->ops.open == spray_backend.open)
         ops = &spray_interface_ops;
     else if (backend->type->ops.open != tcp_backend.open)
         return (struct sockets){0};
-    return (struct sockets){ops, ops->of_backend(backend->state), PORT_NETWORK};
+    return (struct sockets){ops, ops->of_backend(backend->state), PORT_NETWORK, backend->state};
 }
 
 /* A backend that was given no interfaces keeps to those of the agent's other backends. */
@@ -84,6 +86,14 @@ static void inherit_interfaces(struct backend *inheritor, const struct backend *
             port->address = ours.ops->confine_port(port->state);
         worker_unlock(&inheritor->workers[i]);
     }
+}
+
+static void share_listener(const struct backend *backend, const struct backend *earlier)
+{
+    struct sockets ours = sockets_of(backend);
+    struct sockets theirs = sockets_of(earlier);
+    if (ours.ops == &tcp_interface_ops && theirs.ops == &tcp_interface_ops)
+        tcp_share_listener(ours.state, theirs.state);
 }
 
 /* What any of its backends may use. Where none has sockets, the settings tell. */
@@ -194,7 +204,7 @@ static kvf_status open_worker(const kvf_agent *agent, struct backend *backend,
     if (status)
         return status;
     if (!backend->shm_disabled_reason &&
-        worker_open_port(worker, PORT_SAME_HOST, &same_host_transport, NULL))
+        worker_open_port(worker, PORT_SAME_HOST, &same_host_transport, agent->socket_dir))
         kvf_log(KVF_LOG_WARN,
                 "peers on this host will take the slower network route: %s. "
                 "Set KVFERRY_SAME_HOST=0 to accept this",
@@ -219,6 +229,8 @@ static kvf_status open_workers(kvf_agent *agent, struct backend *backend)
         return status;
     for (unsigned i = 0; i < backend->index; i++)
         inherit_interfaces(backend, agent->backends[i]);
+    for (unsigned i = 0; i < backend->index; i++)
+        share_listener(backend, agent->backends[i]);
     const struct kvf_backend_ops *ops = &backend->type->ops;
     int devices_node = agent->numa && ops->chosen_devices
                            ? node_of_devices(ops->chosen_devices(backend->options))
@@ -282,6 +294,7 @@ static kvf_status add_backend(kvf_agent *agent, const struct backend_type *type,
         inherit_interfaces(agent->backends[i], backend);
     agent->backends[index] = backend;
     atomic_store(&agent->backend_count, index + 1);
+    backend_log_ports(agent, backend);
     if (!backend->storage)
         confine_services(agent);
     return KVF_OK;

@@ -60,6 +60,18 @@ void address_record_write(struct writer *writer, const struct address_record *re
     }
 }
 
+const char *address_record_text(const struct address_record *record, char *text, size_t size)
+{
+    *text = '\0';
+    for (size_t i = 0; i < record->count; i++) {
+        char one[ADDRESS_TEXT_BYTES];
+        size_t used = strlen(text);
+        snprintf(text + used, size - used, "%s%s", i ? ", " : "",
+                 address_text(&record->addresses[i], one));
+    }
+    return text;
+}
+
 bool address_record_read(struct kvf_bytes encoded, struct address_record *record)
 {
     struct reader reader = {.data = encoded.data, .left = encoded.length};

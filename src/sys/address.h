@@ -37,6 +37,8 @@ bool address_same_subnet(const union ip_address *a, const union ip_address *b,
 const char *address_text(const union ip_address *address, char text[ADDRESS_TEXT_BYTES]);
 
 void address_record_write(struct writer *writer, const struct address_record *record);
+/* Lists its addresses with commas, as far as they fit. Returns `text`. */
+const char *address_record_text(const struct address_record *record, char *text, size_t size);
 bool address_record_read(struct kvf_bytes encoded, struct address_record *record);
 
 #endif

@@ -66,8 +66,11 @@ static bool hears_of_erasure(const struct store_driver *driver, void *store)
 
 bool fuzz_succeeds(struct kvf_bytes input)
 {
-    const struct store_driver *driver = &kvf_etcd_driver_2;
-    const struct store_config config = {(char[]){"127.0.0.1"}, (char[]){"/a"}, 10, 60 * SECOND};
+    const struct store_driver *driver = &kvf_etcd_driver_3;
+    const struct store_config config = {.endpoints = (char[]){"127.0.0.1"},
+                                        .prefix = (char[]){"/a"},
+                                        .lease_s = 10,
+                                        .timeout_ns = 60 * SECOND};
     struct tamperer tamperer = tamperer_from(input);
     void *store = NULL;
     require(driver->open(&config, -1, &store) == KVF_OK);

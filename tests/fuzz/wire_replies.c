@@ -106,7 +106,8 @@ static bool ask_listener(void)
     const struct host_port listener = {"127.0.0.1", 1};
     struct writer blob = {0};
     ANSWER_WITH(HEAD("\21", "LOAD"), ANSWER("blob"));
-    bool succeeded = went_well(client_fetch(&listener, NULL, -1, &blob)) && blob.length == 4;
+    bool succeeded =
+        went_well(client_fetch(&listener, NULL, -1, IO_TIMEOUT_NS, &blob)) && blob.length == 4;
 
     ANSWER_WITH(HEAD("\16", "DONE"), PRESENT);
     succeeded &= went_well(client_invalidate(&listener, NULL, agent));
@@ -116,7 +117,7 @@ static bool ask_listener(void)
     const struct frame_head proof = frame_head("AUTH", sizeof zeros);
     ANSWER_WITH({&dare, sizeof dare}, {&zeros, sizeof zeros}, {&proof, sizeof proof},
                 {&zeros, sizeof zeros}, HEAD("\21", "LOAD"), ANSWER("blob"));
-    require(!went_well(client_fetch(&listener, secret, -1, &blob)));
+    require(!went_well(client_fetch(&listener, secret, -1, IO_TIMEOUT_NS, &blob)));
     free(blob.data);
     return succeeded;
 }

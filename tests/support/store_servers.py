@@ -43,6 +43,7 @@ class Etcd:
         self.folder = tempfile.TemporaryDirectory(prefix="kvferry-etcd-")
         self.generation = 0
         self.cluster = None
+        self.tls = None  # an SSLContext, for a server that was launched with https
         self.process = None
 
     def launch(self, *flags, scheme="http"):
@@ -102,8 +103,9 @@ class Etcd:
             name: base64.b64encode(value).decode() if isinstance(value, bytes) else value
             for name, value in fields.items()
         }
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        url = f"http://{self.endpoint}/v3/{path}"
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self.tls)
+        opener = urllib.request.build_opener(*handlers)
+        url = f"{'https' if self.tls else 'http'}://{self.endpoint}/v3/{path}"
         with opener.open(url, json.dumps(request).encode(), TIMEOUT_S) as answer:
             return json.load(answer)
 

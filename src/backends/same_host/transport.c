@@ -1,18 +1,20 @@
-/* The transport within one host. Frames go through shared rings. An abstract Unix socket connects
- * the two sides, carries the doorbell that wakes one, and reports when one has gone. */
+/* The transport within one host. Frames go through shared rings. A Unix socket, abstract or in
+ * a shared folder, connects the two sides, carries the doorbell that wakes one, and reports when
+ * one has gone. */
 #include "backends/builtin.h"
+#include "backends/same_host/folder.h"
 #include "backends/same_host/segment.h"
 #include "base/error.h"
 #include "sys/clock.h"
 #include "sys/identity.h"
 #include "sys/listener.h"
 
-#include <inttypes.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include <sys/syscall.h>
+#include <sys/timerfd.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -20,7 +22,6 @@
 #define SO_PEERPIDFD 77
 #endif
 
-#define NAME_FORMAT "kvferry-%016" PRIx64
 /* A cache line from another die or socket hardly ever arrives this fast. One from a shared cache
  * usually does, but at times queues behind the frames, so a change of verdict takes several
  * samples. */
@@ -28,11 +29,13 @@
 #define NEAR_SAMPLES 2
 #define DISTANT_SAMPLES 5
 #define MAX_PASSED_FDS 4
+#define UNSEEN_DEATH_NS (2 * SECOND)
 
 struct ring_port {
     kvf_port *host;
     struct listener listener;
     uint64_t name;
+    const char *folder;   /* or NULL */
     struct list channels; /* that are polled: their segment is mapped, and they are not idle */
     bool armed;
 };
@@ -59,7 +62,8 @@ struct ring_channel {
 static socklen_t make_address(uint64_t name, struct sockaddr_un *address)
 {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1, NAME_FORMAT, name);
+    int length =
+        snprintf(address->sun_path + 1, sizeof address->sun_path - 1, SOCKET_NAME_FORMAT, name);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 
@@ -145,6 +149,16 @@ static pid_t peer_process(const struct ring_channel *channel)
     return peer.pid;
 }
 
+/* Stands in for the pidfd of a process that has no number here. */
+static int start_grace_period(void)
+{
+    int fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    if (fd >= 0 && timerfd_settime(
+                       fd, 0, &(struct itimerspec){.it_value = to_timespec(UNSEEN_DEATH_NS)}, NULL))
+        close_fd(&fd);
+    return fd;
+}
+
 /* Trades the socket for a pidfd, so that a connection never holds two descriptors. Returns false if
  * the process has gone, or cannot be watched. Before Linux 6.5 there is only its number: if that
  * has been reused already, we wait longer than we need. */
@@ -157,7 +171,7 @@ static bool await_death(struct ring_channel *channel)
         errno != ESRCH && errno != EINVAL;
     watch_close(channel->port->host, &channel->socket);
     if (needs_number)
-        channel->process.fd = (int)syscall(SYS_pidfd_open, pid, 0);
+        channel->process.fd = pid ? (int)syscall(SYS_pidfd_open, pid, 0) : start_grace_period();
     return channel->process.fd >= 0 &&
            kvf_port_watch(channel->port->host, &channel->process, EPOLLIN) == KVF_OK;
 }
@@ -279,8 +293,16 @@ static kvf_status connect_to(void *state, struct kvf_bytes address, kvf_link *co
     int fd = kvf_socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot create a socket");
-    if (connect(fd, (struct sockaddr *)&target, length)) {
-        kvf_set_error("cannot reach the peer's local socket: %s", errno_text(errno));
+    const char *folder = ((struct ring_port *)state)->folder;
+    int error = connect(fd, (struct sockaddr *)&target, length) ? errno : 0;
+    bool tries_folder = error == ECONNREFUSED && folder;
+    if (tries_folder)
+        error = folder_connect(folder, name, fd);
+    if (error) {
+        kvf_set_error("%s: %s",
+                      tries_folder ? "the peer's socket in KVFERRY_SOCKET_DIR"
+                                   : "cannot reach the peer's local socket",
+                      errno_text(error));
         close(fd);
         return KVF_ERR_DISCONNECTED;
     }
@@ -373,18 +395,20 @@ static void port_close(void *state)
 {
     struct ring_port *port = state;
     kvf_port_watch(port->host, &port->listener.watch, 0);
+    if (port->folder)
+        folder_unlink(port->folder, port->name);
     listener_close(&port->listener);
     free(port);
 }
 
-static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
+static kvf_status port_open(void *folder, kvf_port *host, void **state_out,
                             struct kvf_bytes *address_out)
 {
-    (void)backend;
     struct ring_port *port = calloc(1, sizeof *port);
     if (!port)
         return FAIL_NO_MEMORY("a port");
     port->host = host;
+    port->folder = folder;
     list_init(&port->channels);
     kvf_status status = listener_open(&port->listener, accept_peer, NULL);
     if (!status)
@@ -400,6 +424,12 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
         port_close(port);
         return status;
     }
+    error = folder ? folder_listen(folder, port->name, &port->listener) : 0;
+    if (error)
+        kvf_log(KVF_LOG_WARN,
+                "other containers will take the slower network route: cannot listen in "
+                "KVFERRY_SOCKET_DIR, '%s': %s",
+                port->folder, errno_text(error));
     *state_out = port;
     *address_out = (struct kvf_bytes){&port->name, sizeof port->name};
     return KVF_OK;

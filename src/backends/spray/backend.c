@@ -69,6 +69,10 @@ static kvf_status open_backend(const kvf_options *options, void **backend_out)
     if (!status)
         status = settings_read(options, &backend->settings, &backend->interfaces);
     if (!status)
+        status = port_range_read(NULL, NULL, &backend->range);
+    if (!status)
+        status = advertised_read(&backend->advertised);
+    if (!status)
         status = choose_wire(backend);
     if (status) {
         close_backend(backend);
@@ -104,6 +108,11 @@ static const char *cuda_ipc_disabled_reason(void *state)
                                                                       : NULL;
 }
 
+static int listening_socket(void *state, size_t index)
+{
+    return ((struct spray_port *)state)->control->listening_socket(state, index);
+}
+
 static const struct kvf_carrier_ops transport = {
     .size = sizeof transport,
     .port_open = spray_port_open,
@@ -117,6 +126,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_send = spray_frame_send,
     .direct_post = post_batch,
     .direct_flush = post_batch,
+    .listening_socket = listening_socket,
 };
 
 static const char *chosen_devices(const kvf_options *options)

@@ -146,10 +146,18 @@ static kvf_status find_candidates(struct spray_channel *channel,
         if (address_is_loopback(&rail.remote))
             break;
     }
+    char text[ERROR_TEXT_BYTES / 2];
     if (!channel->candidate_count)
         return KVF_FAIL(KVF_ERR_DISCONNECTED,
                         "none of the peer's addresses can be reached from ours; check the options "
-                        "interfaces and ip_version of SPRAY on both");
+                        "interfaces and ip_version of SPRAY on both. Its addresses are %s",
+                        address_record_text(record, text, sizeof text));
+    struct address_record tried = {.count = channel->candidate_count};
+    for (size_t i = 0; i < tried.count; i++)
+        tried.addresses[i] = channel->candidates[i].remote;
+    kvf_link_set_tried(channel->conn, "UDP to %s, for an answer at our UDP port %u",
+                       address_record_text(&tried, text, sizeof text),
+                       channel->candidates[0].local_port);
     return KVF_OK;
 }
 

@@ -158,6 +158,7 @@ static struct kvf_bytes confine_port(void *state)
     struct spray_port *port = state;
     struct address_record record = {.token = port->token, .network = port->backend->network};
     port->control->confine(port, &record);
+    advertised_apply(&port->backend->advertised, &record);
     port->address.length = 0;
     write_u32(&port->address, SPRAY_VERSION);
     write_name(&port->address, port->backend->wire->name);

@@ -8,6 +8,7 @@
 #include "spray/ids.h"
 #include "spray/spray.h"
 #include "sys/clock.h"
+#include "sys/port_range.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -19,6 +20,8 @@
 struct spray_backend {
     struct spray_settings settings;
     struct interfaces interfaces;
+    struct port_range range;
+    struct advertised advertised;
     uint64_t network;
     const struct spray_wire *udp, *wire; /* the second is the best that this host has and may use */
     void *wire_state;
@@ -60,7 +63,7 @@ struct rail {
     uint32_t max_pmtu;   /* what the route's first link takes */
     unsigned arrived_by; /* an interface's index, where the local address does not decide it */
     union ip_address remote;
-    uint16_t local_port; /* the listener's, to which the peer must answer */
+    uint16_t local_port; /* the listener's as advertised, to which the peer must answer */
     bool is_local;       /* the remote address is this host's, and no NIC leads there */
     bool omits_source;   /* IPv6 would otherwise ignore our choice of interface */
 };

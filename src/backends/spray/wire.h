@@ -69,6 +69,8 @@ struct wire_control_ops {
                  struct prefix prefix, struct kvf_bytes body);
     /* Returns the time up to which all that has arrived has been read. */
     uint64_t (*read_until)(const struct spray_port *port, uint64_t now_ns);
+    /* As in kvferry/backend.h. */
+    int (*listening_socket)(const struct spray_port *port, size_t index);
 };
 
 /* Each kind of open sets its object's wire_state. If that is set, the matching close follows, even

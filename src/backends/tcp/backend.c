@@ -8,7 +8,7 @@
 
 static const struct kvf_option_spec options[] = {
     {"interfaces", "", "text", "Names or addresses to use, with commas, or all"},
-    {"port_range", "", "text", "Ports to listen on, as in 5000-5100; else UCX_TCP_PORT_RANGE"},
+    {"port_range", "", "text", "Ports to listen on, as in 5000-5100; else KVFERRY_PORT_RANGE"},
     {"ip_version", "any", "any|4|6", "Which kind of address to listen on"},
     {"streams", "4", "1 to 16", "Connections for bulk data to each peer, for each worker"},
     {NULL, NULL, NULL, NULL},
@@ -24,22 +24,6 @@ static kvf_status list_devices(char **text_out)
 static const char *chosen_devices(const kvf_options *values)
 {
     return kvf_option_text(values, "interfaces");
-}
-
-static kvf_status read_port_range(const char *setting, const char *text,
-                                  struct tcp_backend *backend)
-{
-    if (!text || !*text)
-        return KVF_OK;
-    char *end;
-    unsigned long first = strtoul(text, &end, 10);
-    unsigned long last = end > text && *end == '-' ? strtoul(end + 1, &end, 10) : first;
-    if (*end || first > last || last > UINT16_MAX)
-        return KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; it takes a port, or a range as in 5000-5100",
-                        setting, text);
-    backend->first_port = (uint16_t)(last && !first ? 1 : first);
-    backend->last_port = (uint16_t)last;
-    return KVF_OK;
 }
 
 /* `devices` and `port_range` are those of the backend that TCP serves, which may be TCP itself. */
@@ -58,13 +42,17 @@ static kvf_status open_with(const char *name, const kvf_options *values,
     };
     const char *own_range = kvf_option_text(values, "port_range");
     kvf_status status =
-        *own_range ? read_port_range("option port_range of backend TCP", own_range, backend)
-                   : read_port_range("UCX_TCP_PORT_RANGE", port_range, backend);
+        *own_range ? port_range_read("option port_range of backend TCP", own_range, &backend->range)
+                   : port_range_read("UCX_TCP_PORT_RANGE", port_range, &backend->range);
+    if (!status)
+        status = advertised_read(&backend->advertised);
     if (!status)
         status = network_id(&backend->network);
     if (!status)
         status = interfaces_choose(name, kvf_option_text(values, "ip_version"), filters,
                                    COUNT_OF(filters), &backend->interfaces);
+    if (!status)
+        status = acceptor_new(&backend->acceptor);
     if (status) {
         free(backend);
         return status;
@@ -91,60 +79,21 @@ kvf_status tcp_open_for(const char *backend, const struct interface_filter *devi
     return status;
 }
 
+static void close_backend(void *state)
+{
+    struct tcp_backend *backend = state;
+    acceptor_drop(backend->acceptor);
+    free(backend);
+}
+
 static void port_close(void *state)
 {
     struct tcp_port *port = state;
-    kvf_port_watch(port->host, &port->listener.watch, 0);
-    listener_close(&port->listener);
+    acceptor_leave(port);
     for (size_t i = 0; i < port->spare_count; i++)
         free(port->spare_buffers[i]);
     free(port->record.data);
     free(port);
-}
-
-static kvf_status listen_in_range(struct tcp_port *port, union ip_address address)
-{
-    unsigned first = port->backend->first_port;
-    unsigned last = port->backend->last_port;
-    int error = EADDRINUSE;
-    for (unsigned number = first; number <= last && error == EADDRINUSE; number++) {
-        address_set_port(&address, (uint16_t)number);
-        error = listener_add(&port->listener, &address, address_length(&address),
-                             first ? LISTEN_REUSE_PORT : 0);
-    }
-    if (first && error == EADDRINUSE)
-        return KVF_FAIL(
-            KVF_ERR_LIMIT,
-            "all ports from %u to %u are taken, and each worker of each backend needs one. "
-            "Widen port_range or UCX_TCP_PORT_RANGE",
-            first, last);
-    return error ? KVF_FAIL(KVF_ERR_BACKEND, "cannot listen: %s", errno_text(error)) : KVF_OK;
-}
-
-/* Skips an address that cannot be bound, such as a tentative IPv6 one. Fails if that leaves only
- * loopback, which peers on other hosts could not reach. */
-static kvf_status listen_everywhere(struct tcp_port *port)
-{
-    const struct interfaces *interfaces = &port->backend->interfaces;
-    kvf_status failure = KVF_OK;
-    bool is_reachable = false;
-    for (size_t i = 0; i < interfaces->count; i++) {
-        const union ip_address *address = &interfaces->entries[i].address;
-        kvf_status status = listen_in_range(port, *address);
-        if (!status) {
-            is_reachable |= !address_is_loopback(address);
-            continue;
-        }
-        char text[ADDRESS_TEXT_BYTES];
-        kvf_set_error("TCP on %s: %s", address_text(address, text), kvf_last_error());
-        if (status == KVF_ERR_LIMIT)
-            return status;
-        kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
-        failure = address_is_loopback(address) ? failure : status;
-    }
-    if (!port->listener.count)
-        return KVF_ERR_BACKEND;
-    return is_reachable ? KVF_OK : failure;
 }
 
 /* Only the first call allocates, since the address never grows. */
@@ -152,20 +101,24 @@ static struct kvf_bytes confine_port(void *state)
 {
     struct tcp_port *port = state;
     struct address_record record = {.token = port->token, .network = port->backend->network};
-    struct listener *listener = &port->listener;
-    while (record.count < listener->count) {
-        const struct listening_socket *one = &listener->sockets[record.count];
+    struct listener *listener = &port->backend->acceptor->listener;
+    for (size_t i = 0; i < listener->count;) {
+        const struct listening_socket *one = &listener->sockets[i];
         const struct interface *interface =
             interfaces_find(&port->backend->interfaces, &one->address);
         if (interface) {
-            socket_bind_device(one->fd, interface_device(interface));
+            if (port->is_owner)
+                socket_bind_device(one->fd, interface_device(interface));
             record.nics[record.count].index = interface->index;
             record.nics[record.count].speed_mbit = interface->speed_mbit;
             record.addresses[record.count++] = one->address;
-        } else {
-            listener_remove(listener, record.count);
         }
+        if (!interface && port->is_owner)
+            listener_remove(listener, i);
+        else
+            i++;
     }
+    advertised_apply(&port->backend->advertised, &record);
     port->record.length = 0;
     address_record_write(&port->record, &record);
     return (struct kvf_bytes){port->record.data, port->record.length};
@@ -187,13 +140,12 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     port->backend = backend;
     port->host = host;
     list_init(&port->channels);
-    kvf_status status = listener_open(&port->listener, tcp_accept, stream_free);
-    if (!status)
-        status = kvf_port_watch(host, &port->listener.watch, EPOLLIN);
-    if (!status)
-        status = random_id(&port->token);
-    if (!status)
-        status = listen_everywhere(port);
+    kvf_status status = random_id(&port->token);
+    if (status) {
+        free(port);
+        return status;
+    }
+    status = acceptor_join(port);
     if (!status) {
         *address_out = confine_port(port);
         status = port->record.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
@@ -209,7 +161,8 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
 static void port_tick(void *state, uint64_t now_ns)
 {
     struct tcp_port *port = state;
-    bool again = listener_tick(&port->listener, now_ns) != NEVER;
+    bool again =
+        port->is_owner && listener_tick(&port->backend->acceptor->listener, now_ns) != NEVER;
     bool checks_idle = now_ns >= port->idle_check_ns;
     if (checks_idle)
         port->idle_check_ns = now_ns + IDLE_CHECK_NS;
@@ -227,6 +180,13 @@ static void port_tick(void *state, uint64_t now_ns)
         kvf_port_request_tick(port->host);
 }
 
+static int listening_socket(void *state, size_t index)
+{
+    const struct tcp_port *port = state;
+    const struct listener *listener = &port->backend->acceptor->listener;
+    return port->is_owner && index < listener->count ? listener->sockets[index].fd : -1;
+}
+
 static const struct kvf_carrier_ops transport = {
     .size = sizeof transport,
     .port_open = port_open,
@@ -242,6 +202,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_sendv = tcp_frame_sendv,
     .fds_per_channel = 1,
     .overdue = tcp_overdue,
+    .listening_socket = listening_socket,
 };
 
 const struct kvf_backend_ops tcp_backend = {
@@ -253,6 +214,6 @@ const struct kvf_backend_ops tcp_backend = {
     .carrier = &transport,
     .devices = list_devices,
     .open = open_backend,
-    .close = free,
+    .close = close_backend,
     .chosen_devices = chosen_devices,
 };

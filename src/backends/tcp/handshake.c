@@ -60,7 +60,17 @@ static kvf_status send_hello(struct stream *stream, uint64_t token, uint64_t cha
     return KVF_OK;
 }
 
-static kvf_status receive_hello(struct stream *stream, uint64_t token, uint64_t *channel_id_out)
+static uint64_t token_in_hello(const struct stream *stream)
+{
+    return load_u64(stream->hello + 8);
+}
+
+static uint64_t id_in_hello(const struct stream *stream)
+{
+    return load_u64(stream->hello + 16);
+}
+
+static kvf_status receive_hello(struct stream *stream)
 {
     ssize_t received = recv(stream->watch.fd, stream->hello + stream->hello_length,
                             HELLO_BYTES - stream->hello_length, 0);
@@ -72,9 +82,9 @@ static kvf_status receive_hello(struct stream *stream, uint64_t token, uint64_t 
     if (!received)
         return KVF_FAIL(KVF_ERR_DISCONNECTED,
                         "something else listens there, or it has too many pending connections");
-    if (load_u64(stream->hello) != MAGIC || load_u64(stream->hello + 8) != token)
+    if (load_u64(stream->hello) != MAGIC ||
+        (stream->path && token_in_hello(stream) != stream->channel->peer_token))
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there");
-    *channel_id_out = load_u64(stream->hello + 16);
     return KVF_OK;
 }
 
@@ -201,6 +211,24 @@ static void record_failure(struct dialer *dialer, const struct path *path)
              pair_text(&path->pair, text), kvf_last_error());
 }
 
+static void tell_attempts(const struct tcp_channel *channel)
+{
+    if (!channel->dialer || channel->dialer->role != STREAM_FIRST)
+        return;
+    char list[sizeof channel->dialer->failures] = "";
+    LIST_FOR_EACH (node, &channel->handshakes) {
+        char text[PAIR_TEXT_BYTES];
+        size_t used = strlen(list);
+        snprintf(list + used, sizeof list - used, "%s%s (%s)", used ? ", " : "",
+                 pair_text(&STREAM_OF(node)->path->pair, text),
+                 stream_has_sent_hello(STREAM_OF(node)) ? "connected, but silent"
+                                                        : "no answer, as behind a firewall");
+    }
+    const char *failures = channel->dialer->failures;
+    kvf_link_set_tried(channel->conn, "TCP to %s%s%s", list, *list && *failures ? ", " : "",
+                       failures);
+}
+
 static void try_next_path(struct tcp_channel *channel)
 {
     struct dialer *dialer = channel->dialer;
@@ -213,8 +241,12 @@ static void try_next_path(struct tcp_channel *channel)
             record_failure(dialer, path);
     }
     if (dialer->role == STREAM_FIRST && status &&
-        (status != KVF_ERR_DISCONNECTED || list_is_empty(&channel->handshakes)))
+        (status != KVF_ERR_DISCONNECTED || list_is_empty(&channel->handshakes))) {
+        kvf_link_set_tried(channel->conn, "%s", "");
         kvf_link_break(channel->conn, status, "cannot connect to %s", dialer->failures);
+    } else {
+        tell_attempts(channel);
+    }
 }
 
 static bool make_dialer(struct tcp_channel *channel, enum stream_role role, size_t count)
@@ -233,15 +265,16 @@ void channel_probe(struct tcp_channel *channel, size_t count)
         try_next_path(channel);
 }
 
-static void open_first_stream(struct tcp_channel *channel, struct stream *stream, uint64_t id)
+static void open_first_stream(struct tcp_channel *channel, struct stream *stream)
 {
+    channel->id = id_in_hello(stream);
     join(channel, stream);
     stop_dialer(channel);
-    channel->id = id;
     char text[ADDRESS_TEXT_BYTES];
     char description[ADDRESS_TEXT_BYTES + 16];
     snprintf(description, sizeof description, "TCP to %s",
              address_text(&stream->path->pair.remote, text));
+    kvf_link_set_tried(channel->conn, "%s", description);
     announce(channel, description);
 }
 
@@ -270,10 +303,12 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
         status = send_hello(stream, channel->peer_token, id);
         if (!status)
             status = kvf_port_watch(stream->port->host, watch, EPOLLIN);
-        if (!status)
+        if (!status) {
+            tell_attempts(channel);
             return true;
+        }
     } else {
-        status = receive_hello(stream, channel->peer_token, &id);
+        status = receive_hello(stream);
     }
 
     if (status == KVF_IN_PROGRESS)
@@ -281,7 +316,7 @@ static bool dialed_stream_ready(struct kvf_watch *watch, uint32_t events)
     if (status) {
         dial_failed(stream);
     } else if (stream->role == STREAM_FIRST) {
-        open_first_stream(channel, stream, id);
+        open_first_stream(channel, stream);
     } else if (stream->role == STREAM_BULK) {
         join(channel, stream);
     } else {
@@ -331,8 +366,11 @@ static kvf_status list_paths(struct tcp_channel *channel, const struct address_r
     struct address_pair pairs[2 * MAX_ADDRESSES];
     size_t count =
         pair_addresses(record, &backend->interfaces, backend->network, pairs, COUNT_OF(pairs));
-    if (!count)
-        return KVF_FAIL(KVF_ERR_DISCONNECTED, "cannot connect to %s", why_no_pair(record));
+    if (!count) {
+        char text[ERROR_TEXT_BYTES / 2];
+        return KVF_FAIL(KVF_ERR_DISCONNECTED, "cannot connect to %s. Its addresses are %s",
+                        why_no_pair(record), address_record_text(record, text, sizeof text));
+    }
     pairs_sort(pairs, count);
     channel->paths = calloc(count, sizeof *channel->paths);
     if (!channel->paths || !make_dialer(channel, STREAM_FIRST, count))
@@ -389,43 +427,54 @@ static struct tcp_channel *find_inbound(struct tcp_port *port, uint64_t id)
     return NULL;
 }
 
-static bool pending_ready(struct kvf_watch *watch, uint32_t events)
+void stream_answer_hello(struct stream *stream)
 {
-    (void)events;
-    struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
     struct tcp_port *port = stream->port;
-    uint64_t id = 0;
-    kvf_status status = receive_hello(stream, port->token, &id);
-    if (status == KVF_IN_PROGRESS)
-        return false;
+    uint64_t id = id_in_hello(stream);
     struct tcp_channel *channel = NULL;
-    if (status == KVF_OK && id == ID_PROBE)
+    if (id == ID_PROBE)
         send_hello(stream, port->token, id);
-    else if (status == KVF_OK && id == ID_NEW)
+    else if (id == ID_NEW)
         channel = open_inbound(port);
-    else if (status == KVF_OK && bulk_admit(stream) == KVF_OK)
+    else if (bulk_admit(stream) == KVF_OK)
         channel = find_inbound(port, id);
     if (!channel) {
         stream_close(stream);
-        return false;
+        return;
     }
     join(channel, stream);
     announce(channel, "TCP");
     /* If this fails, reading the stream will too. */
     send_hello(stream, port->token, channel->id);
-    return true;
+}
+
+static bool pending_ready(struct kvf_watch *watch, uint32_t events)
+{
+    (void)events;
+    struct stream *stream = CONTAINER_OF(watch, struct stream, watch);
+    kvf_status status = receive_hello(stream);
+    if (status == KVF_IN_PROGRESS)
+        return false;
+    if (!status && token_in_hello(stream) == stream->port->token) {
+        stream_answer_hello(stream);
+        return true;
+    }
+    if (status || !acceptor_pass_on(stream, token_in_hello(stream)))
+        stream_close(stream);
+    return false;
 }
 
 bool tcp_accept(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
-    struct tcp_port *port = CONTAINER_OF(watch, struct tcp_port, listener.watch);
+    struct acceptor *acceptor = CONTAINER_OF(watch, struct acceptor, listener.watch);
+    struct tcp_port *port = acceptor->owner;
     kvf_port_request_tick(port->host);
-    int fd = listener_accept(&port->listener);
+    int fd = listener_accept(&acceptor->listener);
     struct stream *stream = fd < 0 ? NULL : stream_new(port, fd, pending_ready, EPOLLIN);
     if (stream) {
         stream->pending.deadline_ns = clock_ns() + kvf_port_handshake_timeout_ns(port->host);
-        listener_hold(&port->listener, &stream->pending, max_pending_conns());
+        listener_hold(&acceptor->listener, &stream->pending, max_pending_conns());
     } else if (fd >= 0) {
         kvf_log(KVF_LOG_WARN, "cannot accept a TCP connection: %s", kvf_last_error());
     }

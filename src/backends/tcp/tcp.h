@@ -7,8 +7,10 @@
 #include "base/error.h"
 #include "sys/clock.h"
 #include "sys/listener.h"
+#include "sys/port_range.h"
 
 #include <netinet/tcp.h>
+#include <pthread.h>
 
 /* With its block table, a frame is just under four of the kernel's 64 KiB packets. Just over that
  * is a tenth slower. */
@@ -34,10 +36,21 @@ enum {
 /* A frame starts on the second cache line of its buffer or slot, behind its prefixes. */
 #define FRAME_START CACHE_LINE
 
+/* The sockets change only while a backend is added, under the owner's worker's lock. */
+struct acceptor {
+    unsigned references;      /* backends */
+    struct tcp_port *owner;   /* NULL until a port has opened */
+    struct listener listener; /* its pending connections are the streams that have sent no hello */
+    pthread_mutex_t lock; /* for the guests and what is passed to them; none is taken under it */
+    struct list guests;   /* the other ports */
+};
+
 struct tcp_backend {
     struct interfaces interfaces;
     unsigned streams;
-    uint16_t first_port, last_port; /* 0: the kernel picks */
+    struct port_range range;
+    struct advertised advertised;
+    struct acceptor *acceptor;
     uint64_t network;
 };
 
@@ -46,7 +59,10 @@ struct tcp_port {
     kvf_port *host;
     uint64_t token;
     struct writer record;
-    struct listener listener; /* its pending connections are the streams that have sent no hello */
+    bool is_owner;             /* of the backend's acceptor; else the next three apply */
+    struct list node;          /* among its guests */
+    struct list passed;        /* streams whose hello names this port */
+    struct kvf_watch doorbell; /* an eventfd that announces those */
     struct list channels;
     uint64_t idle_check_ns;
 
@@ -142,9 +158,18 @@ struct tcp_channel {
     unsigned peer_generation; /* of those slots */
 };
 
+/* acceptor.c */
+kvf_status acceptor_new(struct acceptor **acceptor_out);
+void acceptor_drop(struct acceptor *acceptor);
+kvf_status acceptor_join(struct tcp_port *port); /* leave even after a failure */
+void acceptor_leave(struct tcp_port *port);
+/* Gives an accepted stream to the guest with that token. Returns false if there is none. */
+bool acceptor_pass_on(struct stream *stream, uint64_t token);
+
 /* handshake.c. `state` is a port, or for calls on a channel that channel. */
 kvf_status tcp_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out);
 bool tcp_accept(struct kvf_watch *watch, uint32_t events);
+void stream_answer_hello(struct stream *stream); /* for an accepted one, whose hello is complete */
 void tcp_disconnect(void *state, bool abandon);
 /* KVF_ERR_BACKEND: this process lacks descriptors or memory, whatever the path. */
 kvf_status channel_dial(struct tcp_channel *channel, struct path *path, enum stream_role role);

@@ -119,16 +119,29 @@ void ucx_disconnect(void *state, bool abandon)
     free(channel);
 }
 
+/* `endpoint` is NULL until there is one. */
+static void tell_attempt(kvf_link *conn, const struct ucx_address *peer,
+                         const struct ucx_endpoint *endpoint)
+{
+    struct address_record record;
+    char text[ERROR_TEXT_BYTES / 2] = "";
+    if (!(endpoint && endpoint->rdma) && address_record_read(peer->sockets, &record))
+        address_record_text(&record, text, sizeof text);
+    kvf_link_set_tried(conn, "%s%s%s", endpoint ? endpoint->description : "UCX",
+                       *text ? ", whose TCP at the peer listens on " : "", text);
+}
+
 kvf_status ucx_connect(void *port, struct kvf_bytes address, kvf_link *conn, void **channel_out)
 {
     struct ucx_address peer;
     if (!ucx_address_parse(address, &peer))
         return KVF_FAIL(KVF_ERR_MISMATCH, "the peer's address is malformed");
     uint64_t id;
-    struct ucx_endpoint *endpoint;
+    struct ucx_endpoint *endpoint = NULL;
     kvf_status status = random_id(&id);
     if (!status)
         status = endpoint_get(port, &peer, &endpoint);
+    tell_attempt(conn, &peer, endpoint);
     if (status)
         return status;
     struct ucx_channel *channel = channel_new(endpoint, id);

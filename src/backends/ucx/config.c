@@ -200,6 +200,39 @@ static kvf_status size_tcp_segments(const struct settings *settings, unsigned ab
     return KVF_OK;
 }
 
+static kvf_status choose_tcp_ports(const struct settings *settings, struct ucx_backend *backend,
+                                   ucp_config_t *config)
+{
+    char *advertised = NULL;
+    kvf_status status = kvf_setting("KVFERRY_ADVERTISE_ADDRESS", &advertised);
+    if (advertised && *advertised)
+        status = KVF_FAIL(KVF_ERR_INVALID, "UCX's own TCP cannot advertise another address; unset "
+                                           "KVFERRY_ADVERTISE_ADDRESS, or leave own_tcp on");
+    kvf_free(advertised);
+    const char *own = user_setting(settings, "TCP_PORT_RANGE");
+    if (own && *own) {
+        backend->range_setting = "UCX_TCP_PORT_RANGE";
+        char *end;
+        backend->first_port = backend->last_port = (uint16_t)strtoul(own, &end, 10);
+        if (*end == '-')
+            backend->last_port = (uint16_t)strtoul(end + 1, NULL, 10);
+        return status;
+    }
+    uint16_t first = 0;
+    uint16_t last = 0;
+    if (!status)
+        status = kvf_setting_port_range(&first, &last);
+    if (!first)
+        return status;
+    backend->range_setting = "KVFERRY_PORT_RANGE";
+    backend->first_port = first;
+    backend->last_port = last;
+    char range[16];
+    snprintf(range, sizeof range, "%u-%u", first, last);
+    ucs_status_t result = ucp_config_modify(config, "TCP_PORT_RANGE", range);
+    return result ? FAIL_UCX(result, "use KVFERRY_PORT_RANGE") : KVF_OK;
+}
+
 /* Converts device_list to the syntax of UCX_NET_DEVICES. The caller frees the text. */
 static kvf_status read_device_list(const char *list, char **text_out)
 {
@@ -362,6 +395,8 @@ kvf_status ucx_configure(const kvf_options *options, unsigned absent, const char
                             : FAIL_NO_MEMORY("UCX's settings");
     if (!status)
         status = size_tcp_segments(&settings, absent, backend, config);
+    if (!status && tcp_devices)
+        status = choose_tcp_ports(&settings, backend, config);
     if (!status)
         status = choose_devices(options, tcp_devices, backend, config);
     if (!status)

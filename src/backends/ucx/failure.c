@@ -1,6 +1,6 @@
 /* UCX reports a lack of descriptors as an I/O error or an unreachable peer, and while it makes a
  * worker it may abort over one. Its errors do not name a lack of locked memory either, and while it
- * makes a worker it tries for ever to get some. */
+ * makes a worker it tries for ever to get some, as it does a port of an exhausted range. */
 #include "backends/ucx/ucx.h"
 
 #include <stdio.h>
@@ -33,6 +33,30 @@ kvf_status ucx_check_descriptors(void)
                         "UCX needs %d free descriptors to start; raise `ulimit -n`",
                         DESCRIPTORS_TO_SPARE);
     return KVF_OK;
+}
+
+static bool is_taken(unsigned port)
+{
+    struct sockaddr_in any = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
+    int fd = kvf_socket(AF_INET, SOCK_STREAM, 0);
+    if (fd < 0)
+        return false;
+    bool taken = bind(fd, (struct sockaddr *)&any, sizeof any) && errno == EADDRINUSE;
+    close(fd);
+    return taken;
+}
+
+kvf_status ucx_check_ports(const struct ucx_backend *backend)
+{
+    unsigned port = backend->first_port;
+    while (port && port <= backend->last_port && is_taken(port))
+        port++;
+    if (port <= backend->last_port)
+        return KVF_OK;
+    return KVF_FAIL(KVF_ERR_LIMIT,
+                    "all ports from %u to %u are taken, and with own_tcp=no each worker of UCX "
+                    "needs one. Widen %s",
+                    backend->first_port, backend->last_port, backend->range_setting);
 }
 
 static bool locking_is_limited(void)

@@ -65,6 +65,41 @@ ucs_status_t ucs_socket_accept(int fd, struct sockaddr *address, socklen_t *leng
     return UCS_ERR_NO_PROGRESS;
 }
 
+static _Thread_local struct ucx_port *collector;
+
+static void note_socket(struct ucx_port *port, int fd)
+{
+    for (size_t i = 0; i < port->socket_count; i++) {
+        if (port->sockets[i] == fd)
+            return;
+    }
+    if (port->socket_count < COUNT_OF(port->sockets))
+        port->sockets[port->socket_count++] = fd;
+}
+
+/* UCX draws ports of its range at random, each with a new socket, until one is free. */
+static bool has_tried_enough(struct ucx_port *port)
+{
+    const struct ucx_backend *backend = port->backend;
+    return backend->first_port &&
+           ++port->sockets_tried > 1024 + 32 * (size_t)(backend->last_port - backend->first_port);
+}
+
+void ucx_collect_sockets(struct ucx_port *port)
+{
+    size_t kept = 0;
+    for (size_t i = 0; collector && i < collector->socket_count; i++) {
+        int listens = 0;
+        getsockopt(collector->sockets[i], SOL_SOCKET, SO_ACCEPTCONN, &listens,
+                   &(socklen_t){sizeof listens});
+        if (listens)
+            collector->sockets[kept++] = collector->sockets[i];
+    }
+    if (collector)
+        collector->socket_count = kept;
+    collector = port;
+}
+
 ucs_status_t ucs_socket_create(int domain, int type, uintptr_t protocol, int *fd_out)
 {
     /* A UCX that is too old for us may serve others in the process, and has other arguments. */
@@ -74,6 +109,8 @@ ucs_status_t ucs_socket_create(int domain, int type, uintptr_t protocol, int *fd
                     1);
         return theirs(domain, type, protocol, fd_out);
     }
+    if (collector && type == SOCK_STREAM && has_tried_enough(collector))
+        return UCS_ERR_IO_ERROR;
     int fd = kvf_socket(domain, type, (int)protocol);
     if (fd < 0) {
         int error = errno;
@@ -81,6 +118,8 @@ ucs_status_t ucs_socket_create(int domain, int type, uintptr_t protocol, int *fd
         errno = error;
         return UCS_ERR_IO_ERROR;
     }
+    if (collector && type == SOCK_STREAM)
+        note_socket(collector, fd);
     *fd_out = fd;
     return UCS_OK;
 }

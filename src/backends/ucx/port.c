@@ -137,6 +137,8 @@ static kvf_status start_worker(struct ucx_port *port)
 {
     kvf_status status = ucx_check_descriptors();
     if (!status)
+        status = ucx_check_ports(port->backend);
+    if (!status)
         status = ucx_check_locked_memory(port->backend);
     if (status)
         return status;
@@ -144,10 +146,14 @@ static kvf_status start_worker(struct ucx_port *port)
                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_h worker;
     kvf_rdma_open_begin();
+    ucx_collect_sockets(port);
     ucs_status_t result = ucp_worker_create(port->backend->context, &params, &worker);
+    ucx_collect_sockets(NULL);
     kvf_rdma_open_end();
-    if (result != UCS_OK)
-        return FAIL_UCX(result, "create a worker");
+    if (result != UCS_OK) {
+        status = ucx_check_ports(port->backend); /* another process may have taken the last */
+        return status ? status : FAIL_UCX(result, "create a worker");
+    }
     port->worker = worker;
     status = random_id(&port->id);
     if (!status)
@@ -177,6 +183,12 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
     return KVF_OK;
 }
 
+static int listening_socket(void *state, size_t index)
+{
+    const struct ucx_port *port = state;
+    return index < port->socket_count ? port->sockets[index] : -1;
+}
+
 const struct kvf_carrier_ops ucx_transport = {
     .size = sizeof ucx_transport,
     .port_open = port_open,
@@ -193,4 +205,5 @@ const struct kvf_carrier_ops ucx_transport = {
     .direct_flush = ucx_direct_flush,
     .direct_veto = ucx_direct_veto,
     .reaches = ucx_reaches,
+    .listening_socket = listening_socket,
 };

@@ -36,6 +36,8 @@ struct ucx_backend {
     uint32_t networks;
     const char *devices_setting;
     char *devices, *tcp_port_range; /* the user's; empty for any */
+    const char *range_setting;      /* NULL, or what has given UCX's TCP a range */
+    unsigned first_port, last_port;
     char *gpu_devices; /* NULL, or ucx_choose_gpu_devices()'s, which UCX gets instead */
     uint64_t direct_threshold;
     uint64_t tcp_segment; /* the longest message that our TCP transport takes in one piece */
@@ -54,6 +56,7 @@ struct ucx_address {
     uint64_t tcp_segment;
     uint32_t networks;
     struct kvf_bytes worker;
+    struct kvf_bytes sockets; /* an address record of UCX's TCP, for errors */
 };
 
 struct ucx_port {
@@ -63,6 +66,8 @@ struct ucx_port {
     struct kvf_watch events;
     uint64_t id;
     struct writer address;
+    size_t socket_count, sockets_tried;
+    int sockets[MAX_ADDRESSES]; /* UCX's, on which its TCP listens */
 
     struct list endpoints;
     struct list operations;    /* all that UCX has yet to complete */
@@ -121,6 +126,7 @@ struct ucx_channel {
 
 /* failure.c */
 kvf_status ucx_check_descriptors(void);
+kvf_status ucx_check_ports(const struct ucx_backend *backend);
 kvf_status ucx_check_locked_memory(const struct ucx_backend *backend);
 /* UCX's words for a failure, until the thread's next call. */
 const char *ucx_failure_text(ucs_status_t result);
@@ -171,6 +177,9 @@ ucs_status_t ucx_map_host(const struct ucx_backend *backend, void *address, size
 kvf_status ucx_memory_register(void *state, const struct kvf_memory *memory, void **handle_out,
                                struct kvf_bytes *key_out);
 void ucx_memory_deregister(void *backend, void *handle);
+
+/* overrides.c. Until it is called with NULL, the port notes the listeners that UCX opens here. */
+void ucx_collect_sockets(struct ucx_port *port);
 
 /* port.c */
 extern const struct kvf_carrier_ops ucx_transport;

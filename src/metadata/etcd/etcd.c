@@ -94,7 +94,7 @@ static kvf_status open_etcd(const struct store_config *config, int cancel_fd, vo
     etcd->lease_s = config->lease_s;
     kvf_status status = crypto_load("etcd");
     if (!status)
-        status = gateway_open(&etcd->gateway, config->endpoints, cancel_fd, config->timeout_ns);
+        status = gateway_open(&etcd->gateway, config, cancel_fd);
     if (status) {
         close_etcd(etcd);
         return status;
@@ -248,7 +248,7 @@ static kvf_status next_erased(void *connection, int wake_fd, uint64_t deadline,
     return status ? status : KVF_IN_PROGRESS;
 }
 
-const struct store_driver kvf_etcd_driver_2 = {
+const struct store_driver kvf_etcd_driver_3 = {
     .has_transactions = true,
     .open = open_etcd,
     .close = close_etcd,

@@ -2,7 +2,7 @@
 #ifndef KVF_ETCD_GATEWAY_H
 #define KVF_ETCD_GATEWAY_H
 
-#include "base/codec.h"
+#include "metadata/exchange/driver.h"
 
 #include <curl/curl.h>
 #include <jansson.h>
@@ -12,6 +12,7 @@
 
 struct transfer {
     CURL *handle; /* NULL unless a transfer is under way */
+    struct curl_slist *headers;
     size_t member;
     struct writer received;
     bool ended;
@@ -24,14 +25,15 @@ struct gateway {
     size_t member_count;
     size_t preferred; /* the member to try first */
     int cancel_fd;
-    uint64_t timeout_ns;
+    const struct store_config *config;
+    char *authorization; /* the header with the token of the last login, or NULL */
+    bool must_log_in;
     CURLM *multi; /* keeps connections between calls */
     struct transfer call, stream;
 };
 
 /* Call gateway_close() even after a failure. */
-kvf_status gateway_open(struct gateway *gateway, const char *endpoints, int cancel_fd,
-                        uint64_t timeout_ns);
+kvf_status gateway_open(struct gateway *gateway, const struct store_config *config, int cancel_fd);
 void gateway_close(struct gateway *gateway);
 
 /* Takes over the request, which is NULL if memory ran out. The caller releases *answer_out, unless

@@ -116,10 +116,10 @@ kvf_status client_send(const struct host_port *listener, const char *secret, str
 }
 
 kvf_status client_fetch(const struct host_port *listener, const char *secret, int cancel_fd,
-                        struct writer *blob)
+                        uint64_t timeout_ns, struct writer *blob)
 {
     struct tcp_client tcp;
-    tcp_client_init(&tcp, "listener", listener, cancel_fd, IO_TIMEOUT_NS);
+    tcp_client_init(&tcp, "listener", listener, cancel_fd, timeout_ns);
     return request(&tcp, secret, "SEND", NO_PAYLOAD, blob);
 }
 

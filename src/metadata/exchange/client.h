@@ -6,7 +6,7 @@
 
 kvf_status client_send(const struct host_port *listener, const char *secret, struct kvf_bytes blob);
 kvf_status client_fetch(const struct host_port *listener, const char *secret, int cancel_fd,
-                        struct writer *blob);
+                        uint64_t timeout_ns, struct writer *blob);
 kvf_status client_invalidate(const struct host_port *listener, const char *secret,
                              const kvf_agent *agent);
 

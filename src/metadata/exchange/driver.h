@@ -11,7 +11,7 @@
 #include "base/codec.h"
 
 /* Changes with the structs below. */
-#define ETCD_DRIVER_SYMBOL "kvf_etcd_driver_2"
+#define ETCD_DRIVER_SYMBOL "kvf_etcd_driver_3"
 
 /* How long a watch may be silent before it checks that the store is still there. */
 #define WATCH_QUIET_NS (10 * SECOND)
@@ -29,6 +29,8 @@ struct store_config {
     char *prefix; /* NULL for the default */
     uint64_t lease_s;
     uint64_t timeout_ns; /* for one request */
+    /* For etcd, and NULL where they are not set. The last three are the paths of PEM files. */
+    char *user, *password, *ca_file, *cert_file, *key_file;
 };
 
 /* One thread at a time uses a connection. It reaches the store when needed, and again after a
@@ -66,6 +68,6 @@ struct store_driver {
 };
 
 extern const struct store_driver tcpstore_driver;
-KVF_API extern const struct store_driver kvf_etcd_driver_2; /* in the module */
+KVF_API extern const struct store_driver kvf_etcd_driver_3; /* in the module */
 
 #endif

@@ -19,9 +19,9 @@
 
 struct kvf_exchange {
     kvf_agent *agent;
-    unsigned forks; /* process_forks when it was made */
-    char *secret;   /* or NULL */
-    uint64_t listener_timeout_ns;
+    unsigned forks;            /* process_forks when it was made */
+    char *secret;              /* or NULL */
+    uint64_t fetch_timeout_ms; /* 0: the default of each path */
     struct fetcher fetcher;
     struct server *server; /* NULL without a listener */
     struct store store;
@@ -30,7 +30,7 @@ struct kvf_exchange {
 };
 
 static kvf_status attempt_fetch(void *owner, const struct fetch_request *request, int cancel_fd,
-                                bool *is_permanent)
+                                uint64_t deadline, bool *is_permanent)
 {
     kvf_exchange *exchange = owner;
     if (!request->listener.host[0])
@@ -38,7 +38,10 @@ static kvf_status attempt_fetch(void *owner, const struct fetch_request *request
 
     struct writer blob = {0};
     uint64_t instance;
-    kvf_status status = client_fetch(&request->listener, exchange->secret, cancel_fd, &blob);
+    /* A silent listener holds the fetch up for a second past its deadline at most. */
+    uint64_t left_ns = min_u64(deadline - min_u64(deadline, clock_ns()), IO_TIMEOUT_NS - 1);
+    kvf_status status = client_fetch(&request->listener, exchange->secret, cancel_fd,
+                                     (left_ns / SECOND + 1) * SECOND, &blob);
     *is_permanent = status != KVF_ERR_DISCONNECTED && status != KVF_ERR_BUSY;
     if (!status)
         status =
@@ -82,15 +85,18 @@ kvf_status kvf_exchange_create(kvf_agent *agent, const struct kvf_exchange_opts 
         return FAIL_NO_MEMORY("an exchange");
     exchange->agent = agent;
     exchange->forks = process_forks;
-    exchange->listener_timeout_ns = IO_TIMEOUT_NS;
     fetcher_init(&exchange->fetcher, attempt_fetch, exchange);
 
     struct store *store = &exchange->store;
     status = store_configure(store);
     if (!status)
         status = secret_load(&exchange->secret);
-    if (opts.fetch_timeout_ms)
-        exchange->listener_timeout_ns = store->timeout_ns = opts.fetch_timeout_ms * MILLISECOND;
+    if (!status)
+        status = kvf_setting_number("KVFERRY_FETCH_TIMEOUT_MS", &exchange->fetch_timeout_ms);
+    if (opts.fetch_timeout_ms) {
+        exchange->fetch_timeout_ms = opts.fetch_timeout_ms;
+        store->timeout_ns = opts.fetch_timeout_ms * MILLISECOND;
+    }
     if (!status && store->driver)
         status = publisher_create(store, agent, &exchange->publisher);
     if (!status && store->driver)
@@ -195,6 +201,17 @@ kvf_status kvf_exchange_send(kvf_exchange *exchange, const char *host, int port,
 kvf_status kvf_exchange_fetch(kvf_exchange *exchange, const char *peer, const char *host, int port,
                               const char *label)
 {
+    if (!exchange)
+        return FAIL_NULL(exchange);
+    uint64_t usual_ns = host && *host ? IO_TIMEOUT_NS : exchange->store.timeout_ns;
+    uint64_t timeout_ms =
+        exchange->fetch_timeout_ms ? exchange->fetch_timeout_ms : usual_ns / MILLISECOND;
+    return kvf_exchange_fetch_within(exchange, peer, host, port, label, (int64_t)timeout_ms);
+}
+
+kvf_status kvf_exchange_fetch_within(kvf_exchange *exchange, const char *peer, const char *host,
+                                     int port, const char *label, int64_t timeout_ms)
+{
     struct fetch_request request;
     kvf_status status = route(exchange, host, port, label, &request);
     if (!status)
@@ -203,9 +220,7 @@ kvf_status kvf_exchange_fetch(kvf_exchange *exchange, const char *peer, const ch
         return status;
     if (strcmp(request.peer, kvf_agent_name(exchange->agent)) == 0)
         return KVF_FAIL(KVF_ERR_INVALID, "cannot fetch '%s', which is this agent's own name", peer);
-    return fetcher_add(&exchange->fetcher, &request,
-                       request.label[0] ? exchange->store.timeout_ns
-                                        : exchange->listener_timeout_ns);
+    return fetcher_add(&exchange->fetcher, &request, deadline_after_ms(timeout_ms));
 }
 
 kvf_status kvf_exchange_wait(kvf_exchange *exchange, const char *peer, int64_t timeout_ms)

@@ -11,6 +11,8 @@
 
 #define MAX_FETCHES 4096
 #define MAX_BACKOFF_NS (200 * MILLISECOND)
+/* After these a fetch tries once a second, to spare the name server in a wait of minutes. */
+#define QUICK_ATTEMPTS 64
 
 struct fetch {
     struct list node;
@@ -77,8 +79,9 @@ static void conclude_attempt(struct fetcher *fetcher, struct fetch *fetch, kvf_s
         return;
     }
     if (status && !is_permanent && now < fetch->deadline) {
-        fetch->due = min_u64(now + backoff_ns(MIN_BACKOFF_NS, MAX_BACKOFF_NS, fetch->attempts++),
-                             fetch->deadline);
+        uint64_t max_ns = fetch->attempts < QUICK_ATTEMPTS ? MAX_BACKOFF_NS : SECOND;
+        fetch->due =
+            min_u64(now + backoff_ns(MIN_BACKOFF_NS, max_ns, fetch->attempts++), fetch->deadline);
         return;
     }
     if (status) {
@@ -106,12 +109,13 @@ static void *run_fetches(void *argument)
         }
         fetch->attempting = true;
         fetch->repeated = false;
+        uint64_t deadline = fetch->deadline;
         if (first_due(fetcher))
             pthread_cond_signal(&fetcher->queued); /* another thread takes over the timer */
         pthread_mutex_unlock(&fetcher->lock);
         bool is_permanent = false;
-        kvf_status status =
-            fetcher->attempt(fetcher->owner, &fetch->request, fetcher->cancel_fd, &is_permanent);
+        kvf_status status = fetcher->attempt(fetcher->owner, &fetch->request, fetcher->cancel_fd,
+                                             deadline, &is_permanent);
         pthread_mutex_lock(&fetcher->lock);
         fetch->attempting = false;
         conclude_attempt(fetcher, fetch, status, is_permanent);
@@ -176,13 +180,13 @@ static kvf_status enter(struct fetcher *fetcher, const struct fetch_request *req
 }
 
 kvf_status fetcher_add(struct fetcher *fetcher, const struct fetch_request *request,
-                       uint64_t timeout_ns)
+                       uint64_t deadline)
 {
     pthread_mutex_lock(&fetcher->lock);
     struct fetch *fetch;
     kvf_status status = enter(fetcher, request, &fetch);
     if (!status) {
-        fetch->deadline = clock_ns() + timeout_ns;
+        fetch->deadline = deadline;
         fetch->repeated = true;
     }
     pthread_mutex_unlock(&fetcher->lock);

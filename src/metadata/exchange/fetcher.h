@@ -17,7 +17,7 @@ struct fetch_request {
 
 /* Makes one attempt. Sets *is_permanent when a retry cannot help. */
 typedef kvf_status fetch_attempt(void *owner, const struct fetch_request *request, int cancel_fd,
-                                 bool *is_permanent);
+                                 uint64_t deadline, bool *is_permanent);
 
 struct fetcher {
     fetch_attempt *attempt;
@@ -34,7 +34,7 @@ struct fetcher {
 void fetcher_init(struct fetcher *fetcher, fetch_attempt *attempt, void *owner);
 void fetcher_destroy(struct fetcher *fetcher);
 kvf_status fetcher_add(struct fetcher *fetcher, const struct fetch_request *request,
-                       uint64_t timeout_ns);
+                       uint64_t deadline);
 
 /* As kvf_exchange_wait(). */
 kvf_status fetcher_wait(struct fetcher *fetcher, const char *peer, uint64_t deadline);

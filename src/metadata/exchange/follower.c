@@ -334,6 +334,7 @@ kvf_status follower_fetch(struct follower *follower, const char *name, const cha
     struct writer blob = {0};
     kvf_status status = download(follower, peer, label, &blob);
     struct kvf_bytes bytes = {blob.data, blob.length};
+    *is_permanent = status == KVF_ERR_BACKEND; /* the store refuses us, as for a wrong password */
     if (!status) {
         status = identify_blob(bytes, name, &peer->instance);
         *is_permanent = status != KVF_OK;

@@ -5,7 +5,9 @@
 #include "metadata/exchange/tcp_client.h"
 #include "sys/dynlib.h"
 #include "sys/poller.h"
+#include "sys/secret.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 
@@ -57,12 +59,40 @@ static kvf_status load_etcd(struct store *store)
     return KVF_OK;
 }
 
+static kvf_status read_path(const char *name, char **path_out)
+{
+    kvf_status status = read_text(name, path_out);
+    if (!status && *path_out && faccessat(AT_FDCWD, *path_out, R_OK, AT_EACCESS))
+        return FAIL_ERRNO(KVF_ERR_INVALID, "cannot read the file that %s names", name);
+    return status;
+}
+
+static kvf_status read_credentials(struct store_config *config)
+{
+    kvf_status status = read_text("KVFERRY_ETCD_USER", &config->user);
+    if (!status)
+        status = read_text("KVFERRY_ETCD_PASSWORD", &config->password);
+    if (!status)
+        status = read_path("KVFERRY_ETCD_CACERT", &config->ca_file);
+    if (!status)
+        status = read_path("KVFERRY_ETCD_CERT", &config->cert_file);
+    if (!status)
+        status = read_path("KVFERRY_ETCD_KEY", &config->key_file);
+    if (!status && !config->user != !config->password)
+        return KVF_FAIL(KVF_ERR_INVALID, "set both KVFERRY_ETCD_USER and KVFERRY_ETCD_PASSWORD");
+    if (!status && config->key_file && !config->cert_file)
+        return KVF_FAIL(KVF_ERR_INVALID, "KVFERRY_ETCD_KEY needs KVFERRY_ETCD_CERT");
+    return status;
+}
+
 static kvf_status configure_etcd(struct store *store)
 {
     store->name = "etcd";
     kvf_status status = kvf_setting("NIXL_ETCD_NAMESPACE", &store->config.prefix);
     if (!status)
         status = kvf_setting_number("KVFERRY_ETCD_LEASE_S", &store->config.lease_s);
+    if (!status)
+        status = read_credentials(&store->config);
     return status ? status : load_etcd(store);
 }
 
@@ -107,6 +137,11 @@ void store_destroy(struct store *store)
     close_fd(&store->cancel_fd);
     kvf_free(store->config.endpoints);
     kvf_free(store->config.prefix);
+    kvf_free(store->config.user);
+    secret_free(store->config.password);
+    kvf_free(store->config.ca_file);
+    kvf_free(store->config.cert_file);
+    kvf_free(store->config.key_file);
 }
 
 /* A slash would let one agent's keys lie among another's. */

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "metadata/exchange/waiting.h"
+#include "sys/address.h"
 #include "sys/poller.h"
 
 #include <inttypes.h>
@@ -115,8 +116,12 @@ kvf_status tcp_client_connect(struct tcp_client *tcp)
     int error = EADDRNOTAVAIL;
     int doubt = 0; /* the error of an address where somebody may be listening */
     bool refused = false;
+    struct address_record tried = {0};
     for (const struct addrinfo *target = list; target && error; target = target->ai_next) {
         error = connect_to(tcp, target, clock_ns() + tcp->timeout_ns / count);
+        if (tried.count < MAX_ADDRESSES)
+            memcpy(&tried.addresses[tried.count++], target->ai_addr,
+                   min_u64(target->ai_addrlen, sizeof *tried.addresses));
         refused |= error == ECONNREFUSED;
         if (error && error != ECONNREFUSED && !is_unusable_here(error))
             doubt = error;
@@ -130,7 +135,10 @@ kvf_status tcp_client_connect(struct tcp_client *tcp)
     tcp->refused = refused && !doubt;
     if (refused || doubt)
         error = doubt ? doubt : ECONNREFUSED;
-    return KVF_FAIL(status_of(error), "cannot connect to %s: %s", tcp->title, errno_text(error));
+    char text[ERROR_TEXT_BYTES / 2];
+    bool is_named = strstr(tcp->title, address_record_text(&tried, text, sizeof text));
+    return KVF_FAIL(status_of(error), "cannot connect to %s: %s%s%s", tcp->title, errno_text(error),
+                    is_named ? "" : "; tried ", is_named ? "" : text);
 }
 
 /* Takes the result of send() or recv(), and waits if the socket was not ready. */

@@ -215,9 +215,12 @@ class Site:
         return Agent(stack, host.inside(*command) if host else command, environment)
 
     @contextlib.contextmanager
-    def processes(self, deployment, memory, nbytes=4 * MIB, *, library="kvferry", target=None):
-        """Each has a buffer, and no agent yet. `target` adds to the target's environment."""
-        cluster = {"FAKE_CUDA_FABRIC": str(int("fabric" in memory))}
+    def processes(
+        self, deployment, memory, nbytes=4 * MIB, *, library="kvferry", target=None, settings=None
+    ):
+        """Each has a buffer, and no agent yet. `settings` adds to the environment of both, and
+        `target` to the target's."""
+        cluster = {"FAKE_CUDA_FABRIC": str(int("fabric" in memory))} | (settings or {})
         with contextlib.ExitStack() as stack:
             separate = DEPLOYMENTS[deployment]
             pair = Pair(

@@ -82,3 +82,22 @@ def test_ucx_opens_no_port_in_an_nvlink_cluster(site, fake_driver):
     outside = ports("posix")
     assert all(outside)
     assert ports("fabric") == outside
+
+
+def test_pods_that_share_a_folder_pass_posix_handles_through_it(site, fake_driver, tmp_path):
+    """Without the folder they could not: see the deployment "both" in test_route_matrix.py."""
+    with site.pair("both", "posix", settings={"KVFERRY_SOCKET_DIR": str(tmp_path)}) as pair:
+        before = site.bytes_on_cable()
+        for operation in "WRITE", "READ":
+            expect_mapped(pair.move(operation, 64 * KIB))
+        assert site.bytes_on_cable() - before < 4 * KIB  # the kernel's own chatter
+        pair.initiator.kill()
+        pair.deregister()
+
+
+@pytest.mark.parametrize(("deployment", "route"), [("net", "cuda_ipc"), ("both", "shared_memory")])
+def test_legacy_handles_take_the_folder_too(site, fake_driver, tmp_path, deployment, route):
+    with site.pair(deployment, "malloc", settings={"KVFERRY_SOCKET_DIR": str(tmp_path)}) as pair:
+        seen = pair.move("READ", 64 * KIB)
+    assert seen["route"] == route, seen
+    assert "TCP" not in seen["reason"]

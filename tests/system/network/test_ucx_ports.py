@@ -44,20 +44,16 @@ def test_ucxs_ports_keep_to_the_named_interface_too(network, initiator, target):
 
 def test_ucxs_range_of_ports_holds_for_our_tcp(network, initiator, target):
     network.connect(initiator, "10.0.1.1/24", target, "10.0.1.2/24")
-    narrow = {"UCX_TCP_PORT_RANGE": "7000-7001", "UCX_TLS": "tcp", **APART}
+    narrow = {"UCX_TCP_PORT_RANGE": "7000", "KVFERRY_PORT_RANGE": "8000", "UCX_TLS": "tcp", **APART}
     rendezvous = target.serve(None, **narrow)
-    assert {port for _, port, _ in target.sockets()} == {7000, 7001}
+    assert {port for _, port, _ in target.sockets()} == {7000}
     reason = initiator.move(rendezvous, None, **narrow)["reason"]
     assert "TCP to 10.0.1.2:7000, in place of UCX" in reason
 
-    assert "all ports from 7000 to 7001 are taken" in target.refusal(None, **narrow)
+    assert "all ports from 7000 to 7000 are taken" in target.refusal(None, **narrow)
     assert "'7001-7000'" in target.refusal(["TCP"], UCX_TCP_PORT_RANGE="7001-7000")
     in_code = {"UCX": {"engine_config": "TCP_PORT_RANGE=7100-7200"}}
     assert {port for _, port, _ in ports_of(initiator, in_code)} == {7100}
-
-
-def test_a_default_agent_starts_with_one_port_to_spare(target):
-    assert {port for _, port, _ in ports_of(target, None, UCX_TCP_PORT_RANGE="7000")} == {7000}
 
 
 def test_our_tcp_serves_where_ucxs_cannot(network, initiator, target):

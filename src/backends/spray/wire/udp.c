@@ -19,7 +19,18 @@ static void describe(const struct spray_channel *channel, char *text, size_t siz
     snprintf(text, size, "UDP to %s", address_text(&channel->rails[0].remote, peer));
 }
 
-static const struct wire_control_ops control = {udp_confine, udp_route, udp_send, udp_read_until};
+static int listening_socket(const struct spray_port *port, size_t index)
+{
+    for (size_t i = 0; i < port->udp->listener_count; i++) {
+        int fd = port->udp->listeners[i].watch.fd;
+        if (fd >= 0 && index-- == 0)
+            return fd;
+    }
+    return -1;
+}
+
+static const struct wire_control_ops control = {udp_confine, udp_route, udp_send, udp_read_until,
+                                                listening_socket};
 
 const struct spray_wire_ops udp_wire = {
     .port_open = udp_open,

@@ -32,50 +32,47 @@ static uint32_t enlarge_for_receiving(int fd)
     return (uint32_t)bytes / 2; /* the kernel charges its own overhead to the other half */
 }
 
-static kvf_status open_listener(struct udp *udp, struct udp_listener *listener)
+static int add_listener(void *context, union ip_address *address)
 {
-    union ip_address *address = &listener->address;
+    struct spray_port *port = context;
+    struct udp *udp = port->udp;
     socklen_t length = address_length(address);
     bool is_v4 = address->any.sa_family == AF_INET;
-    int fd = listener->watch.fd = open_socket(address->any.sa_family);
+    int fd = open_socket(address->any.sa_family);
     if (fd < 0 || bind(fd, &address->any, length) || getsockname(fd, &address->any, &length) ||
         !set(fd, is_v4 ? SOL_IP : SOL_IPV6, is_v4 ? IP_RECVERR : IPV6_RECVERR, 1)) {
-        char text[ADDRESS_TEXT_BYTES];
-        return FAIL_ERRNO(KVF_ERR_BACKEND, "SPRAY cannot listen on %s",
-                          address_text(address, text));
+        int error = errno;
+        close_fd(&fd);
+        return error;
     }
     /* Both are optional: packets then come one by one, and are timed when they are read. */
     set(fd, SOL_UDP, UDP_GRO, 1);
     set(fd, SOL_SOCKET, SO_TIMESTAMPNS, 1);
     udp->receive_buffer = enlarge_for_receiving(fd);
-    return kvf_port_watch(listener->port->host, &listener->watch, EPOLLIN);
+    udp->listeners[udp->listener_count++] =
+        (struct udp_listener){.watch = {.handle = udp_listener_ready, .fd = fd},
+                              .port = port,
+                              .backlog_since_ns = NEVER,
+                              .address = *address};
+    return 0;
 }
 
-/* An address that cannot be bound, as a new IPv6 one at first, is left out. Loopback alone is then
- * no substitute, since peers on other hosts could not reach it. */
+static void close_listeners(void *context)
+{
+    struct spray_port *port = context;
+    while (port->udp->listener_count)
+        watch_close(port->host, &port->udp->listeners[--port->udp->listener_count].watch);
+}
+
 static kvf_status open_listeners(struct spray_port *port)
 {
-    struct udp *udp = port->udp;
-    const struct interfaces *interfaces = &port->backend->interfaces;
-    bool wants_network = false;
-    bool has_network = false;
-    for (size_t i = 0; i < interfaces->count; i++) {
-        struct udp_listener *listener = &udp->listeners[udp->listener_count];
-        bool is_network = !address_is_loopback(&interfaces->entries[i].address);
-        wants_network |= is_network;
-        *listener = (struct udp_listener){.watch.handle = udp_listener_ready,
-                                          .port = port,
-                                          .backlog_since_ns = NEVER,
-                                          .address = interfaces->entries[i].address};
-        if (open_listener(udp, listener) == KVF_OK) {
-            udp->listener_count++;
-            has_network |= is_network;
-        } else {
-            kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
-            close_fd(&listener->watch.fd);
-        }
-    }
-    return udp->listener_count && has_network == wants_network ? KVF_OK : KVF_ERR_BACKEND;
+    static const struct listen_ops ops = {"UDP", "each worker of SPRAY", add_listener,
+                                          close_listeners};
+    kvf_status status =
+        port_range_listen(&port->backend->range, &port->backend->interfaces, &ops, port);
+    for (size_t i = 0; !status && i < port->udp->listener_count; i++)
+        status = kvf_port_watch(port->host, &port->udp->listeners[i].watch, EPOLLIN);
+    return status;
 }
 
 /* Opens a socket that only sends, and drops whatever comes. An IPv6 one serves both families. */
@@ -171,10 +168,7 @@ void udp_confine(struct spray_port *port, struct address_record *record)
 void udp_close(struct spray_port *port)
 {
     struct udp *udp = port->udp;
-    for (size_t i = 0; i < udp->listener_count; i++) {
-        kvf_port_watch(port->host, &udp->listeners[i].watch, 0);
-        close_fd(&udp->listeners[i].watch.fd);
-    }
+    close_listeners(port);
     for (size_t i = 0; i < udp->path_count; i++)
         close_fd(&udp->path_fds[i]);
     close_fd(&udp->route_fds[0]);
@@ -231,9 +225,11 @@ bool udp_route(struct spray_port *port, const union ip_address *wanted_source, s
         return false;
 
     const struct interface *interface = &rail->local->interface;
-    rail->local_port = address_port(&rail->local->address);
     rail->is_local =
         address_is_loopback(&rail->remote) || address_same_host(&source, &rail->remote);
+    rail->local_port = address_port(&rail->local->address);
+    if (!rail->is_local)
+        rail->local_port = advertised_port(&port->backend->advertised, rail->local_port);
     if (interface_device(interface) && !rail->is_local &&
         !address_same_host(&source, &interface->address)) {
         /* The kernel has picked another interface's route. */

@@ -1,0 +1,39 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: prefill
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: kv-cache, role: prefill}
+  template:
+    metadata:
+      labels: {app: kv-cache, role: prefill}
+    spec:
+      securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001}
+      containers:
+        - name: prefill
+          image: registry.example.com/your-server  # with kvferry installed
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          ports:
+            - {name: metadata, containerPort: 5600}  # where the server hands out its metadata
+          env:
+            - {name: KVFERRY_REPLACE_NIXL, value: "1"}
+            - {name: KVFERRY_PORT_RANGE, value: 7000-7007}  # a port for each of eight ranks
+            - {name: KVFERRY_FETCH_TIMEOUT_MS, value: "600000"}
+            - name: KVFERRY_SECRET
+              valueFrom:
+                secretKeyRef: {name: kvferry, key: secret}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: prefill
+spec:
+  clusterIP: None
+  selector: {app: kv-cache, role: prefill}
+  ports:
+    - {name: metadata, port: 5600}
