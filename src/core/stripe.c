@@ -131,6 +131,15 @@ static void rerun_completed(struct request *first)
     run_the_rest(CONTAINER_OF(first->parent, kvf_xfer, request), first);
 }
 
+/* From the last colon that ends a clause; those within addresses do not. */
+static const char *last_clause(const char *error)
+{
+    const char *last = NULL;
+    for (const char *colon = error; (colon = strstr(colon, ": ")); colon++)
+        last = colon;
+    return last;
+}
+
 static void stripe_completed(struct request *child)
 {
     struct request *whole = child->parent;
@@ -145,7 +154,7 @@ static void stripe_completed(struct request *child)
          stripe++) {
         stripe->awaits_rerun = was_refused(stripe);
         if (stripe->awaits_rerun) {
-            refusal = strrchr(stripe->request.error, ':');
+            refusal = last_clause(stripe->request.error);
             continue;
         }
         if (whole->route == KVF_ROUTE_NONE || stripe->request.direct_bytes)
@@ -155,8 +164,8 @@ static void stripe_completed(struct request *child)
     }
     size_t used = strlen(whole->reason);
     if (used && refusal)
-        snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u of %u workers%s",
-                 workers, xfer->stripe_count, refusal);
+        snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u of %u workers%.*s",
+                 workers, xfer->stripe_count, (int)strcspn(refusal, ";"), refusal);
     else if (used)
         snprintf(whole->reason + used, sizeof whole->reason - used, "; on %u workers", workers);
     run_the_rest(xfer, child);

@@ -84,10 +84,14 @@ static void delete_stale(const char *folder)
     DIR *entries = opendir(folder);
     if (!entries)
         return;
+    int fd = dirfd(entries);
     int probe = kvf_socket(AF_UNIX, SOCK_DGRAM, 0);
-    for (const struct dirent *entry; probe >= 0 && (entry = readdir(entries));) {
-        if (is_ours(entry->d_name) && is_stale(dirfd(entries), entry->d_name, probe))
-            unlinkat(dirfd(entries), entry->d_name, 0);
+    while (fd >= 0 && probe >= 0) {
+        const struct dirent *entry = readdir(entries);
+        if (!entry)
+            break;
+        if (is_ours(entry->d_name) && is_stale(fd, entry->d_name, probe))
+            unlinkat(fd, entry->d_name, 0);
     }
     close_fd(&probe);
     closedir(entries);

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,6 +58,20 @@ def test_a_silent_listener_gets_no_more_than_the_timeout():
         for wrong in -1, math.nan:
             with pytest.raises(ValueError, match="timeout must be"):
                 early.fetch("late", at=silent.getsockname(), timeout=wrong)
+
+
+def test_ctrl_c_ends_a_fetch_that_has_no_limit():
+    ctrl_c = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with reserve_port() as holder, agent("early") as early:
+
+        def fetch_until_interrupted():
+            ctrl_c.start()
+            early.fetch("late", at=holder.getsockname(), timeout=math.inf)
+
+        with pytest.raises(KeyboardInterrupt):
+            fetch_until_interrupted()
+    signal.signal(signal.SIGINT, before)
 
 
 def test_errors_name_all_that_was_tried(monkeypatch):

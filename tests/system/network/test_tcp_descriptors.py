@@ -58,7 +58,7 @@ def test_an_idle_peer_keeps_one_socket_each_way_and_a_removed_one_none(target, p
 @pytest.mark.parametrize("short_side", [0, 1], ids=["initiator", "target"])
 def test_stripes_and_bulk_streams_give_way_when_descriptors_are_short(pair, short_side):
     near, far = pair
-    pair[short_side]("limit_descriptors", pair[short_side]("descriptors") + 3)
+    pair[short_side]("limit_descriptors", pair[short_side]("descriptors") + 2)
     for seed, operation in enumerate(["read", "write"]):
         reason = move(near, far, operation, seed)
         assert "on 1 of 4 workers" in reason
