@@ -5,6 +5,7 @@ MODEL ?= distilbert/distilgpt2
 VENV := build/venv
 PEER := build/nixl
 VERBS_UCX := build/ucx
+AWS := build/aws
 BIN := $(VENV)/bin
 MESON := PATH="$(CURDIR)/$(BIN):$$PATH" meson
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -108,8 +109,8 @@ $(VENV)/.created $(PEER)/.created:
 	scripts/venv.sh $(@D)
 	@touch $@
 
-$(VENV)/.package: $(VENV)/.created $(PACKAGE_SOURCES)
-	$(VENV_INSTALL) .
+$(VENV)/.package: $(VENV)/.created $(AWS)/.installed $(PACKAGE_SOURCES)
+	$(VENV_INSTALL) --config-settings=setup-args=-Daws_path="$(CURDIR)/$(AWS)" .
 	@touch $@
 
 # Building and linting need not wait for torch's gigabytes.
@@ -147,9 +148,9 @@ build/rdma/.configured: OPTIONS = -Ducx_path="$(CURDIR)/$(VERBS_UCX)"
 build/rdma/.configured: $(VERBS_UCX)/.installed
 
 $(foreach name,lint sanitize rcache release coverage rdma,build/$(name)/.configured): \
-		$(VENV)/.tools Makefile
+		$(VENV)/.tools $(AWS)/.installed Makefile
 	scripts/system-packages.sh test
 	rm -rf $(@D)
 	$(MESON_SETUP) $(@D) -Dbuildtype=debugoptimized -Dwerror=true -Dtests=true \
-		-Ducx=enabled $(OPTIONS)
+		-Ducx=enabled -Daws_path="$(CURDIR)/$(AWS)" $(OPTIONS)
 	@touch $@

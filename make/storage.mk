@@ -10,6 +10,10 @@ $(SEAWEED): scripts/conda-install.sh
 	scripts/conda-install.sh $(@D) seaweedfs=4.09
 	@touch $@
 
+$(AWS)/.installed: scripts/conda-install.sh
+	scripts/conda-install.sh $(@D) aws-c-auth=1
+	@touch $@
+
 build/fake_cuda/libcufile.so.0: build/fake_cuda/libcuda.so.1 src/backends/file/cufile.h
 	$(BIN)/ninja -C build/release tests/support/fake_cuda/libcufile.so.0
 	install build/release/tests/support/fake_cuda/libcufile.so.0 $@

@@ -11,7 +11,8 @@ wheel: $(RELEASE)/venv/.installed $(RELEASE_LIBRARIES)/.installed
 	rm -rf $(RELEASE)/plain dist/kvferry-*.whl dist/nixl-*.whl
 	PKG_CONFIG_PATH="$(CURDIR)/$(RELEASE_LIBRARIES)/lib/pkgconfig" $(RELEASE_PYTHON) -m build \
 		--quiet --wheel --no-isolation --skip-dependency-check --outdir $(RELEASE)/plain \
-		-Csetup-args=-Ducx_path="$(CURDIR)/$(RELEASE_LIBRARIES)"
+		-Csetup-args=-Ducx_path="$(CURDIR)/$(RELEASE_LIBRARIES)" \
+		-Csetup-args=-Daws_path="$(CURDIR)/$(RELEASE_LIBRARIES)"
 	$(RELEASE_PYTHON) scripts/release/bundle.py $(RELEASE)/plain/*.whl $(RELEASE_LIBRARIES) dist
 	$(RELEASE_PYTHON) -m build --quiet --wheel --outdir dist compat/nixl
 
@@ -34,5 +35,5 @@ $(RELEASE)/venv/.installed: pyproject.toml
 	@touch $@
 
 $(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh make/wheel.mk
-	scripts/conda-ucx.sh $(@D) jansson liburing xxhash
+	scripts/conda-ucx.sh $(@D) aws-c-auth=1 jansson liburing xxhash
 	@touch $@

@@ -207,7 +207,17 @@ storage_plugins = {
   'gds_mt': [[file_sources, gds_sources], uring_dep, '-DGDS_MT=1'],
 }
 if has_obj
-  storage_plugins += {'obj': [obj_sources, obj_deps, []]}
+  storage_plugins += {'obj': [[obj_sources, obj_reader], [obj_deps, aws_profiles], []]}
+endif
+if has_aws
+  plugins += executable(
+    'kvferry-aws-credentials', fetcher_sources,
+    include_directories: internal_includes,
+    dependencies: [system_deps, aws_auth],
+    install: true,
+    install_dir: library_dir,
+    install_rpath: aws_rpath,
+  )
 endif
 foreach name, parts : storage_plugins
   plugins += shared_library(
@@ -218,7 +228,7 @@ foreach name, parts : storage_plugins
     gnu_symbol_visibility: 'hidden',
     install: true,
     install_dir: library_dir,
-    install_rpath: '$ORIGIN',
+    install_rpath: name == 'obj' and aws_rpath != '' ? '$ORIGIN:' + aws_rpath : '$ORIGIN',
   )
 endforeach
 subdir('metadata/etcd')

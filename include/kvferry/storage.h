@@ -67,6 +67,7 @@ struct kvf_object {
     pthread_mutex_t lock;
     void *upload;
     uint64_t version;
+    uint64_t sums[2];
 };
 
 /* Consecutive bytes of one file, and the memory that they come from or go to. Extents form arrays,
@@ -99,6 +100,7 @@ struct kvf_batch {
     bool wants_cleanup;
     const char *route_reason; /* must live as long as the backend */
     uint64_t operations;      /* system calls, or requests to a server */
+    bool fails_object;        /* a failed extent fails what other batches read of its object too */
 };
 
 /* Only `run` is required. */

@@ -1,4 +1,4 @@
-"""Turns a plain wheel into the release wheel, which carries its own UCX and rdma-core.
+"""Turns a plain wheel into the release wheel, which carries its UCX, rdma-core and aws-c-auth.
 
 Usage: bundle.py PLAIN_WHEEL CONDA_PREFIX OUTPUT_FOLDER
 
@@ -93,6 +93,8 @@ def add_libraries(tree: Path, prefix: Prefix, work: Path) -> set[Package]:
     elf.patch(bundled, "--set-soname", bundled.name)
     ours = [bundled, package / "libkvferry_etcd.so", package / "libkvferry_bench_json.so"]
     ours += [package / f"libkvferry_plugin_{name}.so" for name in STORAGE_PLUGINS]
+    # Only this program loads the bundled s2n and libcrypto, so they never meet the application's.
+    ours.append(package / "kvferry-aws-credentials")
 
     modules = [(prefix.root / f"lib/ucx/lib{name}.so").resolve(strict=True) for name in UCX_MODULES]
     providers = prefix.verbs_providers()

@@ -26,7 +26,7 @@ static struct object *enter_object(struct io_request *io)
     if (!has_begun(io, object)) {
         object->has_failed = false;
         object->work.upload = NULL;
-        object->work.version = 0;
+        object->work.version = object->work.sums[0] = object->work.sums[1] = 0;
     }
     object->in_flight++;
     return object;
@@ -197,6 +197,8 @@ void io_request_account(struct io_request *io, const struct io_thread *thread)
         if (status == KVF_ERR_DISCONNECTED || status == KVF_ERR_STALLED)
             unreachable = status;
     }
+    if (item->object && thread->batch.fails_object && thread->first_failure)
+        fail_descriptors(io, item->object->first, item->object->end, thread->first_failure->status);
     if (unreachable)
         io_request_stop(io, unreachable);
 }

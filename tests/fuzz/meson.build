@@ -17,7 +17,8 @@ if etcd_module.length() > 0
                                'dependencies': etcd_deps}}
 endif
 if has_obj
-  fuzzers += {'s3_replies': {'sources': [source_dir / 'backends/obj/response.c'], 'dependencies': obj_deps}}
+  fuzzers += {'s3_replies': {'sources': [source_dir / 'backends/obj/response.c', source_dir / 'backends/obj/checksum.c',
+                                         source_dir / 'backends/obj/crc.c'], 'dependencies': obj_deps}}
 endif
 
 fuzz_support = static_library('fuzz_support', 'fuzz.c', 'tamper.c',

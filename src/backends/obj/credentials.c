@@ -1,11 +1,24 @@
-/* Who we are to the store. Credentials from a profile are read again when the store turns a call
- * down, since whatever renews temporary ones rewrites that file. */
+/* Who we are to the store, and staying so. The calls that need credentials drive their renewal, so
+ * it takes no thread, and they go on with the old ones while those last. */
 #include "backends/obj/obj.h"
+#include "base/text.h"
 
 #include <stdlib.h>
 
-static const char *const option_names[CREDENTIAL_PARTS] = {"access_key", "secret_key",
-                                                           "session_token"};
+/* Credentials are renewed when half their life is left, or this much. */
+#define RENEWAL_MARGIN_NS (600 * SECOND)
+/* They sign nothing in the last tenth of it, or this much: the request must still arrive. */
+#define EXPIRY_MARGIN_NS (10 * SECOND)
+#define MIN_PAUSE_NS SECOND
+/* After a failed renewal, and between those that the store's refusals cause. */
+#define LONG_PAUSE_NS (10 * SECOND)
+
+static uint64_t date_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
 
 void credentials_drop(struct credentials *credentials)
 {
@@ -15,144 +28,158 @@ void credentials_drop(struct credentials *credentials)
     free(credentials);
 }
 
-static bool fits_a_header(const char *text)
+static void set_keys(struct settings *settings, struct renewal *renewal, const char *const *keys)
 {
-    for (; text && *text; text++) {
-        if (*text <= ' ' || *text > '~')
-            return false;
-    }
-    return true;
-}
-
-static void check(struct settings *settings, const char *const *parts)
-{
-    for (size_t i = 0; i < CREDENTIAL_PARTS; i++) {
-        if (!fits_a_header(parts[i]))
-            settings_fail(settings, "OBJ's %s has a blank or a character outside ASCII",
-                          option_names[i]);
-    }
-    if (!parts[ACCESS_KEY] || !parts[SECRET_KEY])
-        settings_fail(settings,
-                      "OBJ needs credentials: the options access_key and secret_key, "
-                      "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or both keys in the AWS "
-                      "profile '%.100s'",
-                      settings->profile->name);
-}
-
-#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
-#define PASS_KEYS                                                                                  \
-    ", which OBJ does not support. Give it that identity's keys: `aws configure "                  \
-    "export-credentials --format env` prints them"
-
-/* These keys choose an identity that only a request to AWS, or another program, can supply. */
-static void refuse_keys(struct settings *settings, const char *const *names)
-{
-    for (; *names; names++) {
-        if (profile_read(settings, *names))
-            settings_fail(settings, "the AWS profile '%.100s' has %s" PASS_KEYS,
-                          settings->profile->name, *names);
-    }
-}
-
-static void refuse_variables(struct settings *settings, const char *const *names)
-{
-    for (; *names; names++) {
-        if (settings_variable(settings, *names))
-            settings_fail(settings, "the environment has %s" PASS_KEYS, *names);
-    }
-}
-
-/* Reads no other part without an access key, so that a stray token never joins another file's keys.
- * Returns whether the file has an access key. */
-static bool read_file(struct settings *settings, enum profile_file_kind file, const char **parts)
-{
-    static const char *const names[] = {"aws_access_key_id", "aws_secret_access_key",
-                                        "aws_session_token", "aws_security_token"};
-    profile_read_file(settings, file, names, 1, parts);
-    if (!parts[ACCESS_KEY])
-        return false;
-    profile_read_file(settings, file, names, CREDENTIAL_PARTS, parts);
-    if (!parts[SESSION_TOKEN])
-        profile_read_file(settings, file, &names[CREDENTIAL_PARTS], 1, &parts[SESSION_TOKEN]);
-    return true;
-}
-
-/* In botocore's order, so that keys are used exactly where AWS's own tools would use them. */
-static void read_profile(struct settings *settings, const char **parts)
-{
-    refuse_keys(settings,
-                LIST("web_identity_token_file", "role_arn", "sso_account_id", "sso_role_name"));
-    if (read_file(settings, CREDENTIALS_FILE, parts))
+    if (settings->status)
         return;
-    refuse_keys(settings, LIST("login_session", "credential_process"));
-    if (read_file(settings, CONFIG_FILE, parts))
-        return;
-    refuse_keys(settings,
-                LIST("source_profile", "credential_source", "sso_session", "sso_start_url"));
-}
-
-/* Returns whether there is an access key. */
-static bool read_variables(struct settings *settings, const char **parts)
-{
-    parts[ACCESS_KEY] = settings_variable(settings, "AWS_ACCESS_KEY_ID");
-    if (!parts[ACCESS_KEY])
-        return false;
-    parts[SECRET_KEY] = settings_variable(settings, "AWS_SECRET_ACCESS_KEY");
-    parts[SESSION_TOKEN] = settings_variable(settings, "AWS_SESSION_TOKEN");
-    if (!parts[SESSION_TOKEN])
-        parts[SESSION_TOKEN] = settings_variable(settings, "AWS_SECURITY_TOKEN");
-    return true;
-}
-
-/* All three parts come from one place, so that a stray token never joins another identity's keys.
- */
-static void read_first(struct settings *settings, struct account *account, const char **parts)
-{
-    for (size_t i = 0; i < CREDENTIAL_PARTS; i++)
-        parts[i] = settings_keep(settings, kvf_option_text(settings->options, option_names[i]));
-    if (parts[ACCESS_KEY] || parts[SECRET_KEY])
-        return;
-    if (parts[SESSION_TOKEN])
-        settings_fail(settings, "OBJ's option session_token needs the option access_key");
-    if (read_variables(settings, parts))
-        return;
-    account->follows_profile = true;
-    refuse_variables(settings, LIST("AWS_WEB_IDENTITY_TOKEN_FILE"));
-    read_profile(settings, parts);
-    if (!parts[ACCESS_KEY])
-        refuse_variables(settings, LIST("AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-                                        "AWS_CONTAINER_CREDENTIALS_FULL_URI"));
-}
-
-kvf_status credentials_read(const kvf_options *options, struct account *account)
-{
     struct credentials *credentials = calloc(1, sizeof *credentials);
-    if (!credentials)
-        return FAIL_NO_MEMORY("credentials");
-    struct settings settings = {.options = options, .profile = &account->profile};
-    if (options)
-        read_first(&settings, account, credentials->parts);
-    else
-        read_profile(&settings, credentials->parts);
-    check(&settings, credentials->parts);
-    credentials->references = 1;
-    credentials->texts = settings.texts;
-    if (settings.status) {
-        credentials_drop(credentials);
-        return settings.status;
+    if (!credentials) {
+        settings->status = FAIL_NO_MEMORY("credentials");
+        return;
     }
-    credentials_drop(account->credentials);
-    account->credentials = credentials;
-    return KVF_OK;
+    struct settings own = {.status = KVF_OK};
+    for (size_t i = 0; i < CREDENTIAL_PARTS; i++)
+        credentials->parts[i] = settings_keep(&own, keys[i]);
+    credentials->references = 1;
+    credentials->texts = own.texts;
+    settings->status = own.status;
+    credentials_drop(own.status ? credentials : renewal->credentials);
+    if (own.status)
+        return;
+    renewal->credentials = credentials;
+    renewal->usable_until_ns = renewal->due_ns = NEVER;
 }
 
-struct credentials *credentials_take(struct account *account)
+void credentials_start(struct settings *settings, struct account *account)
 {
-    pthread_mutex_lock(&account->lock);
-    struct credentials *credentials = account->credentials;
-    atomic_fetch_add(&credentials->references, 1);
-    pthread_mutex_unlock(&account->lock);
-    return credentials;
+    struct renewal *renewal = &account->renewal;
+    struct source source = {.step_count = 0};
+    if (!source_find_fixed(settings, &source)) {
+        source_find(settings, account->region, &source);
+        renewal->environment = settings_keep_environment(settings);
+    }
+    renewal->source = source.description;
+    if (source.sts_url)
+        kvf_log(KVF_LOG_INFO, "OBJ's STS is %s", source.sts_url);
+    if (source.step_count)
+        renewal->fetcher = fetcher_locate(settings);
+    else
+        set_keys(settings, renewal, source.keys);
+}
+
+void credentials_stop(struct account *account)
+{
+    fetch_free(account->renewal.fetch);
+    credentials_drop(account->renewal.credentials);
+}
+
+static void note_failure(struct renewal *renewal)
+{
+    snprintf(renewal->failure, sizeof renewal->failure, "%s", kvf_last_error());
+    uint64_t now = date_ns();
+    uint64_t left_ns = renewal->usable_until_ns > now ? renewal->usable_until_ns - now : 0;
+    renewal->not_before_ns =
+        clock_ns() + max_u64(MIN_PAUSE_NS, min_u64(left_ns / 4, LONG_PAUSE_NS));
+    if (left_ns)
+        kvf_log(KVF_LOG_WARN, "OBJ keeps the credentials that it has: %s", renewal->failure);
+}
+
+/* Reads the profile again, since whatever rotates keys rewrites it. */
+static void renew(struct account *account)
+{
+    struct renewal *renewal = &account->renewal;
+    struct settings settings = {.profile = &account->profile, .environment = renewal->environment};
+    struct source source = {.step_count = 0};
+    profile_load(&settings);
+    source_find(&settings, account->region, &source);
+    /* A file that is half written must not lead to the next source. */
+    if (!settings.status && strcmp(source.description, renewal->source) != 0)
+        settings_fail(&settings, "%s is no longer configured; a new agent would use %s",
+                      renewal->source, source.description);
+    renewal->asked_ns = date_ns();
+    if (!renewal->fetcher)
+        set_keys(&settings, renewal, source.keys);
+    else if (!settings.status)
+        renewal->fetch = fetch_start(&settings, account, &source);
+    profile_unload(&settings);
+    kept_texts_free(settings.texts);
+    if (settings.status)
+        note_failure(renewal);
+}
+
+static void read_answer(struct settings *settings, struct renewal *renewal)
+{
+    const struct fetch *fetch = renewal->fetch;
+    const char *fields[ANSWER_FIELDS];
+    size_t used = 0;
+    for (size_t i = 0; i < ANSWER_FIELDS && used <= fetch->length; i++) {
+        fields[i] = fetch->answer[used] ? fetch->answer + used : NULL;
+        used += strlen(fetch->answer + used) + 1;
+    }
+    uint64_t expiry_s;
+    if (fetch->length && !memchr(fetch->answer, '\0', fetch->length)) {
+        settings_fail(settings, "%s", fetch->answer);
+        return;
+    }
+    if (used != fetch->length || !fields[ANSWER_EXPIRY] ||
+        !parse_number(fields[ANSWER_EXPIRY], &expiry_s)) {
+        settings_fail(settings, "%s: %.300s gave no answer", renewal->source, renewal->fetcher);
+        return;
+    }
+    const char *keys[CREDENTIAL_PARTS] = {fields[ANSWER_ACCESS_KEY], fields[ANSWER_SECRET_KEY],
+                                          fields[ANSWER_SESSION_TOKEN]};
+    uint64_t expiry_ns = expiry_s < NEVER / SECOND ? expiry_s * SECOND : NEVER;
+    keys_check(settings, renewal->source, keys);
+    if (expiry_ns <= renewal->asked_ns)
+        settings_fail(settings, "%s: they have already expired, by this machine's clock",
+                      renewal->source);
+    set_keys(settings, renewal, keys);
+    if (settings->status || expiry_ns == NEVER)
+        return;
+    uint64_t life_ns = expiry_ns - renewal->asked_ns;
+    renewal->due_ns = expiry_ns - min_u64(life_ns / 2, RENEWAL_MARGIN_NS);
+    renewal->usable_until_ns = expiry_ns - min_u64(life_ns / 10, EXPIRY_MARGIN_NS);
+}
+
+static void collect(struct renewal *renewal)
+{
+    if (!renewal->fetch || !fetch_has_ended(renewal->fetch))
+        return;
+    struct settings settings = {.status = KVF_OK};
+    read_answer(&settings, renewal);
+    renewal->failure[0] = '\0';
+    renewal->not_before_ns = renewal->fetch->started_ns + MIN_PAUSE_NS;
+    if (settings.status)
+        note_failure(renewal);
+    /* An answer that waited while no call ran says nothing about the source now. */
+    if (clock_ns() - renewal->polled_ns > MIN_PAUSE_NS)
+        renewal->not_before_ns = 0;
+    fetch_free(renewal->fetch);
+    renewal->fetch = NULL;
+}
+
+kvf_status credentials_take(struct account *account, bool were_refused, struct credentials **out)
+{
+    struct renewal *renewal = &account->renewal;
+    pthread_mutex_lock(&renewal->lock);
+    collect(renewal);
+    uint64_t now = date_ns();
+    renewal->polled_ns = clock_ns();
+    if (!renewal->fetch && now >= renewal->due_ns && clock_ns() >= renewal->not_before_ns)
+        renew(account);
+    bool are_usable = now < renewal->usable_until_ns;
+    bool has_failed = !renewal->fetch && *renewal->failure;
+    kvf_status status = KVF_OK;
+    if (has_failed && (!are_usable || were_refused)) {
+        status = KVF_FAIL(KVF_ERR_BACKEND, "cannot get credentials: %s", renewal->failure);
+    } else if (!are_usable || (were_refused && renewal->fetch)) {
+        status = KVF_IN_PROGRESS;
+    } else {
+        *out = renewal->credentials;
+        atomic_fetch_add(&renewal->credentials->references, 1);
+    }
+    pthread_mutex_unlock(&renewal->lock);
+    return status;
 }
 
 static bool are_same(const struct credentials *one, const struct credentials *other)
@@ -164,14 +191,21 @@ static bool are_same(const struct credentials *one, const struct credentials *ot
     return true;
 }
 
-bool credentials_renew(struct account *account, const struct credentials *used)
+bool credentials_doubt(struct account *account, const struct credentials *used, bool were_refused)
 {
-    if (!account->follows_profile)
+    struct renewal *renewal = &account->renewal;
+    if (!renewal->environment)
         return false;
-    pthread_mutex_lock(&account->lock);
-    if (credentials_read(NULL, account))
-        kvf_log(KVF_LOG_WARN, "OBJ keeps the credentials that it has: %s", kvf_last_error());
-    bool has_others = !are_same(account->credentials, used);
-    pthread_mutex_unlock(&account->lock);
+    pthread_mutex_lock(&renewal->lock);
+    if (!renewal->fetcher) {
+        renew(account);
+        renewal->failure[0] = '\0'; /* it was logged, and the store's own error says more */
+    } else if (were_refused && !renewal->fetch && used == renewal->credentials &&
+               clock_ns() >= renewal->next_doubt_ns) {
+        renewal->next_doubt_ns = clock_ns() + LONG_PAUSE_NS;
+        renew(account);
+    }
+    bool has_others = (were_refused && renewal->fetch) || !are_same(renewal->credentials, used);
+    pthread_mutex_unlock(&renewal->lock);
     return has_others;
 }

@@ -5,7 +5,9 @@
 #include "sys/pipe_signal.h"
 
 #include <inttypes.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 
 #define POLL_MS 10
 #define FIRST_BACKOFF_NS (100 * MILLISECOND)
@@ -15,6 +17,13 @@
 #define GRACE_NS (700 * MILLISECOND)
 /* Amazon may take "several minutes" to complete an upload. By default this allows ten. */
 #define STALLS_FOR_LONG_CALL 20
+/* A silent attempt makes way for another after this time, and the next after twice that. The third
+ * gets the rest of the stall timeout, in case the server is only slow. */
+#define FIRST_SILENCE_NS (3 * SECOND)
+#define QUIET_NS (20 * MILLISECOND) /* after which the kernel is asked */
+#define MAX_SILENCES 2
+/* A server gets this much longer to store what it has been sent: 4 MB/s. */
+#define STORING_NS_PER_BYTE 250
 #define BUFFER_BYTES (256L << 10)
 
 void channel_close(void *backend, void *state)
@@ -28,11 +37,38 @@ void channel_close(void *backend, void *state)
     pipe_signal_discard(was_blocked);
 }
 
-static bool set_up(const struct account *account, CURL *handle, struct call *call, const char *url)
+static curl_socket_t open_socket(void *argument, curlsocktype purpose,
+                                 struct curl_sockaddr *address)
 {
+    struct channel *channel = argument;
+    curl_socket_t fd = open_private_socket(NULL, purpose, address);
+    if (fd >= 0 && channel->socket_count < COUNT_OF(channel->sockets))
+        channel->sockets[channel->socket_count++] = fd;
+    return fd;
+}
+
+static int close_socket(void *argument, curl_socket_t fd)
+{
+    struct channel *channel = argument;
+    for (size_t i = 0; i < channel->socket_count; i++) {
+        if (channel->sockets[i] == fd)
+            channel->sockets[i] = channel->sockets[--channel->socket_count];
+    }
+    return close(fd);
+}
+
+static bool set_up(const struct session *session, CURL *handle, struct call *call, const char *url)
+{
+    const struct account *account = &session->store->account;
     bool has_body = call_is(call, "PUT") || call_is(call, "POST");
     curl_easy_reset(handle);
     return !(set_usual_curl_options(handle) || curl_easy_setopt(handle, CURLOPT_URL, url) ||
+             curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_socket) ||
+             curl_easy_setopt(handle, CURLOPT_OPENSOCKETDATA, session->channel) ||
+             curl_easy_setopt(handle, CURLOPT_CLOSESOCKETFUNCTION, close_socket) ||
+             curl_easy_setopt(handle, CURLOPT_CLOSESOCKETDATA, session->channel) ||
+             /* Whatever swallowed one connection may have swallowed the idle ones too. */
+             curl_easy_setopt(handle, CURLOPT_FRESH_CONNECT, (long)(call->silences > 0)) ||
              curl_easy_setopt(handle, CURLOPT_PATH_AS_IS, 1L) ||
              curl_easy_setopt(handle, CURLOPT_TCP_KEEPALIVE, 1L) ||
              curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, BUFFER_BYTES) ||
@@ -78,16 +114,28 @@ static void fail_call(struct channel *channel, struct call *call, kvf_status sta
 static void start_attempt(struct session *session, struct call *call, CURL **slot)
 {
     struct channel *channel = session->channel;
+    kvf_status status =
+        credentials_take(&session->store->account, call->was_refused, &call->credentials);
+    if (status == KVF_IN_PROGRESS) {
+        call->waiting_since_ns = call->waiting_since_ns ? call->waiting_since_ns : clock_ns();
+        return;
+    }
+    call->waiting_since_ns = 0;
+    call->response = (struct response){.http_status = 0};
+    if (status) {
+        call->is_transient = true;
+        fail_call(channel, call, status);
+        return;
+    }
     session->attempts++;
     call->attempts++;
-    call->response = (struct response){.http_status = 0};
+    call->unacknowledged = 0;
     call->cursor = (struct iov_cursor){.vector = call->vectors};
     call->curl_error[0] = '\0';
     if (!*slot)
         *slot = curl_easy_init();
-    call->credentials = credentials_take(&session->store->account);
     char *url = call_sign(session->store, call);
-    if (url && *slot && set_up(&session->store->account, *slot, call, url) &&
+    if (url && *slot && set_up(session, *slot, call, url) &&
         curl_multi_add_handle(channel->multi, *slot) == CURLM_OK)
         call->handle = *slot;
     else
@@ -115,8 +163,12 @@ static void reap_attempts(struct account *account, struct channel *channel)
         struct call *call = (void *)owner;
         call_classify(account, call, message->data.result);
         /* The response to a HEAD names no cause, and a refused upload may only break off. */
+        long http = call->response.http_status;
+        bool is_refusal = http == 400 || http == 401 || http == 403;
         bool is_renewed = call->status && call->status != KVF_ERR_NOT_FOUND &&
-                          credentials_renew(account, call->credentials);
+                          credentials_doubt(account, call->credentials, is_refusal);
+        call->was_refused = is_refusal && is_renewed;
+        call->silent_ns = 0;
         end_attempt(channel, call);
         size_t used = strlen(call->error);
         if ((call->is_transient || is_renewed) && call->attempts < account->attempts + is_renewed) {
@@ -135,9 +187,45 @@ static void reap_attempts(struct account *account, struct channel *channel)
 static uint64_t exceeded_timeout_ns(const struct call *call, uint64_t stall_ns, uint64_t now)
 {
     uint64_t stalls = call->may_take_long ? STALLS_FOR_LONG_CALL : 1;
-    if (now - call->heard_ns > stall_ns)
+    if (now - call->heard_ns + call->silent_ns > stall_ns)
         return stall_ns;
     return (now - call->progress_ns) / stalls > stall_ns ? stalls * stall_ns : 0;
+}
+
+/* On a slow link a body is long on its way after libcurl has handed it to the kernel. A call with
+ * a body has its channel to itself. */
+static void watch_sending(const struct channel *channel, struct call *call, uint64_t now)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < channel->socket_count; i++) {
+        int queued = 0;
+        bytes += ioctl(channel->sockets[i], SIOCOUTQ, &queued) == 0 ? (uint64_t)queued : 0;
+    }
+    if (bytes < call->unacknowledged)
+        call->progress_ns = call->heard_ns = now;
+    call->unacknowledged = bytes;
+}
+
+static bool has_fallen_silent(const struct account *account, const struct call *call, uint64_t now)
+{
+    /* Another attempt would only disturb a server that has the request and may take its time. */
+    bool has_arrived = call->cursor.position == call->length && !call->unacknowledged;
+    if (call->silences == MAX_SILENCES || call->attempts >= account->attempts ||
+        (call->may_take_long && has_arrived))
+        return false;
+    uint64_t storing_ns = call_is(call, "PUT") ? call->length * STORING_NS_PER_BYTE : 0;
+    return now - call->heard_ns > (FIRST_SILENCE_NS << call->silences) + storing_ns;
+}
+
+static void leave_silent_attempt(struct session *session, struct call *call, uint64_t now)
+{
+    snprintf(call->error, sizeof call->error, "%.100s was silent for %" PRIu64 " ms",
+             session->store->account.origin, (now - call->heard_ns) / MILLISECOND);
+    kvf_log(KVF_LOG_INFO, "OBJ tries a %s again: %s", call->method, call->error);
+    call->silences++;
+    call->reached = max_u64(call->reached, call->cursor.position);
+    call->silent_ns += now - call->heard_ns;
+    end_attempt(session->channel, call);
 }
 
 /* Starts, stops or leaves one call. `stopped_ns` is zero until the batch has been stopped. */
@@ -149,6 +237,10 @@ static void progress_call(struct session *session, uint64_t stopped_ns, struct c
     uint64_t now = clock_ns();
     bool is_awaited = call->handle && call->is_worth_awaiting &&
                       call->cursor.position == call->length && now < stopped_ns + GRACE_NS;
+    if (call->handle && call->length && !call_is(call, "GET") && now - call->heard_ns > QUIET_NS)
+        watch_sending(channel, call, now);
+    if (call->cursor.position > call->reached)
+        call->silent_ns = 0;
     uint64_t stalled_ns = call->handle ? exceeded_timeout_ns(call, stall_ns, now) : 0;
     if (stopped_ns && !is_awaited)
         fail_call(channel, call, KVF_FAIL(KVF_ERR_CANCELED, "it was stopped"));
@@ -160,6 +252,14 @@ static void progress_call(struct session *session, uint64_t stopped_ns, struct c
                   KVF_FAIL(KVF_ERR_STALLED,
                            "%.100s has stalled for %" PRIu64 " ms (KVFERRY_STALL_TIMEOUT_MS)",
                            session->store->account.origin, stalled_ns / MILLISECOND));
+    else if (call->waiting_since_ns && stall_ns && now - call->waiting_since_ns > stall_ns)
+        fail_call(channel, call,
+                  KVF_FAIL(KVF_ERR_STALLED,
+                           "no credentials came for %" PRIu64
+                           " ms (KVFERRY_STALL_TIMEOUT_MS) from %s",
+                           stall_ns / MILLISECOND, session->store->account.renewal.source));
+    else if (call->handle && has_fallen_silent(&session->store->account, call, now))
+        leave_silent_attempt(session, call, now);
     else if (!call->handle && now >= call->not_before_ns)
         start_attempt(session, call, slot);
 }

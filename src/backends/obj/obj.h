@@ -2,6 +2,8 @@
 #ifndef KVF_BACKENDS_OBJ_OBJ_H
 #define KVF_BACKENDS_OBJ_OBJ_H
 
+#include "backends/obj/crc.h"
+#include "backends/obj/fetcher/protocol.h"
 #include "base/error.h"
 #include "base/iov.h"
 #include "base/list.h"
@@ -13,6 +15,8 @@
 #include <stdatomic.h>
 
 #define MAX_KEY_BYTES 1024
+#define MAX_PREFIX_BYTES 255 /* of an endpoint's path */
+#define MAX_STEPS 9          /* a source, and the roles that follow it */
 #define MAX_PARTS 10000
 #define MAX_UPLOAD_ID_BYTES 1024
 #define MAX_CALLS_AT_ONCE 16
@@ -21,6 +25,10 @@
 /* An object that went up in parts has this header, with a random value that tells which upload. */
 #define NONCE_HEADER "x-amz-meta-kvferry-upload"
 #define NONCE_BYTES 33
+#define CRC32C_HEADER "x-amz-checksum-crc32c"
+/* The same, as metadata: servers that ignore checksums keep that, and ranges bring it too. */
+#define OWN_CRC_HEADER "x-amz-meta-kvferry-crc32c"
+#define CRC_TEXT_BYTES 13
 
 enum {
     ACCESS_KEY,
@@ -45,6 +53,7 @@ enum profile_file_kind {
 /* The AWS profile's name and files, fixed at the start, since the environment may change later. */
 struct profile {
     const char *name;
+    bool was_chosen;
     struct profile_file {
         const char *path; /* NULL where it lies in a home that we lack */
         bool was_chosen;
@@ -56,22 +65,61 @@ struct profile {
 struct settings {
     const kvf_options *options;
     const struct profile *profile;
-    struct kept_text *texts; /* all that was returned, for kept_texts_free() */
+    char *const *environment;         /* NULL for the process's own */
+    struct ini *files[PROFILE_FILES]; /* from profile_load() */
+    struct kept_text *texts;          /* all that was returned, for kept_texts_free() */
     kvf_status status;
+};
+
+/* The places of one setting, in order. Any may be NULL. */
+struct setting_names {
+    const char *option;
+    const char *variables[2];
+    const char *key; /* of the profile */
+};
+
+/* Either plain keys, or the steps that fetch some, which may begin with those keys. */
+struct source {
+    const char *description;
+    const char *keys[CREDENTIAL_PARTS];
+    const char *steps[MAX_STEPS][STEP_ARGUMENTS];
+    size_t step_count;
+    const char *sts_url;
+};
+
+/* One run of the program that fetches credentials. */
+struct fetch {
+    pid_t pid;
+    int fd;
+    uint64_t started_ns;
+    size_t length;
+    char answer[MAX_ANSWER_BYTES];
+};
+
+struct renewal {
+    const char *source;  /* its description */
+    char **environment;  /* as it was at the start; NULL where the credentials never change */
+    const char *fetcher; /* the program's path; NULL for plain keys */
+
+    pthread_mutex_t lock; /* of the rest */
+    struct credentials *credentials;
+    struct fetch *fetch;
+    uint64_t asked_ns, due_ns, usable_until_ns; /* since 1970 */
+    uint64_t polled_ns, not_before_ns, next_doubt_ns;
+    char failure[ERROR_TEXT_BYTES]; /* of the latest renewal */
 };
 
 /* Where the store is, and who we are to it. Absent strings are NULL. */
 struct account {
     struct kept_text *texts; /* that its strings point into */
     const char *origin;      /* scheme://host[:port], with the bucket where addressing is virtual */
-    const char *host;        /* within origin */
+    const char *host;        /* as in origin */
+    const char *path;        /* what comes before "/key" */
     const char *bucket, *region, *ca_bundle;
-    bool bucket_in_host;
+    bool bucket_in_host, sends_checksums, checks_downloads;
     unsigned attempts;
     struct profile profile;
-    bool follows_profile; /* for its credentials */
-    pthread_mutex_t lock; /* of the credentials */
-    struct credentials *credentials;
+    struct renewal renewal;
 };
 
 struct store {
@@ -99,13 +147,18 @@ struct channel {
     struct list node;
     CURLM *multi;
     CURL *handles[MAX_CALLS_AT_ONCE];
+    int sockets[2 * MAX_CALLS_AT_ONCE];
+    size_t socket_count;
 };
 
 /* The response to one attempt. */
 struct response {
     long http_status;
     char etag[ETAG_BYTES], nonce[NONCE_BYTES];
-    bool has_range;
+    char own_crc[CRC_TEXT_BYTES], server_crc[CRC_TEXT_BYTES];
+    enum crc_kind server_crc_kind;
+    uint64_t crc; /* of the object's bytes so far */
+    bool has_range, has_length;
     uint64_t range_first, range_last, object_length;
     int64_t modified_s;
     uint64_t retry_after_s;
@@ -121,13 +174,15 @@ struct call {
     const struct iovec *vectors; /* the body, or a GET's destination, where NULL discards */
     uint64_t offset, length;
     const char *nonce;      /* NULL, or one to send */
+    uint64_t checked_bytes; /* 0, or to ask for checksums: what the request reads of the object */
     bool may_take_long;     /* as long as the server shows signs of life */
     bool is_worth_awaiting; /* for a moment after a stop: only its response lets us clean up */
 
     kvf_status status;
     bool is_transient; /* the latest attempt failed in a way that a later one might not */
     char code[64];     /* S3's name for the latest refusal */
-    char error[400];
+    char error[ERROR_TEXT_BYTES - 100];
+    char body_crc[CRC_TEXT_BYTES]; /* of a PUT that carries one */
     struct response response;
     unsigned attempts;
     struct iov_cursor cursor;
@@ -136,6 +191,12 @@ struct call {
     CURL *handle; /* while an attempt runs */
     struct curl_slist *headers;
     struct credentials *credentials;
+    bool was_refused; /* with credentials that are being replaced */
+    unsigned silences;
+    uint64_t silent_ns;        /* of the attempts just before, which counts as stalled */
+    uint64_t reached;          /* the furthest that any of them came in the body */
+    uint64_t waiting_since_ns; /* for credentials, or 0 */
+    uint64_t unacknowledged;   /* bytes in the channel's sockets, at the latest look */
     uint64_t not_before_ns;
     uint64_t progress_ns, heard_ns; /* of the latest bytes of a body that we want, and of any */
     char curl_error[CURL_ERROR_SIZE];
@@ -167,31 +228,74 @@ void account_free(struct account *account);
 /* settings.c */
 /* Fails with KVF_ERR_BACKEND, unless an earlier failure stands. */
 void settings_fail(struct settings *settings, const char *format, ...) KVF_PRINTF(2);
-/* Returns a copy of the text, which may be NULL. */
+/* These three return zeroed memory, a text, and a copy of a text that may be NULL. */
+void *settings_reserve(struct settings *settings, size_t bytes);
+char *settings_format(struct settings *settings, const char *format, ...) KVF_PRINTF(2);
 const char *settings_keep(struct settings *settings, const char *text);
+char **settings_keep_environment(struct settings *settings);
 /* Looks in the environment, and then in kvferry's settings file. */
 const char *settings_variable(struct settings *settings, const char *name);
+const char *settings_look_up(struct settings *settings, struct setting_names names);
+bool settings_switch(struct settings *settings, const char *variable, const char *key);
 /* Wipes them first, since some are secrets. */
 void kept_texts_free(struct kept_text *texts);
 
-/* credentials.c */
-/* Sets or replaces the account's credentials. Without options it reads the profile alone. */
-kvf_status credentials_read(const kvf_options *options, struct account *account);
-struct credentials *credentials_take(struct account *account);
-void credentials_drop(struct credentials *credentials);
-/* Reads the profile again. Returns whether the credentials now differ from `used`. */
-bool credentials_renew(struct account *account, const struct credentials *used);
+/* endpoint.c */
+/* Needs the account's bucket and region. */
+void endpoint_read(struct settings *settings, struct account *account);
+const char *endpoint_of_sts(struct settings *settings, const char *region);
 
-/* profile.c */
+/* source.c. A source starts as zeros. */
+/* Finds keys in the options or variables, which never change. */
+bool source_find_fixed(struct settings *settings, struct source *source);
+void source_find(struct settings *settings, const char *region, struct source *source);
+void keys_check(struct settings *settings, const char *source, const char *const *keys);
+
+/* fetch.c */
+const char *fetcher_locate(struct settings *settings);
+/* NULL, with the settings' status, on failure. */
+struct fetch *fetch_start(struct settings *settings, const struct account *account,
+                          const struct source *source);
+/* Takes what has arrived of the answer. */
+bool fetch_has_ended(struct fetch *fetch);
+/* Ends the program if it still runs. NULL is ignored. */
+void fetch_free(struct fetch *fetch);
+
+/* credentials.c */
+/* Finds the source, and asks it nothing yet. */
+void credentials_start(struct settings *settings, struct account *account);
+void credentials_stop(struct account *account);
+/* Gives a reference. KVF_IN_PROGRESS: they are being fetched, so ask again. A caller whose last
+ * ones were refused waits for any fetch, and shares its failure. */
+kvf_status credentials_take(struct account *account, bool were_refused, struct credentials **out);
+void credentials_drop(struct credentials *credentials);
+/* Follows a failed attempt. Returns whether the next may have other credentials than `used`. */
+bool credentials_doubt(struct account *account, const struct credentials *used, bool were_refused);
+
+/* profile.c. A key that is indented below `s3 =` has the name "s3.key". */
 void profile_locate(struct settings *settings, struct profile *profile);
-/* Reads several keys from one version of the file. The values start as NULL. A key that is
- * indented below `s3 =` has the name "s3.key". */
-void profile_read_file(struct settings *settings, enum profile_file_kind file,
-                       const char *const *names, size_t count, const char **values);
+void profile_load(struct settings *settings);
+void profile_unload(struct settings *settings);
+/* Fails if neither file has it. */
+void profile_require(struct settings *settings, const char *profile);
+const char *profile_read_file(struct settings *settings, enum profile_file_kind file,
+                              const char *profile, const char *name);
 /* Looks in AWS's credentials file, and then in its config file. */
-const char *profile_read(struct settings *settings, const char *name);
-/* Returns S3's endpoint in the section that the profile's key `services` names. */
-const char *profile_read_service_endpoint(struct settings *settings);
+const char *profile_read(struct settings *settings, const char *profile, const char *name);
+/* Looks in the section that the chosen profile's key `services` names. */
+const char *profile_read_service_endpoint(struct settings *settings, const char *service);
+
+/* checksum.c. An object without a checksum passes every check. */
+/* Sets the call's body_crc. */
+void checksum_body(struct call *call);
+void checksum_take_header(struct response *response, const char *name, const char *value);
+void checksum_take_body(struct call *call, const char *data, size_t length);
+/* Checks a GET that has brought a whole object. */
+kvf_status checksum_check_response(const struct call *call);
+/* Counts a GET. True, with the object's CRC32C, if that is now complete and still unchecked. */
+bool checksum_add_range(struct kvf_object *object, const struct call *call, uint32_t *crc_out);
+/* Checks that CRC against the response to a HEAD, or to a GET with OWN_CRC_HEADER. */
+kvf_status checksum_check_object(const struct call *call, uint32_t crc);
 
 /* key.c */
 kvf_status key_for_store(const struct store *store, const char *key,

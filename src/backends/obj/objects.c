@@ -34,10 +34,27 @@ static struct iovec *join_vectors(const struct kvf_batch *batch)
     return vectors;
 }
 
-/* One ranged GET for the whole batch. */
-static kvf_status get(struct session *session, const char *key)
+/* The request's last GET checks an object that came in several. Only a HEAD tells the checksum of
+ * one that went up in parts. */
+static kvf_status check_object(struct session *session, const struct call *get)
 {
-    const struct kvf_batch *batch = session->batch;
+    uint32_t crc;
+    if (!checksum_add_range(session->batch->object, get, &crc))
+        return KVF_OK;
+    if (*get->response.own_crc)
+        return checksum_check_object(get, crc);
+    struct call head = {.method = "HEAD", .key = get->key, .checked_bytes = get->checked_bytes};
+    kvf_status status = call_run(session, &head);
+    if (status && status != KVF_ERR_NOT_FOUND)
+        return KVF_FAIL(status, "cannot ask for its checksum: %s", head.error);
+    /* Otherwise it has been removed or replaced since, and its checksum with it. */
+    bool is_there = !status && strcmp(head.response.etag, get->response.etag) == 0;
+    return is_there ? checksum_check_object(&head, crc) : KVF_OK;
+}
+
+/* One ranged GET for the whole batch. */
+static kvf_status get(struct session *session, struct kvf_batch *batch, const char *key)
+{
     const struct kvf_extent *last = &batch->extents[batch->count - 1];
     if (last->offset + last->length > INT64_MAX)
         return KVF_FAIL(KVF_ERR_NOT_FOUND, "it reaches past the end of any object");
@@ -49,15 +66,22 @@ static kvf_status get(struct session *session, const char *key)
                         .vectors = vectors,
                         .offset = batch->extents->offset,
                         .length = last->offset + last->length - batch->extents->offset};
+    if (session->store->account.checks_downloads)
+        call.checked_bytes = batch->object->length;
     kvf_status status = call_run(session, &call);
     free(vectors);
     if (!call.cursor.position || (status && status != KVF_ERR_NOT_FOUND))
         return status;
-    kvf_status changed = check_version(batch->object, call.response.etag);
+    if (check_version(batch->object, call.response.etag))
+        return KVF_ERR_BACKEND;
+    kvf_status checked = check_object(session, &call);
+    batch->fails_object = checked;
+    if (checked)
+        return checked;
     uint64_t reached = call.offset + call.cursor.position;
-    for (struct kvf_extent *extent = batch->extents; !changed && extent <= last; extent++)
+    for (struct kvf_extent *extent = batch->extents; extent <= last; extent++)
         extent->done = min_u64(max_u64(reached, extent->offset) - extent->offset, extent->length);
-    return changed ? changed : status;
+    return status ? KVF_FAIL(status, "%s", call.error) : KVF_OK;
 }
 
 /* A WRITE has no gaps, so its batch has one extent. */
@@ -75,7 +99,7 @@ void objects_run(struct kvf_batch *batch)
     char key[MAX_KEY_BYTES + 1];
     kvf_status status = key_for_store(session.store, batch->extents->file->name, key);
     if (!status)
-        status = batch->op == KVF_READ ? get(&session, key) : put(&session, key);
+        status = batch->op == KVF_READ ? get(&session, batch, key) : put(&session, key);
     batch->route_reason = session.store->route_reason;
     batch->operations = session.attempts;
     for (struct kvf_extent *extent = batch->extents; extent < batch->extents + batch->count;

@@ -14,24 +14,26 @@
 
 static const struct kvf_option_spec options[] = {
     {"bucket", "", "text", "Else AWS_DEFAULT_BUCKET"},
-    {"endpoint_override", "", "text", "[scheme://]host[:port]; else AWS_ENDPOINT_URL. No default"},
+    {"endpoint_override", "", "text",
+     "[scheme://]host[:port][/path]; else AWS_ENDPOINT_URL, or the region's"},
     {"scheme", "https", "http|https", "For an endpoint that names none"},
     {"region", "", "text", "Else AWS_REGION, the profile's, or us-east-1"},
-    {"access_key", "", "text", "Else AWS_ACCESS_KEY_ID, or the profile's"},
+    {"access_key", "", "text", "Else AWS_ACCESS_KEY_ID, the profile's, or a role's"},
     {"secret_key", "", "text", "Goes with access_key"},
     {"session_token", "", "text", "Goes with access_key, for temporary credentials"},
     {"use_virtual_addressing", "", "text",
-     "true puts the bucket in the host's name; else the profile's addressing_style, or false"},
+     "true puts the bucket in the host's name; else the profile's addressing_style"},
     {"ca_bundle", "", "text", "Certificates to trust; else AWS_CA_BUNDLE, or the system's"},
-    {"req_checksum", "required", "required|supported",
-     "With supported, each upload carries its SHA-256, which the server checks"},
+    {"req_checksum", "", "text",
+     "Uploads carry a CRC32C. With required they do not; supported also signs their SHA-256"},
+    {"resp_checksum", "", "text",
+     "Whole objects are checked when read. With required they are not"},
     {"num_threads", "0", "0 to 256", "Requests to the server at once; 0 means 32"},
     {"part_size", "8388608", "5242880 to 5368709120",
      "Bytes in an upload's part or a read's range"},
-    {"max_attempts", "", "text", "Tries of each request, 1 to 20; else AWS_MAX_ATTEMPTS, or 5"},
+    {"max_attempts", "", "text", "Tries of each request, 1 to 1000; else AWS_MAX_ATTEMPTS, or 5"},
     {"escape_keys", "true", "boolean", "Put % before the parts of a key that are empty, . or .."},
     {"crtMinLimit", "0", "0 to 18446744073709551615", "NIXL's. If not 0, it sets part_size"},
-    {"resp_checksum", "required", "required|supported", NO_EFFECT},
     {"throughput_target_gbps", "10", "text", NO_EFFECT},
     {"accelerated", "false", "boolean",
      "NIXL's. There is no vendor's engine, so it speaks plain S3"},
@@ -101,10 +103,13 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     store->threads = threads ? (unsigned)threads : DEFAULT_THREADS;
     store->part_bytes = nixl_part ? min_u64(max_u64(nixl_part, MIN_PART_BYTES), MAX_PART_BYTES)
                                   : kvf_option_number(values, "part_size");
-    store->signs_bodies = strcmp(kvf_option_text(values, "req_checksum"), "supported") == 0;
+    store->signs_bodies = strcasecmp(kvf_option_text(values, "req_checksum"), "supported") == 0;
     store->escapes_keys = kvf_option_number(values, "escape_keys");
     snprintf(store->route_reason, sizeof store->route_reason, "S3 at %.100s",
              status ? "" : store->account.origin);
+    if (!status)
+        kvf_log(KVF_LOG_INFO, "OBJ keeps its objects in %s%s/, with credentials from %s",
+                store->account.origin, store->account.path, store->account.renewal.source);
     if (kvf_option_number(values, "accelerated"))
         kvf_log(KVF_LOG_WARN, "OBJ has no accelerated engine, and speaks plain S3");
     *backend_out = store;

@@ -1,148 +1,104 @@
-/* AWS's shared credentials and config files. */
+/* AWS's shared credentials and config files. AWS's C reader skips or refuses spellings that its
+ * command line takes, such as a quoted name or a key in capitals, and a skipped key could mean
+ * another identity. So each line is tidied for it first. */
+#include "backends/obj/ini.h"
 #include "backends/obj/obj.h"
 
+#include <ctype.h>
 #include <limits.h>
 #include <stdlib.h>
 
-#define NO_BREAK_SPACE "\xC2\xA0"
-#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+#define BLANKS " \t"
+#define MAX_NAME_BYTES 256
 
-struct search {
-    struct settings *settings;
-    const char *path;
-    const char *kind, *section; /* as in "[kind section]" */
-    const char *const *names;
-    size_t count;
-    const char **values;
-    bool inherits; /* the second pass: as in botocore, every section has the keys of [DEFAULT] */
-    bool was_found;
-    bool is_ours;          /* the current section */
-    size_t nesting_indent; /* a name without a value starts a table of a service's own */
-    char table[64];
-};
-
-/* Text that was copied from a web page brings no-break spaces, and each of several files that were
- * joined its byte order mark. */
-static size_t blank_bytes(const char *text)
+/* Text from a web page brings no-break spaces, and Windows a byte order mark. */
+static void blank_out(char *text, const char *mark)
 {
-    static const char *const blanks[] = {" ", "\t", NO_BREAK_SPACE, BYTE_ORDER_MARK};
-    for (size_t i = 0; i < COUNT_OF(blanks); i++) {
-        if (strncmp(text, blanks[i], strlen(blanks[i])) == 0)
-            return strlen(blanks[i]);
-    }
-    return 0;
+    for (char *at = strstr(text, mark); at; at = strstr(at, mark))
+        memset(at, ' ', strlen(mark));
 }
 
 static char *trim(char *text)
 {
-    while (blank_bytes(text))
-        text += blank_bytes(text);
-    char *end = text;
-    for (char *at = text; *at;) {
-        size_t blank = blank_bytes(at);
-        at += blank ? blank : 1;
-        end = blank ? end : at;
-    }
-    *end = '\0';
+    text += strspn(text, BLANKS);
+    for (size_t length = strlen(text); length && strchr(BLANKS, text[length - 1]);)
+        text[--length] = '\0';
     return text;
 }
 
 /* A comment needs a blank before it, since a secret may hold # or ;. */
-static char *bare_value(char *text)
+static char *without_comment(char *text)
 {
-    text = trim(text);
-    for (char *at = text; *at; at++) {
-        char next = at[blank_bytes(at)];
-        if (blank_bytes(at) && (next == '#' || next == ';')) {
-            *at = '\0';
-            break;
-        }
+    for (char *at = strpbrk(text, BLANKS); at; at = strpbrk(at + 1, BLANKS)) {
+        if (at[1] == '#' || at[1] == ';')
+            at[1] = '\0';
     }
-    size_t length = strlen(trim(text));
-    if (length < 2 || (*text != '"' && *text != '\'') || text[length - 1] != *text)
+    return trim(text);
+}
+
+static char *without_quotes(char *text)
+{
+    char *end = *text == '"' || *text == '\'' ? strchr(text + 1, *text) : NULL;
+    if (!end || end[1])
         return text;
-    text[length - 1] = '\0';
+    *end = '\0';
     return text + 1;
 }
 
-/* The config file writes "[profile name]" where the other has "[name]". */
-static bool is_our_section(char *heading, const struct search *search)
+static char *tidy_heading(char *to, char *name)
 {
-    char *end = strchr(heading, ']');
-    if (!end)
-        return false;
-    *end = '\0';
-    heading = trim(heading + 1);
-    size_t length = strlen(search->kind);
-    if (strncmp(heading, search->kind, length) == 0 && blank_bytes(heading + length))
-        heading = bare_value(heading + length);
-    else if (strcmp(search->kind, "profile") != 0)
-        return false;
-    return strcmp(heading, search->section) == 0;
+    size_t length = strcspn(name, BLANKS);
+    bool is_services = name[length] && word_is((struct word){name, (int)length}, "services");
+    if (is_services || (name[length] && word_is((struct word){name, (int)length}, "profile")))
+        name = without_quotes(trim(name + length));
+    to = stpcpy(to, is_services ? "[services " : "[profile ");
+    return stpcpy(uri_encode(to, name, false), "]\n");
 }
 
-/* AWS's own tools disagree on which of two values counts. */
-static void take_value(struct search *search, const char *name, const char *value)
+/* Writes up to six times the text's length. */
+static void tidy(char *to, char *text)
 {
-    for (size_t i = 0; i < search->count; i++) {
-        if (strcasecmp(name, search->names[i]) != 0)
-            continue;
-        if (!search->values[i])
-            search->values[i] = settings_keep(search->settings, value);
-        else if (!search->inherits && strcmp(search->values[i], value) != 0)
-            settings_fail(search->settings, "%.300s sets %s twice for the %s '%.100s'; remove one",
-                          search->path, search->names[i], search->kind, search->section);
+    blank_out(text, "\xC2\xA0");
+    blank_out(text, "\xEF\xBB\xBF");
+    *to = '\0';
+    for (size_t outer_indent = SIZE_MAX; text;) {
+        char *line = strsep(&text, "\r\n");
+        size_t indent = strspn(line, BLANKS);
+        line += indent;
+        char *rest = line;
+        strsep(&rest, *line == '[' ? "]" : "=:");
+        if (*line == '[') {
+            to = tidy_heading(to, rest ? trim(line + 1) : line);
+            outer_indent = SIZE_MAX;
+        } else if (rest && *line != '#' && *line != ';') {
+            const char *value = without_comment(rest);
+            if (indent > outer_indent)
+                *to++ = ' ';
+            else
+                outer_indent = *value ? SIZE_MAX : indent;
+            for (line = trim(line); *line; line++)
+                *to++ = (char)tolower((unsigned char)*line);
+            to = stpcpy(stpcpy(stpcpy(to, " ="), value), "\n");
+        }
     }
 }
 
-static void take_line(struct search *search, char *line)
+static void parse_file(struct settings *settings, enum profile_file_kind kind, char *text)
 {
-    size_t indent = strspn(line, " \t");
-    char *text = trim(line);
-    if (*text == '[') {
-        search->is_ours = search->inherits ? strncmp(text, "[DEFAULT]", strlen("[DEFAULT]")) == 0
-                                           : is_our_section(text, search);
-        search->was_found |= search->is_ours;
-        search->nesting_indent = SIZE_MAX;
-    }
-    char *sign = strpbrk(text, "=:");
-    if (!search->is_ours || !sign || strchr("[#;", *text))
+    char *tidied = settings_reserve(settings, 6 * strlen(text) + 16);
+    if (!tidied)
         return;
-    *sign = '\0';
-    const char *value = bare_value(sign + 1);
-    if (indent > search->nesting_indent) {
-        char name[2 * sizeof search->table];
-        snprintf(name, sizeof name, "%s.%s", search->table, trim(text));
-        take_value(search, name, value);
-    } else {
-        search->nesting_indent = *value ? SIZE_MAX : indent;
-        snprintf(search->table, sizeof search->table, "%s", trim(text));
-        take_value(search, search->table, value);
-    }
+    tidy(tidied, text);
+    kvf_status status = ini_open(tidied, &settings->files[kind]);
+    if (status == KVF_ERR_INVALID)
+        settings_fail(settings, "cannot read %.300s: a value has no name, or no [section] above it",
+                      settings->profile->files[kind].path);
+    else
+        settings->status = status;
 }
 
-static void take_lines(struct search *search, FILE *file)
+static void load_file(struct settings *settings, enum profile_file_kind kind)
 {
-    char *lines = NULL;
-    size_t capacity = 0;
-    for (ssize_t length;
-         !search->settings->status && (length = getline(&lines, &capacity, file)) >= 0;) {
-        if (strlen(lines) != (size_t)length)
-            settings_fail(
-                search->settings,
-                "cannot read %.300s: it holds zero bytes, as UTF-16 does; save it as UTF-8",
-                search->path);
-        for (char *rest = lines; rest;)
-            take_line(search, strsep(&rest, "\r\n"));
-    }
-    if (lines)
-        explicit_bzero(lines, capacity);
-    free(lines);
-}
-
-static void search_file(struct search *search, enum profile_file_kind kind)
-{
-    struct settings *settings = search->settings;
     const struct profile_file *where = &settings->profile->files[kind];
     if (settings->status || !where->path)
         return;
@@ -155,60 +111,101 @@ static void search_file(struct search *search, enum profile_file_kind kind)
             settings_fail(settings, "cannot read %.300s: %s", where->path, errno_text(errno));
         return;
     }
-    search->path = where->path;
-    take_lines(search, file);
-    if (search->was_found && fseek(file, 0, SEEK_SET) == 0) {
-        search->inherits = true;
-        search->is_ours = false;
-        take_lines(search, file);
-    }
+    char *text = NULL;
+    size_t capacity = 0;
+    ssize_t length = getdelim(&text, &capacity, '\0', file);
+    if (length < 0 && !feof(file))
+        settings_fail(settings, "cannot read %.300s: %s", where->path, errno_text(errno));
+    else if (length > 0 && !text[length - 1])
+        settings_fail(settings,
+                      "cannot read %.300s: it holds zero bytes, as UTF-16 does; save it as UTF-8",
+                      where->path);
+    else if (length > 0)
+        parse_file(settings, kind, text);
+    if (text)
+        explicit_bzero(text, capacity);
+    free(text);
     fclose(file);
 }
 
-void profile_read_file(struct settings *settings, enum profile_file_kind file,
-                       const char *const *names, size_t count, const char **values)
+void profile_load(struct settings *settings)
 {
-    struct search search = {.settings = settings,
-                            .kind = "profile",
-                            .section = settings->profile->name,
-                            .names = names,
-                            .count = count,
-                            .values = values};
-    search_file(&search, file);
+    for (enum profile_file_kind kind = CREDENTIALS_FILE; kind < PROFILE_FILES; kind++)
+        load_file(settings, kind);
 }
 
-const char *profile_read(struct settings *settings, const char *name)
+void profile_unload(struct settings *settings)
 {
-    const char *value = NULL;
-    for (enum profile_file_kind file = CREDENTIALS_FILE; !value && file < PROFILE_FILES; file++)
-        profile_read_file(settings, file, &name, 1, &value);
-    return settings->status ? NULL : value;
+    for (enum profile_file_kind kind = CREDENTIALS_FILE; kind < PROFILE_FILES; kind++)
+        ini_close(settings->files[kind]);
 }
 
-const char *profile_read_service_endpoint(struct settings *settings)
+static struct word find(struct settings *settings, enum profile_file_kind file, struct ini_key key)
 {
-    static const char *const names[] = {"s3.endpoint_url", "endpoint_url"};
-    const char *section = profile_read(settings, "services");
+    struct word value = {NULL, 0};
+    if (settings->status || !settings->files[file] || strlen(key.section) > MAX_NAME_BYTES)
+        return value;
+    char section[3 * MAX_NAME_BYTES + 1];
+    uri_encode(section, key.section, false);
+    key.section = section;
+    settings->status = ini_find(settings->files[file], key, &value);
+    return value;
+}
+
+static const char *read_key(struct settings *settings, enum profile_file_kind file,
+                            struct ini_key key)
+{
+    struct word value = find(settings, file, key);
+    /* As in botocore, every section has the keys of [DEFAULT]. */
+    if (!value.text &&
+        find(settings, file, (struct ini_key){key.in_services, key.section, NULL, NULL}).text)
+        value = find(settings, file, (struct ini_key){false, "DEFAULT", key.name, key.nested_name});
+    char *text = value.length ? settings_format(settings, "%.*s", value.length, value.text) : NULL;
+    if (text && strcmp(key.name, "credential_process") != 0) /* those are the shell's */
+        text = without_quotes(text);
+    return text && *text ? text : NULL;
+}
+
+const char *profile_read_file(struct settings *settings, enum profile_file_kind file,
+                              const char *profile, const char *name)
+{
+    bool is_nested = strncmp(name, "s3.", 3) == 0;
+    return read_key(
+        settings, file,
+        (struct ini_key){false, profile, is_nested ? "s3" : name, is_nested ? name + 3 : NULL});
+}
+
+const char *profile_read(struct settings *settings, const char *profile, const char *name)
+{
+    const char *value = profile_read_file(settings, CREDENTIALS_FILE, profile, name);
+    return value ? value : profile_read_file(settings, CONFIG_FILE, profile, name);
+}
+
+void profile_require(struct settings *settings, const char *profile)
+{
+    struct ini_key key = {.section = profile};
+    if (!find(settings, CREDENTIALS_FILE, key).text && !find(settings, CONFIG_FILE, key).text)
+        settings_fail(settings, "neither of AWS's files has the profile '%.100s'", profile);
+}
+
+const char *profile_read_service_endpoint(struct settings *settings, const char *service)
+{
+    const char *section = profile_read(settings, settings->profile->name, "services");
     if (!section)
         return NULL;
-    const char *values[COUNT_OF(names)] = {NULL};
-    struct search search = {.settings = settings,
-                            .kind = "services",
-                            .section = section,
-                            .names = names,
-                            .count = COUNT_OF(names),
-                            .values = values};
-    search_file(&search, CONFIG_FILE);
-    if (!search.was_found)
+    if (!find(settings, CONFIG_FILE, (struct ini_key){true, section, NULL, NULL}).text)
         settings_fail(settings,
                       "the AWS profile '%.100s' has services = %.100s, but the config file has "
                       "no section [services %.100s]",
                       settings->profile->name, section, section);
-    if (!values[0] && values[1])
+    const char *endpoint =
+        read_key(settings, CONFIG_FILE, (struct ini_key){true, section, service, "endpoint_url"});
+    if (!endpoint &&
+        find(settings, CONFIG_FILE, (struct ini_key){true, section, "endpoint_url", NULL}).text)
         settings_fail(settings,
-                      "%.300s: the endpoint_url of [services %.100s] must be indented below `s3 =`",
-                      search.path, section);
-    return settings->status ? NULL : values[0];
+                      "the endpoint_url of [services %.100s] must be indented below `%s =`",
+                      section, service);
+    return endpoint;
 }
 
 static struct profile_file locate_file(struct settings *settings, const char *variable,
@@ -232,6 +229,7 @@ void profile_locate(struct settings *settings, struct profile *profile)
     if (!name)
         name = settings_variable(settings, "AWS_DEFAULT_PROFILE");
     profile->name = name ? name : "default";
+    profile->was_chosen = strcmp(profile->name, "default") != 0;
     profile->files[CREDENTIALS_FILE] =
         locate_file(settings, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials");
     profile->files[CONFIG_FILE] = locate_file(settings, "AWS_CONFIG_FILE", "~/.aws/config");

@@ -34,8 +34,15 @@ static void parse_range(struct response *response, const char *value)
         return;
     response->range_last = strtoull(end + 1, &end, 10);
     response->has_range = *end == '/' && response->range_last >= response->range_first;
-    response->object_length = response->has_range && end[1] != '*' ? strtoull(end + 1, NULL, 10)
-                                                                   : response->range_last + 1;
+    response->has_length = response->has_range && end[1] != '*';
+    response->object_length =
+        response->has_length ? strtoull(end + 1, NULL, 10) : response->range_last + 1;
+}
+
+static void parse_length(struct response *response, const char *value)
+{
+    response->object_length = strtoull(value, NULL, 10);
+    response->has_length = true;
 }
 
 static void parse_header(struct response *response, const char *name, const char *value)
@@ -47,11 +54,13 @@ static void parse_header(struct response *response, const char *name, const char
     else if (strcasecmp(name, "Content-Range") == 0)
         parse_range(response, value);
     else if (strcasecmp(name, "Content-Length") == 0 && !response->has_range)
-        response->object_length = strtoull(value, NULL, 10);
+        parse_length(response, value);
     else if (strcasecmp(name, "Last-Modified") == 0)
         response->modified_s = curl_getdate(value, NULL);
     else if (strcasecmp(name, "Retry-After") == 0)
         response->retry_after_s = strtoull(value, NULL, 10);
+    else
+        checksum_take_header(response, name, value);
 }
 
 size_t call_take_header(char *data, size_t size, size_t count, void *argument)
@@ -95,6 +104,7 @@ size_t call_take_body(char *data, size_t size, size_t count, void *argument)
         call->progress_ns = call->heard_ns;
         length = brings_our_range(call) ? min_u64(length, call->length - call->cursor.position) : 0;
         iov_copy(&call->cursor, data, length, true);
+        checksum_take_body(call, data, length);
         return length;
     }
     /* While it completes an upload, a server may send blanks for minutes. */
@@ -147,7 +157,8 @@ static bool is_among(const char *code, const char *const *codes)
 
 static kvf_status classify_refusal(const struct account *account, struct call *call)
 {
-    static const char *const transient[] = {"InternalError",
+    static const char *const transient[] = {"BadDigest",
+                                            "InternalError",
                                             "RequestTimeout",
                                             "ServiceUnavailable",
                                             "SlowDown",
@@ -171,7 +182,7 @@ static kvf_status classify_refusal(const struct account *account, struct call *c
     else if (is_miss)
         what = http == 404 ? "there is no such object" : "it reaches past the end of the object";
     else if (is_among(call->code, outdated))
-        what = "the credentials have expired; only those in a profile's file are read again";
+        what = "the credentials have expired; those from options or variables are never renewed";
     else if (strcmp(call->code, "RequestTimeTooSkewed") == 0)
         what = "this machine's clock is too far from the server's";
     else if (http == 401 || http == 403)
@@ -200,6 +211,10 @@ static kvf_status classify_read(const struct account *account, struct call *call
     uint64_t object_length = call->response.object_length;
     if (!brings_our_range(call))
         return KVF_FAIL(KVF_ERR_BACKEND, "the server sent another range than was asked");
+    if (checksum_check_response(call)) {
+        call->is_transient = true; /* they may have been damaged on the way */
+        return KVF_ERR_BACKEND;
+    }
     /* A server that ignores the range was cut off once we had enough. */
     if (call->cursor.position == call->length)
         return KVF_OK;

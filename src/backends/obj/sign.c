@@ -8,7 +8,8 @@
 #include <stdlib.h>
 
 #define SHA256_HEX_BYTES 65
-#define PATH_BYTES (3 * MAX_KEY_BYTES + 300)
+#define PATH_BYTES (3 * MAX_KEY_BYTES + MAX_PREFIX_BYTES + 300)
+#define MAX_SIGNED_HEADERS 10
 
 char *uri_encode(char *to, const char *text, bool keep_slashes)
 {
@@ -24,9 +25,7 @@ char *uri_encode(char *to, const char *text, bool keep_slashes)
 
 static void write_path(const struct account *account, const char *key, char path[PATH_BYTES])
 {
-    char *end = path;
-    if (!account->bucket_in_host)
-        end = stpcpy(stpcpy(end, "/"), account->bucket);
+    char *end = stpcpy(path, account->path);
     if (key || account->bucket_in_host)
         uri_encode(stpcpy(end, "/"), key ? key : "", true);
 }
@@ -49,23 +48,67 @@ struct signing {
     char day[16], moment[32], scope[320];
     char path[PATH_BYTES];
     char body_hash[SHA256_HEX_BYTES], signature[SHA256_HEX_BYTES];
-    char header_names[128];
+    char header_names[256];
+    struct header {
+        const char *name, *value;
+    } headers[MAX_SIGNED_HEADERS];
+    size_t header_count;
 };
+
+static void list_headers(const struct account *account, const struct call *call,
+                         struct signing *signing)
+{
+    const char *crc = *call->body_crc ? call->body_crc : NULL;
+    bool starts_checked_upload = call->nonce && account->sends_checksums;
+    /* By name. A multipart upload's checksum is that of all its bytes, however they are cut. */
+    const struct header all[MAX_SIGNED_HEADERS] = {
+        {"host", account->host},
+        {"x-amz-checksum-algorithm", starts_checked_upload ? "CRC32C" : NULL},
+        {CRC32C_HEADER, crc},
+        {"x-amz-checksum-mode", call->checked_bytes ? "ENABLED" : NULL},
+        {"x-amz-checksum-type", starts_checked_upload ? "FULL_OBJECT" : NULL},
+        {"x-amz-content-sha256", signing->body_hash},
+        {"x-amz-date", signing->moment},
+        {OWN_CRC_HEADER, call->query ? NULL : crc},
+        {NONCE_HEADER, call->nonce},
+        {"x-amz-security-token", call->credentials->parts[SESSION_TOKEN]},
+    };
+    char *end = signing->header_names;
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        if (!all[i].value)
+            continue;
+        end = stpcpy(stpcpy(end, i ? ";" : ""), all[i].name);
+        signing->headers[signing->header_count++] = all[i];
+    }
+}
+
+/* The caller frees it. NULL when out of memory. */
+static char *canonical_request(const struct call *call, const struct signing *signing)
+{
+    const char *query = call->query ? call->query : "";
+    size_t bytes = sizeof *signing + strlen(query);
+    for (size_t i = 0; i < signing->header_count; i++)
+        bytes += strlen(signing->headers[i].name) + strlen(signing->headers[i].value) + 2;
+    char *text = malloc(bytes);
+    if (!text)
+        return NULL;
+    int used = snprintf(text, bytes, "%s\n%s\n%s\n", call->method, signing->path, query);
+    for (size_t i = 0; i < signing->header_count; i++)
+        used += snprintf(text + used, bytes - (size_t)used, "%s:%s\n", signing->headers[i].name,
+                         signing->headers[i].value);
+    snprintf(text + used, bytes - (size_t)used, "\n%s\n%s", signing->header_names,
+             signing->body_hash);
+    return text;
+}
 
 static bool sign(const struct account *account, const struct call *call, struct signing *signing)
 {
-    const char *token = call->credentials->parts[SESSION_TOKEN];
-    char *request;
-    int length = asprintf(
-        &request, "%s\n%s\n%s\nhost:%s\nx-amz-content-sha256:%s\nx-amz-date:%s%s%s%s%s\n\n%s\n%s",
-        call->method, signing->path, call->query ? call->query : "", account->host,
-        signing->body_hash, signing->moment, call->nonce ? "\n" NONCE_HEADER ":" : "",
-        call->nonce ? call->nonce : "", token ? "\nx-amz-security-token:" : "", token ? token : "",
-        signing->header_names, signing->body_hash);
-    if (length < 0)
+    char *request = canonical_request(call, signing);
+    if (!request)
         return false;
+    size_t length = strlen(request);
     char request_hash[SHA256_HEX_BYTES];
-    bool ok = hash(&(struct iovec){request, (size_t)length}, (size_t)length, request_hash);
+    bool ok = hash(&(struct iovec){request, length}, length, request_hash);
     free(request);
     char statement[512];
     snprintf(statement, sizeof statement, "AWS4-HMAC-SHA256\n%s\n%s\n%s", signing->moment,
@@ -103,15 +146,13 @@ static KVF_PRINTF(2) bool add_header(struct call *call, const char *format, ...)
     return longer;
 }
 
-static bool add_headers(const struct account *account, struct call *call,
-                        const struct signing *signing)
+static bool add_headers(struct call *call, const struct signing *signing)
 {
-    const char *token = call->credentials->parts[SESSION_TOKEN];
-    return add_header(call, "Host: %s", account->host) && add_header(call, "Expect:") &&
-           add_header(call, "x-amz-content-sha256: %s", signing->body_hash) &&
-           add_header(call, "x-amz-date: %s", signing->moment) &&
-           (!call->nonce || add_header(call, NONCE_HEADER ": %s", call->nonce)) &&
-           (!token || add_header(call, "x-amz-security-token: %s", token)) &&
+    for (size_t i = 0; i < signing->header_count; i++) {
+        if (!add_header(call, "%s: %s", signing->headers[i].name, signing->headers[i].value))
+            return false;
+    }
+    return add_header(call, "Expect:") &&
            (!call_is(call, "GET") || add_header(call, "Range: bytes=%" PRIu64 "-%" PRIu64,
                                                 call->offset, call->offset + call->length - 1)) &&
            add_header(call,
@@ -125,9 +166,9 @@ char *call_sign(const struct store *store, struct call *call)
 {
     const struct account *account = &store->account;
     struct signing signing = {.body_hash = "UNSIGNED-PAYLOAD"};
-    snprintf(signing.header_names, sizeof signing.header_names,
-             "host;x-amz-content-sha256;x-amz-date%s%s", call->nonce ? ";" NONCE_HEADER : "",
-             call->credentials->parts[SESSION_TOKEN] ? ";x-amz-security-token" : "");
+    if (call_is(call, "PUT") && account->sends_checksums)
+        checksum_body(call);
+    list_headers(account, call, &signing);
     if ((!call_is(call, "PUT") || store->signs_bodies) &&
         !hash(call->vectors, call_is(call, "GET") ? 0 : call->length, signing.body_hash))
         return NULL;
@@ -140,7 +181,7 @@ char *call_sign(const struct store *store, struct call *call)
              account->region);
 
     char *url;
-    if (!sign(account, call, &signing) || !add_headers(account, call, &signing) ||
+    if (!sign(account, call, &signing) || !add_headers(call, &signing) ||
         asprintf(&url, "%s%s%s%s", account->origin, signing.path, call->query ? "?" : "",
                  call->query ? call->query : "") < 0)
         return NULL;

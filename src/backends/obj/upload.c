@@ -6,6 +6,7 @@
 
 #define ABORT_TIMEOUT_NS SECOND
 #define SWEEP_INTERVAL_NS (10 * SECOND)
+#define PART_XML_BYTES (sizeof(struct part) + 120)
 #define ID_QUERY_BYTES (3 * MAX_UPLOAD_ID_BYTES + 16)
 
 struct upload {
@@ -16,7 +17,9 @@ struct upload {
     char id_query[ID_QUERY_BYTES]; /* "uploadId=..." */
     char nonce[NONCE_BYTES];
     unsigned parts;
-    char etags[][ETAG_BYTES];
+    struct part {
+        char etag[ETAG_BYTES], crc[CRC_TEXT_BYTES];
+    } sent[];
 };
 
 static kvf_status start(struct session *session, struct upload *upload)
@@ -48,7 +51,8 @@ static struct upload *join(struct session *session, const char *key)
     pthread_mutex_lock(&object->lock);
     struct upload *upload = object->upload;
     if (!upload) {
-        upload = object->upload = calloc(1, sizeof *upload + (size_t)object->parts * ETAG_BYTES);
+        upload = object->upload =
+            calloc(1, sizeof *upload + (size_t)object->parts * sizeof(struct part));
         if (upload) {
             upload->parts = object->parts;
             snprintf(upload->key, sizeof upload->key, "%s", key);
@@ -84,7 +88,8 @@ kvf_status upload_part(struct session *session, const char *key)
         status = KVF_FAIL(KVF_ERR_BACKEND, "the server gave it no usable ETag");
     if (status)
         return KVF_FAIL(status, "part %u of %u: %s", index + 1, upload->parts, kvf_last_error());
-    memcpy(upload->etags[index], call.response.etag, ETAG_BYTES);
+    memcpy(upload->sent[index].etag, call.response.etag, ETAG_BYTES);
+    memcpy(upload->sent[index].crc, call.body_crc, CRC_TEXT_BYTES);
     return KVF_OK;
 }
 
@@ -102,14 +107,17 @@ static bool has_arrived(struct session *session, const struct upload *upload, kv
 
 static kvf_status complete(struct session *session, const struct upload *upload)
 {
-    char *text = malloc((size_t)(upload->parts + 1) * (ETAG_BYTES + 80));
+    char *text = malloc((size_t)(upload->parts + 1) * PART_XML_BYTES);
     if (!text)
         return FAIL_NO_MEMORY("an upload");
     char *end = stpcpy(text, "<CompleteMultipartUpload>");
-    for (unsigned i = 0; i < upload->parts; i++)
-        end += snprintf(end, ETAG_BYTES + 80,
-                        "<Part><PartNumber>%u</PartNumber><ETag>%s</ETag></Part>", i + 1,
-                        upload->etags[i]);
+    for (unsigned i = 0; i < upload->parts; i++) {
+        const struct part *part = &upload->sent[i];
+        end += snprintf(end, PART_XML_BYTES,
+                        "<Part><PartNumber>%u</PartNumber><ETag>%s</ETag>%s%s%s</Part>", i + 1,
+                        part->etag, *part->crc ? "<ChecksumCRC32C>" : "", part->crc,
+                        *part->crc ? "</ChecksumCRC32C>" : "");
+    }
     end = stpcpy(end, "</CompleteMultipartUpload>");
 
     struct iovec body = {text, (size_t)(end - text)};

@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
+from aws_mocks import ISOLATED
 
 import kvferry
 
@@ -33,6 +35,13 @@ def move(agent, op, array, remote, block_bytes=None):
     with agent.register(array), getattr(agent, op)(local, "me", remote) as request:
         request.wait(TIMEOUT_S)
         return request.report()
+
+
+def isolated():
+    """A prefix for in_new_process(), after which no address outside the test can be reached."""
+    if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace may be made here")
+    return ISOLATED
 
 
 def in_new_process(function, *arguments, prefix=()):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -94,9 +95,10 @@ def test_a_write_to_part_of_an_object_is_refused(agent, stored, front, offsets):
         refuse(503, "SlowDown"),
         refuse(429, ""),
         refuse(400, "InvalidRequest", "Invalid Request"),
+        refuse(400, "BadDigest"),
         die,
     ],
-    ids=["500", "503", "429", "bystander", "death"],
+    ids=["500", "503", "429", "bystander", "damaged", "death"],
 )
 def test_passing_trouble_is_tried_again(agent, front, key, fault):
     source, back, stored = noise(MIB), pages(MIB), agent.register_object(key)
@@ -146,6 +148,69 @@ def test_a_stalled_server_is_given_up(connect, stored, front, key):
                 move(agent, op, pages(MIB), agent.register_object(key).blocks(MIB))
         with pytest.raises(BackendError, match="stalled for 200 ms"):
             agent.query("OBJ", key)
+
+
+def test_a_silent_connection_is_left_for_a_new_one(connect, stored, front, key):
+    """All at once, since each takes seconds. The stall timeout is out of reach."""
+    for line in (f"GET /{BUCKET}/{key}", "PUT", "HEAD"):
+        front.misbehave(stall, line, times=1)
+    memory = pages(MIB)
+    with connect(stall_timeout=10 * TIMEOUT_S) as agent, agent.register(memory):
+        source = noise(KIB)
+        agent.register(source)
+        started = time.monotonic()
+        requests = [
+            agent.read(memory, "me", agent.register_object(key).blocks(MIB)),
+            agent.write(source, "me", agent.register_object(f"new{key}").blocks(KIB)),
+        ]
+        assert agent.query("OBJ", key)[0].nbytes == MIB
+        for request in requests:
+            request.wait(TIMEOUT_S)
+            assert request.report().operations == 2
+        assert time.monotonic() - started < 25
+    assert (memory == 7).all()
+
+
+def test_a_slow_server_that_is_alive_is_not_left(connect, stored, front, key):
+    """Each takes longer than a silent connection may."""
+
+    def take_slowly(exchange):
+        body = b""
+        while len(body) < 256 * KIB:
+            time.sleep(0.07)
+            body += exchange.rfile.read(4 * KIB)
+        exchange.take_body = lambda: body
+        exchange.answer(*exchange.forward())
+
+    def give_slowly(exchange):
+        exchange.answer(206, {"Content-Range": f"bytes 0-19/{MIB}", "Content-Length": 20}, b"")
+        for _ in range(20):
+            time.sleep(0.2)
+            exchange.wfile.write(b"\7")
+
+    def complete_slowly(exchange):
+        answer = exchange.forward()
+        time.sleep(4)
+        exchange.answer(*answer)
+
+    front.misbehave(complete_slowly, "POST", "uploadId=")
+    with Unreliable(front.back) as narrow, connect(stall_timeout=TIMEOUT_S) as agent:
+        narrow.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * KIB)
+        narrow.misbehave(take_slowly, "PUT")
+        narrow.misbehave(give_slowly, "GET")
+        large, small, back = noise(5 * MIB + 1), noise(256 * KIB), pages(20)
+        agent.register(large)
+        upload = agent.write(large, "me", agent.register_object(f"a{key}").blocks(large.nbytes))
+        with connect(endpoint_override=narrow.endpoint, stall_timeout=TIMEOUT_S) as slow:
+            slow.register(small, back)
+            for request in [
+                slow.write(small, "me", slow.register_object(f"b{key}").blocks(small.nbytes)),
+                slow.read(back, "me", slow.register_object(key).blocks(20)),
+            ]:
+                request.wait(TIMEOUT_S)
+        upload.wait(TIMEOUT_S)
+        assert len(narrow.requests) == 2
+    assert sum(line.startswith("POST") and "uploadId=" in line for line in front.requests) == 1
 
 
 def test_a_deadline_ends_a_stalled_request_and_one_that_waits_behind_it(

@@ -40,7 +40,7 @@ def test_a_large_object_goes_up_in_parts_and_comes_down_in_ranges(
     assert contents(amazon_client, key) == back.tobytes()
     assert np.array_equal(back.reshape(96, -1)[order], source.reshape(96, -1))
     assert [line.split()[0] for line in front.requests] == [
-        "POST", *["PUT"] * 3, "POST", *["GET"] * 3
+        "POST", *["PUT"] * 3, "POST", *["GET"] * 3, "HEAD"
     ]  # fmt: skip
 
 
@@ -153,7 +153,7 @@ def test_the_bucket_can_be_in_the_hosts_name(server, front, amazon_client, key):
     assert (front.requests[0], front.headers[0]["Host"]) == (f"PUT /{key}", f"{BUCKET}.{host}")
 
 
-def test_an_upload_can_carry_its_checksum(server, front, key):
+def test_an_uploads_bytes_can_be_signed(server, front, key):
     options = {"endpoint_override": front.endpoint, "req_checksum": "supported"}
     with storage_agent("OBJ", **server.options | options) as agent:
         digest = hashlib.sha256(round_trip(agent, key)).hexdigest()
@@ -211,6 +211,7 @@ def profile_text(front, line="{} = {}\n"):
         "{} = {}  # checked\n",
         "{}\u00a0=\u00a0{}\u00a0\n",
         "{}: {}\n",
+        "  {} = {}\n  # indented\n",
     ],
 )
 def test_a_profile_serves_however_it_was_typed(server, front, profile, key, line):
@@ -218,14 +219,6 @@ def test_a_profile_serves_however_it_was_typed(server, front, profile, key, line
     with storage_agent("OBJ", bucket=BUCKET) as agent:
         round_trip(agent, key)
     assert "/eu-west-9/s3/" in front.headers[0]["Authorization"]
-
-
-def test_a_name_that_a_profile_sets_twice_is_refused(server, front, profile):
-    profile.write_text(profile_text(front) + "[default]\naws_secret_access_key = appended\n")
-    with pytest.raises(BackendError, match=f"{profile} sets aws_secret_access_key twice") as caught:
-        storage_agent("OBJ", bucket=BUCKET)
-    assert SECRET_KEY not in str(caught.value)
-    assert "appended" not in str(caught.value)
 
 
 def test_a_profile_in_utf16_is_refused(server, front, profile):
@@ -240,14 +233,14 @@ def test_a_profile_in_utf16_is_refused(server, front, profile):
         ({"bucket": ""}, "needs the option bucket"),
         ({"bucket": "a/../b"}, "bucket 'a/../b' must be"),
         ({"region": "x\r\nHost: y"}, "region"),
-        ({"endpoint_override": ""}, "needs an endpoint"),
         ({"endpoint_override": "ftp://127.0.0.1"}, "endpoint must be"),
         ({"endpoint_override": "127.0.0.1:99999"}, "endpoint must be"),
-        ({"endpoint_override": "http://127.0.0.1/path"}, "endpoint must be"),
+        ({"endpoint_override": "http://127.0.0.1/path?query"}, "endpoint must be"),
         ({"endpoint_override": f"http://me:{SECRET_KEY}@127.0.0.1"}, "a password"),
         ({"access_key": "", "secret_key": ""}, "needs credentials"),
         ({"session_token": f"{SECRET_KEY}\r\nHost: y"}, "session_token has a blank"),
-        ({"max_attempts": "0"}, "1 to 20"),
+        ({"max_attempts": "0"}, "1 to 1000"),
+        ({"req_checksum": "always"}, "required or supported"),
         ({"part_size": "1000"}, "part_size"),
     ],
 )

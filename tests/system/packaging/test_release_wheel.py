@@ -6,16 +6,31 @@ from email import message_from_string
 from pathlib import Path
 
 import pytest
+from aws_mocks import ISOLATED
 from installation import CHECKOUT, Installation, folders_of, only, run
 
 pytestmark = pytest.mark.slow
 
 CONDA_UCX = CHECKOUT / "build/wheel/libraries"
+WITH_WEB_IDENTITY = """
+import ctypes, pathlib, sys
+support, other_copy, certificate = sys.argv[1:]
+ctypes.CDLL(other_copy, ctypes.RTLD_GLOBAL)
+sys.path.append(support)
+import aws_mocks, kvferry
+aws = aws_mocks.Aws(pathlib.Path(certificate))
+with open("config", "w") as config:
+    config.write(f"[default]\\nendpoint_url = {aws.url}\\nca_bundle = {certificate}\\n")
+    config.write("role_arn = role\\nweb_identity_token_file = config\\n")
+with kvferry.Agent("me", backends={"OBJ": {"bucket": "cache"}}) as agent:
+    assert agent.query("OBJ", "key")[0] and aws.signers == ["KEY1"]
+    print(open("/proc/self/maps").read())
+"""
 GLIBC = re.compile(r"lib(c|dl|m|pthread|rt)\.so\.\d|ld-linux.*")
 
 
 def binaries(release):
-    return [release.package / "kvferry", *release.site.glob("kvferry*/**/*.so*")]
+    return [*release.package.glob("kvferry*"), *release.site.glob("kvferry*/**/*.so*")]
 
 
 def test_it_transfers_through_its_own_ucx(release):
@@ -85,7 +100,11 @@ def test_it_carries_the_licences(release):
         for name in metadata.get_all("License-File")
         if re.search("(?i)copyright", (info / "licenses" / name).read_text())
     }
-    bundled = {"jansson", "libnl", "liburing", "rdma-core", "ucx", "xxhash"}
+    bundled = {"jansson", "libnl", "liburing", "rdma-core", "ucx", "xxhash", "openssl", "s2n"}
+    bundled |= {
+        f"aws-c-{name}"
+        for name in ("auth", "cal", "common", "compression", "http", "io", "sdkutils")
+    }
     assert covered == {"", *bundled}
 
 
@@ -105,6 +124,21 @@ def test_it_takes_no_symbol_from_another_ucx_and_gives_none(release, tmp_path):
     ours = [pair for pair in bindings if any(str(release.site / "kvferry") in end for end in pair)]
     assert any("libucp.kvferry" in provider for _, provider in ours)
     assert [pair for pair in ours if any(str(CONDA_UCX) in end for end in pair)] == []
+
+
+def test_it_fetches_credentials_beside_another_copy_of_aws_libraries(release, tmp_path):
+    """As when pyarrow or awscrt came first."""
+    request = "openssl req -x509 -nodes -newkey rsa:2048 -keyout key.pem -out cert.pem -subj /CN=a"
+    run(*request.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=tmp_path)
+    other_copy = CONDA_UCX / "lib/libaws-c-sdkutils.so"
+    arguments = (CHECKOUT / "tests/support", other_copy, tmp_path / "cert.pem")
+    settings = [f"HOME={tmp_path}", "AWS_CONFIG_FILE=config"]
+    program = (release.bin / "python", "-c", WITH_WEB_IDENTITY, *arguments)
+    maps = run(*ISOLATED, "env", "-i", *settings, *program, cwd=tmp_path).stdout
+    assert set(re.findall(r"kvferry\.libs/lib/(lib[\w-]+)", maps)) == {
+        "libaws-c-common",
+        "libaws-c-sdkutils",
+    }
 
 
 def test_it_ignores_another_ucx_on_the_library_path(release, other_ucx):
