@@ -202,9 +202,9 @@ def test_the_default_endpoints_are_botocores(monkeypatch):
         (bucket, role | more | {"AWS_DEFAULT_REGION": region}) for bucket, region, more in rows
     ]
     session, expected = botocore_session(), []
-    # Without it, a presigned URL names no region.
-    config = botocore.config.Config(s3={"addressing_style": "virtual"})
     for bucket, variables in settings:
+        # Without it, a presigned URL names no region. A client writes into it.
+        config = botocore.config.Config(s3={"addressing_style": "virtual"})
         with mock.patch.dict(os.environ, variables):
             s3, sts = (
                 session.create_client(
