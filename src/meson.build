@@ -207,7 +207,7 @@ storage_plugins = {
   'gds_mt': [[file_sources, gds_sources], uring_dep, '-DGDS_MT=1'],
 }
 if has_obj
-  storage_plugins += {'obj': [[obj_sources, obj_reader], [obj_deps, aws_profiles], []]}
+  storage_plugins += {'obj': [obj_sources, [obj_deps, aws_profiles], []]}
 endif
 if has_aws
   plugins += executable(
@@ -232,4 +232,3 @@ foreach name, parts : storage_plugins
   )
 endforeach
 subdir('metadata/etcd')
-summary('UCX backend', ucx_dep.found(), bool_yn: true)

@@ -37,7 +37,5 @@ obj_sources = files('account.c', 'checksum.c', 'crc.c', 'credentials.c', 'endpoi
                     'http.c', 'key.c', 'objects.c', 'plugin.c', 'profile.c', 'response.c',
                     'settings.c', 'sign.c', 'source.c', 'upload.c', '../../base/text.c',
                     '../../base/codec.c', '../../sys/crypto.c', '../../sys/identity.c')
-obj_plain_reader = files('ini_plain.c')
-obj_reader = has_aws ? files('ini_aws.c') : obj_plain_reader
+obj_sources += files(has_aws ? 'ini_aws.c' : 'ini_plain.c')
 fetcher_sources = files('fetcher/answer.c', 'fetcher/main.c', 'fetcher/network.c')
-summary('OBJ backend', has_obj, bool_yn: true)
