@@ -55,12 +55,11 @@ static char *tidy_heading(char *to, char *name)
     return stpcpy(uri_encode(to, name, false), "]\n");
 }
 
-/* Writes up to six times the text's length. */
-static void tidy(char *to, char *text)
+/* Writes up to six times the text's length. False if a heading has no end. */
+static bool tidy(char *to, char *text)
 {
     blank_out(text, "\xC2\xA0");
     blank_out(text, "\xEF\xBB\xBF");
-    *to = '\0';
     for (size_t outer_indent = SIZE_MAX; text;) {
         char *line = strsep(&text, "\r\n");
         size_t indent = strspn(line, BLANKS);
@@ -68,7 +67,9 @@ static void tidy(char *to, char *text)
         char *rest = line;
         strsep(&rest, *line == '[' ? "]" : "=:");
         if (*line == '[') {
-            to = tidy_heading(to, rest ? trim(line + 1) : line);
+            if (!rest)
+                return false;
+            to = tidy_heading(to, trim(line + 1));
             outer_indent = SIZE_MAX;
         } else if (rest && *line != '#' && *line != ';') {
             const char *value = without_comment(rest);
@@ -81,6 +82,7 @@ static void tidy(char *to, char *text)
             to = stpcpy(stpcpy(stpcpy(to, " ="), value), "\n");
         }
     }
+    return true;
 }
 
 static void parse_file(struct settings *settings, enum profile_file_kind kind, char *text)
@@ -88,11 +90,13 @@ static void parse_file(struct settings *settings, enum profile_file_kind kind, c
     char *tidied = settings_reserve(settings, 6 * strlen(text) + 16);
     if (!tidied)
         return;
-    tidy(tidied, text);
-    kvf_status status = ini_open(tidied, &settings->files[kind]);
+    kvf_status status =
+        tidy(tidied, text) ? ini_open(tidied, &settings->files[kind]) : KVF_ERR_INVALID;
     if (status == KVF_ERR_INVALID)
-        settings_fail(settings, "cannot read %.300s: a value has no name, or no [section] above it",
-                      settings->profile->files[kind].path);
+        settings_fail(
+            settings,
+            "cannot read %.300s: a heading lacks its ], or a value its name or its [section]",
+            settings->profile->files[kind].path);
     else
         settings->status = status;
 }

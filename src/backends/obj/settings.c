@@ -61,12 +61,13 @@ const char *settings_keep(struct settings *settings, const char *text)
 
 char **settings_keep_environment(struct settings *settings)
 {
+    char *const *entries = getauxval(AT_SECURE) ? NULL : environ;
     size_t count = 0;
-    while (!getauxval(AT_SECURE) && environ && environ[count])
+    while (entries && entries[count])
         count++;
     char **copy = (char **)settings_reserve(settings, (count + 1) * sizeof *copy);
     for (size_t i = 0; copy && i < count; i++)
-        copy[i] = settings_format(settings, "%s", environ[i]);
+        copy[i] = settings_format(settings, "%s", entries[i]);
     return settings->status ? NULL : copy;
 }
 

@@ -238,6 +238,7 @@ def test_the_default_endpoints_are_botocores(monkeypatch):
         ("", {"AWS_WEB_IDENTITY_TOKEN_FILE": "token"}, "AWS_WEB_IDENTITY_TOKEN_FILE needs"),
         ("sso_session = work\nsso_account_id = 1\n", {}, "sso_account_id"),
         ("login_session = me\n", {}, "login_session"),
+        ("[\n" * 1000, {}, "a heading lacks its ]"),
         ("services = missing\n", {}, r"no section \[services missing\]"),
         (SERVICES + "s3 =\nendpoint_url = {b}\n", {}, "must be indented"),
         (S3_AT_B, {}, r"only in a \[services\] section"),
