@@ -44,6 +44,23 @@ static bool reads_a_range(struct tamperer *tamperer)
     return call.status == KVF_OK;
 }
 
+static bool checks_an_object(struct tamperer *tamperer)
+{
+    char bytes[9];
+    const struct iovec whole = {bytes, sizeof bytes};
+    struct call call = {.method = "GET",
+                        .key = "key",
+                        .vectors = &whole,
+                        .cursor.vector = &whole,
+                        .length = sizeof bytes,
+                        .checked_bytes = sizeof bytes};
+    hear(&call, tamperer,
+         (const char *[]){"HTTP/1.1 200 OK\r\n", "Content-Length: 9\r\n",
+                          "x-amz-checksum-crc32: y/Q5Jg==\r\n",
+                          "x-amz-meta-kvferry-crc32c: 4waSgw==\r\n", "123456789", NULL});
+    return call.status == KVF_OK;
+}
+
 static bool finds_an_upload(struct tamperer *tamperer)
 {
     struct call call = {.method = "POST", .key = "key", .query = "uploads="};
@@ -71,6 +88,7 @@ bool fuzz_succeeds(struct kvf_bytes input)
 {
     struct tamperer tamperer = tamperer_from(input);
     bool succeeded = reads_a_range(&tamperer);
+    succeeded &= checks_an_object(&tamperer);
     succeeded &= finds_an_upload(&tamperer);
     return is_refused(&tamperer) && succeeded;
 }

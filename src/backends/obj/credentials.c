@@ -73,13 +73,14 @@ void credentials_stop(struct account *account)
     credentials_drop(account->renewal.credentials);
 }
 
-static void note_failure(struct renewal *renewal)
+/* The pause spares the source, and the log. */
+static void note_failure(struct renewal *renewal, bool is_the_sources)
 {
     snprintf(renewal->failure, sizeof renewal->failure, "%s", kvf_last_error());
     uint64_t now = date_ns();
     uint64_t left_ns = renewal->usable_until_ns > now ? renewal->usable_until_ns - now : 0;
-    renewal->not_before_ns =
-        clock_ns() + max_u64(MIN_PAUSE_NS, min_u64(left_ns / 4, LONG_PAUSE_NS));
+    uint64_t pause_ns = max_u64(MIN_PAUSE_NS, min_u64(left_ns / 4, LONG_PAUSE_NS));
+    renewal->not_before_ns = is_the_sources || left_ns ? clock_ns() + pause_ns : 0;
     if (left_ns)
         kvf_log(KVF_LOG_WARN, "OBJ keeps the credentials that it has: %s", renewal->failure);
 }
@@ -104,7 +105,7 @@ static void renew(struct account *account)
     profile_unload(&settings);
     kept_texts_free(settings.texts);
     if (settings.status)
-        note_failure(renewal);
+        note_failure(renewal, false);
 }
 
 static void read_answer(struct settings *settings, struct renewal *renewal)
@@ -150,7 +151,7 @@ static void collect(struct renewal *renewal)
     renewal->failure[0] = '\0';
     renewal->not_before_ns = renewal->fetch->started_ns + MIN_PAUSE_NS;
     if (settings.status)
-        note_failure(renewal);
+        note_failure(renewal, settings.status != KVF_ERR_NO_MEMORY);
     /* An answer that waited while no call ran says nothing about the source now. */
     if (clock_ns() - renewal->polled_ns > MIN_PAUSE_NS)
         renewal->not_before_ns = 0;

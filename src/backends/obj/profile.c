@@ -20,7 +20,8 @@ static void blank_out(char *text, const char *mark)
 
 static char *trim(char *text)
 {
-    text += strspn(text, BLANKS);
+    while (*text == ' ' || *text == '\t')
+        text++;
     for (size_t length = strlen(text); length && strchr(BLANKS, text[length - 1]);)
         text[--length] = '\0';
     return text;
@@ -62,8 +63,9 @@ static bool tidy(char *to, char *text)
     blank_out(text, "\xEF\xBB\xBF");
     for (size_t outer_indent = SIZE_MAX; text;) {
         char *line = strsep(&text, "\r\n");
-        size_t indent = strspn(line, BLANKS);
-        line += indent;
+        size_t indent = 0;
+        for (; *line == ' ' || *line == '\t'; line++)
+            indent++;
         char *rest = line;
         strsep(&rest, *line == '[' ? "]" : "=:");
         if (*line == '[') {
