@@ -48,10 +48,11 @@ static char *without_quotes(char *text)
 
 static char *tidy_heading(char *to, char *name)
 {
-    size_t length = strcspn(name, BLANKS);
-    bool is_services = name[length] && word_is((struct word){name, (int)length}, "services");
-    if (is_services || (name[length] && word_is((struct word){name, (int)length}, "profile")))
-        name = without_quotes(trim(name + length));
+    char *blank = strpbrk(name, BLANKS);
+    struct word kind = {name, blank ? (int)(blank - name) : 0};
+    bool is_services = word_is(kind, "services");
+    if (blank && (is_services || word_is(kind, "profile")))
+        name = without_quotes(trim(blank));
     to = stpcpy(to, is_services ? "[services " : "[profile ");
     return stpcpy(uri_encode(to, name, false), "]\n");
 }
