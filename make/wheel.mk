@@ -17,7 +17,7 @@ wheel: $(RELEASE)/venv/.installed $(RELEASE_LIBRARIES)/.installed
 	$(RELEASE_PYTHON) -m build --quiet --wheel --outdir dist compat/nixl
 
 test-packaging: wheel $(VENV)/.dev $(PEER)/.installed build/etcd/.installed
-	scripts/system-packages.sh test
+	scripts/system-packages.sh test namespaces
 	$(BIN)/python -m pytest tests/system/packaging -m slow
 
 test-rdma: test-rdma-wheel

@@ -25,7 +25,7 @@ def test_a_wheel_remembers_no_path_of_its_build(plain):
 
 def test_the_import_name_can_follow(plain, repository):
     assert "No module named 'nixl'" in plain.run("python", "-c", "import nixl", check=False).stderr
-    plain.install(repository / "compat/nixl")
+    plain.install(f"git+{repository.as_uri()}#subdirectory=compat/nixl")
     plain.assert_answers_to_nixl()
     plain.run("pip", "check")
 
@@ -34,11 +34,3 @@ def test_the_import_name_can_follow(plain, repository):
 def test_the_sdist_transfers_through_ucx(sdist, tmp_path):
     installed = Installation(tmp_path, sdist)
     installed.assert_transfers_through(installed.site / "libucx/lib")
-
-
-@pytest.mark.slow
-def test_a_git_url_transfers_through_ucx(repository, tmp_path):
-    installed = Installation(tmp_path, f"git+{repository.as_uri()}")
-    installed.assert_transfers_through(installed.site / "libucx/lib")
-    installed.install(f"git+{repository.as_uri()}#subdirectory=compat/nixl")
-    installed.assert_answers_to_nixl()
