@@ -314,14 +314,21 @@ static struct spray_channel *accept_channel(struct spray_port *port,
     return NULL;
 }
 
-enum kvf_drop_reason handshake_on_connect(struct spray_port *port, const struct rail *from,
-                                          struct reader *body)
+enum kvf_drop_reason handshake_on_connect(struct spray_port *port, uint64_t token,
+                                          const struct rail *from, struct reader *body)
 {
     struct connect_packet packet;
     if (!read_connect(body, &packet))
-        return KVF_DROP_DAMAGED;
+        return token == port->token ? KVF_DROP_DAMAGED : KVF_DROP_STRAY;
     struct rail rail = *from;
     address_set_port(&rail.remote, (uint16_t)packet.reply_port);
+    if (token != port->token) {
+        /* A restarted agent has its predecessor's port number, so no ICMP error would tell. The
+         * answer is shorter than the CONNECT, and so of no use for flooding a third party. */
+        const struct prefix refusal = {packet.id, PACKET_REFUSE, 0, (uint8_t)packet.candidate};
+        port->control->send(port, &rail, false, refusal, (struct kvf_bytes){"", 0});
+        return KVF_DROP_STRAY;
+    }
     port->control->route(port, NULL, &rail);
 
     struct spray_channel *channel = find_accepted(port, &packet);

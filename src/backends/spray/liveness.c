@@ -34,6 +34,24 @@ enum kvf_drop_reason liveness_on_close(struct spray_channel *channel, struct rea
     return KVF_DROP_NONE;
 }
 
+/* Returns true once every address has refused the channel. */
+static bool note_refusal(struct spray_channel *channel, unsigned candidate)
+{
+    channel->refused |= 1U << candidate;
+    return channel->state == CHANNEL_CONNECTING &&
+           channel->refused == (1U << channel->candidate_count) - 1;
+}
+
+enum kvf_drop_reason liveness_on_refuse(struct spray_channel *channel, unsigned candidate)
+{
+    if (candidate >= channel->candidate_count)
+        return KVF_DROP_DAMAGED;
+    if (note_refusal(channel, candidate))
+        channel_end(channel, KVF_ERR_DISCONNECTED,
+                    "another agent listens at the peer's port, as after a restart");
+    return KVF_DROP_NONE;
+}
+
 /* The ICMP error quotes our packet, whose id no third party knows. */
 void liveness_on_unreachable(struct spray_port *port, const uint8_t *packet, size_t length)
 {
@@ -47,9 +65,7 @@ void liveness_on_unreachable(struct spray_port *port, const uint8_t *packet, siz
         return;
     const struct rail *rail = channel->rails;
     if (prefix.kind == PACKET_CONNECT && prefix.path < channel->candidate_count) {
-        channel->refused |= 1U << prefix.path;
-        if (channel->state != CHANNEL_CONNECTING ||
-            channel->refused != (1U << channel->candidate_count) - 1)
+        if (!note_refusal(channel, prefix.path))
             return;
         rail = channel->candidates;
     }

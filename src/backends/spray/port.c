@@ -14,6 +14,8 @@ static enum kvf_drop_reason give_to_channel(struct spray_channel *channel, struc
 {
     if (prefix.kind == PACKET_ACCEPT)
         return handshake_on_accept(channel, body);
+    if (prefix.kind == PACKET_REFUSE)
+        return liveness_on_refuse(channel, prefix.path);
     if (channel->state == CHANNEL_CONNECTING)
         return prefix.kind == PACKET_KEEPALIVE ? KVF_DROP_NONE : KVF_DROP_STRAY;
 
@@ -39,9 +41,8 @@ static enum kvf_drop_reason dispatch(struct spray_port *port, const struct arriv
     struct reader body = {.data = arrival->packet + PREFIX_BYTES,
                           .left = arrival->length - PREFIX_BYTES};
     if (prefix.kind == PACKET_CONNECT)
-        return prefix.id == port->token && arrival->from
-                   ? handshake_on_connect(port, arrival->from, &body)
-                   : KVF_DROP_STRAY;
+        return arrival->from ? handshake_on_connect(port, prefix.id, arrival->from, &body)
+                             : KVF_DROP_STRAY;
     struct spray_channel *channel = id_table_find(&port->ids, prefix.id);
     if (prefix.kind == PACKET_CLOSE)
         return channel ? liveness_on_close(channel, &body) : KVF_DROP_NONE;

@@ -45,6 +45,7 @@ void spray_frame_send(void *state, size_t length);
 
 /* liveness.c */
 enum kvf_drop_reason liveness_on_close(struct spray_channel *channel, struct reader *body);
+enum kvf_drop_reason liveness_on_refuse(struct spray_channel *channel, unsigned candidate);
 void liveness_on_unreachable(struct spray_port *port, const uint8_t *packet, size_t length);
 void liveness_tick(struct spray_channel *channel, uint64_t now_ns);
 bool channel_awaits_peer(const struct spray_channel *channel);
@@ -52,8 +53,8 @@ bool channel_awaits_peer(const struct spray_channel *channel);
 /* handshake.c */
 kvf_status spray_connect(void *state, struct kvf_bytes address, kvf_link *conn, void **channel_out);
 void handshake_attempt(struct spray_channel *channel);
-enum kvf_drop_reason handshake_on_connect(struct spray_port *port, const struct rail *from,
-                                          struct reader *body);
+enum kvf_drop_reason handshake_on_connect(struct spray_port *port, uint64_t token,
+                                          const struct rail *from, struct reader *body);
 enum kvf_drop_reason handshake_on_accept(struct spray_channel *channel, struct reader *body);
 void handshake_fall_back(struct spray_channel *channel, const char *reason);
 

@@ -16,6 +16,7 @@ enum control_packet_kind {
     PACKET_KEEPALIVE,
     PACKET_PATH_CHALLENGE,
     PACKET_PATH_RESPONSE,
+    PACKET_REFUSE,
 };
 #define PACKET_FIRST_OF_WIRE 32 /* this kind and higher ones go to on_control */
 

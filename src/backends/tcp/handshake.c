@@ -81,7 +81,8 @@ static kvf_status receive_hello(struct stream *stream)
         return KVF_IN_PROGRESS;
     if (!received)
         return KVF_FAIL(KVF_ERR_DISCONNECTED,
-                        "something else listens there, or it has too many pending connections");
+                        "the peer has restarted, something else listens there, or it has too many "
+                        "pending connections");
     if (load_u64(stream->hello) != MAGIC ||
         (stream->path && token_in_hello(stream) != stream->channel->peer_token))
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "something else listens there");

@@ -158,6 +158,30 @@ def test_behind_a_firewall_the_error_names_the_port(cable, initiator, target, ba
     assert re.search(r"while connecting; tried .*10\.0\.1\.2:700\d", error)
 
 
+@pytest.mark.parametrize("backend", ["TCP", "SPRAY"])
+def test_a_successor_on_the_same_port_refuses_at_once(network, cable, initiator, target, backend):
+    settings = APART | {"KVFERRY_PORT_RANGE": "7000-7007", "KVFERRY_STALL_TIMEOUT_MS": "0"}
+    with network.scope():
+        before = target.serve([backend], **settings)
+        assert "error" not in initiator.move(before, [backend], **settings)
+    after = target.serve([backend], **settings)
+    error = initiator.move(before, [backend], **settings)["error"]
+    assert "10.0.1.2:700" in error
+    assert "restart" in error
+    assert "error" not in initiator.move(after, [backend], **settings)
+
+
+def test_an_address_that_leads_to_another_agent_costs_only_itself(cable, initiator, target):
+    """Container bridges have the same address on every host, and a range gives the same ports."""
+    settings = APART | {"KVFERRY_PORT_RANGE": "7000-7007"}
+    for host in initiator, target:
+        host.add_dead_end("172.17.0.1/16")
+    initiator.serve(["TCP", "SPRAY"], **settings)
+    rendezvous = target.serve(["TCP", "SPRAY"], **settings)
+    for backend in "TCP", "SPRAY":
+        assert "to 10.0.1.2:700" in initiator.move(rendezvous, [backend], **settings)["reason"]
+
+
 def test_the_error_has_each_address_with_its_fate(cable, initiator, target):
     for last in 3, 4:
         target.ip(f"address add 10.0.1.{last}/24 dev {cable[1]}")
