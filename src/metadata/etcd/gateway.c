@@ -145,12 +145,14 @@ static bool list_headers(const struct gateway *gateway, struct curl_slist **list
     return true;
 }
 
-/* Returns true on failure. libcurl reads the files for each connection, so they may be renewed. */
+/* Returns true on failure. libcurl reads the files for each connection, so they may be renewed.
+ * Given no passphrase, OpenSSL would wait for one on the terminal or the standard input. */
 static bool set_tls_options(CURL *handle, const struct store_config *config)
 {
     return (config->ca_file && (curl_easy_setopt(handle, CURLOPT_CAINFO, config->ca_file) ||
                                 curl_easy_setopt(handle, CURLOPT_CAPATH, NULL))) ||
-           (config->cert_file && curl_easy_setopt(handle, CURLOPT_SSLCERT, config->cert_file)) ||
+           (config->cert_file && (curl_easy_setopt(handle, CURLOPT_SSLCERT, config->cert_file) ||
+                                  curl_easy_setopt(handle, CURLOPT_KEYPASSWD, ""))) ||
            (config->key_file && curl_easy_setopt(handle, CURLOPT_SSLKEY, config->key_file));
 }
 
@@ -288,7 +290,7 @@ static kvf_status take_answer(struct gateway *gateway, struct transfer *transfer
     if (transfer->result == CURLE_SSL_CERTPROBLEM || transfer->result == CURLE_SSL_CACERT_BADFILE)
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "cannot use KVFERRY_ETCD_CACERT, KVFERRY_ETCD_CERT or KVFERRY_ETCD_KEY "
-                        "for etcd at %s: %s",
+                        "for etcd at %s: %s. They take PEM files with no passphrase",
                         member, transfer->error);
     if (!length && transfer->result)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "cannot reach etcd at %s: %s", member,

@@ -1,6 +1,7 @@
 """A real etcd that wants a password, a client certificate, or both."""
 
 import contextlib
+import socket
 import ssl
 import subprocess
 import sys
@@ -154,3 +155,23 @@ def test_certificates_work_alone_and_with_a_password(etcd, give, pem, monkeypatc
     assert "need https" in refusal()
     give(key=pem / "absent")
     assert "KVFERRY_ETCD_KEY names: No such file" in refusal()
+
+
+def test_a_key_with_a_passphrase_is_refused_without_a_prompt(give, pem, monkeypatch):
+    lock = ["openssl", "pkey", "-in", "client.key", "-aes128", "-passout", "pass:word"]
+    subprocess.run([*lock, "-out", "locked.key"], cwd=pem, check=True)
+    give(cert=pem / "client", key=pem / "locked.key")
+    program = "import kvferry; kvferry.Agent('reader', backends=['TCP']).fetch('owner')"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv(Etcd.setting, f"127.0.0.1:{silent.getsockname()[1]}")
+        result = subprocess.run(
+            [sys.executable, "-c", program],
+            input="",
+            capture_output=True,
+            text=True,
+            start_new_session=True,  # with no terminal, OpenSSL would prompt on the standard error
+            timeout=TIMEOUT_S,
+            check=False,
+        )
+    assert "no passphrase" in result.stderr
+    assert "Enter PEM" not in result.stderr
