@@ -73,6 +73,10 @@ static void run_local_test(const void *argument)
         setenv("KVFERRY_CUDA_IPC", "0", 1);
     }
     bool is_alone = local->expected == KVF_ROUTE_SELF;
+    if (!is_alone) { /* the range may have room for one agent, and these two cross no firewall */
+        setenv("KVFERRY_PORT_RANGE", "", 1);
+        setenv("KVFERRY_ADVERTISE_ADDRESS", "", 1);
+    }
     static char blob[MAX_BLOB_BYTES];
     size_t length = is_alone ? 0 : start_target(local, blob);
     struct test_endpoint endpoint;

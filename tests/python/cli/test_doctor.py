@@ -82,6 +82,15 @@ def test_gpu_memory_is_tried_where_there_is_a_gpu(host, variables, verdict, rout
     report.expect(verdict, f"between processes, GPU memory: {route}, {MEASURED}")
 
 
+def test_a_range_of_one_port_is_enough_and_a_bad_one_fails(host):
+    pod = {"KVFERRY_PORT_RANGE": "7000", "KVFERRY_ADVERTISE_ADDRESS": "10.0.0.1:31000"}
+    report = examine(host, "--only routes", **pod)
+    report.expect_only("FAIL")
+    report.expect("ok", "between processes", "TCP to this host", "SPRAY to this host")
+    for name in pod:
+        examine(host, "--only routes --backend TCP", **pod | {name: "x"}).expect_only("FAIL", name)
+
+
 def test_a_backend_that_cannot_start_is_a_failure(host):
     report = examine(host, "--only routes --backend TCP,PIGEON", KVFERRY_TCP_INTERFACES="absent0")
     assert report.status == 1
