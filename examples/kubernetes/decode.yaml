@@ -13,15 +13,29 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001}
       containers:
         - name: decode
-          image: registry.example.com/your-server  # with kvferry installed
+          image: registry.example.com/your-server  # with kvferry, the model and a command
+          resources:
+            limits: {nvidia.com/gpu: 1}
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           env:
             - {name: KVFERRY_REPLACE_NIXL, value: "1"}
-            - {name: KVFERRY_PORT_RANGE, value: 7000-7007}  # a port for each of eight ranks
+            - {name: KVFERRY_PORT_RANGE, value: 7000-7031}  # eight ranks, even with SPRAY
             - {name: KVFERRY_FETCH_TIMEOUT_MS, value: "600000"}
             - name: KVFERRY_SECRET
               valueFrom:
                 secretKeyRef: {name: kvferry, key: secret}
+            # The rest is for vLLM and PyTorch. kvferry writes nowhere, and needs no user name.
+            - name: VLLM_NIXL_SIDE_CHANNEL_HOST  # localhost by default
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - {name: USER, value: server}
+            - {name: HOME, value: /tmp}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory}}

@@ -1,4 +1,5 @@
-# These pods reach only each other and the name server. Add your server's own ports.
+# These pods reach only each other and the name server. Add your server's own traffic: its API
+# (8000 in vLLM), and any download of the model, router or etcd.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -12,17 +13,17 @@ spec:
         - podSelector:
             matchLabels: {app: kv-cache}
       ports:
-        - {protocol: TCP, port: 5600}
-        - {protocol: TCP, port: 7000, endPort: 7007}
-        - {protocol: UDP, port: 7000, endPort: 7007}  # only for SPRAY
+        - {protocol: TCP, port: 5600, endPort: 5607}  # vLLM adds the data-parallel rank
+        - {protocol: TCP, port: 7000, endPort: 7031}
+        - {protocol: UDP, port: 7000, endPort: 7031}  # only for SPRAY
   egress:
     - to:
         - podSelector:
             matchLabels: {app: kv-cache}
       ports:
-        - {protocol: TCP, port: 5600}
-        - {protocol: TCP, port: 7000, endPort: 7007}
-        - {protocol: UDP, port: 7000, endPort: 7007}  # only for SPRAY
+        - {protocol: TCP, port: 5600, endPort: 5607}  # vLLM adds the data-parallel rank
+        - {protocol: TCP, port: 7000, endPort: 7031}
+        - {protocol: UDP, port: 7000, endPort: 7031}  # only for SPRAY
     - to:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: kube-system}

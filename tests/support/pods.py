@@ -4,8 +4,8 @@
         outcomes = cluster.move_cache()  # by role
 
 Each Deployment gets a pod with its own network, PID, mount, IPC and UTS namespaces, and with the
-user, the read-only root and the variables that it declares. A router joins the pods, and forwards
-only what the NetworkPolicy allows.
+user, the read-only root and the variables that it declares, but not its writable volumes. A router
+joins the pods, and forwards only what the NetworkPolicy allows.
 """
 
 import json
@@ -47,10 +47,12 @@ class Pod:
         self.environment = {}
 
     def variables(self, secret):
-        return {
-            one["name"]: secret if "valueFrom" in one else one["value"]
-            for one in self.container["env"]
-        }
+        def value(one):
+            if "value" in one:
+                return one["value"]
+            return secret if "secretKeyRef" in one["valueFrom"] else self.address
+
+        return {one["name"]: value(one) for one in self.container["env"]}
 
     def as_its_user(self):
         user, group = self.security["runAsUser"], self.security["runAsGroup"]

@@ -16,6 +16,12 @@ except OSError as error:
     print("ended", type(error).__name__, sep="\\n")
 """
 IDLE = "import kvferry, sys; agent = kvferry.Agent('idle'); print(flush=True); sys.stdin.read()"
+RANKS = """
+import kvferry, sys
+agents = [kvferry.Agent(str(rank), backends=["TCP", "SPRAY"]) for rank in range(8)]
+print(flush=True)
+sys.stdin.read()
+"""
 
 
 def range_of(cluster):
@@ -48,6 +54,14 @@ def test_the_manifests_move_a_cache(cluster):
             assert outcome["user"] != 0
             assert not outcome["can_write"]
             assert "WARN" not in outcome["log"]
+
+
+def test_the_range_holds_eight_ranks_of_a_large_node(cluster):
+    cluster.pods["prefill"].environment["KVFERRY_CPUS"] = "128"
+    cluster.run("prefill", "-c", RANKS)
+    ports = {(port, protocol) for _, port, protocol in cluster.pods["prefill"].host.sockets()}
+    assert len(ports) == 8 + 8 * 4
+    assert all(port in range_of(cluster) for port, _ in ports)
 
 
 def test_the_firewall_drops_all_else_and_passes_the_whole_range(cluster):
