@@ -219,6 +219,8 @@ static void comes_and_goes(size_t slice, int round)
     kvf_exchange *fetcher = NULL;
     kvf_xfer *xfer = NULL;
     must(!kvf_agent_create("guest", &opts, &guest));
+    /* The first backend's worker then accepts the second's streams, and closes before it. */
+    must(strcmp(route->backend, "UCX") != 0 || !kvf_agent_add_backend(guest, "TCP", NULL, 0));
     must(!kvf_agent_add_backend(guest, route->backend, NULL, 0));
     must(!kvf_memory_register(guest, KVF_MEM_DRAM, &remote, 1, NULL));
     must(!kvf_exchange_create(guest, &listening, &listener));
