@@ -56,6 +56,14 @@ void fence_orphan_cancels(struct conn *conn)
     fence->oldest = fence->oldest_unannounced = 0;
     list_remove(&fence->node);
     pthread_mutex_unlock(&peer->fence_lock);
+
+    /* Any of the peer's connections can confirm the raised epoch, but an idle one would not look.
+     */
+    LIST_FOR_EACH (node, &conn->worker->conns) {
+        struct conn *other = CONN_OF(node);
+        if (!other->inbound && other->out.peer == peer)
+            conn_activate(other);
+    }
 }
 
 void fence_bypass(struct conn *conn)

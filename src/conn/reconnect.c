@@ -96,8 +96,6 @@ void conn_hand_over(struct conn *conn, kvf_status status, const char *why)
         conn_return_requests(conn, why);
     conn_retire(conn, status, why);
     fence_orphan_cancels(conn);
-    if (endpoint && endpoint->conns[ROLE_MAIN])
-        conn_activate(endpoint->conns[ROLE_MAIN]); /* it can confirm the raised epoch */
 
     if (out->notifs.is_final)
         retransmit_close(conn, why);

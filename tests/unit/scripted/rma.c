@@ -111,6 +111,8 @@ static void a_broken_connection_waits_for_the_nic_too(void **state)
     while (script.batch_count) {
         assert_int_equal(kvf_xfer_test(xfer), KVF_IN_PROGRESS);
         stage_deliver_all();
+        sleep_ms(100); /* the connection's successor falls idle, and its last tick passes */
+        stage_deliver_all();
         script_complete(KVF_ERR_CANCELED);
         stage_step();
     }
