@@ -231,7 +231,7 @@ capi_status nixl_capi_get_xfer_telemetry(struct capi_agent *agent, struct capi_r
     capi_status status = lock_live(__func__, agent, request);
     if (status)
         return status;
-    struct kvf_xfer_info info = {.size = sizeof info};
+    struct kvf_xfer_info info = {.size = offsetof(struct kvf_xfer_info, bytes_done)};
     status = test(__func__, agent, request);
     if (!status)
         status = REPORT(kvf_xfer_describe(request->xfer, &info));

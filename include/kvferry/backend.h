@@ -93,6 +93,18 @@ struct kvf_link_info {
     uint64_t peer_instance; /* random for each agent; 0 on a link that was accepted */
 };
 
+/* What one side of a channel knows of its own sending, for the reports of requests. It starts as
+ * zeros. The library may add fields at the end. */
+struct kvf_channel_stats {
+    uint32_t size;
+    uint64_t rtt_ns, min_rtt_ns; /* the smoothed and the least, without the peer's service time */
+    uint64_t window_bytes;       /* the congestion window */
+    uint64_t sent_packets, retransmitted_packets; /* so far; the first includes the second */
+    uint64_t unacknowledged_packets;              /* nonzero while any may yet be lost */
+    uint64_t moving_packets; /* of those, the ones on paths that have just brought an ACK */
+    uint64_t send_idle_ns, receive_idle_ns; /* since data last left, and last arrived */
+};
+
 /* For the telemetry of a multipath transport. */
 enum kvf_path_metric {
     /* Counts since the last report. Bytes are payload, and the sent include the retransmitted. */
@@ -217,6 +229,10 @@ struct kvf_carrier_ops {
     /* Optional. Called some 20 times a second on a channel that we opened, while an answer has been
      * awaited for 200 ms or more. It may look for the cause, and call kvf_link_reroute(). */
     void (*overdue)(void *channel);
+
+    /* Optional. Called on both sides, some 20 times a second while the channel is in use, and for
+     * the reports of requests that are not brief. */
+    void (*channel_stats)(void *channel, struct kvf_channel_stats *stats);
 };
 
 struct kvf_backend_ops {
@@ -314,7 +330,7 @@ KVF_API bool kvf_port_poll(kvf_port *port);
 /* The peer of the frame that has just arrived needs this very CPU to send the next. So once the
  * worker runs out of work, it sleeps at once. */
 KVF_API void kvf_port_stop_spinning(kvf_port *port);
-/* CLOCK_MONOTONIC as the worker's present round began. */
+/* CLOCK_MONOTONIC as the worker last read it: as its round began, or after a long copy. */
 KVF_API uint64_t kvf_port_now_ns(const kvf_port *port);
 /* How long a connection that was accepted may take to authenticate. */
 KVF_API uint64_t kvf_port_handshake_timeout_ns(const kvf_port *port);
@@ -347,6 +363,9 @@ KVF_API kvf_status kvf_link_describe(const kvf_link *link, struct kvf_link_info 
 /* For frames that are read where they were written. A reader that shares no cache with this core
  * gets large frames five times faster through memory, so they are then written past the cache. */
 KVF_API void kvf_link_set_reader_distant(kvf_link *link, bool is_distant);
+/* What is about to be received has lain unread since then, on CLOCK_MONOTONIC. That tells a worker
+ * that is late from a network that is slow. */
+KVF_API void kvf_link_count_wait(kvf_link *link, uint64_t since_ns);
 /* Adds `count` metrics of one path, indexed by enum kvf_path_metric, to the telemetry. */
 KVF_API void kvf_link_count_path(kvf_link *link, unsigned path, const uint64_t *metrics,
                                  size_t count);

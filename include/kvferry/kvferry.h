@@ -461,7 +461,7 @@ struct kvf_xfer_info {
     uint64_t bytes;       /* in the request */
     uint64_t descriptors; /* after merging */
 
-    /* The rest describes the latest post. It is zero until that has ended. */
+    /* The rest describes the latest post. These are zero until that has ended. */
     uint64_t start_ns;     /* CLOCK_MONOTONIC at the post */
     uint64_t post_ns;      /* spent inside the post */
     uint64_t transfer_ns;  /* from the post to the end, however late that was noticed */
@@ -473,8 +473,20 @@ struct kvf_xfer_info {
      * asks it to do once it can be reached. */
     uint32_t fenced;
     char route_reason[160];
+
+    /* These are there while it runs too. A `size` that ends before them saves working them out. */
+    uint64_t bytes_done;
+    uint64_t elapsed_ns; /* until now, or transfer_ns. The five phases add up to it */
+    uint64_t queued_ns, connecting_ns, wire_ns, peer_ns, gpu_ns;
+    /* Of its connection meanwhile. Zero where the transport does not tell, or it was brief. */
+    uint64_t rtt_ns, window_bytes, sent_packets, retransmitted_packets;
+    /* A static string: "none", "queue", "connecting", "rate", "loss", "latency", "window",
+     * "network", "copy", "peer", "gpu" or "storage". Later versions may add more. */
+    const char *bottleneck_kind;
+    char bottleneck[256]; /* one sentence, for people */
 };
 
+/* Any thread, also while the request runs. It then waits for its worker's present round. */
 KVF_API kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info);
 
 /* How long the request should take, and by how much that may be off. The estimate comes from

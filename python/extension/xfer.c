@@ -193,25 +193,48 @@ static PyObject *xfer_cancel(struct xfer *xfer, PyObject *Py_UNUSED(unused))
     return agent_result(xfer->agent, status);
 }
 
-static PyObject *xfer_describe(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+static PyObject *describe(struct xfer *xfer, struct kvf_xfer_info *info)
 {
-    struct kvf_xfer_info info = {.size = sizeof(info)};
     PyThreadState *thread = begin_call(xfer);
     if (!thread) {
         return NULL;
     }
-    kvf_status status = kvf_xfer_describe(xfer->handle, &info);
+    kvf_status status = kvf_xfer_describe(xfer->handle, info);
     end_call(xfer, thread);
     if (status != KVF_OK) {
         return agent_raise_last(xfer->agent, status);
     }
     typedef unsigned long long word;
-    return Py_BuildValue("{sssssNsKsKsKsKsKsKsN}", "backend", info.backend, "route",
-                         kvf_route_name(info.route), "route_reason", text_to_str(info.route_reason),
-                         "nbytes", (word)info.bytes, "descriptors", (word)info.descriptors,
-                         "operations", (word)info.operations, "start_ns", (word)info.start_ns,
-                         "post_ns", (word)info.post_ns, "transfer_ns", (word)info.transfer_ns,
-                         "fenced", PyBool_FromLong(info.fenced != 0));
+    return Py_BuildValue(
+        "{sssssNsKsKsKsKsKsKsN}", "backend", info->backend, "route", kvf_route_name(info->route),
+        "route_reason", text_to_str(info->route_reason), "nbytes", (word)info->bytes, "descriptors",
+        (word)info->descriptors, "operations", (word)info->operations, "start_ns",
+        (word)info->start_ns, "post_ns", (word)info->post_ns, "transfer_ns",
+        (word)info->transfer_ns, "fenced", PyBool_FromLong(info->fenced != 0));
+}
+
+static PyObject *xfer_describe(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    return describe(xfer,
+                    &(struct kvf_xfer_info){.size = offsetof(struct kvf_xfer_info, bytes_done)});
+}
+
+static PyObject *xfer_report(struct xfer *xfer, PyObject *Py_UNUSED(unused))
+{
+    struct kvf_xfer_info info = {.size = sizeof(info)};
+    PyObject *result = describe(xfer, &info);
+    if (!result) {
+        return NULL;
+    }
+    typedef unsigned long long word;
+    return Py_BuildValue(
+        "N{sKsKsKsKsKsKsKsKsKsKsKsssN}", result, "bytes_done", (word)info.bytes_done, "elapsed_ns",
+        (word)info.elapsed_ns, "queued_ns", (word)info.queued_ns, "connecting_ns",
+        (word)info.connecting_ns, "wire_ns", (word)info.wire_ns, "peer_ns", (word)info.peer_ns,
+        "gpu_ns", (word)info.gpu_ns, "rtt_ns", (word)info.rtt_ns, "window_bytes",
+        (word)info.window_bytes, "sent_packets", (word)info.sent_packets, "retransmitted_packets",
+        (word)info.retransmitted_packets, "bottleneck_kind", info.bottleneck_kind, "bottleneck",
+        text_to_str(info.bottleneck));
 }
 
 static PyObject *xfer_estimate(struct xfer *xfer, PyObject *Py_UNUSED(unused))
@@ -343,6 +366,7 @@ static PyMethodDef methods[] = {
     {"watch", AS_METHOD(xfer_watch), METH_O, NULL},
     {"cancel", AS_METHOD(xfer_cancel), METH_NOARGS, NULL},
     {"describe", AS_METHOD(xfer_describe), METH_NOARGS, NULL},
+    {"report", AS_METHOD(xfer_report), METH_NOARGS, NULL},
     {"estimate", AS_METHOD(xfer_estimate), METH_NOARGS, NULL},
     {"failures", AS_METHOD(xfer_failures), METH_NOARGS, NULL},
     {"release", AS_METHOD(xfer_release), METH_NOARGS, NULL},

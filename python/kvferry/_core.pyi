@@ -82,6 +82,9 @@ class Xfer:
     def watch(self, tag: int, /) -> None: ...
     def cancel(self) -> None: ...
     def describe(self) -> _XferInfo: ...
+    def report(self) -> tuple[_XferInfo, dict[str, Any]]:
+        """As describe(), and the phases and the bottleneck, which take longer to work out."""
+
     def estimate(self) -> tuple[int, int]:
         """The duration and its margin, in nanoseconds."""
 

@@ -16,7 +16,7 @@ Priority: TypeAlias = Literal["high", "normal", "low"]
 
 @dataclass(frozen=True)
 class Report:
-    """The fields from `route` on describe the latest post, and are empty until it has ended."""
+    """All from `route` on describe the latest post. Up to `fenced` they wait for its end."""
 
     backend: str
     nbytes: int
@@ -34,6 +34,24 @@ class Report:
     """From the post to the end, however late that was noticed."""
     fenced: bool
     """Whether the request can no longer change the peer's memory."""
+    bytes_done: int = 0
+    elapsed_ns: int = 0
+    """Until now, or `transfer_ns`. The next five add up to it."""
+    queued_ns: int = 0
+    connecting_ns: int = 0
+    wire_ns: int = 0
+    peer_ns: int = 0
+    gpu_ns: int = 0
+    rtt_ns: int = 0
+    """With the next three, of its connection meanwhile. 0 where that is unknown."""
+    window_bytes: int = 0
+    sent_packets: int = 0
+    retransmitted_packets: int = 0
+    bottleneck_kind: str = "none"
+    """Or "queue", "connecting", "rate", "loss", "latency", "window", "network", "copy", "peer",
+    "gpu" or "storage"."""
+    bottleneck: str = ""
+    """One sentence, for people."""
 
 
 class Request:
@@ -105,7 +123,9 @@ class Request:
         return {at: type(make_error(status, "")) for at, status in self._xfer.failures().items()}
 
     def report(self) -> Report:
-        return Report(**self._xfer.describe())
+        """Any thread may ask, also while the request runs."""
+        result, progress = self._xfer.report()
+        return Report(**result, **progress)
 
     def close(self) -> None:
         """Cancels and frees. Afterwards the request no longer touches local memory."""

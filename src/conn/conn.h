@@ -126,6 +126,13 @@ struct candidates {
     bool is_first_endpoint, is_optional;
 };
 
+/* What the initiator knows beyond its own side of the link. */
+struct link_state {
+    struct link_figures theirs;
+    uint64_t held_since_ns; /* 0, or since when the peer's host has had frames and sent nothing */
+    uint32_t service_us;    /* the highest that a reply has carried */
+};
+
 struct initiator {
     struct peer_state *peer;
     struct endpoint *endpoint; /* NULL once the connection is retired */
@@ -138,13 +145,14 @@ struct initiator {
     char rma_refusal[80]; /* empty, or why the endpoint's ROLE_RMA connection is not waited for */
 
     struct list requests;
-    uint64_t requests_started;
+    uint64_t requests_started, requests_ended;
     unsigned rma_ops;     /* that the transport holds */
     uint64_t offered_key; /* of the OFFER that the target has yet to answer, or 0 */
     bool offers_are_refused;
     struct retry retry;
     struct fence fence;
     struct notif_sender notifs;
+    struct link_state link;
     struct window window;
 };
 
@@ -206,6 +214,8 @@ struct target {
     struct header lease_request; /* of kind 0 once it has been answered */
     int offered_fd; /* -1, or what the latest GRANT told the initiator to take from this process */
     uint64_t leases_expire_ns; /* on the network, should the connection be lost */
+
+    struct link_counts reported; /* in the latest STATS */
 
     struct notif_receiver notifs;
 };
@@ -280,6 +290,10 @@ struct conn {
 
     struct timer trim;
     uint64_t received_ns, trim_ns; /* its latest frame; its latest turn to be trimmed */
+    struct service_times service;
+    uint64_t counted_ns;         /* up to when those have counted this side's time */
+    struct link_figures figures; /* of this side */
+    uint64_t sampled_ns, found_full_ns;
     struct handshake handshake;
     struct stall_timers stall;
     struct {
@@ -388,6 +402,72 @@ static inline void *conn_proto_state(const struct conn *conn, const struct proto
     return proto->state;
 }
 
+/* ---- stats.c ---- */
+
+/* Returns the time from then until now that the service times do not hold yet. */
+static inline uint64_t conn_claim_time(struct conn *conn, uint64_t since_ns)
+{
+    uint64_t now_ns = conn->worker->now_ns;
+    uint64_t from_ns = min_u64(max_u64(since_ns, conn->counted_ns), now_ns);
+    conn->counted_ns = now_ns;
+    return now_ns - from_ns;
+}
+
+/* After copying so many bytes. Only a long copy is worth a look at the clock. */
+static inline void conn_count_copy(struct conn *conn, uint64_t bytes)
+{
+    if (bytes <= 2 * KVF_SHORT_FRAME_BYTES)
+        return;
+    uint64_t began_ns = conn->worker->now_ns;
+    conn->worker->now_ns = clock_ns();
+    conn->service.copy_ns += conn_claim_time(conn, began_ns);
+}
+
+/* For the `count` of a reply: the microseconds so far in which frames have waited or been served.
+ */
+static inline uint32_t target_service_us(struct conn *conn)
+{
+    if (conn->port->transport.channel_stats)
+        worker_set_tick(conn->worker, &conn->tick); /* the reply may be lost */
+    return (uint32_t)((conn->service.wait_ns + conn->service.copy_ns) / MICROSECOND);
+}
+
+/* Before a long answer to a READ, which may end before the next tick. */
+void target_report_losses(struct conn *conn);
+
+void stats_end_silence(struct conn *conn, uint64_t reported_ns);
+
+/* Replies overtake each other, and the count wraps round. */
+static inline void conn_take_service(struct conn *conn, const struct header *reply)
+{
+    struct link_state *link = &conn->out.link;
+    uint32_t more_us = reply->count - link->service_us;
+    more_us = more_us <= INT32_MAX ? more_us : 0;
+    link->service_us += more_us;
+    conn->service.peer_ns += more_us * MICROSECOND;
+    if (link->held_since_ns)
+        stats_end_silence(conn, more_us * MICROSECOND);
+}
+
+/* Gives the request its share of the service times, on the answer to something sent at sent_ns. */
+static inline void request_take_service(struct request *request, uint64_t sent_ns)
+{
+    struct request *owner = request_accountant(request);
+    const struct service_times *total = &request->conn->service;
+    const struct service_times *before = &owner->service_before;
+    struct service_times *share = &owner->stats.service;
+    uint64_t rtt_ns = request->conn->worker->now_ns - sent_ns;
+    share->peer_ns += min_u64(total->peer_ns - before->peer_ns, rtt_ns);
+    share->wait_ns += min_u64(total->wait_ns - before->wait_ns, rtt_ns);
+    share->copy_ns += total->copy_ns - before->copy_ns;
+    owner->service_before = *total;
+}
+
+/* Sets the figures of its link. Adds to the stats the time that an unanswered frame has been known
+ * to be at the peer. */
+void request_read_link(const struct request *request, uint64_t now_ns, struct request_stats *stats,
+                       struct link_figures *figures);
+
 /* ---- request.c. The request may be gone after each of these ---- */
 
 /* Call it after any change: it sees to a failure, the next protocol, the notification or the end.
@@ -480,6 +560,15 @@ void stage_launch(struct conn *conn, struct copy_batch *batch, struct request *r
 /* Where the batch's next frame would begin, or NULL if one of that length would not fit. */
 char *stage_room(const struct conn *conn, const struct copy_batch *batch, size_t length);
 struct batch_frame *stage_add_frame(struct copy_batch *batch, size_t length);
+
+/* For each request that a batch's end is to tell. */
+static inline void request_count_launch(struct request *request)
+{
+    struct request_stats *stats = &request_accountant(request)->stats;
+    request->batches_out++;
+    stats->gpu_batches++;
+    stats_enter(stats, PHASE_GPU, request->conn->worker->now_ns);
+}
 
 /* Adds a copy between a block and packed bytes, in the direction of the batch's queue. */
 static inline void stage_add_block(struct copy_batch *batch, uint64_t packed, uint64_t block,

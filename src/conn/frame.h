@@ -69,6 +69,7 @@ enum message_kind {
     MESSAGE_NOTIF_ACK = 74,
     MESSAGE_PROBE = 75,
     MESSAGE_PACKED = 76,
+    MESSAGE_STATS = 77,
     MESSAGE_MAPPED = 80,
 };
 
@@ -123,6 +124,11 @@ static inline void header_store(char *to, const struct header *header)
     store_u64(to + 8, header->tag);
     store_u64(to + 16, header->epoch);
     store_u64(to + 24, header->value);
+}
+
+static inline void header_store_count(char *to, uint32_t count)
+{
+    store_u32(to + 4, count);
 }
 
 static inline struct header header_load(const char *from)

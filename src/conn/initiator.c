@@ -103,6 +103,7 @@ message_handler *const initiator_handlers[MESSAGE_KINDS] = {
     [MESSAGE_CREDIT] = credit_take_grant,
     [MESSAGE_NOTIF_ACK] = retransmit_take_ack,
     [MESSAGE_PROBE] = take_probe,
+    [MESSAGE_STATS] = stats_take_figures,
 };
 
 static bool has_work(const struct conn *conn)
@@ -136,6 +137,27 @@ static bool answer_probe(struct conn *conn)
     return true;
 }
 
+/* What the step copied itself counts as time in flight. */
+static void count_step(struct request *request, enum phase before, uint64_t began_ns,
+                       uint64_t copy_ns)
+{
+    struct request *owner = request_accountant(request);
+    struct request_stats *stats = &owner->stats;
+    if (before == PHASE_WIRE || before == PHASE_GPU)
+        return;
+    stats_enter(stats, PHASE_WIRE, began_ns);
+    stats->service.copy_ns += request->conn->service.copy_ns - copy_ns;
+    owner->service_before = request->conn->service;
+}
+
+/* Unless the GPU has no room for it, it waits for the peer's lease or fence. */
+static void count_blocked(struct request *request)
+{
+    struct request_stats *stats = &request_accountant(request)->stats;
+    if (stats->phase == PHASE_QUEUED && !conn_has_batches(request->conn))
+        stats_enter(stats, PHASE_PEER, request->conn->worker->now_ns);
+}
+
 /* Gives one step to the request whose turn it is with that protocol. */
 static bool run_scheduler(struct conn *conn, unsigned row)
 {
@@ -148,11 +170,17 @@ static bool run_scheduler(struct conn *conn, unsigned row)
     for (; entry && blocked < limit; entry = sched_next(&proto->sched, entry), blocked++) {
         struct request *request = CONTAINER_OF(entry, struct request, entry);
         uint64_t bytes = 0;
+        enum phase phase = request_accountant(request)->stats.phase;
+        uint64_t began_ns = conn->worker->now_ns;
+        uint64_t copy_ns = conn->service.copy_ns;
         enum step step = proto->ops->progress(request, &bytes);
         if (step == STEP_FULL && !request->status)
             return false;
-        if (step == STEP_BLOCKED && !request->status)
+        if (step == STEP_BLOCKED && !request->status) {
+            count_blocked(request);
             continue;
+        }
+        count_step(request, phase, began_ns, copy_ns);
         request->was_declined = step == STEP_DECLINED;
         if (request->was_declined || request->cursor.index == request->plan.count)
             list_remove(&entry->node);

@@ -6,6 +6,8 @@
 
 #include <stdarg.h>
 
+#define OVERDUE_NS (200 * MILLISECOND) /* after which a transport may look for the cause */
+
 #define CONN_OF(list_node) CONTAINER_OF(list_node, struct conn, node)
 
 /* ---- conn.c and filter.c ---- */
@@ -104,6 +106,20 @@ void fence_confirm_epoch(struct conn *conn); /* the one that HELLO or FENCE anno
 bool fence_is_due(const struct conn *conn);
 bool fence_wants_connection(const struct conn *conn);
 bool fence_send(struct conn *conn);
+
+/* ---- stats.c ---- */
+
+void stats_tick(struct conn *conn);
+void stats_take_figures(struct conn *conn, const struct header *header, struct reader *body);
+
+static inline struct link_counts link_totals(const struct conn *conn)
+{
+    const struct link_counts *ours = &conn->figures.counts;
+    const struct link_counts *theirs = &conn->out.link.theirs.counts;
+    return (struct link_counts){ours->sent + theirs->sent,
+                                ours->retransmitted + theirs->retransmitted,
+                                ours->full_ns + theirs->full_ns};
+}
 
 /* ---- trim.c ---- */
 

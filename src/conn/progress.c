@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 
-#define OVERDUE_NS (200 * MILLISECOND)
 #define SILENT_NS (500 * MILLISECOND)
 #define RMA_HANDSHAKE_NS SECOND /* for which requests that could be staged wait */
 
@@ -125,6 +124,7 @@ void conn_tick(struct timer *timer)
         session_acknowledge(conn);
     if (!conn->inbound)
         optional_restart_idle_timer(conn);
+    stats_tick(conn);
 
     uint64_t oldest_ids[WAIT_KINDS] = {0};
     uint64_t longest_ns = 0;

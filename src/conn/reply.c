@@ -30,8 +30,11 @@ bool replies_send(struct conn *conn)
         char *frame = conn_frame_begin(conn, count * HEADER_BYTES, false);
         if (!frame)
             return false;
-        for (size_t i = 0; i < count; i++)
+        uint32_t service_us = target_service_us(conn);
+        for (size_t i = 0; i < count; i++) {
+            in->replies[i].count = service_us;
             header_store(frame + i * HEADER_BYTES, &in->replies[i]);
+        }
         conn_frame_send(conn, count * HEADER_BYTES);
         in->reply_count -= count;
         memmove(in->replies, in->replies + count, in->reply_count * sizeof *in->replies);

@@ -6,17 +6,38 @@
 
 #define MIN_CONN_REASON_BYTES 32
 
-static bool is_split_off(const struct request *request)
+/* After each change. With nothing in flight and nothing left to send, it is about to end. */
+static void update_phase(struct request *changed)
 {
-    return request->parent && request->parent->child == request;
+    struct request *request = request_accountant(changed);
+    const struct request *child =
+        request->child && request->child->is_running ? request->child : NULL;
+    unsigned in_flight = request->frames_out + request->batches_out +
+                         (child ? child->frames_out + child->batches_out - 1 : 0);
+    enum phase phase = request->stats.phase;
+    if (request->stats.gpu_batches)
+        phase = PHASE_GPU;
+    else if (in_flight)
+        phase = PHASE_WIRE;
+    else if (list_is_linked(&request->entry.node) || (child && list_is_linked(&child->entry.node)))
+        phase = PHASE_QUEUED;
+    if (phase != request->stats.phase)
+        stats_enter(&request->stats, phase, request->conn->worker->now_ns);
 }
 
 /* Names the connection in the reason and in the error, which a parent does for its `child`. */
 static void finish(struct request *request)
 {
-    const struct conn *conn = request->conn;
+    struct conn *conn = request->conn;
     char text[ERROR_TEXT_BYTES];
-    if (request->reason[0] && is_split_off(request)) {
+    if (!request_is_split_off(request)) {
+        uint64_t now_ns = conn->worker->now_ns;
+        conn->out.requests_ended++;
+        if (now_ns >= request->start_ns + MIN_DIAGNOSED_NS / 2)
+            request_read_link(request, now_ns, &request->stats, &request->link);
+        stats_enter(&request->stats, request->stats.phase, now_ns);
+    }
+    if (request->reason[0] && request_is_split_off(request)) {
         request_append_reason(request->parent, request->reason);
     } else if (request->reason[0]) {
         /* Where both do not fit, the request's reasons tell more than the connection's. */
@@ -30,7 +51,7 @@ static void finish(struct request *request)
     } else if (request->route != KVF_ROUTE_NONE) {
         memcpy(request->reason, conn->out.reason, sizeof request->reason);
     }
-    if (request->status && !is_split_off(request)) {
+    if (request->status && !request_is_split_off(request)) {
         kvf_status status = request->status;
         memcpy(text, request->error, sizeof text);
         request->status = KVF_OK;
@@ -86,7 +107,7 @@ void request_update(struct request *request)
     assert(request->is_running && request->conn);
     if (request->status)
         abort_request(request);
-    if (request->status && is_split_off(request) && !request->parent->status) {
+    if (request->status && request_is_split_off(request) && !request->parent->status) {
         request_set_error(request->parent, request->status, "%s", request->error);
         abort_request(request->parent);
     }
@@ -94,10 +115,12 @@ void request_update(struct request *request)
         request_fail(request->child, request->status, request->error); /* its end brings us back */
         return;
     }
-    if (list_is_linked(&request->entry.node))
-        return;
-    if (request->proto && request->proto->settle)
+    bool is_queued = list_is_linked(&request->entry.node);
+    if (!is_queued && request->proto && request->proto->settle)
         request->proto->settle(request);
+    update_phase(request);
+    if (is_queued)
+        return;
     if (request->batches_out || list_is_linked(&request->notif.node))
         return;
 

@@ -206,6 +206,7 @@ static void finish_resuming(struct conn *conn, const struct header *ack)
 
 void retransmit_take_ack(struct conn *conn, const struct header *ack, struct reader *body)
 {
+    conn_take_service(conn, ack); /* so that a later request is not charged with it */
     (void)body;
     struct notif_sender *notifs = &conn->out.notifs;
     if (notifs->is_final)

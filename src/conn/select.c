@@ -9,8 +9,16 @@ void request_move(struct request *request, struct conn *conn)
     assert(!request->frames_out && !request->batches_out);
     list_remove(&request->node);
     list_append(&conn->out.requests, &request->node);
+    if (request->conn)
+        request->conn->out.requests_ended++;
     request->conn = conn;
+    if (request->plan.bytes)
+        request->stats.requests_ahead = conn->out.requests_started - conn->out.requests_ended;
+    request->service_before = conn->service;
+    request->link_before = link_totals(conn);
     request->serial = ++conn->out.requests_started;
+    if (!conn_is_established(conn))
+        stats_enter(&request->stats, PHASE_CONNECTING, conn->worker->now_ns);
     request->had_to_wait |= !conn_is_established(conn);
     conn_activate(conn);
 }
@@ -78,6 +86,8 @@ void request_select(struct request *request)
 {
     assert(request->conn->proto_count && !list_is_linked(&request->entry.node));
     request->proto = NULL;
+    if (request->stats.phase == PHASE_CONNECTING)
+        stats_enter(&request->stats, PHASE_QUEUED, request->conn->worker->now_ns);
     if (!request->direct_bytes)
         request->route = conn_route(request->conn);
     if (request->cursor.index == request->plan.count) {

@@ -35,8 +35,9 @@ void stage_launch(struct conn *conn, struct copy_batch *batch, struct request *r
     if (status)
         conn_fail_with_last_error(conn, status);
     batch->owner = request;
+    batch->launched_ns = conn->worker->now_ns;
     if (request)
-        request->batches_out++;
+        request_count_launch(request);
     list_append(&conn->gpu[batch->queue].batches, &batch->node);
     conn->gpu[batch->queue].count++;
     conn_activate(conn);
@@ -113,6 +114,7 @@ static void tell_request(struct conn *conn, const struct copy_batch *batch, stru
         request_set_error(request, conn->failure.status, "%s", conn->failure.text);
     conn->stall.advanced |= batch->queue != QUEUE_STAGE_OUT;
     request->batches_out--;
+    request_accountant(request)->stats.gpu_batches--;
     request_update(request);
 }
 
@@ -120,6 +122,10 @@ static void end_batch(struct conn *conn, struct copy_batch *batch)
 {
     batch->ended = true;
     conn->gpu[batch->queue].is_full = false;
+    if (conn->inbound)
+        conn->service.copy_ns += conn_claim_time(conn, batch->launched_ns);
+    if (batch->queue == QUEUE_COPY && batch->owner && !conn_has_failed(conn))
+        request_count_done(batch->owner, batch->bytes);
     if (batch->on_done)
         batch->on_done(batch);
     tell_request(conn, batch, batch->owner);
@@ -131,6 +137,8 @@ static void end_batch(struct conn *conn, struct copy_batch *batch)
 static bool send_frame(struct conn *conn, const struct batch_frame *staged)
 {
     const struct kvf_carrier_ops *transport = &conn->port->transport;
+    if (conn->inbound)
+        header_store_count(staged->data, target_service_us(conn));
     if (transport->frame_send_from && !conn->filters)
         return transport->frame_send_from(conn->channel, staged->data, staged->length);
     char *frame = conn_frame_begin(conn, staged->length, false);

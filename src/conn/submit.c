@@ -53,6 +53,7 @@ static void start_when_ready(struct request *request)
         bool is_closing = endpoint->retired || atomic_load(&endpoint->worker->closed);
         kvf_status status = is_closing ? KVF_OK : dependency_test(dependency);
         request->had_to_wait = true;
+        stats_enter(&request->stats, status ? PHASE_GPU : PHASE_QUEUED, endpoint->worker->now_ns);
         if (status < KVF_OK)
             request_refuse(request, status, kvf_last_error());
         else if (status && !list_is_linked(&submission->node))
@@ -117,6 +118,7 @@ static void take_notif(struct submission *submission)
 {
     struct standalone_notif *queued = CONTAINER_OF(submission, struct standalone_notif, submission);
     struct endpoint *endpoint = queued->endpoint;
+    endpoint->worker->now_ns = max_u64(endpoint->worker->now_ns, queued->notif.accepted_ns);
     if (endpoint_open(endpoint, ROLE_MAIN) == KVF_OK) {
         notif_enqueue(endpoint->conns[ROLE_MAIN], &queued->notif);
     } else {

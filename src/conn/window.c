@@ -195,8 +195,12 @@ bool window_release(struct conn *conn, const struct header *answer, struct slot 
     }
     conn->stall.advanced |= !is_rejection;
     update_cwnd(conn, &slot);
-    if (slot.request)
+    conn_take_service(conn, answer);
+    if (slot.request) {
         slot.request->frames_out--;
+        request_count_done(slot.request, is_rejection ? 0 : slot.bytes);
+        request_take_service(slot.request, slot.sent_ns);
+    }
     *slot_out = slot;
     return true;
 }

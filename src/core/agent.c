@@ -8,6 +8,7 @@
 #include "sys/cpus.h"
 #include "sys/identity.h"
 #include "sys/secret.h"
+#include "telemetry/timeline.h"
 
 #include <stdlib.h>
 
@@ -28,6 +29,7 @@ void agent_drop(kvf_agent *agent)
     for (unsigned i = 0; i < agent->backend_count; i++)
         backend_free(agent->backends[i]);
     telemetry_free(agent->telemetry);
+    timeline_free(agent->timeline);
     close_fd(&agent->epoll_fd);
     watches_destroy(&agent->watches);
     free(agent->dead_serials.ranges);
@@ -154,6 +156,8 @@ kvf_status kvf_agent_create(const char *name, const struct kvf_agent_opts *user_
 
     status = configure(agent, &opts);
     if (!status)
+        status = timeline_open(name, &agent->timeline);
+    if (!status)
         status = peer_new_self(agent, &agent->self);
     if (!status && !(opts.flags & KVF_AGENT_NO_BACKENDS))
         status = add_default_backends(agent);
@@ -200,6 +204,7 @@ void kvf_agent_close(kvf_agent *agent)
         device_set_close(&agent->shared.devices);
         telemetry_close(agent->telemetry);
         inbox_wake(&agent->shared.inbox);
+        timeline_close(agent->timeline);
     }
     pthread_mutex_unlock(&agent->setup_lock);
 }

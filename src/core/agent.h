@@ -42,6 +42,7 @@ struct kvf_agent {
     uint64_t pack_mib; /* of buffers, for each GPU */
     bool threaded, same_host, cuda_ipc, numa;
     struct telemetry *telemetry; /* NULL without an exporter */
+    struct timeline *timeline;   /* NULL without KVFERRY_TRACE_FILE */
     struct watches watches;
 
     /* Held to add a backend, register, deregister, export and close. */

@@ -96,6 +96,19 @@ static bool was_refused(const struct stripe *stripe)
 
 static void rerun_completed(struct request *first);
 
+/* Its phases go on from those of the stripe that it has waited for. */
+static void follow_last_stripe(struct submission *submission)
+{
+    struct request *first = CONTAINER_OF(submission, struct request, submission);
+    uint64_t bytes_done = first->stats.bytes_done;
+    const struct request *last = CONTAINER_OF(first->parent, kvf_xfer, request)->last_stripe;
+    first->stats = last->stats;
+    first->link = last->link;
+    first->stats.bytes_done = bytes_done;
+    first->stats.phase = PHASE_QUEUED;
+    request_start(first);
+}
+
 /* Once all stripes have ended, the first one's request moves those that were refused, one after
  * another, and then the notification. `last` is the request that has just ended. */
 static void run_the_rest(kvf_xfer *xfer, const struct request *last)
@@ -119,10 +132,13 @@ static void run_the_rest(kvf_xfer *xfer, const struct request *last)
             .request = first, .message = whole->notif.message, .length = whole->notif.length};
     }
     first->on_complete = rerun_completed;
-    if (last == first)
+    if (last == first) {
         request_start(first);
-    else
-        request_submit(first);
+        return;
+    }
+    xfer->last_stripe = last;
+    first->submission.take = follow_last_stripe;
+    worker_submit(first->endpoint->worker, &first->submission, NULL, NULL);
 }
 
 static void rerun_completed(struct request *first)
@@ -169,11 +185,19 @@ void stripes_start(kvf_xfer *xfer)
     for (struct stripe *stripe = xfer->stripes; stripe < xfer->stripes + xfer->stripe_count;
          stripe++) {
         request_inherit(&stripe->request, &xfer->request);
+        request_reset_stats(&stripe->request);
         stripe->request.endpoint = stripe->endpoint;
         stripe->request.plan = stripe->plan;
         stripe->request.on_complete = stripe_completed;
         request_submit(&stripe->request);
     }
+}
+
+struct request *stripe_at(kvf_xfer *xfer, unsigned index)
+{
+    return index < xfer->stripe_count && xfer->stripes->request.start_ns == xfer->request.start_ns
+               ? &xfer->stripes[index].request
+               : NULL;
 }
 
 /* The first stripe comes last, since the end of any other may hand it more to do. */

@@ -34,6 +34,7 @@ struct kvf_xfer {
     struct stripe *stripes; /* or NULL */
     unsigned stripe_count;
     atomic_uint stripes_running;
+    const struct request *last_stripe; /* to have ended */
 
     struct request request;
     struct segment segments[];
@@ -51,6 +52,11 @@ static inline kvf_status xfer_status(kvf_xfer *xfer)
     return (kvf_status)((int)(state & ~STATE_FLAGS) - 128);
 }
 
+static inline uint64_t transfer_ns(const kvf_xfer *xfer)
+{
+    return max_u64(xfer->end_ns - xfer->request.start_ns, xfer->post_ns);
+}
+
 /* xfer_create.c */
 /* Checks the plan again, if regions have gone since it last was. Narrows *backends. */
 kvf_status xfer_recheck(kvf_xfer *xfer, uint32_t *backends);
@@ -62,6 +68,9 @@ kvf_status xfer_classify(kvf_xfer *xfer);
 /* estimate.c. Under the worker's lock, for a request that has succeeded. */
 void xfer_update_estimates(const kvf_xfer *xfer);
 
+/* xfer_report.c. Under the lock under which the request has ended. */
+void xfer_add_to_timeline(kvf_xfer *xfer);
+
 /* stripe.c */
 /* Makes no stripes where the request is better kept whole. Its endpoint is among those given. The
  * plan needs room for MAX_STRIPES more segments, since a long one may be cut. */
@@ -69,6 +78,8 @@ kvf_status stripes_prepare(kvf_xfer *xfer, struct endpoint *endpoints, unsigned 
 void stripes_start(kvf_xfer *xfer);
 void stripes_cancel(kvf_xfer *xfer);
 void stripes_free(kvf_xfer *xfer);
+/* NULL past the last, and if the latest post did not get as far as its stripes. */
+struct request *stripe_at(kvf_xfer *xfer, unsigned index);
 
 /* xfer_storage.c */
 kvf_status check_storage_sides(const struct peer *peer, kvf_mem_type local, kvf_mem_type remote);

@@ -1,5 +1,4 @@
 /* Posting a request, and seeing it to its end. */
-#include "base/sized.h"
 #include "core/xfer.h"
 #include "sys/clock.h"
 #include "sys/thread.h"
@@ -14,11 +13,6 @@
 #define NAP_NS MILLISECOND
 
 static _Thread_local uint64_t last_post_ns;
-
-static uint64_t transfer_ns(const kvf_xfer *xfer)
-{
-    return max_u64(xfer->end_ns - xfer->request.start_ns, xfer->post_ns);
-}
 
 /* Called when the post returns and when the request ends. Either may come first. */
 static void count_when_complete(kvf_xfer *xfer)
@@ -50,6 +44,8 @@ static void completed(struct request *request)
     if (!request->status && request->endpoint && !request->had_to_wait &&
         !request_uses_gpu(request))
         xfer_update_estimates(xfer);
+    if (agent->timeline)
+        xfer_add_to_timeline(xfer);
     count_when_complete(xfer);
     unsigned before = atomic_load(state);
     uint64_t tag;
@@ -135,6 +131,7 @@ static kvf_status post_locked(kvf_xfer *xfer)
     struct request *request = &xfer->request;
     request->start_ns = last_post_ns = clock_ns();
     request->on_complete = completed;
+    request_reset_stats(request);
     atomic_store(&xfer->state, STATE_OF(KVF_IN_PROGRESS));
 
     uint32_t backends = 1U << xfer->backend->index;
@@ -343,33 +340,4 @@ kvf_status kvf_xfer_destroy(kvf_xfer *xfer)
         atomic_fetch_sub(&xfer->peer->shared.cancelled_requests, 1);
     xfer_free(xfer);
     return KVF_OK;
-}
-
-kvf_status kvf_xfer_describe(kvf_xfer *xfer, struct kvf_xfer_info *info)
-{
-    kvf_status status = check_ours(xfer);
-    if (status)
-        return status;
-    const struct request *request = &xfer->request;
-    struct kvf_xfer_info ours = {
-        .worker =
-            request->endpoint ? (uint32_t)(request->endpoint->worker - xfer->backend->workers) : 0,
-        .backend = xfer->backend->type->ops.name,
-        .bytes = request->plan.bytes,
-        .descriptors = xfer->descriptors,
-    };
-    pthread_mutex_lock(&xfer->lock);
-    if (request->start_ns && xfer_status(xfer) != KVF_IN_PROGRESS) {
-        ours.start_ns = request->start_ns;
-        ours.post_ns = xfer->post_ns;
-        ours.transfer_ns = transfer_ns(xfer);
-        ours.operations = request->operations;
-        ours.direct_bytes = request->direct_bytes;
-        ours.route = request->route;
-        ours.fenced =
-            !xfer->left_upload && fence_has_passed(&xfer->peer->shared, request->cancel_epoch);
-        memcpy(ours.route_reason, request->reason, strlen(request->reason));
-    }
-    pthread_mutex_unlock(&xfer->lock);
-    return sized_write(info, &ours, sizeof ours);
 }

@@ -157,7 +157,7 @@ struct copy_batch {
     void (*on_done)(struct copy_batch *batch);
     size_t start_index; /* with start_offset, where it begins in the owner's plan */
     uint64_t start_offset;
-    uint64_t bytes, due_ns;
+    uint64_t bytes, due_ns, launched_ns;
     bool ended;
     unsigned frame_count, frames_sent, frames_lent;
     size_t area_used;

@@ -91,8 +91,11 @@ static enum step send_write(struct request *request, uint64_t *bytes)
         conn_gather(conn, frame + head_bytes, spans, blocks.count, header.value);
     request_unlock_regions(request);
     conn->worker->last_block = blocks.count ? spans->data : NULL;
-    if (is_gathered)
+    conn_count_copy(conn, header.value);
+    if (is_gathered) {
         conn_frame_send(conn, head_bytes + header.value);
+        conn_count_copy(conn, header.value);
+    }
     return STEP_MOVED;
 }
 
@@ -229,6 +232,7 @@ static void take_data(struct conn *conn, const struct header *data, struct reade
         request_rewind(slot.request, slot.start);
     else
         request_scatter(slot.request, LOCAL, slot.start, payload, slot.bytes);
+    conn_count_copy(conn, slot.bytes);
     request_update(slot.request);
 }
 
@@ -265,6 +269,7 @@ static kvf_status place_data(struct conn *conn, const struct slot *slot,
                                                                                 : KVF_IN_PROGRESS;
     pthread_rwlock_unlock(&conn->agent->regions.lock);
     conn->worker->last_block = count ? spans->data : NULL;
+    conn_count_copy(conn, slot->bytes);
     if (walk.status)
         request_set_error(slot->request, walk.status, "%s", kvf_last_error());
     return status;
@@ -308,7 +313,7 @@ static bool scatter_staged(struct conn *conn, void *state)
         if (!window_release(conn, &data, &slot) || !slot.request)
             continue;
         frame->owner = slot.request;
-        slot.request->batches_out++;
+        request_count_launch(slot.request);
         stage_add_plan(batch, slot.request, slot.start, (uintptr_t)frame->data + payload_offset(0),
                        slot.bytes, entries_for(conn->payload_bytes));
     }

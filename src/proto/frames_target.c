@@ -73,6 +73,7 @@ static bool serve_write(struct conn *conn, const struct header *header, const ui
                              header->tag <= conn->in.last_tag);
     }
     conn->worker->last_block = blocks.count ? spans->data : NULL;
+    conn_count_copy(conn, header->value);
     if (why)
         target_reject(conn, header->tag, why, key);
     else
@@ -106,6 +107,7 @@ static kvf_status serve_write_in_place(struct conn *conn, const struct header *h
         return KVF_ERR_CANCELED;
     }
     conn->worker->last_block = spans->data;
+    conn_count_copy(conn, header->value);
     if (is_complete)
         target_acknowledge(conn, ack_of(header));
     return is_complete ? KVF_OK : KVF_IN_PROGRESS;
@@ -155,10 +157,12 @@ static bool scatter_staged(struct conn *conn)
     return true;
 }
 
-static void begin_data(char *frame, const struct header *read)
+static void begin_data(struct conn *conn, char *frame, const struct header *read)
 {
-    header_store(frame,
-                 &(struct header){.kind = MESSAGE_DATA, .tag = read->tag, .value = read->value});
+    header_store(frame, &(struct header){.kind = MESSAGE_DATA,
+                                         .count = target_service_us(conn),
+                                         .tag = read->tag,
+                                         .value = read->value});
     memset(frame + HEADER_BYTES, 0, payload_offset(0) - HEADER_BYTES);
 }
 
@@ -168,7 +172,7 @@ static enum rejection add_read(struct conn *conn, struct copy_batch *batch, char
     struct blocks blocks = {.batch = batch, .packed = (uintptr_t)frame + payload_offset(0)};
     enum rejection why = table_check(conn, read, table, &blocks, key_out);
     if (!why) {
-        begin_data(frame, read);
+        begin_data(conn, frame, read);
         stage_add_frame(batch, payload_offset(0) + read->value);
     }
     return why;
@@ -207,6 +211,8 @@ static bool serve_read(struct conn *conn, const struct header *header, const uin
     size_t length = payload_offset(0) + header->value;
     enum rejection why = REJECT_NONE;
     uint64_t key = 0;
+    if (header->value > KVF_SHORT_FRAME_BYTES)
+        target_report_losses(conn);
     pthread_rwlock_rdlock(&conn->agent->regions.lock);
     struct device *gpu = table_device(conn, header, table);
     struct copy_batch *batch = gpu ? stage_take(conn, gpu, QUEUE_STAGE_OUT, true) : NULL;
@@ -218,19 +224,23 @@ static bool serve_read(struct conn *conn, const struct header *header, const uin
         stage_launch(conn, batch, NULL);
     } else if (frame) {
         why = table_check(conn, header, table, &blocks, &key);
-        begin_data(frame, header);
+        begin_data(conn, frame, header);
         is_gathered =
             !why && !inplace_send(conn, payload_offset(0), spans, blocks.count, header->value);
         if (is_gathered)
             conn_gather(conn, frame + payload_offset(0), spans, blocks.count, header->value);
         conn->worker->last_block = blocks.count ? spans->data : NULL;
+        conn_count_copy(conn, header->value);
     }
     pthread_rwlock_unlock(&conn->agent->regions.lock);
 
-    if (why)
+    if (why) {
         target_reject(conn, header->tag, why, key);
-    else if (is_gathered)
+    } else if (is_gathered) {
+        header_store_count(frame, target_service_us(conn));
         conn_frame_send(conn, length);
+        conn_count_copy(conn, header->value);
+    }
     return batch || frame;
 }
 

@@ -84,9 +84,9 @@ static enum lease_answer offer_local(struct conn *conn, struct region *local)
 }
 
 /* Stops at the first region that is not mapped. Returns the bytes. */
-static uint64_t copy_here(struct walk *walk, uint64_t max_bytes, size_t max_blocks)
+static uint64_t copy_here(struct request *request, struct walk *walk, uint64_t max_bytes,
+                          size_t max_blocks)
 {
-    const struct request *request = walk->request;
     const bool is_read = request->op == KVF_READ;
     const struct region *remote = NULL;
     uint64_t shift = 0;
@@ -107,6 +107,8 @@ static uint64_t copy_here(struct walk *walk, uint64_t max_bytes, size_t max_bloc
     }
     copy_blocks(&blocks, request_is_bulk(request));
     request->conn->worker->last_block = blocks.count ? *blocks.to : NULL;
+    conn_count_copy(request->conn, max_bytes - room);
+    request_count_done(request, max_bytes - room);
     return max_bytes - room;
 }
 
@@ -223,7 +225,7 @@ static void take_back(struct request *request, struct walk *end)
         slot->request = NULL;
         request->frames_out--;
         struct walk walk = walk_from(request, slot->start);
-        if (copy_here(&walk, slot->bytes, MAX_COPY_ENTRIES) < slot->bytes &&
+        if (copy_here(request, &walk, slot->bytes, MAX_COPY_ENTRIES) < slot->bytes &&
             (walk.status || cursor_is_before(walk.at, end->at)))
             *end = walk;
     }
@@ -264,7 +266,7 @@ static enum step move(struct request *request, struct walk *walk, uint64_t *byte
     if (ours == LEASE_MAPPED && (theirs != LEASE_MAPPED || target_wants_more(request)))
         *bytes = post_copy(request, walk);
     if (!*bytes && !walk->status && theirs == LEASE_MAPPED) {
-        *bytes = copy_here(walk, STEP_BYTES, STEP_BLOCKS);
+        *bytes = copy_here(request, walk, STEP_BYTES, STEP_BLOCKS);
         /* Only the oldest request counts, so that later ones hide no wait for a lease. */
         conn->stall.advanced |= conn->out.requests.next == &request->node;
         if (request->frames_out && walk->at.index == request->plan.count)

@@ -107,6 +107,7 @@ static void take_copy(struct conn *conn, const struct header *copy, struct reade
         why = run(&states->words[slot_of_tag(copy->tag)], copy, &blocks);
     pthread_rwlock_unlock(&conn->agent->regions.lock);
     conn->worker->last_block = blocks.count ? *blocks.to : NULL;
+    conn_count_copy(conn, copy->value);
     if (why)
         target_reject(conn, copy->tag, why, key);
     else

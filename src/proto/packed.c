@@ -274,8 +274,10 @@ static void take_answer(struct conn *conn, const struct header *answer, struct r
     write_raw(&pack->rkey, read_raw(body, length), length);
     if (pack->rkey.failed)
         conn_fail(conn, KVF_ERR_NO_MEMORY, "out of memory for an rkey");
+    conn_take_service(conn, answer);
     if (!pack->request)
         return;
+    request_take_service(pack->request, pack->asked_ns);
     if (!answer->code &&
         (is_shared ||
          !request_rma_is_vetoed(pack->request, buffer_handle(conn, pack),
@@ -374,6 +376,7 @@ static bool copy_own_blocks(struct conn *conn, struct pack *pack, uint64_t packe
     launch(conn, pack, batch);
     pthread_rwlock_unlock(&conn->agent->regions.lock);
     request->operations += !pack->buffer.pool;
+    request_count_done(request, is_read && !status ? pack->bytes : 0);
     request_update(is_read || !pack->bytes ? detach(pack) : request);
     return true;
 }

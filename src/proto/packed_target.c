@@ -235,7 +235,8 @@ static void take_release(struct conn *conn, const struct header *header, struct 
 
 static bool answer(struct conn *conn, struct lent_slot *slot, unsigned index)
 {
-    struct header packed = {.kind = MESSAGE_PACKED, .code = slot->why, .tag = index};
+    struct header packed = {
+        .kind = MESSAGE_PACKED, .code = slot->why, .count = target_service_us(conn), .tag = index};
     struct kvf_bytes rkey = {0};
     if (!slot->why && !slot->buffer.pool->region) {
         packed.value = slot->buffer.address - slot->buffer.pool->start;

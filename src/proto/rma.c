@@ -21,6 +21,7 @@ struct pooled_batch {
     struct list node;
     struct request *request;
     unsigned runs_out;
+    uint64_t bytes;
     void *local[KVF_MAX_DIRECT_BLOCKS];
     uint64_t remote[KVF_MAX_DIRECT_BLOCKS];
     size_t lengths[KVF_MAX_DIRECT_BLOCKS];
@@ -126,6 +127,7 @@ static enum step post_batch(struct request *request, struct pooled_batch *pooled
     *bytes = BATCH_BYTES - room;
     list_remove(&pooled->node);
     pooled->request = request;
+    pooled->bytes = *bytes;
     pooled->runs_out = (unsigned)runs;
     request->batches_out++;
     request->route = KVF_ROUTE_DIRECT;
@@ -213,8 +215,10 @@ static bool reap(struct conn *conn, void *state)
     struct rma_state *rma = state;
     bool worked = !list_is_empty(&rma->done) || !list_is_empty(&rma->flushed);
     for (struct list *node; (node = list_pop(&rma->done));) {
+        const struct pooled_batch *pooled = CONTAINER_OF(node, struct pooled_batch, node);
         list_append(&rma->unused, node);
-        end_batch(CONTAINER_OF(node, struct pooled_batch, node)->request);
+        request_count_done(pooled->request, pooled->request->status ? 0 : pooled->bytes);
+        end_batch(pooled->request);
     }
     for (struct list *node; (node = list_pop(&rma->flushed));)
         end_batch(CONTAINER_OF(node, struct request, proto_node));

@@ -57,6 +57,21 @@ bool spray_is_idle(const struct spray_conn *conn)
     return !conn->sender.open_requests;
 }
 
+void spray_read_stats(const struct spray_conn *conn, uint64_t now_ns,
+                      struct kvf_channel_stats *stats)
+{
+    const struct sender *sender = &conn->sender;
+    stats->rtt_ns = (uint64_t)conn->rtt.srtt;
+    stats->min_rtt_ns = min_u64((uint64_t)sender->signals.min_rtt, stats->rtt_ns);
+    stats->window_bytes = (uint64_t)sender->limits.cwnd;
+    stats->sent_packets = sender->data_packets;
+    stats->retransmitted_packets = sender->retransmits;
+    stats->unacknowledged_packets = sender->open_requests; /* each has one at least */
+    stats->send_idle_ns = now_ns - min_u64(now_ns, sender->last_sent_ns);
+    stats->moving_packets = sender->bytes_in_flight / (uint64_t)sender->signals.mss;
+    stats->receive_idle_ns = now_ns - min_u64(now_ns, conn->receiver.arrived_ns);
+}
+
 enum kvf_drop_reason spray_receive(struct spray_conn *conn, const uint8_t *packet, size_t length,
                                    uint64_t arrived_ns, uint64_t now_ns)
 {

@@ -171,6 +171,7 @@ struct sender {
 
     struct list in_flight, lost;
     uint64_t next_number, bytes_in_flight, bytes_since_ack_request;
+    uint64_t data_packets, retransmits;
     uint64_t last_sent_ns, last_header_ns, last_active_ns, cwnd_limited_until;
     uint64_t paced_ns, paced_bytes; /* the last packet's pacing slot, and its length */
     uint64_t pto_ns, last_probe;

@@ -162,6 +162,8 @@ static void account(struct spray_conn *conn, const struct sent_packet *sent, boo
     path->traffic.figures[KVF_PATH_SENT_BYTES] += sent->length;
     path->traffic.figures[KVF_PATH_RETRANSMITTED_BYTES] += is_retransmit ? sent->length : 0;
     path->traffic.figures[KVF_PATH_RDMA_WRITE_BYTES] += sent->request->is_write ? sent->length : 0;
+    sender->data_packets++;
+    sender->retransmits += is_retransmit;
     sender->backlog -= sent->length;
     sender->bytes_in_flight += sent->length;
     sender->bytes_since_ack_request += sent->length;

@@ -115,6 +115,9 @@ unsigned spray_path_rotate(struct spray_conn *conn);
 void spray_path_set_open(struct spray_conn *conn, unsigned index, bool open);
 void spray_path_fenced(struct spray_conn *conn, unsigned index);
 
+void spray_read_stats(const struct spray_conn *conn, uint64_t now_ns,
+                      struct kvf_channel_stats *stats);
+
 /* Returns a path's metrics and resets its counters, or returns false if nothing has changed. */
 bool spray_take_path_metrics(struct spray_conn *conn, unsigned index,
                              struct path_traffic *traffic_out);

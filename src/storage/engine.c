@@ -114,7 +114,11 @@ static struct io_request *next_request(struct storage *storage)
 void storage_requeue_or_finish(struct storage *storage, struct io_request *io)
 {
     struct request *request = io->request;
-    if (request->cursor.index < io->order_count || io->uncommitted) {
+    bool has_more = request->cursor.index < io->order_count || io->uncommitted;
+    enum phase phase = request->batches_out ? PHASE_PEER : PHASE_QUEUED;
+    if (phase != request->stats.phase && (has_more || request->batches_out))
+        stats_enter(&request->stats, phase, clock_ns());
+    if (has_more) {
         sched_add(&storage->sched, &request->entry, request->priority, request->plan.bytes);
         return;
     }
@@ -149,6 +153,7 @@ static void poll_dependency(struct timer *timer)
     struct storage *storage = io->storage;
     kvf_status status = dependency_test(&io->request->dependency);
     if (status == KVF_IN_PROGRESS) {
+        io->request->stats.phase = PHASE_GPU;
         uint64_t interval_ns = storage->config.threaded ? DEPENDENCY_POLL_NS : 1;
         timer_set(&storage->timers, timer, clock_ns() + interval_ns);
     } else if (status) {
@@ -375,6 +380,13 @@ void io_request_start(struct request *request)
     if (needs_thread)
         storage_wake_a_thread(storage);
     pthread_mutex_unlock(&storage->lock);
+}
+
+void io_request_read_stats(struct request *request, struct request_stats *stats_out)
+{
+    pthread_mutex_lock(&request->io->storage->lock);
+    *stats_out = request->stats;
+    pthread_mutex_unlock(&request->io->storage->lock);
 }
 
 void io_request_cancel(struct request *request)

@@ -81,6 +81,7 @@ bool inline_start(struct io_request *io)
     slot->state = INLINE_HELD;
     slot->thread.item = io_request_next_item(io);
     request->batches_out++;
+    request->stats.phase = PHASE_PEER;
     pthread_mutex_unlock(&storage->lock);
 
     bool is_offered = batch_prepare(&slot->thread) == KVF_OK;

@@ -63,6 +63,9 @@ void io_request_start(struct request *request);
 /* If the request is running, it ends as soon as the driver has let go. No post may race with it. */
 void io_request_cancel(struct request *request);
 
+/* Any thread, while the request may be running. Time in the driver counts as at the peer. */
+void io_request_read_stats(struct request *request, struct request_stats *stats_out);
+
 /* Returns whether the request was started in its post, and is left to its owner to reap. */
 bool io_request_poll(struct request *request);
 /* Its owner stops polling. */

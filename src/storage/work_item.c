@@ -184,6 +184,7 @@ void io_request_account(struct io_request *io, const struct io_thread *thread)
         const struct fragment *fragment = &thread->fragments[i];
         size_t position = item->from.index + i;
         if (fragment_is_done(thread, fragment)) {
+            io->request->stats.bytes_done += fragment->length;
             io->request->direct_bytes += thread->batch.in_vram ? fragment->length : 0;
             continue;
         }

@@ -3,6 +3,7 @@
 #define KVF_WORKER_REQUEST_H
 
 #include "base/error.h"
+#include "base/request_stats.h"
 #include "device/device.h"
 #include "memory/plan.h"
 #include "memory/region.h"
@@ -64,6 +65,8 @@ struct request {
     bool had_to_wait;  /* for a handshake or a dependency */
     uint64_t operations, direct_bytes;
     uint64_t cancel_epoch; /* of the last WRITE left in flight, or 0; kept in the topmost parent */
+    struct request_stats stats; /* a `child` has its parent keep them */
+    struct link_figures link;   /* which count only with an RTT */
     char reason[ROUTE_REASON_BYTES];
     char error[ERROR_TEXT_BYTES];
 
@@ -80,6 +83,8 @@ struct request {
     struct cursor cursor;          /* the next bytes to move */
     uint64_t min_block, max_block; /* segments of other lengths are another request's */
     unsigned frames_out, batches_out;
+    struct service_times service_before; /* the connection's, when `stats` last took its share */
+    struct link_counts link_before;
     uint64_t last_tag;       /* of its latest data frame */
     bool shares_slots;       /* of the window, among its frames */
     uint64_t earlier_cancel; /* the epoch of one that it must not overtake, or 0 */
@@ -169,6 +174,29 @@ static inline bool request_is_bulk(const struct request *request)
 static inline enum side request_destination(const struct request *request)
 {
     return request->op == KVF_READ ? LOCAL : REMOTE;
+}
+
+static inline bool request_is_split_off(const struct request *request)
+{
+    return request->parent && request->parent->child == request;
+}
+
+/* The request whose `stats` count this one's work. */
+static inline struct request *request_accountant(struct request *request)
+{
+    return request_is_split_off(request) ? request->parent : request;
+}
+
+static inline void request_count_done(struct request *request, uint64_t bytes)
+{
+    request_accountant(request)->stats.bytes_done += bytes;
+}
+
+/* For the thread that posts it, once start_ns is set. */
+static inline void request_reset_stats(struct request *request)
+{
+    request->stats = (struct request_stats){.since_ns = request->start_ns};
+    request->link.rtt_ns = 0;
 }
 
 /* Once its plan is final. The request's owner frees `child`, whatever the result. */

@@ -11,8 +11,7 @@
 
 #define SPIN_NS (100 * MICROSECOND)     /* after work, before the thread sleeps */
 #define IDLE_POLL_NS (40 * MICROSECOND) /* between looks at ports that have no connections */
-#define TICK_NS (50 * MILLISECOND)
-#define GPU_SPIN_NS (2 * MILLISECOND) /* most copies end sooner, and a sleep would delay them */
+#define GPU_SPIN_NS (2 * MILLISECOND)   /* most copies end sooner, and a sleep would delay them */
 #define GPU_POLL_NS (100 * MICROSECOND)
 #define GPU_WARNING_NS (5 * SECOND)
 /* The longest gap between polls that counts as spinning. */

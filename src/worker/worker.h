@@ -15,6 +15,7 @@
 
 /* With this many or fewer, a thread that spins takes its core from one that works. */
 #define SCARCE_CPUS 4
+#define TICK_NS (50 * MILLISECOND)
 
 enum {
     PORT_NETWORK,

@@ -1,9 +1,10 @@
-/* A record is a cache line that holds the frame's length, and then the frame. One that would not
- * fit before the end starts at the beginning, and leaves SKIP_TO_START behind. */
+/* A record is a cache line that holds the frame's length and time, and then the frame. One that
+ * would not fit before the end starts at the beginning, and leaves SKIP_TO_START behind. */
 #include "backends/same_host/ring.h"
 
 #include "sys/clock.h"
 
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -84,6 +85,19 @@ void *ring_reserve(struct ring_writer *ring, size_t capacity)
     }
     ring->reserved = start;
     return ring->memory->records + start % RING_BYTES + CACHE_LINE;
+}
+
+void ring_stamp(struct ring_writer *ring, uint64_t now_ns)
+{
+    memcpy(ring->memory->records + ring->reserved % RING_BYTES + CACHE_LINE - sizeof now_ns,
+           &now_ns, sizeof now_ns);
+}
+
+uint64_t ring_stamp_of(struct kvf_bytes frame)
+{
+    uint64_t stamp_ns;
+    memcpy(&stamp_ns, (const char *)frame.data - sizeof stamp_ns, sizeof stamp_ns);
+    return stamp_ns;
 }
 
 void ring_commit(struct ring_writer *ring, size_t length)

@@ -44,7 +44,8 @@ enum ring_state {
 /* NULL when there is no room. Frames start on a cache line. */
 void *ring_reserve(struct ring_writer *ring, size_t capacity);
 void ring_commit(struct ring_writer *ring, size_t length);
-bool ring_was_drained(const struct ring_writer *ring); /* since a reservation last failed */
+void ring_stamp(struct ring_writer *ring, uint64_t now_ns); /* before the commit */
+bool ring_was_drained(const struct ring_writer *ring);      /* since a reservation last failed */
 /* Frees the pages that hold no unread frame, in both processes. */
 void ring_free_pages(struct ring_writer *ring);
 
@@ -53,6 +54,7 @@ bool ring_has_frames(const struct ring_reader *ring);
  * to ours, or zero if there was nothing to measure. */
 uint64_t ring_time_poll(struct ring_reader *ring);
 enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out);
+uint64_t ring_stamp_of(struct kvf_bytes frame); /* as the writer claims */
 void ring_release(struct ring_reader *ring);
 /* Unmaps the pages here, in case the writer never frees them. They keep their contents. */
 void ring_unmap_pages(struct ring_reader *ring);

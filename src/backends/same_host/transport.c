@@ -120,6 +120,7 @@ static bool receive_frame(struct ring_channel *channel)
     struct kvf_bytes frame;
     enum ring_state state = ring_peek(&channel->in, &frame);
     if (state == RING_FRAME) {
+        kvf_link_count_wait(channel->conn, ring_stamp_of(frame));
         kvf_link_receive(channel->conn, frame.data, frame.length);
         ring_release(&channel->in);
         wake_peer(channel, WAKE_FOR_ROOM);
@@ -316,6 +317,7 @@ static void frame_send(void *state, size_t length)
     atomic_int *cpu = &channel->segment->sides[channel->side].cpu;
     if (atomic_load_explicit(cpu, memory_order_relaxed) != sched_getcpu())
         atomic_store_explicit(cpu, sched_getcpu(), memory_order_relaxed);
+    ring_stamp(&channel->out, kvf_port_now_ns(channel->port->host));
     ring_commit(&channel->out, length);
     channel->distance_matters |= length > KVF_SHORT_FRAME_BYTES;
     wake_peer(channel, WAKE_FOR_FRAMES);

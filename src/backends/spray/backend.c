@@ -104,6 +104,16 @@ static const char *cuda_ipc_disabled_reason(void *state)
                                                                       : NULL;
 }
 
+static void channel_stats(void *state, struct kvf_channel_stats *stats)
+{
+    const struct spray_channel *channel = state;
+    uint64_t now_ns = clock_ns();
+    if (channel->engine)
+        spray_read_stats(channel->engine, now_ns, stats);
+    if (now_ns > channel->heard_ns + stats->rtt_ns + TICK_NS / 5)
+        stats->moving_packets = 0;
+}
+
 static const struct kvf_carrier_ops transport = {
     .size = sizeof transport,
     .port_open = spray_port_open,
@@ -117,6 +127,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_send = spray_frame_send,
     .direct_post = post_batch,
     .direct_flush = post_batch,
+    .channel_stats = channel_stats,
 };
 
 static const char *chosen_devices(const kvf_options *options)

@@ -27,6 +27,8 @@ static enum kvf_drop_reason give_to_channel(struct spray_channel *channel, struc
         return channel->wire->ops->on_control(channel, prefix.kind, body);
     if (arrival->from && prefix.kind != PACKET_ACK)
         channel->heard_rail = channel_find_rail(channel, arrival->from);
+    if (channel->conn && prefix.kind == PACKET_DATA)
+        kvf_link_count_wait(channel->conn, arrival->at_ns);
     return spray_receive(channel->engine, arrival->packet, arrival->length, arrival->at_ns,
                          arrival->now_ns);
 }

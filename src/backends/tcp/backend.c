@@ -242,6 +242,7 @@ static const struct kvf_carrier_ops transport = {
     .frame_sendv = tcp_frame_sendv,
     .fds_per_channel = 1,
     .overdue = tcp_overdue,
+    .channel_stats = tcp_channel_stats,
 };
 
 const struct kvf_backend_ops tcp_backend = {

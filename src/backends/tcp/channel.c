@@ -95,6 +95,7 @@ void channel_close_idle(struct tcp_channel *channel)
                 begin_closing(stream);
         } else if (stream->has_ended && (channel->inbound || is_idle(stream, QUIET_MS))) {
             channel->streams[i] = channel->streams[--channel->stream_count];
+            stream_keep_counts(stream);
             stream_close(stream);
         }
     }

@@ -222,6 +222,8 @@ static bool receive(struct stream *stream)
         stream->in = stream_borrow_buffer(stream);
     if (!stream->in)
         return true;
+    if (stream->channel->resumed_ns != stream->port->resumed_ns)
+        stream_count_wait(stream);
     bool worked = false;
     struct reading reading;
     for (bool more = true; more;) {
@@ -268,6 +270,12 @@ bool tcp_progress(void *state)
     struct stream *stream = port->latest;
     if (list_is_empty(&port->channels))
         return false; /* the worker polls for new ones less often */
+    uint64_t now_ns = kvf_port_now_ns(port->host);
+    if (now_ns - port->polled_ns >= PAUSE_NS) {
+        port->pause_ns = now_ns - port->polled_ns;
+        port->resumed_ns = now_ns;
+    }
+    port->polled_ns = now_ns;
     if (stream && stream->watch.events && !stream->to_send &&
         ++port->reads_of_latest % READS_PER_POLL)
         return receive(stream);

@@ -18,7 +18,8 @@
 #define MAX_SHORT_BYTES (2 * KVF_SHORT_FRAME_BYTES) /* longer frames are for bulk streams */
 #define HELLO_BYTES 24
 #define PREFIX_BYTES 4
-#define MAX_ZC_CHANNELS 4 /* on one port, to bound the memory of their slots */
+#define PAUSE_NS MILLISECOND /* between two rounds; the kernel times packets no finer */
+#define MAX_ZC_CHANNELS 4    /* on one port, to bound the memory of their slots */
 
 /* A stream is a series of u32 prefixes. Each is the length of the frame that follows, or has one of
  * these kinds in its top byte, the generation of the slots in the next six bits, and that length in
@@ -49,6 +50,7 @@ struct tcp_port {
     struct listener listener; /* its pending connections are the streams that have sent no hello */
     struct list channels;
     uint64_t idle_check_ns;
+    uint64_t polled_ns, resumed_ns, pause_ns; /* the latest round; the end of the latest pause */
 
     /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
     size_t spare_count;
@@ -133,6 +135,9 @@ struct tcp_channel {
     struct stream *streams[MAX_STREAMS];
     uint64_t break_at_ns; /* nonzero once a stream other than the first has ended */
 
+    uint64_t resumed_ns; /* the port's, when its streams were last read */
+    uint64_t closed_sent_packets, closed_retransmits;
+
     struct stream *filling;
     unsigned filling_slot; /* ZC_SLOTS where the frame is in the stream's buffer */
     struct zc_sender zc;
@@ -195,6 +200,11 @@ static inline uint32_t stream_events(const struct stream *stream)
 {
     return (stream->has_ended ? 0 : EPOLLIN) | (stream->to_send ? EPOLLOUT : 0);
 }
+
+/* stats.c */
+void tcp_channel_stats(void *state, struct kvf_channel_stats *stats);
+void stream_keep_counts(const struct stream *stream); /* before it closes */
+void stream_count_wait(const struct stream *stream);  /* before the first read after a pause */
 
 /* stream.c */
 kvf_status stream_begin_frames(struct stream *stream);

@@ -1,5 +1,6 @@
 """An agent that calls the method that each line of input names: outage_agent.py NAME BACKEND."""
 
+import dataclasses
 import json
 import os
 import resource
@@ -52,6 +53,16 @@ class Member:
         except kvferry.Error as error:
             return {"error": str(error)}
         return {"reason": self.request.report().route_reason}
+
+    def post_many(self, operation, count, length):
+        """The last one becomes the request that the other calls are about."""
+        remote = kvferry.Blocks([(self.address, length, 0)])
+        move = getattr(self.agent, operation)
+        self.requests = [move(self.pool[:length], self.peer, remote) for _ in range(count)]
+        self.request = self.requests[-1]
+
+    def report(self):
+        return dataclasses.asdict(self.request.report())
 
     def forget(self):
         self.agent.remove_peer(self.peer)

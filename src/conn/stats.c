@@ -1,0 +1,177 @@
+/* What a connection knows of why it is slow: the target's service time, which comes in its replies,
+ * and both sides' figures of the transport. */
+#include "conn/internal.h"
+
+/* Asking a transport takes system calls, so those who ask at about one time share an answer. */
+#define MAX_FIGURE_AGE_NS (2 * MILLISECOND)
+/* A target reports its link again after so many packets, or a retransmission. */
+#define REPORT_EVERY_PACKETS 32
+/* Fewer may only be waiting for a delayed ACK. */
+#define MIN_QUEUE_PACKETS 4
+/* A link that two ticks have found full was so between them, even if one more did not. */
+#define MAX_FULL_GAP_NS (5 * TICK_NS / 2)
+#define MAX_TIMEOUT_NS (2 * SECOND) /* of a retransmission, beyond which the peer may be gone */
+/* How far a transport's idea of a frame's wait may be off: Linux counts it in jiffies. */
+#define WAIT_ERROR_NS (12 * MILLISECOND)
+
+/* Returns false where the transport does not tell. */
+static bool sample(struct conn *conn, uint64_t now_ns, struct kvf_channel_stats *stats)
+{
+    *stats = (struct kvf_channel_stats){.size = sizeof *stats};
+    conn->sampled_ns = now_ns;
+    if (!conn_is_established(conn) || !conn->channel || !conn->port->transport.channel_stats)
+        return false;
+    conn->port->transport.channel_stats(conn->channel, stats);
+    conn->figures = (struct link_figures){
+        stats->rtt_ns,
+        stats->min_rtt_ns,
+        stats->window_bytes,
+        {stats->sent_packets, stats->retransmitted_packets, conn->figures.counts.full_ns}};
+    return true;
+}
+
+void kvf_link_count_wait(kvf_link *link, uint64_t since_ns)
+{
+    link->conn.service.wait_ns += conn_claim_time(&link->conn, since_ns);
+}
+
+/* A READ's data leaves before its packets are lost, so these figures cannot travel with it. */
+static void send_figures(struct conn *conn)
+{
+    const struct link_figures *figures = &conn->figures;
+    char body[3 * sizeof(uint64_t)];
+    store_u64(body, figures->rtt_ns);
+    store_u64(body + sizeof(uint64_t), figures->min_rtt_ns);
+    store_u64(body + 2 * sizeof(uint64_t), figures->counts.full_ns);
+    struct header header = {.kind = MESSAGE_STATS,
+                            .tag = figures->counts.sent,
+                            .epoch = figures->counts.retransmitted,
+                            .value = figures->window_bytes};
+    if (conn_had_handshake(conn) && conn_send_message(conn, &header, body, sizeof body))
+        conn->in.reported = figures->counts;
+    else
+        conn_request_tick(conn);
+}
+
+void stats_take_figures(struct conn *conn, const struct header *header, struct reader *body)
+{
+    struct link_figures *theirs = &conn->out.link.theirs;
+    theirs->counts.sent = header->tag;
+    theirs->counts.retransmitted = header->epoch;
+    theirs->window_bytes = header->value;
+    theirs->rtt_ns = read_u64(body);
+    theirs->min_rtt_ns = read_u64(body);
+    theirs->counts.full_ns = read_u64(body);
+    if (body->failed)
+        conn_malformed(conn, "the figures of the link are cut short");
+    conn->out.link.held_since_ns = 0;
+}
+
+static bool has_unreported_losses(const struct conn *conn)
+{
+    return conn->figures.counts.retransmitted != conn->in.reported.retransmitted;
+}
+
+void target_report_losses(struct conn *conn)
+{
+    uint64_t now_ns = conn->worker->now_ns;
+    if (now_ns >= conn->sampled_ns + MAX_FIGURE_AGE_NS &&
+        sample(conn, now_ns, &(struct kvf_channel_stats){0}) && has_unreported_losses(conn))
+        send_figures(conn);
+}
+
+/* Also notices when the peer's host has all that it can take, and yet nothing comes back. */
+static bool sample_outbound(struct conn *conn, uint64_t now_ns, struct kvf_channel_stats *stats)
+{
+    uint64_t *held_since_ns = &conn->out.link.held_since_ns;
+    uint64_t retransmitted = conn->figures.counts.retransmitted;
+    bool is_known = sample(conn, now_ns, stats);
+    uint64_t active_ns = max_u64(conn->received_ns, conn->out.window.busy_since_ns);
+    if (is_known)
+        active_ns = max_u64(active_ns, now_ns - min_u64(stats->receive_idle_ns, now_ns));
+    if (conn->figures.counts.retransmitted != retransmitted)
+        active_ns = now_ns;
+    if (active_ns > *held_since_ns + WAIT_ERROR_NS)
+        *held_since_ns = 0;
+    bool is_delivered = is_known ? !stats->unacknowledged_packets : conn_passes_fds(conn);
+    if (!*held_since_ns && conn->out.window.used && is_delivered &&
+        now_ns > active_ns + WAIT_ERROR_NS)
+        *held_since_ns = active_ns;
+    return is_known;
+}
+
+/* The initiator could not tell that silence from a frozen target's. */
+static bool awaits_timeout(const struct conn *conn, const struct kvf_channel_stats *stats)
+{
+    return stats->unacknowledged_packets &&
+           stats->send_idle_ns > 2 * stats->rtt_ns + WAIT_ERROR_NS &&
+           conn->worker->now_ns < conn->received_ns + MAX_TIMEOUT_NS;
+}
+
+void stats_tick(struct conn *conn)
+{
+    struct kvf_channel_stats stats;
+    uint64_t now_ns = conn->worker->now_ns;
+    if (!(conn->inbound ? sample : sample_outbound)(conn, now_ns, &stats))
+        return;
+    bool is_full = stats.moving_packets >= MIN_QUEUE_PACKETS &&
+                   rtt_shows_queue(stats.rtt_ns, stats.min_rtt_ns);
+    if (is_full && now_ns - conn->found_full_ns < MAX_FULL_GAP_NS)
+        conn->figures.counts.full_ns += now_ns - conn->found_full_ns;
+    if (is_full)
+        conn->found_full_ns = now_ns;
+    if (is_full || (conn->inbound && stats.unacknowledged_packets))
+        conn_request_tick(conn);
+    if (conn->inbound && (has_unreported_losses(conn) || awaits_timeout(conn, &stats) ||
+                          stats.sent_packets - conn->in.reported.sent >= REPORT_EVERY_PACKETS))
+        send_figures(conn);
+}
+
+/* A target tells a frame's wait by the age of the latest packet, and while an answer is overdue TCP
+ * sends some that probe the path. If it slept through the last of those, it slept throughout. */
+void stats_end_silence(struct conn *conn, uint64_t reported_ns)
+{
+    uint64_t now_ns = conn->worker->now_ns;
+    uint64_t reported_end_ns = conn->out.link.held_since_ns + reported_ns;
+    struct kvf_channel_stats stats;
+    bool was_probed = conn->stall.waits[WAIT_FRAME].waited_ns >= OVERDUE_NS;
+    if (was_probed && now_ns > reported_end_ns && sample(conn, now_ns, &stats) &&
+        stats.send_idle_ns <= reported_ns + WAIT_ERROR_NS)
+        conn->service.peer_ns += now_ns - reported_end_ns;
+    conn->out.link.held_since_ns = 0;
+}
+
+static uint64_t growth(uint64_t before, uint64_t after)
+{
+    return after - min_u64(before, after);
+}
+
+void request_read_link(const struct request *request, uint64_t now_ns, struct request_stats *stats,
+                       struct link_figures *figures)
+{
+    struct conn *conn = request->conn;
+    const struct link_state *link = &conn->out.link;
+    if (now_ns >= conn->sampled_ns + MAX_FIGURE_AGE_NS)
+        sample_outbound(conn, now_ns, &(struct kvf_channel_stats){0});
+    if (link->held_since_ns && stats->phase == PHASE_WIRE) {
+        /* With one copy, we do the work of a target that is frozen. */
+        uint64_t own_ns = conn->service.copy_ns - request->service_before.copy_ns;
+        stats->service.peer_ns +=
+            growth(max_u64(link->held_since_ns, stats->since_ns) + own_ns, now_ns);
+    }
+    if (!request->plan.bytes && figures->rtt_ns)
+        return; /* the notification of stripes, whose figures tell more */
+
+    const struct link_counts *before = &request->link_before;
+    struct link_counts totals = link_totals(conn);
+    bool has_theirs = request->op == KVF_READ && link->theirs.rtt_ns;
+    *figures = has_theirs ? link->theirs : conn->figures;
+    if (request->op == KVF_READ && !has_theirs)
+        figures->window_bytes = 0;
+    if (!request->direct_bytes)
+        figures->window_bytes =
+            min_u64(figures->window_bytes, (uint64_t)conn->out.window.cwnd * conn->payload_bytes);
+    figures->counts = (struct link_counts){growth(before->sent, totals.sent),
+                                           growth(before->retransmitted, totals.retransmitted),
+                                           growth(before->full_ns, totals.full_ns)};
+}
