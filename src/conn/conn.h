@@ -404,6 +404,9 @@ static inline void *conn_proto_state(const struct conn *conn, const struct proto
 
 /* ---- stats.c ---- */
 
+/* Shorter waits and RTTs are not divided up, which keeps the fastest exchanges as fast. */
+#define MIN_COUNTED_NS (10 * MICROSECOND)
+
 /* Returns the time from then until now that the service times do not hold yet. */
 static inline uint64_t conn_claim_time(struct conn *conn, uint64_t since_ns)
 {
@@ -435,38 +438,22 @@ static inline uint32_t target_service_us(struct conn *conn)
 /* Before a long answer to a READ, which may end before the next tick. */
 void target_report_losses(struct conn *conn);
 
-void stats_end_silence(struct conn *conn, uint64_t reported_ns);
+void stats_take_service(struct conn *conn, uint32_t service_us);
+void stats_share_service(struct request *request, uint64_t rtt_ns);
 
-/* Replies overtake each other, and the count wraps round. */
 static inline void conn_take_service(struct conn *conn, const struct header *reply)
 {
-    struct link_state *link = &conn->out.link;
-    uint32_t more_us = reply->count - link->service_us;
-    more_us = more_us <= INT32_MAX ? more_us : 0;
-    link->service_us += more_us;
-    conn->service.peer_ns += more_us * MICROSECOND;
-    if (link->held_since_ns)
-        stats_end_silence(conn, more_us * MICROSECOND);
+    if (reply->count != conn->out.link.service_us || conn->out.link.held_since_ns)
+        stats_take_service(conn, reply->count);
 }
 
 /* Gives the request its share of the service times, on the answer to something sent at sent_ns. */
 static inline void request_take_service(struct request *request, uint64_t sent_ns)
 {
-    struct request *owner = request_accountant(request);
-    const struct service_times *total = &request->conn->service;
-    const struct service_times *before = &owner->service_before;
-    struct service_times *share = &owner->stats.service;
     uint64_t rtt_ns = request->conn->worker->now_ns - sent_ns;
-    share->peer_ns += min_u64(total->peer_ns - before->peer_ns, rtt_ns);
-    share->wait_ns += min_u64(total->wait_ns - before->wait_ns, rtt_ns);
-    share->copy_ns += total->copy_ns - before->copy_ns;
-    owner->service_before = *total;
+    if (rtt_ns >= MIN_COUNTED_NS)
+        stats_share_service(request, rtt_ns);
 }
-
-/* Sets the figures of its link. Adds to the stats the time that an unanswered frame has been known
- * to be at the peer. */
-void request_read_link(const struct request *request, uint64_t now_ns, struct request_stats *stats,
-                       struct link_figures *figures);
 
 /* ---- request.c. The request may be gone after each of these ---- */
 

@@ -40,6 +40,10 @@ kvf_status endpoint_notify(struct endpoint *endpoint, const void *message, size_
 
 /* As request_submit(), at once. */
 void request_start(struct request *request);
+/* Sets the figures of its link. Adds to the stats the time that an unanswered frame has been known
+ * to be at the peer. */
+void request_read_link(const struct request *request, uint64_t now_ns, struct request_stats *stats,
+                       struct link_figures *figures);
 /* Afterwards conns[role] is there, although it may not be established. */
 kvf_status endpoint_connect(struct endpoint *endpoint, enum conn_role role);
 /* Fails its requests and refuses later ones. Its connections close once their notifications have

@@ -137,19 +137,6 @@ static bool answer_probe(struct conn *conn)
     return true;
 }
 
-/* What the step copied itself counts as time in flight. */
-static void count_step(struct request *request, enum phase before, uint64_t began_ns,
-                       uint64_t copy_ns)
-{
-    struct request *owner = request_accountant(request);
-    struct request_stats *stats = &owner->stats;
-    if (before == PHASE_WIRE || before == PHASE_GPU)
-        return;
-    stats_enter(stats, PHASE_WIRE, began_ns);
-    stats->service.copy_ns += request->conn->service.copy_ns - copy_ns;
-    owner->service_before = request->conn->service;
-}
-
 /* Unless the GPU has no room for it, it waits for the peer's lease or fence. */
 static void count_blocked(struct request *request)
 {
@@ -170,9 +157,11 @@ static bool run_scheduler(struct conn *conn, unsigned row)
     for (; entry && blocked < limit; entry = sched_next(&proto->sched, entry), blocked++) {
         struct request *request = CONTAINER_OF(entry, struct request, entry);
         uint64_t bytes = 0;
-        enum phase phase = request_accountant(request)->stats.phase;
+        struct request *owner = request_accountant(request);
+        bool was_waiting = owner->stats.phase != PHASE_WIRE && owner->stats.phase != PHASE_GPU;
         uint64_t began_ns = conn->worker->now_ns;
-        uint64_t copy_ns = conn->service.copy_ns;
+        if (was_waiting)
+            owner->service_before = conn->service;
         enum step step = proto->ops->progress(request, &bytes);
         if (step == STEP_FULL && !request->status)
             return false;
@@ -180,7 +169,8 @@ static bool run_scheduler(struct conn *conn, unsigned row)
             count_blocked(request);
             continue;
         }
-        count_step(request, phase, began_ns, copy_ns);
+        if (was_waiting) /* what the step copied itself counts as time in flight */
+            stats_enter(&owner->stats, PHASE_WIRE, began_ns);
         request->was_declined = step == STEP_DECLINED;
         if (request->was_declined || request->cursor.index == request->plan.count)
             list_remove(&entry->node);

@@ -55,8 +55,10 @@ static bool send_part(struct conn *conn, struct tx_notif *notif, size_t part)
     if (takes_slot) {
         list_unanswered_tags(notif->request, frame + HEADER_BYTES);
         header.tag = window_take(notif->request, 0);
-        if (!notif->request->stats.gpu_batches)
+        if (notif->request->frames_out == 1) {
+            notif->request->service_before = conn->service;
             stats_enter(&notif->request->stats, PHASE_WIRE, conn->worker->now_ns);
+        }
         header.epoch = atomic_load(&out->peer->epoch);
         header.code = (uint16_t)out->generation;
     }

@@ -118,7 +118,10 @@ void request_update(struct request *request)
     bool is_queued = list_is_linked(&request->entry.node);
     if (!is_queued && request->proto && request->proto->settle)
         request->proto->settle(request);
-    update_phase(request);
+    /* A plain request that has sent its last frame stays on the wire. */
+    if (is_queued || request->stats.phase != PHASE_WIRE || request->stats.gpu_batches ||
+        request->parent)
+        update_phase(request);
     if (is_queued)
         return;
     if (request->batches_out || list_is_linked(&request->notif.node))

@@ -14,7 +14,6 @@ void request_move(struct request *request, struct conn *conn)
     request->conn = conn;
     if (request->plan.bytes)
         request->stats.requests_ahead = conn->out.requests_started - conn->out.requests_ended;
-    request->service_before = conn->service;
     request->link_before = link_totals(conn);
     request->serial = ++conn->out.requests_started;
     if (!conn_is_established(conn))

@@ -32,7 +32,8 @@ static bool sample(struct conn *conn, uint64_t now_ns, struct kvf_channel_stats 
 
 void kvf_link_count_wait(kvf_link *link, uint64_t since_ns)
 {
-    link->conn.service.wait_ns += conn_claim_time(&link->conn, since_ns);
+    if (since_ns + MIN_COUNTED_NS <= link->conn.worker->now_ns)
+        link->conn.service.wait_ns += conn_claim_time(&link->conn, since_ns);
 }
 
 /* A READ's data leaves before its packets are lost, so these figures cannot travel with it. */
@@ -129,7 +130,7 @@ void stats_tick(struct conn *conn)
 
 /* A target tells a frame's wait by the age of the latest packet, and while an answer is overdue TCP
  * sends some that probe the path. If it slept through the last of those, it slept throughout. */
-void stats_end_silence(struct conn *conn, uint64_t reported_ns)
+static void end_silence(struct conn *conn, uint64_t reported_ns)
 {
     uint64_t now_ns = conn->worker->now_ns;
     uint64_t reported_end_ns = conn->out.link.held_since_ns + reported_ns;
@@ -139,6 +140,30 @@ void stats_end_silence(struct conn *conn, uint64_t reported_ns)
         stats.send_idle_ns <= reported_ns + WAIT_ERROR_NS)
         conn->service.peer_ns += now_ns - reported_end_ns;
     conn->out.link.held_since_ns = 0;
+}
+
+/* Replies overtake each other, and the count wraps round. */
+void stats_take_service(struct conn *conn, uint32_t service_us)
+{
+    struct link_state *link = &conn->out.link;
+    uint32_t more_us = service_us - link->service_us;
+    more_us = more_us <= INT32_MAX ? more_us : 0;
+    link->service_us += more_us;
+    conn->service.peer_ns += more_us * MICROSECOND;
+    if (link->held_since_ns)
+        end_silence(conn, more_us * MICROSECOND);
+}
+
+void stats_share_service(struct request *request, uint64_t rtt_ns)
+{
+    struct request *owner = request_accountant(request);
+    const struct service_times *total = &request->conn->service;
+    const struct service_times *before = &owner->service_before;
+    struct service_times *share = &owner->stats.service;
+    share->peer_ns += min_u64(total->peer_ns - before->peer_ns, rtt_ns);
+    share->wait_ns += min_u64(total->wait_ns - before->wait_ns, rtt_ns);
+    share->copy_ns += total->copy_ns - before->copy_ns;
+    owner->service_before = *total;
 }
 
 static uint64_t growth(uint64_t before, uint64_t after)

@@ -237,7 +237,8 @@ static bool serve_read(struct conn *conn, const struct header *header, const uin
     if (why) {
         target_reject(conn, header->tag, why, key);
     } else if (is_gathered) {
-        header_store_count(frame, target_service_us(conn));
+        if (header->value > KVF_SHORT_FRAME_BYTES)
+            header_store_count(frame, target_service_us(conn)); /* now with the gathering */
         conn_frame_send(conn, length);
         conn_count_copy(conn, header->value);
     }

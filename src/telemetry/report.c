@@ -60,7 +60,7 @@ static uint64_t in_flight_ns(const struct report *report)
 struct finding {
     const char *kind, *cause, *where;
     uint64_t ns;
-    char figures[160];
+    char figures[176];
 };
 
 static void name(struct finding *finding, const char *kind, const char *cause)

@@ -252,6 +252,11 @@ struct kvf_xfer_info describe_xfer(kvf_xfer *xfer)
 {
     struct kvf_xfer_info info = {.size = sizeof info};
     expect_ok(kvf_xfer_describe(xfer, &info));
+    /* So these are checked on every route that any test describes. */
+    assert_int_equal(info.queued_ns + info.connecting_ns + info.wire_ns + info.peer_ns +
+                         info.gpu_ns,
+                     info.elapsed_ns);
+    assert_true(!info.transfer_ns || info.transfer_ns == info.elapsed_ns);
     return info;
 }
 

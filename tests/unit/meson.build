@@ -2,6 +2,7 @@
 programs = {
   'accept_loop': ['sys/listener.c', 'sys/poller.c', 'sys/spare_fds.c', 'base/error.c'],
   'bad_input': [],
+  'bottleneck': ['telemetry/report.c'],
   'copy': ['device/host/copy.c', 'sys/rseq.c'],
   'cpus': ['sys/cpus.c', 'base/text.c'],
   'inbox': ['conn/inbox.c', 'sys/poller.c', 'sys/thread.c', 'sys/cpus.c', 'base/text.c', 'base/error.c'],

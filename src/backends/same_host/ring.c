@@ -4,7 +4,6 @@
 
 #include "sys/clock.h"
 
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -85,19 +84,6 @@ void *ring_reserve(struct ring_writer *ring, size_t capacity)
     }
     ring->reserved = start;
     return ring->memory->records + start % RING_BYTES + CACHE_LINE;
-}
-
-void ring_stamp(struct ring_writer *ring, uint64_t now_ns)
-{
-    memcpy(ring->memory->records + ring->reserved % RING_BYTES + CACHE_LINE - sizeof now_ns,
-           &now_ns, sizeof now_ns);
-}
-
-uint64_t ring_stamp_of(struct kvf_bytes frame)
-{
-    uint64_t stamp_ns;
-    memcpy(&stamp_ns, (const char *)frame.data - sizeof stamp_ns, sizeof stamp_ns);
-    return stamp_ns;
 }
 
 void ring_commit(struct ring_writer *ring, size_t length)

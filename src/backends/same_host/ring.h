@@ -9,6 +9,7 @@
 #include <kvferry/backend.h>
 
 #include <stdatomic.h>
+#include <string.h>
 
 /* Frames of 64 KiB measured a fifth slower, as did a ring that barely exceeds a core's cache. */
 #define RING_PAYLOAD (256 * KIB)
@@ -44,8 +45,7 @@ enum ring_state {
 /* NULL when there is no room. Frames start on a cache line. */
 void *ring_reserve(struct ring_writer *ring, size_t capacity);
 void ring_commit(struct ring_writer *ring, size_t length);
-void ring_stamp(struct ring_writer *ring, uint64_t now_ns); /* before the commit */
-bool ring_was_drained(const struct ring_writer *ring);      /* since a reservation last failed */
+bool ring_was_drained(const struct ring_writer *ring); /* since a reservation last failed */
 /* Frees the pages that hold no unread frame, in both processes. */
 void ring_free_pages(struct ring_writer *ring);
 
@@ -54,9 +54,22 @@ bool ring_has_frames(const struct ring_reader *ring);
  * to ours, or zero if there was nothing to measure. */
 uint64_t ring_time_poll(struct ring_reader *ring);
 enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out);
-uint64_t ring_stamp_of(struct kvf_bytes frame); /* as the writer claims */
 void ring_release(struct ring_reader *ring);
 /* Unmaps the pages here, in case the writer never frees them. They keep their contents. */
 void ring_unmap_pages(struct ring_reader *ring);
+
+/* Before the commit. The time lies just in front of the frame. */
+static inline void ring_stamp(struct ring_writer *ring, uint64_t now_ns)
+{
+    memcpy(ring->memory->records + ring->reserved % RING_BYTES + CACHE_LINE - sizeof now_ns,
+           &now_ns, sizeof now_ns);
+}
+
+static inline uint64_t ring_stamp_of(struct kvf_bytes frame)
+{
+    uint64_t stamp_ns;
+    memcpy(&stamp_ns, (const char *)frame.data - sizeof stamp_ns, sizeof stamp_ns);
+    return stamp_ns;
+}
 
 #endif

@@ -52,6 +52,9 @@ static void expect_late_data(struct late_work *work)
 {
     assert_int_equal(kvf_xfer_wait(work->xfer, QUIET_MS), KVF_IN_PROGRESS);
     assert_false(process_is_notified(work->fixture.theirs.process, 0));
+    for (int waited_ms = 0; strcmp(describe_xfer(work->xfer).bottleneck_kind, "gpu") != 0;
+         waited_ms += 2, sleep_ms(2))
+        require(waited_ms < TEST_TIMEOUT_MS);
     atomic_store(&work->released, true);
     /* The request itself gets no further call. */
     assert_true(process_is_notified(work->fixture.theirs.process, TEST_TIMEOUT_MS));

@@ -46,6 +46,21 @@ static void a_read_needs_no_flush_and_each_batch_keeps_to_one_region(void **stat
     assert_int_equal(script.flushes, 0);
 }
 
+static void batches_count_as_on_the_wire_and_then_as_done(void **state)
+{
+    (void)state;
+    kvf_xfer *xfer = stage_post(KVF_READ, 0, 2 * BATCH, LARGE, NULL);
+    struct kvf_xfer_info before = describe_xfer(xfer);
+    sleep_ms(2);
+    struct kvf_xfer_info after = describe_xfer(xfer);
+    assert_int_equal(after.wire_ns - before.wire_ns, after.elapsed_ns - before.elapsed_ns);
+    assert_int_equal(after.bytes_done, 0);
+    complete(KVF_OK);
+    assert_int_equal(describe_xfer(xfer).bytes_done, BATCH);
+    stage_settle();
+    expect_ok(stage_finish(xfer));
+}
+
 static void posting_that_fails_part_way_is_drained_before_the_error(void **state)
 {
     (void)state;
@@ -158,6 +173,7 @@ int test_rma(void)
     const struct CMUnitTest tests[] = {
         STAGE_TEST(a_write_flushes_once_and_ends_only_after_that),
         STAGE_TEST(a_read_needs_no_flush_and_each_batch_keeps_to_one_region),
+        STAGE_TEST(batches_count_as_on_the_wire_and_then_as_done),
         STAGE_TEST(posting_that_fails_part_way_is_drained_before_the_error),
         STAGE_TEST(a_failed_flush_is_fenced_only_by_a_new_connection),
         STAGE_TEST(cancelling_and_deregistering_are_busy_until_the_nic_lets_go),
