@@ -14,6 +14,9 @@
 #define ENOUGH_PACKETS 32 /* to say anything of a link */
 #define SLOW_START_RTTS 8
 
+const char *const phase_names[PHASES] = {"queued", "connecting", "on the wire", "at the peer",
+                                         "on the GPU"};
+
 struct quantity {
     char text[24];
 };
@@ -207,12 +210,10 @@ static void weigh_loss(const struct report *report, struct finding *finding)
 
 static struct finding examine(const struct report *report)
 {
-    static const char *const places[PHASES] = {"queued", "connecting", "on the wire", "at the peer",
-                                               "on the GPU"};
     enum phase longest = PHASE_QUEUED;
     for (enum phase phase = PHASE_QUEUED; phase < PHASES; phase++)
         longest = report->stats.ns[phase] > report->stats.ns[longest] ? phase : longest;
-    struct finding finding = {.where = places[longest], .ns = report->stats.ns[longest]};
+    struct finding finding = {.where = phase_names[longest], .ns = report->stats.ns[longest]};
     if (report->elapsed_ns < MIN_DIAGNOSED_NS || 2 * finding.ns < report->elapsed_ns)
         name(&finding, "none", "Nothing stands out");
     else if (longest == PHASE_QUEUED)

@@ -19,6 +19,8 @@ struct report {
     struct link_figures link;
 };
 
+extern const char *const phase_names[PHASES];
+
 /* Writes one sentence, and returns its kind as a static string. */
 const char *report_bottleneck(const struct report *report, char sentence[BOTTLENECK_BYTES]);
 

@@ -19,6 +19,7 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define FIRST_LINE "[{\"name\":\"kvferry\",\"ph\":\"M\",\"pid\":0,\"args\":{}}"
 #define MAX_RECORDS 4096             /* that wait for the thread */
@@ -93,7 +94,6 @@ static void begin_request_event(struct timeline *timeline, const struct record *
 /* The phases take turns many times, so their totals are drawn one after another. */
 static void print_request(struct timeline *timeline, const struct record *record)
 {
-    static const char *const names[PHASES] = {"queued", "connecting", "wire", "peer", "gpu"};
     const struct report *report = &record->report;
     struct writer *text = &timeline->text;
     char sentence[BOTTLENECK_BYTES];
@@ -111,10 +111,10 @@ static void print_request(struct timeline *timeline, const struct record *record
         if (!report->stats.ns[phase])
             continue;
         begin_event(timeline, 'b', at_ns);
-        print(text, "%s\"}", names[phase]);
+        print(text, "%s\"}", phase_names[phase]);
         at_ns += report->stats.ns[phase];
         begin_event(timeline, 'e', at_ns);
-        print(text, "%s\"}", names[phase]);
+        print(text, "%s\"}", phase_names[phase]);
     }
     begin_request_event(timeline, record, 'e', at_ns);
     print(text, "\"}");

@@ -186,7 +186,7 @@ def test_the_timeline_agrees_with_the_report(trace):
     ((*phases, (title, begin, end)),) = requests_in(trace)[name]
     assert (title, begin) == (f"WRITE to {name}", report.start_ns)
     assert 0 < sum(stop - start for _, start, stop in phases) == end - begin <= report.transfer_ns
-    assert {phase for phase, *_ in phases} <= set(PHASES)
+    assert {phase for phase, *_ in phases} <= {"queued", "on the wire"}
     assert stat.S_IMODE(trace.stat().st_mode) == 0o600
 
 
