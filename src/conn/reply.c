@@ -10,6 +10,7 @@ static bool send_welcome(struct conn *conn)
     struct target *in = &conn->in;
     char body[sizeof(uint64_t) + HEADER_BYTES];
     struct header ack = session_ack(&in->notifs.session);
+    ack.count = target_service_us(conn); /* so that no request is charged with the handshake */
     store_u64(body, conn->capabilities);
     header_store(body + sizeof(uint64_t), &ack);
     if (!conn_send_message(conn, in->replies, body, sizeof body))
