@@ -26,6 +26,7 @@ library_sources = files(
   'sys/rseq.c',
   'sys/pages.c',
   'sys/poller.c',
+  'sys/port_range.c',
   'sys/secret.c',
   'sys/service.c',
   'sys/spare_fds.c',
@@ -66,6 +67,7 @@ library_sources = files(
   'conn/lease_holder.c',
   'conn/lease_owner.c',
   'conn/link.c',
+  'conn/metrics.c',
   'conn/peer_counts.c',
   'conn/notify.c',
   'conn/optional.c',
@@ -108,6 +110,7 @@ library_sources = files(
   'core/own_tcp.c',
   'core/peer.c',
   'core/pools.c',
+  'core/ports.c',
   'core/prepared.c',
   'core/probe.c',
   'core/progress.c',
@@ -131,14 +134,17 @@ library_sources = files(
   'telemetry/exposition.c',
   'telemetry/files.c',
   'telemetry/counters.c',
+  'telemetry/peers.c',
   'telemetry/report.c',
   'telemetry/ring_file.c',
   'telemetry/scrape.c',
   'telemetry/telemetry.c',
   'telemetry/timeline.c',
   'backends/same_host/transport.c',
+  'backends/same_host/folder.c',
   'backends/same_host/ring.c',
   'backends/same_host/segment.c',
+  'backends/tcp/acceptor.c',
   'backends/tcp/backend.c',
   'backends/tcp/bulk.c',
   'backends/tcp/channel.c',
@@ -212,7 +218,17 @@ storage_plugins = {
   'gds_mt': [[file_sources, gds_sources], uring_dep, '-DGDS_MT=1'],
 }
 if has_obj
-  storage_plugins += {'obj': [obj_sources, obj_deps, []]}
+  storage_plugins += {'obj': [obj_sources, [obj_deps, aws_profiles], []]}
+endif
+if has_aws
+  plugins += executable(
+    'kvferry-aws-credentials', fetcher_sources,
+    include_directories: internal_includes,
+    dependencies: [system_deps, aws_auth],
+    install: true,
+    install_dir: library_dir,
+    install_rpath: aws_rpath,
+  )
 endif
 foreach name, parts : storage_plugins
   plugins += shared_library(
@@ -223,7 +239,7 @@ foreach name, parts : storage_plugins
     gnu_symbol_visibility: 'hidden',
     install: true,
     install_dir: library_dir,
-    install_rpath: '$ORIGIN',
+    install_rpath: name == 'obj' and aws_rpath != '' ? '$ORIGIN:' + aws_rpath : '$ORIGIN',
   )
 endforeach
 subdir('metadata/etcd')

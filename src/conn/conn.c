@@ -1,6 +1,7 @@
 /* A connection's states. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
 #include "sys/spare_fds.h"
 
 #include <stdio.h>
@@ -23,6 +24,8 @@ void conn_set_state(struct conn *conn, enum conn_state state)
     (void)legal_moves; /* a build without assertions has no other use of it */
     assert(legal_moves[conn->state] & TO(state));
     assert(state != CONN_CONNECTING || (!conn->proto_count && !conn->failure.teardown_ns));
+    if (state == CONN_ESTABLISHED || conn_is_established(conn))
+        metrics_count_connection(conn, state == CONN_ESTABLISHED);
     conn->state = state;
 }
 
@@ -105,6 +108,13 @@ void conn_leave_port(struct conn *conn)
     conn->spare_fds = 0;
 }
 
+void conn_append_tried(const struct conn *conn, char *text, size_t size)
+{
+    size_t used = strlen(text);
+    if (!conn->inbound && conn->state < CONN_ESTABLISHED && conn->out.tried[0])
+        snprintf(text + used, size - used, "; tried %s", conn->out.tried);
+}
+
 void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_list arguments)
 {
     conn->failure.peer_is_gone |= status == KVF_ERR_DISCONNECTED || status == KVF_ERR_CLOSED;
@@ -113,6 +123,8 @@ void conn_vfail(struct conn *conn, kvf_status status, const char *format, va_lis
         return;
     conn->failure.is_reroute = false;
     vsnprintf(conn->failure.text, sizeof conn->failure.text, format, arguments);
+    if (status != KVF_ERR_CLOSED)
+        conn_append_tried(conn, conn->failure.text, sizeof conn->failure.text);
     conn->failure.status = status < KVF_OK ? status : KVF_ERR_BACKEND; /* a plugin's may be wrong */
     if (!conn_has_failed(conn))
         conn_set_state(conn, CONN_DRAINING);

@@ -8,6 +8,7 @@
 #include "device/device.h"
 #include "sys/secret.h"
 
+#define TRIED_BYTES 400
 /* How many ACKs or READs share a frame in the middle of a large request. */
 #define MESSAGES_PER_FRAME 4
 
@@ -142,6 +143,7 @@ struct initiator {
     bool owes_alive;
     uint64_t generation;
     char reason[ROUTE_REASON_BYTES];
+    char tried[TRIED_BYTES]; /* from kvf_link_set_tried(), until the handshake has ended */
     char rma_refusal[80]; /* empty, or why the endpoint's ROLE_RMA connection is not waited for */
 
     struct list requests;
@@ -154,6 +156,7 @@ struct initiator {
     struct notif_sender notifs;
     struct link_state link;
     struct window window;
+    struct request_totals unsent_totals[2][ROUTE_COUNT]; /* by kvf_op */
 };
 
 /* How many notifications an inbound connection has delivered. */
@@ -288,6 +291,7 @@ struct conn {
         struct copy_batch *lent; /* during kvf_link_receive(), the batch that the frame is in */
     } arriving;
 
+    unsigned metrics_row; /* while it is established */
     struct timer trim;
     uint64_t received_ns, trim_ns; /* its latest frame; its latest turn to be trimmed */
     struct service_times service;

@@ -5,6 +5,8 @@
  * beside live ones does not. */
 #include "conn/internal.h"
 
+#include "conn/metrics.h"
+
 #include <inttypes.h>
 
 #define SILENT_NS (500 * MILLISECOND)
@@ -120,11 +122,13 @@ void conn_tick(struct timer *timer)
     uint64_t elapsed_ns =
         min_u64(conn->worker->now_ns - stall->tick_ns, conn->agent->handshake_ns / 4);
     stall->tick_ns = conn->worker->now_ns;
+    stats_tick(conn); /* before this tick sends anything */
     if (conn->inbound && conn_is_established(conn))
         session_acknowledge(conn);
-    if (!conn->inbound)
+    if (!conn->inbound) {
         optional_restart_idle_timer(conn);
-    stats_tick(conn);
+        metrics_send_totals(conn);
+    }
 
     uint64_t oldest_ids[WAIT_KINDS] = {0};
     uint64_t longest_ns = 0;

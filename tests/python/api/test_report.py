@@ -73,7 +73,10 @@ def test_phases_add_up_while_stripes_run_and_afterwards(monkeypatch, route, oper
     make = kvferry.allocate if route == "mapped" else bytearray
     ours, theirs = make(16 * MIB), make(16 * MIB)
     backends = {"TCP": {"num_workers": 3}}
-    with kvferry.Agent("a", backends=backends) as agent, kvferry.Agent("b", backends=backends) as other:
+    with (
+        kvferry.Agent("a", backends=backends) as agent,
+        kvferry.Agent("b", backends=backends) as other,
+    ):
         owner = agent if route == "self" else other
         kept = [agent.register(ours), owner.register(theirs)]
         peer = "a" if route == "self" else agent.add_peer(other.metadata())
@@ -108,7 +111,10 @@ def test_a_stopped_target_on_this_host(start, monkeypatch, operation, length):
     target = start(TARGET)
     metadata, address = json.loads(target.stdout.readline())
     pool = np.zeros(length, np.uint8)
-    with kvferry.Agent("initiator", backends={"TCP": {"num_workers": 2}}) as agent, agent.register(pool):
+    with (
+        kvferry.Agent("initiator", backends={"TCP": {"num_workers": 2}}) as agent,
+        agent.register(pool),
+    ):
         peer = agent.add_peer(bytes.fromhex(metadata))
         remote = kvferry.Blocks([(address, length, 0)])
         request = getattr(agent, operation)(pool, peer, remote, notify=b"done")

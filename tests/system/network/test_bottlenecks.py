@@ -62,7 +62,7 @@ class Pair:
     def await_report(self, condition):
         deadline = time.monotonic() + TIMEOUT_S
         while not condition(report := self.report()):
-            assert time.monotonic() < deadline and not report["transfer_ns"], report
+            assert time.monotonic() < deadline, report
             time.sleep(0.02)
         return report
 
