@@ -12,6 +12,7 @@
 #define LOSSY_PERCENT 1
 #define HEAVY_LOSS_PERCENT 3
 #define ENOUGH_PACKETS 32 /* to say anything of a link */
+#define UNSAMPLED_NS (100 * MILLISECOND)
 #define SLOW_START_RTTS 8
 
 const char *const phase_names[PHASES] = {"queued", "connecting", "on the wire", "at the peer",
@@ -112,8 +113,10 @@ static void examine_network(const struct report *report, struct finding *finding
 {
     const struct link_figures *link = &report->link;
     const double rtt = (double)link->rtt_ns;
-    const bool has_queue =
-        link->counts.sent >= ENOUGH_PACKETS && rtt_shows_queue(link->rtt_ns, link->min_rtt_ns);
+    /* Delayed ACKs raise the RTT too, so it alone counts only where the link was hardly sampled. */
+    const bool has_queue = link->counts.sent >= ENOUGH_PACKETS &&
+                           (link->counts.full_ns || finding->ns < UNSAMPLED_NS) &&
+                           rtt_shows_queue(link->rtt_ns, link->min_rtt_ns);
     const bool is_lossy = loses(report, LOSSY_PERCENT);
     const double in_flight_bytes = rate_over(report, in_flight_ns(report)) * rtt;
     describe_link(report, finding);

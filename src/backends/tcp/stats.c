@@ -4,6 +4,8 @@
 #include <sys/ioctl.h>
 
 #define JIFFY_MS 10 /* at most */
+/* A socket that nobody reads delays its ACKs, so its last packets come up to this late. */
+#define FILLING_NS (100 * MILLISECOND)
 
 /* struct tcp_info as of Linux 4.6. The C library's copy ends sooner. */
 struct stream_info {
@@ -79,8 +81,11 @@ void stream_count_wait(const struct stream *stream)
     uint64_t waited_ns = 0;
     for (unsigned i = 0; i < channel->stream_count; i++) {
         int unread = 0;
-        if (ioctl(channel->streams[i]->watch.fd, FIONREAD, &unread) == 0 && unread)
-            waited_ns = max_u64(waited_ns, silence_ns(channel->streams[i]));
+        if (ioctl(channel->streams[i]->watch.fd, FIONREAD, &unread) || !unread)
+            continue;
+        uint64_t silent_ns = silence_ns(channel->streams[i]);
+        bool has_filled = (size_t)unread >= MAX_SHORT_BYTES && silent_ns > JIFFY_MS * MILLISECOND;
+        waited_ns = max_u64(waited_ns, silent_ns + (has_filled ? FILLING_NS : 0));
     }
     kvf_link_count_wait(channel->conn, port->resumed_ns - min_u64(waited_ns, port->pause_ns));
 }

@@ -114,7 +114,7 @@ def test_a_target_that_seldom_runs(pair, backend, operation):
     pair.start(backend, operation)
     with pair.target_stopped():
         pair.post(3 * MIB)
-        time.sleep(0.15)
+        time.sleep(0.4)
     while not pair.report()["transfer_ns"]:
         with pair.target_stopped():
             time.sleep(0.1)
