@@ -127,7 +127,8 @@ static void examine_network(const struct report *report, struct finding *finding
         name(finding, "loss", "Packets are being lost");
     else if ((double)finding->ns <= SLOW_START_RTTS * (double)link->min_rtt_ns)
         name(finding, "latency", "The round trips are the limit");
-    else if (link->window_bytes && in_flight_bytes >= 0.75 * (double)link->window_bytes)
+    else if (link->window_bytes && rtt < 1.5 * (double)link->min_rtt_ns &&
+             in_flight_bytes >= 0.75 * (double)link->window_bytes)
         name(finding, "window", "The window is too small for the RTT");
     else
         name(finding, "network", "The network takes the time");
