@@ -9,7 +9,7 @@
 
 #include <kvferry/backend.h>
 
-#define WIRE_VERSION 6
+#define WIRE_VERSION 7
 #define HEADER_BYTES ((size_t)32)
 #define ENTRY_BYTES ((size_t)16)
 #define PAYLOAD_PER_ENTRY 256

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #define MAGIC 0x4D46564BU /* "KVFM" */
-#define VERSION 3
+#define VERSION 4
 #define LENGTH_AT 8
 #define PREAMBLE_BYTES 16
 #define CHECKSUM_BYTES 8
