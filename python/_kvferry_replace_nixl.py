@@ -26,6 +26,12 @@ def _is_wanted() -> bool:
     raise ValueError(f"KVFERRY_REPLACE_NIXL is {value!r}, but takes a boolean, such as 1 or 0")
 
 
+def _replace(package: str) -> None:
+    from kvferry.nixl._alias import replace
+
+    replace(package)
+
+
 def _load_c_wrapper() -> None:
     import ctypes
 
@@ -57,13 +63,12 @@ class Importer:
 
     @staticmethod
     def create_module(spec: "ModuleSpec") -> None:
-        return None
+        # Once the package is in sys.modules, other threads do not wait for its submodules.
+        _replace(spec.name)
 
     @staticmethod
     def exec_module(module: "ModuleType") -> None:
-        from kvferry.nixl._alias import replace
-
-        replace(module.__name__)
+        _replace(module.__name__)
 
 
 sys.meta_path.insert(0, Importer)

@@ -14,6 +14,9 @@ _SUBMODULES = ("_api", "_bindings", "_utils", "logging")
 
 def replace(package: str) -> None:
     """Replaces the module that is being imported under that name."""
+    # A thread that waits for this import is handed the module that it found.
+    if (found := sys.modules.get(package, kvferry.nixl)) is not kvferry.nixl:
+        vars(found)["__getattr__"] = functools.partial(getattr, kvferry.nixl)
     for submodule in _SUBMODULES:
         sys.modules[f"{package}.{submodule}"] = getattr(kvferry.nixl, submodule)
     sys.modules[package] = kvferry.nixl

@@ -47,6 +47,30 @@ def test_every_name_leads_to_kvferry(package, by_variable, nixl_site):
     assert (result.stdout, result.stderr) == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("module", "by_variable"), [("nixl", False), ("nixl", True), ("nixl._api", True)]
+)
+def test_two_threads_may_import_it_at_once(module, by_variable, nixl_site):
+    source = f"""
+        import sys, threading, time
+
+        def hold_up(event, arguments):
+            if event == "import" and arguments[0] == "kvferry.nixl._alias" and not begun.is_set():
+                begun.set()
+                time.sleep(0.2)
+
+        begun = threading.Event()
+        sys.addaudithook(hold_up)
+        threading.Thread(target=__import__, args=["nixl"]).start()
+        assert begun.wait(60)
+        from {module} import nixl_agent
+        print(nixl_agent.__module__)
+    """
+    site = nixl_site if by_variable else ALIAS
+    result = run_with(site, source, KVFERRY_REPLACE_NIXL="1" if by_variable else "")
+    assert result.stdout.startswith("kvferry.nixl")
+
+
 def test_the_variable_holds_in_children(nixl_site, tmp_path):
     script = tmp_path / "parent.py"
     script.write_text(
