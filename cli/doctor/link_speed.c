@@ -16,8 +16,6 @@
 /* One request of a few MiB at a time, on one core, need not fill a fast link. */
 #define ENOUGH_BY_CPU 200e6
 #define ENOUGH_BY_RDMA 2000e6
-/* No load excuses less. */
-#define LEAST_ANYWHERE 5e6
 
 static double lesser(double a, double b)
 {

@@ -4,6 +4,8 @@
 
 #include "doctor/network.h"
 
+#define LEAST_ANYWHERE 5e6 /* bytes a second; no load excuses less */
+
 struct link {
     char name[128];     /* of the slower end; empty if the route crosses no known link */
     double bytes_per_s; /* 0: unknown */

@@ -11,7 +11,8 @@
 
 #define BLOCK_BYTES ((size_t)32 << 10)
 #define LATENCY_BYTES ((size_t)4 << 10)
-#define SMALL_BYTES ((size_t)512) /* with its headers, it fits any network's packet */
+#define SMALL_BYTES ((size_t)512)           /* with its headers, it fits any network's packet */
+#define SUSTAINED_BYTES ((size_t)512 << 10) /* so long that a wait for a core hardly counts */
 #define MAX_SAMPLES 201
 #define SAMPLING_S 0.05
 #define LONG_ENOUGH_S 0.25
@@ -27,7 +28,7 @@ struct run {
     bool is_damaged;
     char error[768];
     struct kvf_xfer_info info; /* of the latest request */
-    double best_s;             /* the shortest time in the latest repeat() */
+    double best_s, mean_s;     /* of the times in the latest repeat() */
     struct link_marks marks;
 };
 
@@ -96,6 +97,9 @@ static double repeat(struct run *run, kvf_op op, size_t bytes, double duration_s
     kvf_xfer_destroy(xfer);
     qsort(times, count, sizeof *times, compare_times);
     run->best_s = times[0];
+    run->mean_s = 0;
+    for (size_t i = 0; i < count; i++)
+        run->mean_s += times[i] / (double)count;
     return times[count / 2];
 }
 
@@ -209,18 +213,29 @@ static struct link find_link(const struct run *run)
     return link_find(run->info.route_reason, &run->marks, crosses_network ? theirs : NULL);
 }
 
-/* Only the best request counts, and a slow route gets more tries, since the host may have been busy
- * for a moment. After `true`, run->info is of a request that was too slow. */
-static bool is_too_slow(struct run *run, const struct link *link, double rtt_s, struct times bulk)
+/* The best request is held to the link's speed, and a slow route gets more tries, since the host
+ * may have been busy for a moment. Under loss a short request can be lucky, so where the figures
+ * leave doubt, a mean replaces them. After `true`, run->info is of a request in the slow direction.
+ */
+static bool is_too_slow(struct run *run, const struct link *link, double rtt_s, struct times *bulk)
 {
-    double limit_s =
-        (double)run->passed_bytes / link_least_bytes_per_s(link) + ROUND_TRIPS_ALLOWED * rtt_s;
+    double allowance_s = ROUND_TRIPS_ALLOWED * rtt_s;
+    double limit_s = (double)run->passed_bytes / link_least_bytes_per_s(link) + allowance_s;
+    size_t bytes = run->passed_bytes > SUSTAINED_BYTES ? run->passed_bytes : SUSTAINED_BYTES;
     for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
-        run->best_s = bulk.best_s[op];
+        run->best_s = bulk->best_s[op];
         double end = seconds_now() + SECOND_LOOK_S;
         while (run->status == KVF_OK && run->best_s > limit_s && seconds_now() < end)
             repeat(run, op, run->passed_bytes, SAMPLING_S);
         if (run->best_s > limit_s)
+            return true;
+
+        double *shown_s = op == KVF_READ ? &bulk->read_s : &bulk->write_s;
+        if (bytes > SUSTAINED_BYTES && *shown_s <= limit_s)
+            continue;
+        repeat(run, op, bytes, SECOND_LOOK_S);
+        *shown_s = run->mean_s * (double)run->passed_bytes / (double)bytes;
+        if (run->mean_s > (double)bytes / LEAST_ANYWHERE + allowance_s)
             return true;
     }
     return false;
@@ -287,7 +302,7 @@ struct outcome route_test_run(const struct route_test *test)
     double latency_s = repeat(&run, KVF_READ, LATENCY_BYTES, SAMPLING_S);
     struct times bulk = round_trip(&run, run.passed_bytes, SAMPLING_S);
     struct link link = find_link(&run);
-    bool is_slow = run.status == KVF_OK && is_too_slow(&run, &link, rtt_s, bulk);
+    bool is_slow = run.status == KVF_OK && is_too_slow(&run, &link, rtt_s, &bulk);
 
     struct outcome outcome = {.connected = run.passed_bytes > 0, .route = run.info.route};
     if (run.status == KVF_OK && test->expected == KVF_ROUTE_DIRECT &&

@@ -222,6 +222,16 @@ def test_a_crawl_is_a_warning_on_any_link(hosts, tmp_path, mbits, words):
     Doctor(hosts[0], f"{CALL} --backend TCP", **APART).read_until(f"WARN  TCP: relay.*{words}")
 
 
+def test_a_lucky_request_does_not_excuse_a_lossy_link(hosts):
+    hosts[0].ip("link set near1 gso_max_segs 1")
+    listen(hosts[1], "--backend TCP --timeout 30")
+    chain = "type filter hook input priority 0; numgen random mod 100 < 15 drop;"
+    shell(hosts[1], f"nft 'table ip lossy {{ chain input {{ {chain} }}; }}'")
+    caller = Doctor(hosts[0], f"{CALL} --backend TCP --timeout 30", **APART)
+    verdict, *rates = caller.read_until(r"(\w+) +TCP: .*READ (\d+) MB/s, WRITE (\d+)").groups()
+    assert verdict == "WARN" or min(map(int, rates)) >= 4  # whole seconds can be lucky
+
+
 def test_a_crawl_on_loopback_is_a_warning_too(network):
     host = network.add_host()
     host.ip("link set lo mtu 1500")
