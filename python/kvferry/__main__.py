@@ -11,6 +11,7 @@ from typing import NoReturn
 from kvferry.nixl._alias import real_nixl
 
 _PROGRAM = str(resources.files("kvferry") / "kvferry")
+_TRIED = "_KVFERRY_TRIED_NIXLBENCH"
 
 
 def _nixl_is_ours() -> bool:
@@ -49,20 +50,27 @@ def main() -> NoReturn:
     _run(_PROGRAM, *sys.argv[1:])
 
 
-def _other_nixlbench() -> str | None:
-    """The first on PATH that is not a script like this one."""
+def _is_ours(program: str) -> bool:
+    if not os.access(program, os.R_OK):
+        return False
+    with open(program, "rb") as file:
+        return b"kvferry.__main__" in file.read(4096)
+
+
+def _hand_over_to_other_nixlbench() -> None:
+    """Returns if PATH has none. Each is tried once, since a shim, as pyenv's, leads back here."""
+    tried = os.environ.get(_TRIED, "").split(os.pathsep)
     for folder in os.get_exec_path():
-        if program := shutil.which("nixlbench", path=folder):
-            with open(program, "rb") as file:
-                if b"kvferry.__main__" not in file.read(4096):
-                    return program
-    return None
+        program = shutil.which("nixlbench", path=folder)
+        if program and program not in tried and not _is_ours(program):
+            os.environ[_TRIED] = os.pathsep.join([*tried, program])
+            _run(program, *sys.argv[1:])
 
 
 def nixlbench() -> NoReturn:
     """`kvferry bench`. Like `import nixl`, it hides NVIDIA's only where the drop-in is on."""
-    if not _nixl_is_ours() and (theirs := _other_nixlbench()):
-        _run(theirs, *sys.argv[1:])
+    if not _nixl_is_ours():
+        _hand_over_to_other_nixlbench()
     _run(_PROGRAM, "bench", *sys.argv[1:])
 
 

@@ -213,3 +213,12 @@ def test_nixlbench_hides_nvidias_only_where_the_drop_in_is_on(tmp_path):
     assert run(command, PATH=both).stdout == "theirs: --help\n"
     assert run(command, PATH=both, KVFERRY_REPLACE_NIXL="1").stdout == bench
     assert run(command, PATH=both, PYTHONPATH=str(ALIAS)).stdout == bench
+
+    shim = tmp_path / "shims/nixlbench"
+    shim.parent.mkdir()
+    shim.write_text(
+        f'#!/bin/sh\n[ "$SHIMMED" ] && exit 1\nSHIMMED=1 exec "{ours}/nixlbench" "$@"\n'
+    )
+    shim.chmod(0o755)
+    assert run(command, PATH=f"{ours}:{shim.parent}").stdout == bench
+    assert run(command, PATH=f"{shim.parent}:{both}").stdout == "theirs: --help\n"
