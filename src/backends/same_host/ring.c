@@ -1,5 +1,5 @@
-/* A record is a cache line that holds the frame's length, and then the frame. One that would not
- * fit before the end starts at the beginning, and leaves SKIP_TO_START behind. */
+/* A record is a cache line that holds the frame's length and time, and then the frame. One that
+ * would not fit before the end starts at the beginning, and leaves SKIP_TO_START behind. */
 #include "backends/same_host/ring.h"
 
 #include "sys/clock.h"
