@@ -10,6 +10,7 @@ static bool send_welcome(struct conn *conn)
     struct target *in = &conn->in;
     char body[sizeof(uint64_t) + HEADER_BYTES];
     struct header ack = session_ack(&in->notifs.session);
+    ack.count = target_service_us(conn); /* so that no request is charged with the handshake */
     store_u64(body, conn->capabilities);
     header_store(body + sizeof(uint64_t), &ack);
     if (!conn_send_message(conn, in->replies, body, sizeof body))
@@ -30,8 +31,11 @@ bool replies_send(struct conn *conn)
         char *frame = conn_frame_begin(conn, count * HEADER_BYTES, false);
         if (!frame)
             return false;
-        for (size_t i = 0; i < count; i++)
+        uint32_t service_us = target_service_us(conn);
+        for (size_t i = 0; i < count; i++) {
+            in->replies[i].count = service_us;
             header_store(frame + i * HEADER_BYTES, &in->replies[i]);
+        }
         conn_frame_send(conn, count * HEADER_BYTES);
         in->reply_count -= count;
         memmove(in->replies, in->replies + count, in->reply_count * sizeof *in->replies);

@@ -43,6 +43,7 @@ struct kvf_agent {
     bool threaded, same_host, cuda_ipc, numa;
     char *socket_dir;            /* or NULL */
     struct telemetry *telemetry; /* NULL without an exporter */
+    struct timeline *timeline;   /* NULL without KVFERRY_TRACE_FILE */
     struct watches watches;
 
     /* Held to add a backend, register, deregister, export and close. */

@@ -9,6 +9,7 @@
 #include <kvferry/backend.h>
 
 #include <stdatomic.h>
+#include <string.h>
 
 /* Frames of 64 KiB measured a fifth slower, as did a ring that barely exceeds a core's cache. */
 #define RING_PAYLOAD (256 * KIB)
@@ -56,5 +57,19 @@ enum ring_state ring_peek(struct ring_reader *ring, struct kvf_bytes *frame_out)
 void ring_release(struct ring_reader *ring);
 /* Unmaps the pages here, in case the writer never frees them. They keep their contents. */
 void ring_unmap_pages(struct ring_reader *ring);
+
+/* Before the commit. The time lies just in front of the frame. */
+static inline void ring_stamp(struct ring_writer *ring, uint64_t now_ns)
+{
+    memcpy(ring->memory->records + ring->reserved % RING_BYTES + CACHE_LINE - sizeof now_ns,
+           &now_ns, sizeof now_ns);
+}
+
+static inline uint64_t ring_stamp_of(struct kvf_bytes frame)
+{
+    uint64_t stamp_ns;
+    memcpy(&stamp_ns, (const char *)frame.data - sizeof stamp_ns, sizeof stamp_ns);
+    return stamp_ns;
+}
 
 #endif

@@ -113,6 +113,16 @@ static int listening_socket(void *state, size_t index)
     return ((struct spray_port *)state)->control->listening_socket(state, index);
 }
 
+static void channel_stats(void *state, struct kvf_channel_stats *stats)
+{
+    const struct spray_channel *channel = state;
+    uint64_t now_ns = clock_ns();
+    if (channel->engine)
+        spray_read_stats(channel->engine, now_ns, stats);
+    if (now_ns > channel->heard_ns + stats->rtt_ns + TICK_NS / 5)
+        stats->moving_packets = 0;
+}
+
 static const struct kvf_carrier_ops transport = {
     .size = sizeof transport,
     .port_open = spray_port_open,
@@ -127,6 +137,7 @@ static const struct kvf_carrier_ops transport = {
     .direct_post = post_batch,
     .direct_flush = post_batch,
     .listening_socket = listening_socket,
+    .channel_stats = channel_stats,
 };
 
 static const char *chosen_devices(const kvf_options *options)

@@ -204,6 +204,7 @@ static const struct kvf_carrier_ops transport = {
     .fds_per_channel = 1,
     .overdue = tcp_overdue,
     .listening_socket = listening_socket,
+    .channel_stats = tcp_channel_stats,
 };
 
 const struct kvf_backend_ops tcp_backend = {
