@@ -11,6 +11,7 @@
 #include "doctor/kernel.h"
 
 #define MBIT (1e6 / 8)
+#define LEAST_ANYWHERE 5e6 /* bytes a second; no load excuses less */
 #define ASSUMED_LINK (1000 * MBIT)
 #define LEAST_SHARE_OF_LINK 0.25
 /* One request of a few MiB at a time, on one core, need not fill a fast link. */
@@ -208,6 +209,12 @@ double link_least_bytes_per_s(const struct link *link)
     double speed = link->bytes_per_s > 0 ? link->bytes_per_s : ASSUMED_LINK;
     double enough = link->is_rdma ? ENOUGH_BY_RDMA : ENOUGH_BY_CPU;
     double least = lesser(speed * LEAST_SHARE_OF_LINK, enough * link->cpu_share);
+    return least > LEAST_ANYWHERE ? least : LEAST_ANYWHERE;
+}
+
+double link_least_mean_bytes_per_s(const struct link *link)
+{
+    double least = link_least_bytes_per_s(link) / 4;
     return least > LEAST_ANYWHERE ? least : LEAST_ANYWHERE;
 }
 

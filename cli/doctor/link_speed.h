@@ -4,8 +4,6 @@
 
 #include "doctor/network.h"
 
-#define LEAST_ANYWHERE 5e6 /* bytes a second; no load excuses less */
-
 struct link {
     char name[128];     /* of the slower end; empty if the route crosses no known link */
     double bytes_per_s; /* 0: unknown */
@@ -28,7 +26,9 @@ void link_describe_host(char *host_info);
 /* `theirs` is the other host's host_info, or NULL within this host. */
 struct link link_find(const char *route_reason, const struct link_marks *marks, const char *theirs);
 
+/* For the best request, and for the mean of many, which other load disturbs more. */
 double link_least_bytes_per_s(const struct link *link);
+double link_least_mean_bytes_per_s(const struct link *link);
 /* Whether even a route that fills it is too slow. */
 bool link_is_slow_itself(const struct link *link);
 

@@ -1,5 +1,6 @@
 #include "doctor/route_test.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@
 #define SMALL_BYTES ((size_t)512)           /* with its headers, it fits any network's packet */
 #define SUSTAINED_BYTES ((size_t)512 << 10) /* so long that a wait for a core hardly counts */
 #define MAX_SAMPLES 201
+#define RTT_ROUNDS 8
 #define SAMPLING_S 0.05
 #define LONG_ENOUGH_S 0.25
 #define SECOND_LOOK_S 1.0
@@ -203,6 +205,17 @@ static void report_staging(const struct run *run)
                "above 0");
 }
 
+/* One retransmission can outlast a whole round of samples, and would excuse any crawl. */
+static double least_rtt_s(struct run *run)
+{
+    double least_s = INFINITY;
+    for (int round = 0; round < RTT_ROUNDS; round++) {
+        repeat(run, KVF_READ, SMALL_BYTES, SAMPLING_S / RTT_ROUNDS);
+        least_s = run->best_s < least_s ? run->best_s : least_s;
+    }
+    return least_s;
+}
+
 static struct link find_link(const struct run *run)
 {
     char theirs[HOST_INFO_BYTES];
@@ -235,7 +248,7 @@ static bool is_too_slow(struct run *run, const struct link *link, double rtt_s, 
             continue;
         repeat(run, op, bytes, SECOND_LOOK_S);
         *shown_s = run->mean_s * (double)run->passed_bytes / (double)bytes;
-        if (run->mean_s > (double)bytes / LEAST_ANYWHERE + allowance_s)
+        if (run->mean_s > (double)bytes / link_least_mean_bytes_per_s(link) + allowance_s)
             return true;
     }
     return false;
@@ -243,7 +256,8 @@ static bool is_too_slow(struct run *run, const struct link *link, double rtt_s, 
 
 static void advise_on_speed(const struct link *link, const struct kvf_xfer_info *slow_request)
 {
-    (void)slow_request; /* its bottleneck belongs at the start of this advice */
+    if (strcmp(slow_request->bottleneck_kind, "none") != 0)
+        advise("%s", slow_request->bottleneck);
     if (link_is_slow_itself(link))
         advise("The link itself is too slow for a cache. Check what its ends negotiated, with "
                "`ethtool`, or name a faster interface");
@@ -297,8 +311,7 @@ struct outcome route_test_run(const struct route_test *test)
         if (bytes >= BLOCK_BYTES && times.read_s + times.write_s > LONG_ENOUGH_S)
             break;
     }
-    repeat(&run, KVF_READ, SMALL_BYTES, SAMPLING_S);
-    double rtt_s = run.best_s;
+    double rtt_s = least_rtt_s(&run);
     double latency_s = repeat(&run, KVF_READ, LATENCY_BYTES, SAMPLING_S);
     struct times bulk = round_trip(&run, run.passed_bytes, SAMPLING_S);
     struct link link = find_link(&run);

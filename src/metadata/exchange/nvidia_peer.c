@@ -53,7 +53,8 @@ bool warn_of_nvidia_client(const struct session *session)
         getnameinfo((struct sockaddr *)&address, length, host, sizeof host, NULL, 0,
                     NI_NUMERICHOST);
     kvf_log(KVF_LOG_WARN,
-            "the listener on port %d was called by NVIDIA's NIXL, from %s. " NVIDIA_CURE,
+            "the listener on port %d was called by NVIDIA's NIXL or an older kvferry, from "
+            "%s. " NVIDIA_CURE,
             session->io.service->port, host);
     return true;
 }

@@ -19,7 +19,7 @@ def make_network():
 class Report:
     def __init__(self, text, status):
         self.text, self.status = text, status
-        findings = re.findall(r"^  (ok|note|WARN|FAIL) +(.*(?:\n {8}-> .*)?)", text, re.MULTILINE)
+        findings = re.findall(r"^  (ok|note|WARN|FAIL) +(.*(?:\n {8}-> .*)*)", text, re.MULTILINE)
         self.findings = findings
         failures, warnings = len(self.all("FAIL")), len(self.all("WARN"))
         assert re.search(rf"\n\n{failures} failures?, {warnings} warnings?\n\Z", text), text

@@ -180,9 +180,10 @@ def test_a_route_far_below_its_links_speed_is_a_warning_either_way(hosts):
     throttle(hosts[0], "near1")  # the caller's WRITEs, and the listener's READs
     for report, end in zip(meet(hosts, "--backend TCP --strict"), ("near1", "far1"), strict=True):
         (warning,) = own(report, "WARN")
-        assert re.search(
-            rf"0\.[012]% of the 10 Gbit/s of {end}; that is too slow\n.*tc qdisc", warning
-        )
+        verdict, bottleneck, advice = warning.splitlines()
+        assert re.search(rf"0\.[012]% of the 10 Gbit/s of {end}; that is too slow$", verdict)
+        assert " ms " in bottleneck
+        assert "tc qdisc" in advice
         assert report.status == 1
 
 
@@ -211,7 +212,7 @@ def test_a_link_that_one_request_cannot_fill_is_no_warning(hosts, tmp_path):
 
 @pytest.mark.parametrize(
     ("mbits", "words"),
-    [(-1, "near1 tells no speed; that is too slow"), (10, "too slow\n.*The link itself")],
+    [(-1, "near1 tells no speed; that is too slow"), (10, "too slow(\n.*)?\n.*The link itself")],
     ids=["unknown", "10 Mbit"],
 )
 def test_a_crawl_is_a_warning_on_any_link(hosts, tmp_path, mbits, words):
