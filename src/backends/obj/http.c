@@ -22,6 +22,7 @@
 #define FIRST_SILENCE_NS (3 * SECOND)
 #define QUIET_NS (20 * MILLISECOND) /* after which the kernel is asked */
 #define MAX_SILENCES 2
+#define LATE_PUT_NS (30 * SECOND) /* stands in where there is no stall timeout */
 /* A server gets this much longer to store what it has been sent: 4 MB/s. */
 #define STORING_NS_PER_BYTE 250
 #define BUFFER_BYTES (256L << 10)
@@ -217,8 +218,13 @@ static bool has_fallen_silent(const struct account *account, const struct call *
     return now - call->heard_ns > (FIRST_SILENCE_NS << call->silences) + storing_ns;
 }
 
-static void leave_silent_attempt(struct session *session, struct call *call, uint64_t now)
+static void leave_silent_attempt(struct session *session, struct call *call, uint64_t stall_ns,
+                                 uint64_t now)
 {
+    bool may_land = call_is(call, "PUT") && !call->query && call->cursor.position == call->length;
+    if (may_land && !late_puts_add(session->store, call->key,
+                                   call->heard_ns + (stall_ns ? stall_ns : LATE_PUT_NS)))
+        return;
     snprintf(call->error, sizeof call->error, "%.100s was silent for %" PRIu64 " ms",
              session->store->account.origin, (now - call->heard_ns) / MILLISECOND);
     kvf_log(KVF_LOG_INFO, "OBJ tries a %s again: %s", call->method, call->error);
@@ -259,7 +265,7 @@ static void progress_call(struct session *session, uint64_t stopped_ns, struct c
                            " ms (KVFERRY_STALL_TIMEOUT_MS) from %s",
                            stall_ns / MILLISECOND, session->store->account.renewal.source));
     else if (call->handle && has_fallen_silent(&session->store->account, call, now))
-        leave_silent_attempt(session, call, now);
+        leave_silent_attempt(session, call, stall_ns, now);
     else if (!call->handle && now >= call->not_before_ns)
         start_attempt(session, call, slot);
 }

@@ -34,8 +34,9 @@ if has_aws
 endif
 
 obj_sources = files('account.c', 'checksum.c', 'crc.c', 'credentials.c', 'endpoint.c', 'fetch.c',
-                    'http.c', 'key.c', 'objects.c', 'plugin.c', 'profile.c', 'response.c',
-                    'settings.c', 'sign.c', 'source.c', 'upload.c', '../../base/text.c',
-                    '../../base/codec.c', '../../sys/crypto.c', '../../sys/identity.c')
+                    'http.c', 'key.c', 'late_puts.c', 'objects.c', 'plugin.c', 'profile.c',
+                    'response.c', 'settings.c', 'sign.c', 'source.c', 'upload.c',
+                    '../../base/text.c', '../../base/codec.c', '../../sys/crypto.c',
+                    '../../sys/identity.c')
 obj_sources += files(has_aws ? 'ini_aws.c' : 'ini_plain.c')
 fetcher_sources = files('fetcher/answer.c', 'fetcher/main.c', 'fetcher/network.c')

@@ -134,7 +134,8 @@ struct store {
     pthread_mutex_t lock;       /* of the rest */
     struct list spare_channels; /* for queries */
     struct list abandoned;      /* uploads that could not be aborted yet */
-    uint64_t next_sweep_ns;     /* of the abandoned uploads; NEVER during a sweep */
+    struct list late_puts;
+    uint64_t next_sweep_ns; /* of the abandoned uploads; NEVER during a sweep */
 };
 
 static inline kvf_status store_check_usable(const struct store *store)
@@ -175,6 +176,7 @@ struct call {
     uint64_t offset, length;
     const char *nonce;      /* NULL, or one to send */
     uint64_t checked_bytes; /* 0, or to ask for checksums: what the request reads of the object */
+    uint64_t not_before_ns; /* of the next attempt */
     bool may_take_long;     /* as long as the server shows signs of life */
     bool is_worth_awaiting; /* for a moment after a stop: only its response lets us clean up */
 
@@ -193,11 +195,10 @@ struct call {
     struct credentials *credentials;
     bool was_refused; /* with credentials that are being replaced */
     unsigned silences;
-    uint64_t silent_ns;        /* of the attempts just before, which counts as stalled */
-    uint64_t reached;          /* the furthest that any of them came in the body */
-    uint64_t waiting_since_ns; /* for credentials, or 0 */
-    uint64_t unacknowledged;   /* bytes in the channel's sockets, at the latest look */
-    uint64_t not_before_ns;
+    uint64_t silent_ns;             /* of the attempts just before, which counts as stalled */
+    uint64_t reached;               /* the furthest that any of them came in the body */
+    uint64_t waiting_since_ns;      /* for credentials, or 0 */
+    uint64_t unacknowledged;        /* bytes in the channel's sockets, at the latest look */
     uint64_t progress_ns, heard_ns; /* of the latest bytes of a body that we want, and of any */
     char curl_error[CURL_ERROR_SIZE];
 };
@@ -300,6 +301,13 @@ kvf_status checksum_check_object(const struct call *call, uint32_t crc);
 /* key.c */
 kvf_status key_for_store(const struct store *store, const char *key,
                          char stored[MAX_KEY_BYTES + 1]);
+
+/* late_puts.c */
+/* False when out of memory. */
+bool late_puts_add(struct store *store, const char *key, uint64_t until_ns);
+/* The time before which nothing may replace the object, or 0. */
+uint64_t late_puts_end_ns(struct store *store, const char *key);
+void late_puts_free(struct store *store);
 
 /* sign.c */
 /* Percent-encodes. `to` needs three times the text's length, and one. Returns its end. */

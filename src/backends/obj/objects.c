@@ -90,7 +90,10 @@ static kvf_status put(struct session *session, const char *key)
     const struct kvf_extent *extent = session->batch->extents;
     struct call call = {
         .method = "PUT", .key = key, .vectors = extent->vectors, .length = extent->length};
-    return session->batch->object->parts > 1 ? upload_part(session, key) : call_run(session, &call);
+    if (session->batch->object->parts > 1)
+        return upload_part(session, key);
+    call.not_before_ns = late_puts_end_ns(session->store, key);
+    return call_run(session, &call);
 }
 
 void objects_run(struct kvf_batch *batch)

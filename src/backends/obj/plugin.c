@@ -63,6 +63,7 @@ static void obj_close(void *backend)
         channel_close(store, CONTAINER_OF(node, struct channel, node));
         free(CONTAINER_OF(node, struct channel, node));
     }
+    late_puts_free(store);
     account_free(&store->account);
     pthread_mutex_destroy(&store->lock);
     free(store);
@@ -89,6 +90,7 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     pthread_mutex_init(&store->lock, NULL);
     list_init(&store->spare_channels);
     list_init(&store->abandoned);
+    list_init(&store->late_puts);
     kvf_status status = account_read(values, &store->account);
     /* So that a program that starts every backend with its defaults goes on working. */
     bool is_unset =

@@ -126,6 +126,7 @@ static kvf_status complete(struct session *session, const struct upload *upload)
                         .query = upload->id_query,
                         .vectors = &body,
                         .length = body.iov_len,
+                        .not_before_ns = late_puts_end_ns(session->store, upload->key),
                         .may_take_long = true,
                         .is_worth_awaiting = true};
     kvf_status status = call_run(session, &call);

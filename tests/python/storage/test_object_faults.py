@@ -171,6 +171,36 @@ def test_a_silent_connection_is_left_for_a_new_one(connect, stored, front, key):
     assert (memory == 7).all()
 
 
+def test_a_put_that_was_left_does_not_land_over_the_next(connect, front, amazon_client, key):
+    landings = threading.Semaphore(0)
+
+    def store_late(exchange):
+        body = exchange.take_body()
+        exchange.take_body = lambda: body
+        front.resumed.wait(60)
+        exchange.forward()
+        landings.release()
+
+    front.misbehave(store_late, "PUT", times=2)
+    older, newer = noise(KIB), {f"{key}{size}": noise(size, seed=2) for size in (KIB, LARGE)}
+    with connect(stall_timeout=10) as agent, agent.register(older, *newer.values()):
+
+        def write(name, array):
+            return agent.write(array, "me", agent.register_object(name).blocks(array.nbytes))
+
+        for request in [write(name, older) for name in newer]:
+            request.wait(TIMEOUT_S)
+        requests = [write(*each) for each in newer.items()]
+        write(key, older).wait(TIMEOUT_S)
+        time.sleep(0.7)
+        front.resumed.set()
+        for request in requests:
+            assert landings.acquire(timeout=TIMEOUT_S)
+            request.wait(TIMEOUT_S)
+    for name, array in newer.items():
+        assert amazon_client.get_object(Bucket=BUCKET, Key=name)["Body"].read() == array.tobytes()
+
+
 def test_a_slow_server_that_is_alive_is_not_left(connect, stored, front, key):
     """Each takes longer than a silent connection may."""
 
