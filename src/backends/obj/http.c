@@ -92,9 +92,27 @@ static bool set_up(const struct session *session, CURL *handle, struct call *cal
              curl_easy_setopt(handle, CURLOPT_PRIVATE, call));
 }
 
+static uint64_t unacknowledged_bytes(int fd)
+{
+    int queued = 0;
+    return ioctl(fd, SIOCOUTQ, &queued) == 0 ? (uint64_t)queued : 0;
+}
+
+/* After a plain close the kernel goes on sending for minutes, and the PUT could land much later. */
+static void drop_unsent_on_close(const struct channel *channel)
+{
+    const struct linger at_once = {.l_onoff = 1};
+    for (size_t i = 0; i < channel->socket_count; i++) {
+        if (unacknowledged_bytes(channel->sockets[i]))
+            setsockopt(channel->sockets[i], SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    }
+}
+
 static void end_attempt(struct channel *channel, struct call *call)
 {
     if (call->handle) {
+        if (call->status)
+            drop_unsent_on_close(channel);
         curl_multi_remove_handle(channel->multi, call->handle);
         curl_easy_reset(call->handle); /* it points into the call */
     }
@@ -198,10 +216,8 @@ static uint64_t exceeded_timeout_ns(const struct call *call, uint64_t stall_ns, 
 static void watch_sending(const struct channel *channel, struct call *call, uint64_t now)
 {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < channel->socket_count; i++) {
-        int queued = 0;
-        bytes += ioctl(channel->sockets[i], SIOCOUTQ, &queued) == 0 ? (uint64_t)queued : 0;
-    }
+    for (size_t i = 0; i < channel->socket_count; i++)
+        bytes += unacknowledged_bytes(channel->sockets[i]);
     if (bytes < call->unacknowledged)
         call->progress_ns = call->heard_ns = now;
     call->unacknowledged = bytes;

@@ -201,6 +201,23 @@ def test_a_put_that_was_left_does_not_land_over_the_next(connect, front, amazon_
         assert amazon_client.get_object(Bucket=BUCKET, Key=name)["Body"].read() == array.tobytes()
 
 
+def test_the_kernel_sends_no_more_of_a_put_that_was_given_up(connect, key):
+    source = noise(32 * KIB)
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2 * KIB)
+        deaf.bind(("127.0.0.1", 0))
+        deaf.listen()
+        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        with (
+            connect(endpoint_override=endpoint, stall_timeout=0.5) as agent,
+            pytest.raises(kvferry.Error, match="stalled"),
+        ):
+            move(agent, "write", source, agent.register_object(key).blocks(source.nbytes))
+        with deaf.accept()[0] as connection, pytest.raises(ConnectionResetError):
+            while connection.recv(MIB):
+                pass
+
+
 def test_a_slow_server_that_is_alive_is_not_left(connect, stored, front, key):
     """Each takes longer than a silent connection may."""
 
