@@ -27,6 +27,8 @@ void checksum_body(struct call *call)
 
 void checksum_take_header(struct response *response, const char *name, const char *value)
 {
+    if (strcasecmp(name, CRC_TYPE_HEADER) == 0)
+        response->says_full_object = strcmp(value, "FULL_OBJECT") == 0;
     /* A checksum of the parts' checksums ends with their count, and is of no use here. */
     size_t length = strlen(value);
     if (!length || length >= CRC_TEXT_BYTES || value[length - 1] != '=')
@@ -46,10 +48,16 @@ static bool is_whole(const struct call *call, uint64_t length)
     return call->response.has_length && !call->offset && length >= call->response.object_length;
 }
 
+/* Older MinIO leaves the count of parts off a checksum of theirs, though not off the ETag. */
+static bool has_servers(const struct response *response)
+{
+    return *response->server_crc && (response->says_full_object || !strchr(response->etag, '-'));
+}
+
 /* With a range, a server may send the checksum of a part. */
 static bool takes_servers(const struct call *call)
 {
-    return !*call->response.own_crc && *call->response.server_crc && is_whole(call, call->length);
+    return !*call->response.own_crc && has_servers(&call->response) && is_whole(call, call->length);
 }
 
 static bool may_cover_object(const struct call *call)
@@ -116,7 +124,8 @@ bool checksum_add_range(struct kvf_object *object, const struct call *call, uint
 kvf_status checksum_check_object(const struct call *call, uint32_t crc)
 {
     const struct response *response = &call->response;
-    bool has_servers = call_is(call, "HEAD") && response->server_crc_kind == CRC32C;
+    bool is_usable =
+        call_is(call, "HEAD") && has_servers(response) && response->server_crc_kind == CRC32C;
     return compare(CRC32C, crc,
-                   *response->own_crc || !has_servers ? response->own_crc : response->server_crc);
+                   *response->own_crc || !is_usable ? response->own_crc : response->server_crc);
 }

@@ -28,6 +28,7 @@
 #define CRC32C_HEADER "x-amz-checksum-crc32c"
 /* The same, as metadata: servers that ignore checksums keep that, and ranges bring it too. */
 #define OWN_CRC_HEADER "x-amz-meta-kvferry-crc32c"
+#define CRC_TYPE_HEADER "x-amz-checksum-type"
 #define CRC_TEXT_BYTES 13
 
 enum {
@@ -158,6 +159,7 @@ struct response {
     char etag[ETAG_BYTES], nonce[NONCE_BYTES];
     char own_crc[CRC_TEXT_BYTES], server_crc[CRC_TEXT_BYTES];
     enum crc_kind server_crc_kind;
+    bool says_full_object;
     uint64_t crc; /* of the object's bytes so far */
     bool has_range, has_length;
     uint64_t range_first, range_last, object_length;

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from seaweed import BUCKET
 from storing import KIB, MIB, TIMEOUT_S, move, noise, pages, storage_agent
+from unreliable import refuse
 
 from kvferry import BackendError, Blocks
 
@@ -102,7 +103,8 @@ def test_a_multipart_upload_has_checksums_and_the_servers_is_checked(connect, fr
         for part in first, last:
             assert f"<ChecksumCRC32C>{part[CRC32C]}</ChecksumCRC32C></Part>" in bodies[0].decode()
 
-        front.misbehave(partial(changed, headers={CRC32C: crc32c(source)}), "HEAD")
+        whole = {CRC32C: crc32c(source), "x-amz-checksum-type": "FULL_OBJECT"}
+        front.misbehave(partial(changed, headers=whole), "HEAD")
         front.misbehave(partial(changed, headers={CRC32C: first[CRC32C]}), "GET", times=2)
         move(agent, "read", pages(LARGE), remote)
         front.misbehave(damage, "GET", times=1)
@@ -160,3 +162,18 @@ def test_checking_can_be_turned_off(connect, front, key):
         remote = agent.register_object(key).blocks(KIB)
         move(agent, "write", noise(KIB), remote)
         assert move(agent, "read", pages(KIB), remote).operations == 1
+
+
+def test_a_checksum_of_parts_that_lacks_their_count_is_not_taken_for_the_objects(
+    connect, front, key
+):
+    """MinIO gives such for what it stored before April 2023."""
+    source, back = noise(LARGE), pages(LARGE)
+    front.misbehave(partial(changed, headers={CRC32C: "1yLc4A==", "ETag": '"abc-2"'}), "HEAD")
+    front.misbehave(partial(changed, headers={CRC32C: "1yLc4A==", "ETag": '"abc-2"'}), "GET")
+    for part_size in (5 * MIB, 8 * MIB):
+        with connect(part_size=part_size) as agent:
+            remote = agent.register_object(key).blocks(LARGE)
+            move(agent, "write", source, remote)
+            move(agent, "read", back, remote)
+        assert np.array_equal(back, source)
