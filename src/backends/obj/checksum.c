@@ -16,13 +16,47 @@ static void write_crc(enum crc_kind kind, uint64_t crc, char text[CRC_TEXT_BYTES
     stpcpy(text, is_long ? "=" : "==");
 }
 
-void checksum_body(struct call *call)
+static void checksum_body(struct call *call)
 {
     uint64_t crc = 0;
     const struct iovec *vector = call->vectors;
     for (uint64_t left = call->length; left; left -= vector++->iov_len)
         crc = crc_update(CRC32C, crc, vector->iov_base, vector->iov_len);
     write_crc(CRC32C, crc, call->body_crc);
+}
+
+static enum checksum_use use_of(const struct call *call)
+{
+    if (call->checked_bytes)
+        return FOR_READS;
+    return call->query ? FOR_PARTS : FOR_OBJECTS;
+}
+
+void checksum_prepare(const struct store *store, struct call *call)
+{
+    bool is_checked_upload =
+        store->account.sends_checksums && (call->nonce || call_is(call, "PUT"));
+    if (is_checked_upload && !call->nonce)
+        checksum_body(call);
+    call->has_checksum_headers = (is_checked_upload || call->checked_bytes) &&
+                                 !atomic_load(&store->refuses_checksums[use_of(call)]);
+}
+
+bool checksum_give_way(struct store *store, const struct call *call)
+{
+    static const char *const uses[CHECKSUM_USES] = {"reads", "uploads of one part",
+                                                    "multipart uploads"};
+    const struct response *response = &call->response;
+    /* The refusal of a damaged body names the checksum too. */
+    bool names_them = response->http_status == 400 && !call->is_transient &&
+                      strcasestr(call->message, "checksum") &&
+                      !(call_is(call, "PUT") && strcasestr(call->message, "match"));
+    if (!call->has_checksum_headers || (response->http_status != 501 && !names_them))
+        return false;
+    if (!atomic_exchange(&store->refuses_checksums[use_of(call)], true))
+        kvf_log(KVF_LOG_WARN, "OBJ goes on without the server's checksums of %s: %s",
+                uses[use_of(call)], call->error);
+    return true;
 }
 
 void checksum_take_header(struct response *response, const char *name, const char *value)

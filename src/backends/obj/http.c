@@ -173,14 +173,21 @@ static uint64_t retry_delay_ns(const struct call *call)
     return max_u64(asked, full_ns - mix_u64(clock_ns() ^ (uintptr_t)call) % (full_ns / 2));
 }
 
-static void reap_attempts(struct account *account, struct channel *channel)
+static void reap_attempts(struct store *store, struct channel *channel)
 {
+    struct account *account = &store->account;
     int left;
     for (const CURLMsg *message; (message = curl_multi_info_read(channel->multi, &left));) {
         char *owner = NULL;
         curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &owner);
         struct call *call = (void *)owner;
         call_classify(account, call, message->data.result);
+        if (checksum_give_way(store, call)) {
+            call->attempts--;
+            call->status = KVF_IN_PROGRESS;
+            end_attempt(channel, call);
+            continue;
+        }
         /* The response to a HEAD names no cause, and a refused upload may only break off. */
         long http = call->response.http_status;
         bool is_refusal = http == 400 || http == 401 || http == 403;
@@ -306,7 +313,7 @@ void calls_run(struct session *session, struct call *calls, size_t count)
         }
         int unfinished = 0;
         CURLMcode result = curl_multi_perform(channel->multi, &unfinished);
-        reap_attempts(&session->store->account, channel);
+        reap_attempts(session->store, channel);
         bool any_runs = false;
         for (size_t i = 0; i < count; i++)
             any_runs |= calls[i].status == KVF_IN_PROGRESS;

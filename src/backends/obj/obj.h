@@ -123,6 +123,14 @@ struct account {
     struct renewal renewal;
 };
 
+/* The calls whose checksum headers a server takes or refuses together. */
+enum checksum_use {
+    FOR_READS,
+    FOR_OBJECTS,
+    FOR_PARTS,
+    CHECKSUM_USES
+};
+
 struct store {
     struct account account;
     bool signs_bodies, escapes_keys;
@@ -130,7 +138,7 @@ struct store {
     uint64_t part_bytes;
     char route_reason[120];
     char why_unusable[ERROR_TEXT_BYTES]; /* empty, unless it was started without settings */
-    atomic_bool bucket_exists;
+    atomic_bool bucket_exists, refuses_checksums[CHECKSUM_USES];
 
     pthread_mutex_t lock;       /* of the rest */
     struct list spare_channels; /* for queries */
@@ -185,8 +193,10 @@ struct call {
     kvf_status status;
     bool is_transient; /* the latest attempt failed in a way that a later one might not */
     char code[64];     /* S3's name for the latest refusal */
+    char message[200]; /* and its words */
     char error[ERROR_TEXT_BYTES - 100];
     char body_crc[CRC_TEXT_BYTES]; /* of a PUT that carries one */
+    bool has_checksum_headers;     /* in the latest attempt */
     struct response response;
     unsigned attempts;
     struct iov_cursor cursor;
@@ -289,8 +299,10 @@ const char *profile_read(struct settings *settings, const char *profile, const c
 const char *profile_read_service_endpoint(struct settings *settings, const char *service);
 
 /* checksum.c. An object without a checksum passes every check. */
-/* Sets the call's body_crc. */
-void checksum_body(struct call *call);
+/* Sets the call's body_crc and has_checksum_headers. */
+void checksum_prepare(const struct store *store, struct call *call);
+/* Follows a failed attempt. True if the server refused those headers, which are then left out. */
+bool checksum_give_way(struct store *store, const struct call *call);
 void checksum_take_header(struct response *response, const char *name, const char *value);
 void checksum_take_body(struct call *call, const char *data, size_t length);
 /* Checks a GET that has brought a whole object. */

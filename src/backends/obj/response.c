@@ -157,22 +157,16 @@ static bool is_among(const char *code, const char *const *codes)
 
 static kvf_status classify_refusal(const struct account *account, struct call *call)
 {
-    static const char *const transient[] = {"BadDigest",
-                                            "InternalError",
-                                            "RequestTimeout",
-                                            "ServiceUnavailable",
-                                            "SlowDown",
-                                            "Throttling",
-                                            "ThrottlingException",
-                                            "RequestLimitExceeded",
-                                            "OperationAborted",
-                                            "ConditionalRequestConflict",
-                                            NULL};
+    static const char *const transient[] = {
+        "BadDigest",        "XAmzContentChecksumMismatch", "InternalError",
+        "RequestTimeout",   "ServiceUnavailable",          "SlowDown",
+        "Throttling",       "ThrottlingException",         "RequestLimitExceeded",
+        "OperationAborted", "ConditionalRequestConflict",  NULL};
     static const char *const outdated[] = {"ExpiredToken", "TokenRefreshRequired", NULL};
     long http = call->response.http_status;
-    char message[200];
+    const char *message = call->message;
     find_quotable(call, "Code", call->code, sizeof call->code);
-    find_quotable(call, "Message", message, sizeof message);
+    find_quotable(call, "Message", call->message, sizeof call->message);
 
     bool lacks_bucket = strcmp(call->code, "NoSuchBucket") == 0 || (http == 404 && !call->key);
     bool is_miss = !lacks_bucket && !call->query && (http == 404 || http == 416);

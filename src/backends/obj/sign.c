@@ -59,13 +59,14 @@ static void list_headers(const struct account *account, const struct call *call,
                          struct signing *signing)
 {
     const char *crc = *call->body_crc ? call->body_crc : NULL;
-    bool starts_checked_upload = call->nonce && account->sends_checksums;
+    bool is_checked = call->has_checksum_headers;
+    bool starts_checked_upload = is_checked && call->nonce;
     /* By name. A multipart upload's checksum is that of all its bytes, however they are cut. */
     const struct header all[MAX_SIGNED_HEADERS] = {
         {"host", account->host},
         {"x-amz-checksum-algorithm", starts_checked_upload ? "CRC32C" : NULL},
-        {CRC32C_HEADER, crc},
-        {"x-amz-checksum-mode", call->checked_bytes ? "ENABLED" : NULL},
+        {CRC32C_HEADER, is_checked ? crc : NULL},
+        {"x-amz-checksum-mode", is_checked && call->checked_bytes ? "ENABLED" : NULL},
         {CRC_TYPE_HEADER, starts_checked_upload ? "FULL_OBJECT" : NULL},
         {"x-amz-content-sha256", signing->body_hash},
         {"x-amz-date", signing->moment},
@@ -166,8 +167,7 @@ char *call_sign(const struct store *store, struct call *call)
 {
     const struct account *account = &store->account;
     struct signing signing = {.body_hash = "UNSIGNED-PAYLOAD"};
-    if (call_is(call, "PUT") && account->sends_checksums)
-        checksum_body(call);
+    checksum_prepare(store, call);
     list_headers(account, call, &signing);
     if ((!call_is(call, "PUT") || store->signs_bodies) &&
         !hash(call->vectors, call_is(call, "GET") ? 0 : call->length, signing.body_hash))

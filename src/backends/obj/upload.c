@@ -89,7 +89,8 @@ kvf_status upload_part(struct session *session, const char *key)
     if (status)
         return KVF_FAIL(status, "part %u of %u: %s", index + 1, upload->parts, kvf_last_error());
     memcpy(upload->sent[index].etag, call.response.etag, ETAG_BYTES);
-    memcpy(upload->sent[index].crc, call.body_crc, CRC_TEXT_BYTES);
+    if (call.has_checksum_headers)
+        memcpy(upload->sent[index].crc, call.body_crc, CRC_TEXT_BYTES);
     return KVF_OK;
 }
 

@@ -177,3 +177,49 @@ def test_a_checksum_of_parts_that_lacks_their_count_is_not_taken_for_the_objects
             move(agent, "write", source, remote)
             move(agent, "read", back, remote)
         assert np.array_equal(back, source)
+
+
+def refuse_header(start, *answer):
+    def fault(exchange):
+        if any(name.startswith(start) for name in exchange.headers):
+            refuse(*answer)(exchange)
+        else:
+            exchange.answer(*exchange.forward())
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("start", "answer", "warnings"),
+    [
+        ("x-amz-checksum", (400, "InvalidArgument", "Unsupported header 'x-amz-checksum-'"), 3),
+        ("x-amz-checksum-type", (501, "NotImplemented"), 1),
+    ],
+    ids=["none", "none of a whole multipart object"],
+)
+def test_a_server_that_takes_no_checksums_still_serves(
+    connect, front, capfd, key, start, answer, warnings
+):
+    front.misbehave(refuse_header(start, *answer))
+    with connect(max_attempts=1) as agent:
+        stored = agent.register_object(key)
+        for nbytes in (LARGE, KIB, LARGE, KIB):
+            source, back = noise(nbytes), pages(nbytes)
+            move(agent, "write", source, stored.blocks(nbytes))
+            move(agent, "read", back, stored.blocks(nbytes))
+            assert np.array_equal(back, source)
+        assert capfd.readouterr().err.count("goes on without") == warnings
+        sent = zip(front.requests, front.headers, strict=True)
+        assert not any(CRC32C in headers for line, headers in sent if "partNumber" in line)
+        front.recover()
+        front.misbehave(damage)
+        with pytest.raises(BackendError, match="stored with"):
+            move(agent, "read", back, stored.blocks(KIB))
+
+
+@pytest.mark.parametrize("code", ["BadDigest", "XAmzContentChecksumMismatch"])
+def test_a_damaged_upload_is_sent_again_with_its_checksum(connect, front, key, code):
+    front.misbehave(refuse(400, code, "The checksum differs"), times=1)
+    with connect() as agent:
+        move(agent, "write", noise(KIB), agent.register_object(key).blocks(KIB))
+    assert [CRC32C in headers for headers in front.headers] == [True, True]
