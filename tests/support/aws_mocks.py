@@ -74,6 +74,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.answer(200, "session")
 
     def do_GET(self):
+        if self.headers["Range"]:
+            self.server.signers.append(self.signer)
+            if self.server.troubles:
+                self.answer(400, f"<Error><Code>{self.server.troubles.pop()}</Code></Error>")
+            else:
+                self.answer(200, "x")
+            return
         if self.path.endswith("/security-credentials/"):
             self.answer(200, "node")
             return
@@ -94,6 +101,7 @@ class Aws(http.server.ThreadingHTTPServer):
         self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
         self.requests, self.signers = [], []  # for credentials, and to S3
         self.issued, self.revoked, self.refusals = {}, set(), 0
+        self.troubles = []  # S3's codes for the next GETs
         self.lifetime_s, self.failure = 3600, None
         self.may_answer = threading.Event()
         self.may_answer.set()

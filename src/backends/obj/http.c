@@ -190,7 +190,7 @@ static void reap_attempts(struct store *store, struct channel *channel)
         }
         /* The response to a HEAD names no cause, and a refused upload may only break off. */
         long http = call->response.http_status;
-        bool is_refusal = http == 400 || http == 401 || http == 403;
+        bool is_refusal = !call->is_transient && (http == 400 || http == 401 || http == 403);
         bool is_renewed = call->status && call->status != KVF_ERR_NOT_FOUND &&
                           credentials_doubt(account, call->credentials, is_refusal);
         call->was_refused = is_refusal && is_renewed;

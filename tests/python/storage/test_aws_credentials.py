@@ -1,16 +1,18 @@
 """Credentials that are fetched and expire. Each test runs in a network namespace of its own."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
 import subprocess
+import termios
 import time
 from pathlib import Path
 
 import pytest
 from aws_mocks import Aws
-from storing import TIMEOUT_S, in_new_process, isolated, storage_agent
+from storing import TIMEOUT_S, in_new_process, isolated, move, pages, storage_agent
 
 from kvferry import BackendError
 
@@ -153,6 +155,17 @@ def test_credentials_that_are_refused_early_are_fetched_again_but_not_for_every_
         for _ in range(5):
             assert "HTTP 400" in failure(agent)
         assert len(aws.requests) <= 2 + (time.monotonic() - started) // 10
+
+
+@in_namespace
+def test_a_passing_refusal_needs_no_source_while_the_credentials_hold():
+    aws = Aws()
+    with connect(aws) as agent:
+        key = signer(agent, aws)
+        aws.failure = (403, "")
+        aws.troubles.append("RequestTimeout")
+        move(agent, "read", pages(1), agent.register_object("key").blocks(1))
+    assert (aws.signers, len(aws.requests)) == ([key] * 3, 1)
 
 
 @in_namespace
