@@ -169,6 +169,18 @@ def test_a_passing_refusal_needs_no_source_while_the_credentials_hold():
 
 
 @in_namespace
+def test_a_process_that_asks_the_terminal_fails_at_once():
+    os.setsid()
+    _, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = "[default]\ncredential_process = head -n1 /dev/tty\n"
+    with connect(Aws(), config, stall_timeout=20) as agent:
+        assert "run it by hand" in failure(agent)
+    assert not has_children()
+
+
+@in_namespace
 def test_roles_are_chained_onto_a_process():
     answer = {"Version": 1, "AccessKeyId": "PRINTED", "SecretAccessKey": "secret-of-it"}
     Path("an answer").write_text(json.dumps(answer))

@@ -80,6 +80,7 @@ static void *watch(void *unused)
 void answer_watch(void)
 {
     pthread_t watcher;
-    if (setpgid(0, 0) != 0 || pthread_create(&watcher, NULL, watch, NULL) != 0)
-        fail("cannot start a thread in a process group of its own");
+    /* With a terminal, a credential_process that prompts would stop the group, watcher and all. */
+    if (setsid() < 0 || pthread_create(&watcher, NULL, watch, NULL) != 0)
+        fail("cannot start a thread in a session of its own");
 }
