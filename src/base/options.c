@@ -107,7 +107,8 @@ static kvf_status resolve(const char *backend, const struct kvf_option_spec *spe
     if (clamps && source != variable && option_clamp(spec, title, text, &value->number))
         spelling =
             (struct word){nearest, snprintf(nearest, sizeof nearest, "%" PRIu64, value->number)};
-    else if (!parse_value(option_accepts(spec), text, &spelling, &value->number))
+    else if ((*text || *spec->default_value) && /* an option without a default may stay unset */
+             !parse_value(option_accepts(spec), text, &spelling, &value->number))
         return KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; it takes %s", title, text,
                         option_accepts(spec));
     value->name = spec->name;

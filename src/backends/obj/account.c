@@ -33,10 +33,15 @@ static unsigned read_attempts(struct settings *settings)
     uint64_t attempts = DEFAULT_ATTEMPTS;
     const char *text = settings_look_up(
         settings, (struct setting_names){"max_attempts", {"AWS_MAX_ATTEMPTS"}, "max_attempts"});
-    if (text && (!parse_number(text, &attempts) || !attempts || attempts > MAX_ATTEMPTS))
+    if (text && !parse_number(text, &attempts))
         settings_fail(settings, "OBJ's max_attempts is '%.40s'; it takes 1 to %d", text,
                       MAX_ATTEMPTS);
-    return (unsigned)attempts;
+    /* The option has been checked. AWS's own settings serve other programs too. */
+    unsigned used = (unsigned)max_u64(1, min_u64(attempts, MAX_ATTEMPTS));
+    if (used != attempts)
+        kvf_log(KVF_LOG_WARN, "AWS's max_attempts is %.40s, and kvferry takes 1 to %d; using %u",
+                text, MAX_ATTEMPTS, used);
+    return used;
 }
 
 /* NIXL's options say "required" and "supported", and AWS's settings put "when_" before those. */

@@ -24,6 +24,7 @@ def bare(monkeypatch):
         ("TCP", "num_threads", "-4", 0),
         ("POSIX", "thread_count", "1000", 256),
         ("GDS", "batch_limit", "4096", 1024),
+        ("OBJ", "max_attempts", "5000", 1000),
     ],
 )
 def test_the_nearest_value_is_used(bare, capfd, backend, option, value, used):

@@ -250,6 +250,12 @@ def test_bad_settings_are_refused_at_the_start(server, change, cause):
     assert SECRET_KEY not in str(caught.value)
 
 
+def test_the_attempts_in_aws_settings_are_clamped(server, monkeypatch, capfd):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3000")
+    storage_agent("OBJ", **server.options | {"max_attempts": ""}).close()
+    assert "is 3000, and kvferry takes 1 to 1000; using 1000" in capfd.readouterr().err
+
+
 def test_without_settings_it_starts_and_then_says_what_it_lacks():
     with storage_agent("OBJ") as agent:
         with pytest.raises(BackendError, match="needs the option bucket"):
