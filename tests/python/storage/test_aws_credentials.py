@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
 import termios
 import time
@@ -252,6 +253,21 @@ def test_a_source_that_fails_is_named_and_no_other_is_tried():
     with connect(aws) as agent:
         assert "FULL_URI): the server refused (HTTP 401)" in failure(agent)
     assert not aws.signers
+
+
+@in_namespace
+def test_a_source_that_is_down_or_talks_nonsense_says_so():
+    aws = Aws()
+    role = f"[default]\nrole_arn = {ROLE}\nsource_profile = default\n{KEYS}"
+    aws.failure = (200, "<html></html>")
+    with connect(aws, role) as agent:
+        assert "Success" not in failure(agent)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = {"AWS_ENDPOINT_URL_STS": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        for config, variables in [(role, {}), ("", web_identity())]:
+            with connect(aws, config, **down | variables) as agent:
+                assert "connection refused" in failure(agent)
 
 
 @in_namespace

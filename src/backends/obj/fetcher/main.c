@@ -142,7 +142,8 @@ static _Noreturn void fail_with_outcome(void)
         fail("it failed, or printed no credentials; run it by hand to see why");
     if (http_answer.status >= 300)
         fail("the server refused (HTTP %d%s%s)", http_answer.status, *code ? " " : "", code);
-    fail("%s", aws_error_str(outcome.error));
+    int error = http_answer.error ? http_answer.error : outcome.error;
+    fail("%s", error ? aws_error_str(error) : "the answer has no credentials");
 }
 
 static const struct aws_credentials *run_step(const struct aws_credentials *source)

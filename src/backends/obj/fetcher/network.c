@@ -1,6 +1,6 @@
 /* Left alone, aws-c-auth takes STS's endpoint for a host's bare name, with TLS on port 443. It also
  * waits for ever for an answer, and does not tell why a server refused. Its providers take a table
- * of HTTP functions, and two of those are wrapped here. */
+ * of HTTP functions, and three of those are wrapped here. */
 #include "backends/obj/fetcher/network.h"
 
 #include "backends/obj/fetcher/answer.h"
@@ -21,7 +21,10 @@
 struct aws_auth_http_system_vtable {
     struct aws_http_connection_manager *(*new_manager)(
         struct aws_allocator *allocator, const struct aws_http_connection_manager_options *options);
-    void (*others[3])(void);
+    void (*release_manager)(void);
+    void (*connect)(struct aws_http_connection_manager *manager,
+                    aws_http_connection_manager_on_connection_setup_fn *callback, void *owner);
+    void (*release_connection)(void);
     struct aws_http_stream *(*make_request)(struct aws_http_connection *connection,
                                             const struct aws_http_make_request_options *options);
     void (*more[6])(void);
@@ -33,6 +36,7 @@ struct http_answer http_answer;
 static struct aws_uri sts;
 static bool asks_sts;
 static struct aws_http_make_request_options request;
+static aws_http_connection_manager_on_connection_setup_fn *on_connection;
 
 /* s2n would hold the failure back for up to half a minute. */
 static void take_handshake(struct aws_channel_handler *handler, struct aws_channel_slot *slot,
@@ -74,6 +78,20 @@ new_manager(struct aws_allocator *allocator,
     return manager;
 }
 
+static void take_connection(struct aws_http_connection *connection, int error, void *owner)
+{
+    http_answer = (struct http_answer){.error = error};
+    on_connection(connection, error, owner);
+}
+
+static void get_connection(struct aws_http_connection_manager *manager,
+                           aws_http_connection_manager_on_connection_setup_fn *callback,
+                           void *owner)
+{
+    on_connection = callback;
+    aws_http_connection_manager_acquire_connection(manager, take_connection, owner);
+}
+
 static int take_body(struct aws_http_stream *stream, const struct aws_byte_cursor *data,
                      void *owner)
 {
@@ -88,6 +106,7 @@ static void take_end(struct aws_http_stream *stream, int error, void *owner)
 {
     aws_http_stream_get_incoming_response_status(stream, &http_answer.status);
     http_answer.status = http_answer.status < 0 ? 0 : http_answer.status;
+    http_answer.error = error;
     request.on_complete(stream, error, owner);
 }
 
@@ -131,9 +150,11 @@ struct network network_open(const char *sts_url, const char *ca_bundle)
     struct aws_allocator *allocator = aws_default_allocator();
     functions = *g_aws_credentials_provider_http_function_table;
     if (functions.new_manager != aws_http_connection_manager_new ||
+        functions.connect != aws_http_connection_manager_acquire_connection ||
         functions.make_request != aws_http_connection_make_request)
         fail("this version of aws-c-auth is not supported; build with 1.0");
     functions.new_manager = new_manager;
+    functions.connect = get_connection;
     functions.make_request = make_request;
 
     asks_sts = sts_url;

@@ -13,6 +13,7 @@ struct network {
 /* The latest answer of a server. Read it only while no provider is at work. */
 extern struct http_answer {
     int status; /* 0 if there was none */
+    int error;  /* of the connection, which the providers do not pass on */
     size_t length;
     char text[16384];
 } http_answer;
