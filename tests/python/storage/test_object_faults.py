@@ -213,9 +213,9 @@ def test_the_kernel_sends_no_more_of_a_put_that_was_given_up(connect, key):
             pytest.raises(kvferry.Error, match="stalled"),
         ):
             move(agent, "write", source, agent.register_object(key).blocks(source.nbytes))
-        with deaf.accept()[0] as connection, pytest.raises(ConnectionResetError):
-            while connection.recv(MIB):
-                pass
+        connection, _ = deaf.accept()
+        with connection, connection.makefile("rb") as stream, pytest.raises(ConnectionResetError):
+            stream.read()
 
 
 def test_a_slow_server_that_is_alive_is_not_left(connect, stored, front, key):
