@@ -105,6 +105,7 @@ message_handler *const initiator_handlers[MESSAGE_KINDS] = {
     [MESSAGE_CREDIT] = credit_take_grant,
     [MESSAGE_NOTIF_ACK] = retransmit_take_ack,
     [MESSAGE_PROBE] = take_probe,
+    [MESSAGE_STATS] = stats_take_figures,
 };
 
 static bool has_work(const struct conn *conn)
@@ -138,6 +139,14 @@ static bool answer_probe(struct conn *conn)
     return true;
 }
 
+/* Unless the GPU has no room for it, it waits for the peer's lease or fence. */
+static void count_blocked(struct request *request)
+{
+    struct request_stats *stats = &request_accountant(request)->stats;
+    if (stats->phase == PHASE_QUEUED && !conn_has_batches(request->conn))
+        stats_enter(stats, PHASE_PEER, request->conn->worker->now_ns);
+}
+
 /* Gives one step to the request whose turn it is with that protocol. */
 static bool run_scheduler(struct conn *conn, unsigned row)
 {
@@ -150,11 +159,20 @@ static bool run_scheduler(struct conn *conn, unsigned row)
     for (; entry && blocked < limit; entry = sched_next(&proto->sched, entry), blocked++) {
         struct request *request = CONTAINER_OF(entry, struct request, entry);
         uint64_t bytes = 0;
+        struct request *owner = request_accountant(request);
+        bool was_waiting = owner->stats.phase != PHASE_WIRE && owner->stats.phase != PHASE_GPU;
+        uint64_t began_ns = conn->worker->now_ns;
+        if (was_waiting)
+            owner->service_before = conn->service;
         enum step step = proto->ops->progress(request, &bytes);
         if (step == STEP_FULL && !request->status)
             return false;
-        if (step == STEP_BLOCKED && !request->status)
+        if (step == STEP_BLOCKED && !request->status) {
+            count_blocked(request);
             continue;
+        }
+        if (was_waiting) /* what the step copied itself counts as time in flight */
+            stats_enter(&owner->stats, PHASE_WIRE, began_ns);
         request->was_declined = step == STEP_DECLINED;
         if (request->was_declined || request->cursor.index == request->plan.count)
             list_remove(&entry->node);

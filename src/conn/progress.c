@@ -9,7 +9,6 @@
 
 #include <inttypes.h>
 
-#define OVERDUE_NS (200 * MILLISECOND)
 #define SILENT_NS (500 * MILLISECOND)
 #define RMA_HANDSHAKE_NS SECOND /* for which requests that could be staged wait */
 
@@ -123,6 +122,7 @@ void conn_tick(struct timer *timer)
     uint64_t elapsed_ns =
         min_u64(conn->worker->now_ns - stall->tick_ns, conn->agent->handshake_ns / 4);
     stall->tick_ns = conn->worker->now_ns;
+    stats_tick(conn); /* before this tick sends anything */
     if (conn->inbound && conn_is_established(conn))
         session_acknowledge(conn);
     if (!conn->inbound) {
