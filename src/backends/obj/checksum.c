@@ -16,7 +16,7 @@ static void write_crc(enum crc_kind kind, uint64_t crc, char text[CRC_TEXT_BYTES
     stpcpy(text, is_long ? "=" : "==");
 }
 
-void checksum_body(struct call *call)
+static void checksum_body(struct call *call)
 {
     uint64_t crc = 0;
     const struct iovec *vector = call->vectors;
@@ -25,8 +25,44 @@ void checksum_body(struct call *call)
     write_crc(CRC32C, crc, call->body_crc);
 }
 
+static enum checksum_use use_of(const struct call *call)
+{
+    if (call->checked_bytes)
+        return FOR_READS;
+    return call->query ? FOR_PARTS : FOR_OBJECTS;
+}
+
+void checksum_prepare(const struct store *store, struct call *call)
+{
+    bool is_checked_upload =
+        store->account.sends_checksums && (call->nonce || call_is(call, "PUT"));
+    if (is_checked_upload && !call->nonce)
+        checksum_body(call);
+    call->has_checksum_headers = (is_checked_upload || call->checked_bytes) &&
+                                 !atomic_load(&store->refuses_checksums[use_of(call)]);
+}
+
+bool checksum_give_way(struct store *store, const struct call *call)
+{
+    static const char *const uses[CHECKSUM_USES] = {"reads", "uploads of one part",
+                                                    "multipart uploads"};
+    const struct response *response = &call->response;
+    /* The refusal of a damaged body names the checksum too. */
+    bool names_them = response->http_status == 400 && !call->is_transient &&
+                      strcasestr(call->message, "checksum") &&
+                      !(call_is(call, "PUT") && strcasestr(call->message, "match"));
+    if (!call->has_checksum_headers || (response->http_status != 501 && !names_them))
+        return false;
+    if (!atomic_exchange(&store->refuses_checksums[use_of(call)], true))
+        kvf_log(KVF_LOG_WARN, "OBJ goes on without the server's checksums of %s: %s",
+                uses[use_of(call)], call->error);
+    return true;
+}
+
 void checksum_take_header(struct response *response, const char *name, const char *value)
 {
+    if (strcasecmp(name, CRC_TYPE_HEADER) == 0)
+        response->says_full_object = strcmp(value, "FULL_OBJECT") == 0;
     /* A checksum of the parts' checksums ends with their count, and is of no use here. */
     size_t length = strlen(value);
     if (!length || length >= CRC_TEXT_BYTES || value[length - 1] != '=')
@@ -46,10 +82,16 @@ static bool is_whole(const struct call *call, uint64_t length)
     return call->response.has_length && !call->offset && length >= call->response.object_length;
 }
 
+/* Older MinIO leaves the count of parts off a checksum of theirs, though not off the ETag. */
+static bool has_servers(const struct response *response)
+{
+    return *response->server_crc && (response->says_full_object || !strchr(response->etag, '-'));
+}
+
 /* With a range, a server may send the checksum of a part. */
 static bool takes_servers(const struct call *call)
 {
-    return !*call->response.own_crc && *call->response.server_crc && is_whole(call, call->length);
+    return !*call->response.own_crc && has_servers(&call->response) && is_whole(call, call->length);
 }
 
 static bool may_cover_object(const struct call *call)
@@ -116,7 +158,8 @@ bool checksum_add_range(struct kvf_object *object, const struct call *call, uint
 kvf_status checksum_check_object(const struct call *call, uint32_t crc)
 {
     const struct response *response = &call->response;
-    bool has_servers = call_is(call, "HEAD") && response->server_crc_kind == CRC32C;
+    bool is_usable =
+        call_is(call, "HEAD") && has_servers(response) && response->server_crc_kind == CRC32C;
     return compare(CRC32C, crc,
-                   *response->own_crc || !has_servers ? response->own_crc : response->server_crc);
+                   *response->own_crc || !is_usable ? response->own_crc : response->server_crc);
 }

@@ -1,16 +1,19 @@
 """Credentials that are fetched and expire. Each test runs in a network namespace of its own."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
+import termios
 import time
 from pathlib import Path
 
 import pytest
 from aws_mocks import Aws
-from storing import TIMEOUT_S, in_new_process, isolated, storage_agent
+from storing import TIMEOUT_S, in_new_process, isolated, move, pages, storage_agent
 
 from kvferry import BackendError
 
@@ -156,6 +159,29 @@ def test_credentials_that_are_refused_early_are_fetched_again_but_not_for_every_
 
 
 @in_namespace
+def test_a_passing_refusal_needs_no_source_while_the_credentials_hold():
+    aws = Aws()
+    with connect(aws) as agent:
+        key = signer(agent, aws)
+        aws.failure = (403, "")
+        aws.troubles.append("RequestTimeout")
+        move(agent, "read", pages(1), agent.register_object("key").blocks(1))
+    assert (aws.signers, len(aws.requests)) == ([key] * 3, 1)
+
+
+@in_namespace
+def test_a_process_that_asks_the_terminal_fails_at_once():
+    os.setsid()
+    _, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = "[default]\ncredential_process = head -n1 /dev/tty\n"
+    with connect(Aws(), config, stall_timeout=20) as agent:
+        assert "run it by hand" in failure(agent)
+    assert not has_children()
+
+
+@in_namespace
 def test_roles_are_chained_onto_a_process():
     answer = {"Version": 1, "AccessKeyId": "PRINTED", "SecretAccessKey": "secret-of-it"}
     Path("an answer").write_text(json.dumps(answer))
@@ -227,6 +253,21 @@ def test_a_source_that_fails_is_named_and_no_other_is_tried():
     with connect(aws) as agent:
         assert "FULL_URI): the server refused (HTTP 401)" in failure(agent)
     assert not aws.signers
+
+
+@in_namespace
+def test_a_source_that_is_down_or_talks_nonsense_says_so():
+    aws = Aws()
+    role = f"[default]\nrole_arn = {ROLE}\nsource_profile = default\n{KEYS}"
+    aws.failure = (200, "<html></html>")
+    with connect(aws, role) as agent:
+        assert "Success" not in failure(agent)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = {"AWS_ENDPOINT_URL_STS": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        for config, variables in [(role, {}), ("", web_identity())]:
+            with connect(aws, config, **down | variables) as agent:
+                assert "connection refused" in failure(agent)
 
 
 @in_namespace
