@@ -11,7 +11,7 @@ $(SEAWEED): scripts/conda-install.sh
 	@touch $@
 
 $(AWS)/.installed: scripts/conda-install.sh
-	scripts/conda-install.sh $(@D) aws-c-auth=1
+	scripts/conda-install.sh $(@D) aws-c-auth=1.0
 	@touch $@
 
 build/fake_cuda/libcufile.so.0: build/fake_cuda/libcuda.so.1 src/backends/file/cufile.h

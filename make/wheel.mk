@@ -35,5 +35,5 @@ $(RELEASE)/venv/.installed: pyproject.toml
 	@touch $@
 
 $(RELEASE_LIBRARIES)/.installed: scripts/conda-ucx.sh make/wheel.mk
-	scripts/conda-ucx.sh $(@D) aws-c-auth=1 jansson liburing xxhash
+	scripts/conda-ucx.sh $(@D) aws-c-auth=1.0 jansson liburing xxhash
 	@touch $@
