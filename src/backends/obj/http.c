@@ -22,6 +22,7 @@
 #define FIRST_SILENCE_NS (3 * SECOND)
 #define QUIET_NS (20 * MILLISECOND) /* after which the kernel is asked */
 #define MAX_SILENCES 2
+#define LATE_PUT_NS (30 * SECOND) /* stands in where there is no stall timeout */
 /* A server gets this much longer to store what it has been sent: 4 MB/s. */
 #define STORING_NS_PER_BYTE 250
 #define BUFFER_BYTES (256L << 10)
@@ -91,9 +92,27 @@ static bool set_up(const struct session *session, CURL *handle, struct call *cal
              curl_easy_setopt(handle, CURLOPT_PRIVATE, call));
 }
 
+static uint64_t unacknowledged_bytes(int fd)
+{
+    int queued = 0;
+    return ioctl(fd, SIOCOUTQ, &queued) == 0 ? (uint64_t)queued : 0;
+}
+
+/* After a plain close the kernel goes on sending for minutes, and the PUT could land much later. */
+static void drop_unsent_on_close(const struct channel *channel)
+{
+    const struct linger at_once = {.l_onoff = 1};
+    for (size_t i = 0; i < channel->socket_count; i++) {
+        if (unacknowledged_bytes(channel->sockets[i]))
+            setsockopt(channel->sockets[i], SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    }
+}
+
 static void end_attempt(struct channel *channel, struct call *call)
 {
     if (call->handle) {
+        if (call->status)
+            drop_unsent_on_close(channel);
         curl_multi_remove_handle(channel->multi, call->handle);
         curl_easy_reset(call->handle); /* it points into the call */
     }
@@ -154,17 +173,24 @@ static uint64_t retry_delay_ns(const struct call *call)
     return max_u64(asked, full_ns - mix_u64(clock_ns() ^ (uintptr_t)call) % (full_ns / 2));
 }
 
-static void reap_attempts(struct account *account, struct channel *channel)
+static void reap_attempts(struct store *store, struct channel *channel)
 {
+    struct account *account = &store->account;
     int left;
     for (const CURLMsg *message; (message = curl_multi_info_read(channel->multi, &left));) {
         char *owner = NULL;
         curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &owner);
         struct call *call = (void *)owner;
         call_classify(account, call, message->data.result);
+        if (checksum_give_way(store, call)) {
+            call->attempts--;
+            call->status = KVF_IN_PROGRESS;
+            end_attempt(channel, call);
+            continue;
+        }
         /* The response to a HEAD names no cause, and a refused upload may only break off. */
         long http = call->response.http_status;
-        bool is_refusal = http == 400 || http == 401 || http == 403;
+        bool is_refusal = !call->is_transient && (http == 400 || http == 401 || http == 403);
         bool is_renewed = call->status && call->status != KVF_ERR_NOT_FOUND &&
                           credentials_doubt(account, call->credentials, is_refusal);
         call->was_refused = is_refusal && is_renewed;
@@ -197,10 +223,8 @@ static uint64_t exceeded_timeout_ns(const struct call *call, uint64_t stall_ns, 
 static void watch_sending(const struct channel *channel, struct call *call, uint64_t now)
 {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < channel->socket_count; i++) {
-        int queued = 0;
-        bytes += ioctl(channel->sockets[i], SIOCOUTQ, &queued) == 0 ? (uint64_t)queued : 0;
-    }
+    for (size_t i = 0; i < channel->socket_count; i++)
+        bytes += unacknowledged_bytes(channel->sockets[i]);
     if (bytes < call->unacknowledged)
         call->progress_ns = call->heard_ns = now;
     call->unacknowledged = bytes;
@@ -217,8 +241,13 @@ static bool has_fallen_silent(const struct account *account, const struct call *
     return now - call->heard_ns > (FIRST_SILENCE_NS << call->silences) + storing_ns;
 }
 
-static void leave_silent_attempt(struct session *session, struct call *call, uint64_t now)
+static void leave_silent_attempt(struct session *session, struct call *call, uint64_t stall_ns,
+                                 uint64_t now)
 {
+    bool may_land = call_is(call, "PUT") && !call->query && call->cursor.position == call->length;
+    if (may_land && !late_puts_add(session->store, call->key,
+                                   call->heard_ns + (stall_ns ? stall_ns : LATE_PUT_NS)))
+        return;
     snprintf(call->error, sizeof call->error, "%.100s was silent for %" PRIu64 " ms",
              session->store->account.origin, (now - call->heard_ns) / MILLISECOND);
     kvf_log(KVF_LOG_INFO, "OBJ tries a %s again: %s", call->method, call->error);
@@ -259,7 +288,7 @@ static void progress_call(struct session *session, uint64_t stopped_ns, struct c
                            " ms (KVFERRY_STALL_TIMEOUT_MS) from %s",
                            stall_ns / MILLISECOND, session->store->account.renewal.source));
     else if (call->handle && has_fallen_silent(&session->store->account, call, now))
-        leave_silent_attempt(session, call, now);
+        leave_silent_attempt(session, call, stall_ns, now);
     else if (!call->handle && now >= call->not_before_ns)
         start_attempt(session, call, slot);
 }
@@ -284,7 +313,7 @@ void calls_run(struct session *session, struct call *calls, size_t count)
         }
         int unfinished = 0;
         CURLMcode result = curl_multi_perform(channel->multi, &unfinished);
-        reap_attempts(&session->store->account, channel);
+        reap_attempts(session->store, channel);
         bool any_runs = false;
         for (size_t i = 0; i < count; i++)
             any_runs |= calls[i].status == KVF_IN_PROGRESS;

@@ -28,6 +28,7 @@
 #define CRC32C_HEADER "x-amz-checksum-crc32c"
 /* The same, as metadata: servers that ignore checksums keep that, and ranges bring it too. */
 #define OWN_CRC_HEADER "x-amz-meta-kvferry-crc32c"
+#define CRC_TYPE_HEADER "x-amz-checksum-type"
 #define CRC_TEXT_BYTES 13
 
 enum {
@@ -122,6 +123,14 @@ struct account {
     struct renewal renewal;
 };
 
+/* The calls whose checksum headers a server takes or refuses together. */
+enum checksum_use {
+    FOR_READS,
+    FOR_OBJECTS,
+    FOR_PARTS,
+    CHECKSUM_USES
+};
+
 struct store {
     struct account account;
     bool signs_bodies, escapes_keys;
@@ -129,12 +138,13 @@ struct store {
     uint64_t part_bytes;
     char route_reason[120];
     char why_unusable[ERROR_TEXT_BYTES]; /* empty, unless it was started without settings */
-    atomic_bool bucket_exists;
+    atomic_bool bucket_exists, refuses_checksums[CHECKSUM_USES];
 
     pthread_mutex_t lock;       /* of the rest */
     struct list spare_channels; /* for queries */
     struct list abandoned;      /* uploads that could not be aborted yet */
-    uint64_t next_sweep_ns;     /* of the abandoned uploads; NEVER during a sweep */
+    struct list late_puts;
+    uint64_t next_sweep_ns; /* of the abandoned uploads; NEVER during a sweep */
 };
 
 static inline kvf_status store_check_usable(const struct store *store)
@@ -157,6 +167,7 @@ struct response {
     char etag[ETAG_BYTES], nonce[NONCE_BYTES];
     char own_crc[CRC_TEXT_BYTES], server_crc[CRC_TEXT_BYTES];
     enum crc_kind server_crc_kind;
+    bool says_full_object;
     uint64_t crc; /* of the object's bytes so far */
     bool has_range, has_length;
     uint64_t range_first, range_last, object_length;
@@ -175,14 +186,17 @@ struct call {
     uint64_t offset, length;
     const char *nonce;      /* NULL, or one to send */
     uint64_t checked_bytes; /* 0, or to ask for checksums: what the request reads of the object */
+    uint64_t not_before_ns; /* of the next attempt */
     bool may_take_long;     /* as long as the server shows signs of life */
     bool is_worth_awaiting; /* for a moment after a stop: only its response lets us clean up */
 
     kvf_status status;
     bool is_transient; /* the latest attempt failed in a way that a later one might not */
     char code[64];     /* S3's name for the latest refusal */
+    char message[200]; /* and its words */
     char error[ERROR_TEXT_BYTES - 100];
     char body_crc[CRC_TEXT_BYTES]; /* of a PUT that carries one */
+    bool has_checksum_headers;     /* in the latest attempt */
     struct response response;
     unsigned attempts;
     struct iov_cursor cursor;
@@ -193,11 +207,10 @@ struct call {
     struct credentials *credentials;
     bool was_refused; /* with credentials that are being replaced */
     unsigned silences;
-    uint64_t silent_ns;        /* of the attempts just before, which counts as stalled */
-    uint64_t reached;          /* the furthest that any of them came in the body */
-    uint64_t waiting_since_ns; /* for credentials, or 0 */
-    uint64_t unacknowledged;   /* bytes in the channel's sockets, at the latest look */
-    uint64_t not_before_ns;
+    uint64_t silent_ns;             /* of the attempts just before, which counts as stalled */
+    uint64_t reached;               /* the furthest that any of them came in the body */
+    uint64_t waiting_since_ns;      /* for credentials, or 0 */
+    uint64_t unacknowledged;        /* bytes in the channel's sockets, at the latest look */
     uint64_t progress_ns, heard_ns; /* of the latest bytes of a body that we want, and of any */
     char curl_error[CURL_ERROR_SIZE];
 };
@@ -286,8 +299,10 @@ const char *profile_read(struct settings *settings, const char *profile, const c
 const char *profile_read_service_endpoint(struct settings *settings, const char *service);
 
 /* checksum.c. An object without a checksum passes every check. */
-/* Sets the call's body_crc. */
-void checksum_body(struct call *call);
+/* Sets the call's body_crc and has_checksum_headers. */
+void checksum_prepare(const struct store *store, struct call *call);
+/* Follows a failed attempt. True if the server refused those headers, which are then left out. */
+bool checksum_give_way(struct store *store, const struct call *call);
 void checksum_take_header(struct response *response, const char *name, const char *value);
 void checksum_take_body(struct call *call, const char *data, size_t length);
 /* Checks a GET that has brought a whole object. */
@@ -300,6 +315,13 @@ kvf_status checksum_check_object(const struct call *call, uint32_t crc);
 /* key.c */
 kvf_status key_for_store(const struct store *store, const char *key,
                          char stored[MAX_KEY_BYTES + 1]);
+
+/* late_puts.c */
+/* False when out of memory. */
+bool late_puts_add(struct store *store, const char *key, uint64_t until_ns);
+/* The time before which nothing may replace the object, or 0. */
+uint64_t late_puts_end_ns(struct store *store, const char *key);
+void late_puts_free(struct store *store);
 
 /* sign.c */
 /* Percent-encodes. `to` needs three times the text's length, and one. Returns its end. */

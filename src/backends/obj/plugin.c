@@ -31,7 +31,8 @@ static const struct kvf_option_spec options[] = {
     {"num_threads", "0", KVF_TUNING "0 to 256", "Requests to the server at once; 0 means 32"},
     {"part_size", "8388608", KVF_TUNING "5242880 to 5368709120",
      "Bytes in an upload's part or a read's range"},
-    {"max_attempts", "", "text", "Tries of each request, 1 to 1000; else AWS_MAX_ATTEMPTS, or 5"},
+    {"max_attempts", "", KVF_TUNING "1 to 1000",
+     "Tries of each request; else AWS_MAX_ATTEMPTS, or 5"},
     {"escape_keys", "true", "boolean", "Put % before the parts of a key that are empty, . or .."},
     {"crtMinLimit", "0", KVF_TUNING "0 to 18446744073709551615",
      "NIXL's. If not 0, it sets part_size"},
@@ -63,6 +64,7 @@ static void obj_close(void *backend)
         channel_close(store, CONTAINER_OF(node, struct channel, node));
         free(CONTAINER_OF(node, struct channel, node));
     }
+    late_puts_free(store);
     account_free(&store->account);
     pthread_mutex_destroy(&store->lock);
     free(store);
@@ -89,6 +91,7 @@ static kvf_status obj_open(const kvf_options *values, void **backend_out)
     pthread_mutex_init(&store->lock, NULL);
     list_init(&store->spare_channels);
     list_init(&store->abandoned);
+    list_init(&store->late_puts);
     kvf_status status = account_read(values, &store->account);
     /* So that a program that starts every backend with its defaults goes on working. */
     bool is_unset =

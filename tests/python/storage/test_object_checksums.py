@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from seaweed import BUCKET
 from storing import KIB, MIB, TIMEOUT_S, move, noise, pages, storage_agent
+from unreliable import refuse
 
 from kvferry import BackendError, Blocks
 
@@ -102,7 +103,8 @@ def test_a_multipart_upload_has_checksums_and_the_servers_is_checked(connect, fr
         for part in first, last:
             assert f"<ChecksumCRC32C>{part[CRC32C]}</ChecksumCRC32C></Part>" in bodies[0].decode()
 
-        front.misbehave(partial(changed, headers={CRC32C: crc32c(source)}), "HEAD")
+        whole = {CRC32C: crc32c(source), "x-amz-checksum-type": "FULL_OBJECT"}
+        front.misbehave(partial(changed, headers=whole), "HEAD")
         front.misbehave(partial(changed, headers={CRC32C: first[CRC32C]}), "GET", times=2)
         move(agent, "read", pages(LARGE), remote)
         front.misbehave(damage, "GET", times=1)
@@ -160,3 +162,64 @@ def test_checking_can_be_turned_off(connect, front, key):
         remote = agent.register_object(key).blocks(KIB)
         move(agent, "write", noise(KIB), remote)
         assert move(agent, "read", pages(KIB), remote).operations == 1
+
+
+def test_a_checksum_of_parts_that_lacks_their_count_is_not_taken_for_the_objects(
+    connect, front, key
+):
+    """MinIO gives such for what it stored before April 2023."""
+    source, back = noise(LARGE), pages(LARGE)
+    front.misbehave(partial(changed, headers={CRC32C: "1yLc4A==", "ETag": '"abc-2"'}), "HEAD")
+    front.misbehave(partial(changed, headers={CRC32C: "1yLc4A==", "ETag": '"abc-2"'}), "GET")
+    for part_size in (5 * MIB, 8 * MIB):
+        with connect(part_size=part_size) as agent:
+            remote = agent.register_object(key).blocks(LARGE)
+            move(agent, "write", source, remote)
+            move(agent, "read", back, remote)
+        assert np.array_equal(back, source)
+
+
+def refuse_header(start, *answer):
+    def fault(exchange):
+        if any(name.startswith(start) for name in exchange.headers):
+            refuse(*answer)(exchange)
+        else:
+            exchange.answer(*exchange.forward())
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("start", "answer", "warnings"),
+    [
+        ("x-amz-checksum", (400, "InvalidArgument", "Unsupported header 'x-amz-checksum-'"), 3),
+        ("x-amz-checksum-type", (501, "NotImplemented"), 1),
+    ],
+    ids=["none", "none of a whole multipart object"],
+)
+def test_a_server_that_takes_no_checksums_still_serves(
+    connect, front, capfd, key, start, answer, warnings
+):
+    front.misbehave(refuse_header(start, *answer))
+    with connect(max_attempts=1) as agent:
+        stored = agent.register_object(key)
+        for nbytes in (LARGE, KIB, LARGE, KIB):
+            source, back = noise(nbytes), pages(nbytes)
+            move(agent, "write", source, stored.blocks(nbytes))
+            move(agent, "read", back, stored.blocks(nbytes))
+            assert np.array_equal(back, source)
+        assert capfd.readouterr().err.count("goes on without") == warnings
+        sent = zip(front.requests, front.headers, strict=True)
+        assert not any(CRC32C in headers for line, headers in sent if "partNumber" in line)
+        front.recover()
+        front.misbehave(damage)
+        with pytest.raises(BackendError, match="stored with"):
+            move(agent, "read", back, stored.blocks(KIB))
+
+
+@pytest.mark.parametrize("code", ["BadDigest", "XAmzContentChecksumMismatch"])
+def test_a_damaged_upload_is_sent_again_with_its_checksum(connect, front, key, code):
+    front.misbehave(refuse(400, code, "The checksum differs"), times=1)
+    with connect() as agent:
+        move(agent, "write", noise(KIB), agent.register_object(key).blocks(KIB))
+    assert [CRC32C in headers for headers in front.headers] == [True, True]
