@@ -37,5 +37,5 @@ apt_install() (
     echo "Installing $*" >&2
     as_root apt-get update -qq >&2 || die "apt-get update failed; these packages are missing: $*"
     as_root env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -qq --no-install-recommends "$@" >&2
+        apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "$@" >&2
 )
