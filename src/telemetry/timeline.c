@@ -166,8 +166,13 @@ static kvf_status append_locked(struct timeline *timeline)
         return KVF_FAIL(KVF_ERR_LIMIT, "it would grow past KVFERRY_TRACE_MIB");
     if (end < file.st_size && ftruncate(timeline->fd, end))
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot remove half an event");
-    kvf_status status = end ? KVF_OK : write_at(timeline->fd, FIRST_LINE, strlen(FIRST_LINE), &end);
-    return status ? status : write_at(timeline->fd, text->data, text->length, &end);
+    off_t at = end;
+    kvf_status status = at ? KVF_OK : write_at(timeline->fd, FIRST_LINE, strlen(FIRST_LINE), &at);
+    if (!status)
+        status = write_at(timeline->fd, text->data, text->length, &at);
+    if (status && ftruncate(timeline->fd, end))
+        return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot write, nor remove half a request");
+    return status;
 }
 
 static kvf_status append(struct timeline *timeline)

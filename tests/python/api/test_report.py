@@ -234,6 +234,15 @@ def test_the_timeline_stops_at_its_limit(trace, monkeypatch, capfd):
     assert "KVFERRY_TRACE_MIB" in capfd.readouterr().err
 
 
+def test_a_full_disk_leaves_whole_events(start, trace):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100000, 100000))"
+    mover = start(limit + MOVER, "a", 1000)
+    mover.stdout.readline()
+    mover.communicate()
+    assert mover.returncode == 0
+    assert 0 < len(requests_in(trace)["a"]) < 1000
+
+
 @pytest.mark.parametrize("name", ["missing/trace.json", ".", "fifo", "link", "notes"])
 def test_a_bad_path_fails_the_agent(tmp_path, monkeypatch, name):
     os.mkfifo(tmp_path / "fifo")
