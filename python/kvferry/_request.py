@@ -54,6 +54,11 @@ class Report:
     """One sentence, for people."""
 
 
+def report_of(xfer: _core.Xfer) -> Report:
+    result, progress = xfer.report()
+    return Report(**result, **progress)
+
+
 class Request:
     """Made, and posted, by `read()` and `write()`. Closing or dropping it cancels it.
 
@@ -124,8 +129,7 @@ class Request:
 
     def report(self) -> Report:
         """Any thread may ask, also while the request runs."""
-        result, progress = self._xfer.report()
-        return Report(**result, **progress)
+        return report_of(self._xfer)
 
     def close(self) -> None:
         """Cancels and frees. Afterwards the request no longer touches local memory."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvferry._core import nixl_prepped_dlist_handle, nixl_xfer_handle
 from kvferry._prepared import Indices
+from kvferry._request import Report
 from kvferry.nixl import _bindings
 from kvferry.nixl._config import DEFAULT_BACKENDS, low_level_config, nixl_agent_config
 from kvferry.nixl._descriptors import nixlRegDList, nixlRemoteDList, nixlXferDList
@@ -328,6 +329,11 @@ class nixl_agent:
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         require("handle", handle, nixl_xfer_handle)
         return self.agent.getXferTelemetry(handle._handle)
+
+    def get_xfer_report(self, handle: nixl_xfer_handle) -> Report:
+        """kvferry's addition: bytes done, phases and bottleneck, also while the request runs."""
+        require("handle", handle, nixl_xfer_handle)
+        return self.agent._report(handle._handle)
 
     def get_xfer_failures(self, handle: nixl_xfer_handle) -> dict[int, type[Exception]]:
         """kvferry's addition: by position, the kind of error of each descriptor that failed.

@@ -13,6 +13,7 @@ from kvferry import _core
 from kvferry._backends import options_of
 from kvferry._errors import InvalidError
 from kvferry._memory import Row
+from kvferry._request import Report, report_of
 from kvferry._tensors import pin_storage
 from kvferry.nixl._descriptors import checked_array, nixlRegDList, nixlRemoteDList, nixlXferDList
 from kvferry.nixl._enums import (
@@ -313,6 +314,9 @@ class nixlAgent(_core.HandleTable):
         if not self._has_telemetry:
             raise error(nixlNoTelemetryError, "set capture_telemetry or NIXL_TELEMETRY_ENABLE")
         return telemetry_of(xfer)
+
+    def _report(self, reqh: int) -> Report:
+        return report_of(self._request(reqh))
 
     def _failures(self, reqh: int) -> dict[int, type[Exception]]:
         failures = self._request(reqh).failures()

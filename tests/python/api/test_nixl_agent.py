@@ -228,6 +228,22 @@ def test_what_is_not_offered_says_so(agent):
             call()
 
 
+def test_a_report_needs_neither_telemetry_nor_the_end(remote, pool):
+    agent = new_agent("quiet")
+    registered = agent.register_memory([(pool.ctypes.data, POOL_BYTES, 0, "")], "DRAM")
+    handle = whole(agent, pool, remote)
+    with remote.paused():
+        assert agent.transfer(handle) == "PROC"
+        running = agent.get_xfer_report(handle)
+    assert (running.bytes_done, running.transfer_ns) == (0, 0)
+    finish(agent, handle)
+    ended = agent.get_xfer_report(handle)
+    assert ended.bytes_done == POOL_BYTES
+    assert 0 < running.elapsed_ns < ended.elapsed_ns
+    assert ended.bottleneck.endswith(".")
+    agent.deregister_memory(registered)
+
+
 @pytest.mark.parametrize("setting", ["", "No"])
 def test_telemetry_that_nobody_asked_for(agent, pool, monkeypatch, setting):
     monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", setting)
