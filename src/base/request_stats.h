@@ -25,9 +25,10 @@ struct link_counts {
 
 /* A connection's running totals, or the parts of them that fell in a request's time in flight. */
 struct service_times {
-    uint64_t peer_ns; /* frames waited at the target, or were being copied there */
-    uint64_t wait_ns; /* frames waited for this worker */
-    uint64_t copy_ns; /* this worker was copying */
+    uint64_t peer_ns;  /* frames waited at the target, or were being copied there */
+    uint64_t pause_ns; /* the part of that which came in steps too long for a copy */
+    uint64_t wait_ns;  /* frames waited for this worker */
+    uint64_t copy_ns;  /* this worker was copying */
 };
 
 struct link_figures {
@@ -71,6 +72,7 @@ static inline void stats_close(struct request_stats *stats, uint64_t end_ns, uin
     uint64_t rest_ns = stats->ns[PHASE_WIRE] - min_u64(full_ns, stats->ns[PHASE_WIRE]);
     service->copy_ns = min_u64(service->copy_ns, rest_ns);
     service->peer_ns = min_u64(service->peer_ns, rest_ns);
+    service->pause_ns = min_u64(service->pause_ns, service->peer_ns);
     service->wait_ns = min_u64(service->wait_ns, rest_ns - service->peer_ns);
     stats->ns[PHASE_WIRE] -= service->peer_ns + service->wait_ns;
     stats->ns[PHASE_PEER] += service->peer_ns;

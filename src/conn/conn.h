@@ -131,6 +131,8 @@ struct candidates {
 struct link_state {
     struct link_figures theirs;
     uint64_t held_since_ns; /* 0, or since when the peer's host has had frames and sent nothing */
+    uint64_t silent_ns;     /* such silences that have ended since the latest reply */
+    uint64_t probe_age_ns;  /* of our latest packet, when the first of them ended */
     uint32_t service_us;    /* the highest that a reply has carried */
 };
 
@@ -440,14 +442,15 @@ static inline uint32_t target_service_us(struct conn *conn)
 }
 
 /* Before a long answer to a READ, which may end before the next tick. */
-void target_report_losses(struct conn *conn);
+void target_report_trouble(struct conn *conn);
 
 void stats_take_service(struct conn *conn, uint32_t service_us);
 void stats_share_service(struct request *request, uint64_t rtt_ns);
 
 static inline void conn_take_service(struct conn *conn, const struct header *reply)
 {
-    if (reply->count != conn->out.link.service_us || conn->out.link.held_since_ns)
+    const struct link_state *link = &conn->out.link;
+    if (reply->count != link->service_us || link->held_since_ns || link->silent_ns)
         stats_take_service(conn, reply->count);
 }
 

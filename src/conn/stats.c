@@ -13,6 +13,14 @@
 #define MAX_TIMEOUT_NS (2 * SECOND) /* of a retransmission, beyond which the peer may be gone */
 /* How far a transport's idea of a frame's wait may be off: Linux counts it in jiffies. */
 #define WAIT_ERROR_NS (12 * MILLISECOND)
+/* A target that has a CPU copies what lies between two of its replies in less time. */
+#define MIN_PAUSE_NS (10 * MILLISECOND)
+
+static void count_at_peer(struct service_times *service, uint64_t ns)
+{
+    service->peer_ns += ns;
+    service->pause_ns += ns >= MIN_PAUSE_NS ? ns : 0;
+}
 
 /* Returns false where the transport does not tell. */
 static bool sample(struct conn *conn, uint64_t now_ns, struct kvf_channel_stats *stats)
@@ -45,6 +53,7 @@ static void send_figures(struct conn *conn)
     store_u64(body + sizeof(uint64_t), figures->min_rtt_ns);
     store_u64(body + 2 * sizeof(uint64_t), figures->counts.full_ns);
     struct header header = {.kind = MESSAGE_STATS,
+                            .count = target_service_us(conn),
                             .tag = figures->counts.sent,
                             .epoch = figures->counts.retransmitted,
                             .value = figures->window_bytes};
@@ -65,7 +74,8 @@ void stats_take_figures(struct conn *conn, const struct header *header, struct r
     theirs->counts.full_ns = read_u64(body);
     if (body->failed)
         conn_malformed(conn, "the figures of the link are cut short");
-    conn->out.link.held_since_ns = 0;
+    else
+        conn_take_service(conn, header); /* it may overtake the reply that ends a silence */
 }
 
 static bool has_unreported_losses(const struct conn *conn)
@@ -73,31 +83,65 @@ static bool has_unreported_losses(const struct conn *conn)
     return conn->figures.counts.retransmitted != conn->in.reported.retransmitted;
 }
 
-void target_report_losses(struct conn *conn)
+static bool has_unreported_packets(const struct conn *conn)
+{
+    return conn->figures.counts.sent - conn->in.reported.sent >= REPORT_EVERY_PACKETS;
+}
+
+void target_report_trouble(struct conn *conn)
 {
     uint64_t now_ns = conn->worker->now_ns;
-    if (now_ns >= conn->sampled_ns + MAX_FIGURE_AGE_NS &&
-        sample(conn, now_ns, &(struct kvf_channel_stats){0}) && has_unreported_losses(conn))
+    struct kvf_channel_stats stats;
+    if (now_ns < conn->sampled_ns + MAX_FIGURE_AGE_NS || !sample(conn, now_ns, &stats))
+        return;
+    if (has_unreported_losses(conn) ||
+        (has_unreported_packets(conn) && rtt_shows_queue(stats.rtt_ns, stats.min_rtt_ns)))
         send_figures(conn);
+}
+
+static bool was_probed(const struct conn *conn)
+{
+    return conn->stall.waits[WAIT_FRAME].waited_ns >= OVERDUE_NS;
+}
+
+static uint64_t growth(uint64_t before, uint64_t after)
+{
+    return after - min_u64(before, after);
+}
+
+/* A target may pause again within a reply, so silences add up until the reply is whole. */
+static void end_silence(struct link_state *link, uint64_t end_ns, uint64_t probe_age_ns)
+{
+    uint64_t ns = link->held_since_ns ? growth(link->held_since_ns, end_ns) : 0;
+    if (!link->silent_ns)
+        link->probe_age_ns = probe_age_ns;
+    if (link->silent_ns || ns >= OVERDUE_NS)
+        link->silent_ns += ns;
+    link->held_since_ns = 0;
 }
 
 /* Also notices when the peer's host has all that it can take, and yet nothing comes back. */
 static bool sample_outbound(struct conn *conn, uint64_t now_ns, struct kvf_channel_stats *stats)
 {
-    uint64_t *held_since_ns = &conn->out.link.held_since_ns;
+    struct link_state *link = &conn->out.link;
+    bool is_overdue = link->held_since_ns && was_probed(conn);
     uint64_t retransmitted = conn->figures.counts.retransmitted;
     bool is_known = sample(conn, now_ns, stats);
     uint64_t active_ns = max_u64(conn->received_ns, conn->out.window.busy_since_ns);
     if (is_known)
         active_ns = max_u64(active_ns, now_ns - min_u64(stats->receive_idle_ns, now_ns));
-    if (conn->figures.counts.retransmitted != retransmitted)
+    /* A host whose process is stopped acknowledges a probe so late that it is sent again. */
+    if (conn->figures.counts.retransmitted != retransmitted && !is_overdue)
         active_ns = now_ns;
-    if (active_ns > *held_since_ns + WAIT_ERROR_NS)
-        *held_since_ns = 0;
+    if (active_ns > link->held_since_ns + WAIT_ERROR_NS)
+        end_silence(link, active_ns,
+                    is_known ? growth(now_ns - active_ns, stats->send_idle_ns) : NEVER);
+    if (!was_probed(conn))
+        link->silent_ns = 0;
     bool is_delivered = is_known ? !stats->unacknowledged_packets : conn_passes_fds(conn);
-    if (!*held_since_ns && conn->out.window.used && is_delivered &&
+    if (!link->held_since_ns && conn->out.window.used && is_delivered &&
         now_ns > active_ns + WAIT_ERROR_NS)
-        *held_since_ns = active_ns;
+        link->held_since_ns = active_ns;
     return is_known;
 }
 
@@ -121,25 +165,27 @@ void stats_tick(struct conn *conn)
         conn->figures.counts.full_ns += now_ns - conn->found_full_ns;
     if (is_full)
         conn->found_full_ns = now_ns;
+    else if (!conn->inbound && conn->out.link.held_since_ns)
+        conn->found_full_ns = 0; /* the late ACKs of a peer that pauses only look like a queue */
     if (is_full || (conn->inbound && stats.unacknowledged_packets))
         conn_request_tick(conn);
     if (conn->inbound && (has_unreported_losses(conn) || awaits_timeout(conn, &stats) ||
-                          stats.sent_packets - conn->in.reported.sent >= REPORT_EVERY_PACKETS))
+                          has_unreported_packets(conn)))
         send_figures(conn);
 }
 
 /* A target tells a frame's wait by the age of the latest packet, and while an answer is overdue TCP
  * sends some that probe the path. If it slept through the last of those, it slept throughout. */
-static void end_silence(struct conn *conn, uint64_t reported_ns)
+static void count_silence(struct conn *conn, uint64_t reported_ns)
 {
     uint64_t now_ns = conn->worker->now_ns;
-    uint64_t reported_end_ns = conn->out.link.held_since_ns + reported_ns;
+    struct link_state *link = &conn->out.link;
     struct kvf_channel_stats stats;
-    bool was_probed = conn->stall.waits[WAIT_FRAME].waited_ns >= OVERDUE_NS;
-    if (was_probed && now_ns > reported_end_ns && sample(conn, now_ns, &stats) &&
-        stats.send_idle_ns <= reported_ns + WAIT_ERROR_NS)
-        conn->service.peer_ns += now_ns - reported_end_ns;
-    conn->out.link.held_since_ns = 0;
+    bool is_known = was_probed(conn) && sample(conn, now_ns, &stats);
+    end_silence(link, now_ns, is_known ? stats.send_idle_ns : NEVER);
+    if (link->probe_age_ns <= reported_ns + WAIT_ERROR_NS)
+        count_at_peer(&conn->service, growth(reported_ns, link->silent_ns));
+    link->silent_ns = 0;
 }
 
 /* Replies overtake each other, and the count wraps round. */
@@ -149,9 +195,9 @@ void stats_take_service(struct conn *conn, uint32_t service_us)
     uint32_t more_us = service_us - link->service_us;
     more_us = more_us <= INT32_MAX ? more_us : 0;
     link->service_us += more_us;
-    conn->service.peer_ns += more_us * MICROSECOND;
-    if (link->held_since_ns)
-        end_silence(conn, more_us * MICROSECOND);
+    count_at_peer(&conn->service, more_us * MICROSECOND);
+    if (link->held_since_ns || link->silent_ns)
+        count_silence(conn, more_us * MICROSECOND);
 }
 
 void stats_share_service(struct request *request, uint64_t rtt_ns)
@@ -161,14 +207,10 @@ void stats_share_service(struct request *request, uint64_t rtt_ns)
     const struct service_times *before = &owner->service_before;
     struct service_times *share = &owner->stats.service;
     share->peer_ns += min_u64(total->peer_ns - before->peer_ns, rtt_ns);
+    share->pause_ns += min_u64(total->pause_ns - before->pause_ns, rtt_ns);
     share->wait_ns += min_u64(total->wait_ns - before->wait_ns, rtt_ns);
     share->copy_ns += total->copy_ns - before->copy_ns;
     owner->service_before = *total;
-}
-
-static uint64_t growth(uint64_t before, uint64_t after)
-{
-    return after - min_u64(before, after);
 }
 
 void request_read_link(const struct request *request, uint64_t now_ns, struct request_stats *stats,
@@ -181,8 +223,8 @@ void request_read_link(const struct request *request, uint64_t now_ns, struct re
     if (link->held_since_ns && stats->phase == PHASE_WIRE) {
         /* With one copy, we do the work of a target that is frozen. */
         uint64_t own_ns = conn->service.copy_ns - request->service_before.copy_ns;
-        stats->service.peer_ns +=
-            growth(max_u64(link->held_since_ns, stats->since_ns) + own_ns, now_ns);
+        count_at_peer(&stats->service,
+                      growth(max_u64(link->held_since_ns, stats->since_ns) + own_ns, now_ns));
     }
     if (!request->plan.bytes && figures->rtt_ns)
         return; /* the notification of stripes, whose figures tell more */

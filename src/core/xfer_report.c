@@ -52,7 +52,8 @@ static bool receiver_was_busy(const struct report *report, uint64_t end_ns)
     stats_enter(&stats, stats.phase, end_ns);
     uint64_t busy_ns = report->op == KVF_WRITE ? stats.service.peer_ns
                                                : stats.service.copy_ns + stats.service.wait_ns;
-    return busy_ns > stats.ns[PHASE_WIRE] / 8 * 7;
+    return busy_ns > stats.ns[PHASE_WIRE] / 8 * 7 ||
+           stats.service.pause_ns > stats.ns[PHASE_WIRE] / 2;
 }
 
 /* With KVF_IN_PROGRESS, the request's lock must be held, and no worker's. */

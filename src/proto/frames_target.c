@@ -212,7 +212,7 @@ static bool serve_read(struct conn *conn, const struct header *header, const uin
     enum rejection why = REJECT_NONE;
     uint64_t key = 0;
     if (header->value > KVF_SHORT_FRAME_BYTES)
-        target_report_losses(conn);
+        target_report_trouble(conn);
     pthread_rwlock_rdlock(&conn->agent->regions.lock);
     struct device *gpu = table_device(conn, header, table);
     struct copy_batch *batch = gpu ? stage_take(conn, gpu, QUEUE_STAGE_OUT, true) : NULL;

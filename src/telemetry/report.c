@@ -12,6 +12,7 @@
 #define LOSSY_PERCENT 1
 #define HEAVY_LOSS_PERCENT 3
 #define ENOUGH_PACKETS 32 /* to say anything of a link */
+#define MIN_QUEUE_BYTES (32 * KIB)
 #define UNSAMPLED_NS (100 * MILLISECOND)
 #define SLOW_START_RTTS 8
 
@@ -113,12 +114,14 @@ static void examine_network(const struct report *report, struct finding *finding
 {
     const struct link_figures *link = &report->link;
     const double rtt = (double)link->rtt_ns;
-    /* Delayed ACKs raise the RTT too, so it alone counts only where the link was hardly sampled. */
-    const bool has_queue = link->counts.sent >= ENOUGH_PACKETS &&
+    const double in_flight_bytes = rate_over(report, in_flight_ns(report)) * rtt;
+    /* Delayed ACKs and earlier requests raise the RTT too, so it alone counts only where the link
+     * was hardly sampled, and this request's own bytes can have made such a queue. */
+    const bool has_queue = in_flight_bytes >= MIN_QUEUE_BYTES &&
+                           link->rtt_ns <= report->elapsed_ns &&
                            (link->counts.full_ns || finding->ns < UNSAMPLED_NS) &&
                            rtt_shows_queue(link->rtt_ns, link->min_rtt_ns);
     const bool is_lossy = loses(report, LOSSY_PERCENT);
-    const double in_flight_bytes = rate_over(report, in_flight_ns(report)) * rtt;
     describe_link(report, finding);
     /* A full link drops packets too. */
     if (link_was_full(report) || (has_queue && !is_lossy))
@@ -156,6 +159,15 @@ static void examine_wire(const struct report *report, struct finding *finding)
         find_copying(report, finding, "went into moving the bytes", in_flight_ns(report));
 }
 
+static void find_slow_peer(const struct report *report, struct finding *finding)
+{
+    name(finding, "peer", "The peer is slow to serve, being busy, short of CPU or stopped");
+    finding->where = phase_names[PHASE_PEER];
+    finding->ns = report->stats.ns[PHASE_PEER];
+    snprintf(finding->figures, sizeof finding->figures, ", against %s on the wire",
+             time_of(report->stats.ns[PHASE_WIRE]).text);
+}
+
 static void examine_peer(const struct report *report, struct finding *finding)
 {
     if (report->is_storage) {
@@ -166,9 +178,7 @@ static void examine_peer(const struct report *report, struct finding *finding)
     } else if (rate_over(report, finding->ns) >= MIN_COPY_RATE) {
         find_copying(report, finding, "in the peer's worker", finding->ns);
     } else {
-        name(finding, "peer", "The peer is slow to serve, being busy, short of CPU or stopped");
-        snprintf(finding->figures, sizeof finding->figures, ", against %s on the wire",
-                 time_of(report->stats.ns[PHASE_WIRE]).text);
+        find_slow_peer(report, finding);
     }
 }
 
@@ -230,6 +240,9 @@ static struct finding examine(const struct report *report)
         examine_peer(report, &finding);
     else
         name(&finding, "gpu", "The GPU is the limit, by its copies or the work that comes first");
+    /* A large request keeps a copy's speed although its target runs for a tenth of the time. */
+    if (is_kind(&finding, "copy") && report->stats.service.pause_ns >= report->elapsed_ns / 3)
+        find_slow_peer(report, &finding);
     if (loses_heavily(report) && (longest != PHASE_WIRE || is_kind(&finding, "none")))
         weigh_loss(report, &finding);
     return finding;

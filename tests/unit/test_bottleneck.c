@@ -39,6 +39,31 @@ static void drops_on_a_full_link_are_its_rate(void **state)
     expect_named(on_the_wire(MIB, 400, link), "rate", "200 of 1000 packets");
 }
 
+static void an_rtt_shows_a_full_link_only_while_bytes_move(void **state)
+{
+    (void)state;
+    /* A READ that ends before the target has told its count of packets. */
+    struct link_figures link = {1200 * MICROSECOND, 6 * MICROSECOND, 1400000, {.sent = 19}};
+    expect_named(on_the_wire(16 * MIB, 44, link), "rate", "at 381 MB/s");
+    /* The delayed ACKs of a target that has stopped. */
+    link.counts.sent = 727;
+    expect_named(on_the_wire(0, 40, link), "network", "at 0 B/s");
+    /* The RTT of earlier requests. */
+    link.rtt_ns = 10 * MILLISECOND;
+    expect_named(on_the_wire(256 * KIB, 2, link), "network", "RTT of 10 ms");
+}
+
+static void a_target_that_pauses_is_not_copying(void **state)
+{
+    (void)state;
+    struct report report = on_the_wire(32 * MIB, 96, (struct link_figures){0});
+    report.stats.ns[PHASE_WIRE] = 6 * MILLISECOND;
+    report.stats.ns[PHASE_PEER] = report.stats.service.peer_ns = 90 * MILLISECOND;
+    expect_named(report, "copy", "90 ms of 96 ms in the peer's worker");
+    report.stats.service.pause_ns = 80 * MILLISECOND;
+    expect_named(report, "peer", "90 ms of 96 ms at the peer");
+}
+
 static void a_backend_that_tells_nothing_is_named(void **state)
 {
     (void)state;
@@ -57,6 +82,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_long_path_is_bound_by_round_trips_or_by_the_window),
         cmocka_unit_test(drops_on_a_full_link_are_its_rate),
+        cmocka_unit_test(an_rtt_shows_a_full_link_only_while_bytes_move),
+        cmocka_unit_test(a_target_that_pauses_is_not_copying),
         cmocka_unit_test(a_backend_that_tells_nothing_is_named),
         cmocka_unit_test(a_peers_wildest_figures_leave_a_whole_sentence),
     };

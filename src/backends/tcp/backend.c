@@ -188,11 +188,19 @@ static int listening_socket(void *state, size_t index)
     return port->is_owner && index < listener->count ? listener->sockets[index].fd : -1;
 }
 
+static bool port_arm(void *state)
+{
+    struct tcp_port *port = state;
+    port->armed_ns = kvf_port_now_ns(port->host);
+    return true;
+}
+
 static const struct kvf_carrier_ops transport = {
     .size = sizeof transport,
     .port_open = port_open,
     .port_close = port_close,
     .port_progress = tcp_progress,
+    .port_arm = port_arm,
     .polls_itself = true,
     .port_tick = port_tick,
     .connect = tcp_connect,

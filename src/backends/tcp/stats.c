@@ -69,14 +69,22 @@ static uint64_t silence_ns(const struct stream *stream)
     return socket_info(stream).tcpi_last_data_recv * MILLISECOND;
 }
 
+/* It had not gone to sleep, so it was kept from running. */
+static bool was_held_up(const struct tcp_port *port)
+{
+    return port->polled_ns == port->resumed_ns && port->pause_ns > JIFFY_MS * MILLISECOND &&
+           port->armed_ns < port->resumed_ns - port->pause_ns;
+}
+
 /* Unread bytes are at least as old as their stream's latest packet. While packets still come, the
- * worker's pause has held nothing up. */
+ * worker's sleep has held nothing up. */
 void stream_count_wait(const struct stream *stream)
 {
     struct tcp_channel *channel = stream->channel;
     const struct tcp_port *port = stream->port;
     channel->resumed_ns = port->resumed_ns;
-    if (port->polled_ns >= port->resumed_ns + PAUSE_NS || !silence_ns(stream))
+    bool was_awake = was_held_up(port);
+    if (port->polled_ns >= port->resumed_ns + PAUSE_NS || !(was_awake || silence_ns(stream)))
         return;
     uint64_t waited_ns = 0;
     for (unsigned i = 0; i < channel->stream_count; i++) {
@@ -86,6 +94,8 @@ void stream_count_wait(const struct stream *stream)
         uint64_t silent_ns = silence_ns(channel->streams[i]);
         bool has_filled = (size_t)unread >= MAX_SHORT_BYTES && silent_ns > JIFFY_MS * MILLISECOND;
         waited_ns = max_u64(waited_ns, silent_ns + (has_filled ? FILLING_NS : 0));
+        if (was_awake && (size_t)unread >= MAX_SHORT_BYTES)
+            waited_ns = port->pause_ns;
     }
     kvf_link_count_wait(channel->conn, port->resumed_ns - min_u64(waited_ns, port->pause_ns));
 }

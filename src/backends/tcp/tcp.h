@@ -67,6 +67,7 @@ struct tcp_port {
     struct list channels;
     uint64_t idle_check_ns;
     uint64_t polled_ns, resumed_ns, pause_ns; /* the latest round; the end of the latest pause */
+    uint64_t armed_ns;                        /* the latest round before the worker slept */
 
     /* Streams borrow buffers only while they need them, so the same few stay in the cache. */
     size_t spare_count;

@@ -89,7 +89,7 @@ def test_a_rate_limit(pair, backend, operation):
     pair.start(backend, operation)
     pair.limit_rate(16)
     report = pair.move(3 * MIB // 2)
-    assert report["bottleneck_kind"] == "rate", report
+    assert report["bottleneck_kind"] == "rate", report["bottleneck"]
     assert "B/s" in report["bottleneck"]
 
 
@@ -103,7 +103,7 @@ def test_loss(pair, backend, operation):
         # With next to no RTT, recovery may cost less than a busy machine's waits for a CPU.
         if report["wire_ns"] >= report["elapsed_ns"] / 5:
             break
-    assert report["bottleneck_kind"] == "loss", report
+    assert report["bottleneck_kind"] == "loss", report["bottleneck"]
     assert 0.03 < report["retransmitted_packets"] / report["sent_packets"] < 0.5
     assert f"{report['retransmitted_packets']} of {report['sent_packets']}" in report["bottleneck"]
 
@@ -120,7 +120,23 @@ def test_a_target_that_seldom_runs(pair, backend, operation):
             time.sleep(0.1)
         time.sleep(0.002)
     report = pair.finish()
-    assert report["bottleneck_kind"] == "peer", report
+    assert report["bottleneck_kind"] == "peer", report["bottleneck"]
+
+
+@both_ways
+def test_a_pause_of_the_target_is_not_taken_for_copying(pair, operation):
+    """As when a CPU quota runs out. The request is so large that its speed stays high."""
+    pair.start("TCP", operation, POOL_MIB="64")
+    pair.move(64 * MIB)
+    # On a busy machine the copy takes longer, so the pause grows until it is most of the time.
+    for pause_s in 0.1, 0.15, 0.3, 0.6, 1.2, 2.4:
+        with pair.target_stopped():
+            pair.post(64 * MIB)
+            time.sleep(pause_s)
+        report = pair.finish()
+        if report["peer_ns"] > 0.6 * report["elapsed_ns"]:
+            break
+    assert report["bottleneck_kind"] == "peer", report["bottleneck"]
 
 
 @both_ways
@@ -131,7 +147,7 @@ def test_a_stopped_target_is_named_before_and_after_it_answers(pair, operation):
         running = pair.await_report(lambda report: report["peer_ns"] > 700e6)
     assert (running["bottleneck_kind"], running["bytes_done"]) == ("peer", 0)
     report = pair.finish()
-    assert report["bottleneck_kind"] == "peer", report
+    assert report["bottleneck_kind"] == "peer", report["bottleneck"]
     assert report["peer_ns"] > 600e6
 
 
@@ -141,7 +157,7 @@ def test_a_full_queue(pair, operation):
     pair.limit_rate(40)
     pair.post(8192, count=500)
     report = pair.finish()
-    assert report["bottleneck_kind"] == "queue", report
+    assert report["bottleneck_kind"] == "queue", report["bottleneck"]
     assert "earlier requests" in report["bottleneck"]
 
 
