@@ -52,6 +52,7 @@ for job in "$@"; do
         need iproute2 have ip
         need util-linux have unshare
         need mount have mount
+        need netbase getent protocols udp
         need nftables have nft
         ;;
     mooncake)

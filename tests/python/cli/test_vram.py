@@ -109,7 +109,8 @@ def test_dram_needs_no_gpu():
 @needs_fake_driver
 def test_info_lists_the_driver_and_its_gpus():
     info = output_of("info", FAKE_CUDA_DEVICES="2", FAKE_CUDA_DRIVER_VERSION="12080")
-    assert info.split("\n\n")[-1].splitlines()[1:] == [
+    section = info.partition("\n\nCUDA: ")[2].partition("\n\n")[0]
+    assert section.splitlines()[1:] == [
         "  Version: 12.8",
         "  GPUs:",
         "    0: Fake (not a GPU)",
