@@ -36,6 +36,9 @@ for job in "$@"; do
         need libibverbs-dev pkg-config --exists libibverbs
         need libxxhash-dev pkg-config --exists libxxhash
         need liburing-dev pkg-config --exists liburing
+        need libfabric-dev has_header rdma/fabric.h
+        need libxdp-dev has_header xdp/xsk.h
+        need libbpf-dev has_header bpf/bpf.h
         ;;
     test)
         need gcc have gcc

@@ -1,0 +1,80 @@
+#include "backends/common/libfabric.h"
+
+#include "base/util.h"
+#include "sys/dynlib.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define OLDEST_VERSION FI_VERSION(1, 17)
+/* From 1.18 EFA uses the NIC's own RDMA unasked, and 1.20 has dma-buf. */
+#define WANTED_VERSION FI_VERSION(1, 20)
+
+struct libfabric_api libfabric;
+
+static char failure[256];
+
+/* libfabric reads its variables once, as it starts. With its registration cache, a key outlives
+ * fi_close(). The variable is put back, so that child processes keep their own default. */
+static void start_without_cache(void)
+{
+    static const char variable[] = "FI_MR_CACHE_MAX_COUNT";
+    bool is_chosen = getenv(variable) != NULL;
+    if (!is_chosen)
+        setenv(variable, "0", 1);
+    struct fi_info *providers = NULL;
+    if (libfabric.getinfo(libfabric.api_version, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers) ==
+        0)
+        libfabric.freeinfo(providers);
+    if (!is_chosen)
+        unsetenv(variable);
+}
+
+static void load(void)
+{
+    __typeof__(fi_version) *version;
+    const struct dynlib_symbol symbols[] = {
+        {"fi_version", (void *)&version, false},
+        {"fi_getinfo", (void *)&libfabric.getinfo, false},
+        {"fi_dupinfo", (void *)&libfabric.dupinfo, false},
+        {"fi_freeinfo", (void *)&libfabric.freeinfo, false},
+        {"fi_fabric", (void *)&libfabric.fabric, false},
+        {"fi_strerror", (void *)&libfabric.strerror, false},
+    };
+    /* Debian's build links to PSM, which takes these signals from the program as it loads. */
+    static const int signals[] = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
+    struct sigaction actions[COUNT_OF(signals)];
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        sigaction(signals[i], NULL, &actions[i]);
+    const char *reason = dynlib_load("libfabric.so.1", RTLD_NOW, symbols, COUNT_OF(symbols));
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        sigaction(signals[i], &actions[i], NULL);
+    if (reason) {
+        snprintf(failure, sizeof failure, "%s", reason);
+        return;
+    }
+
+    uint32_t found = version();
+    snprintf(libfabric.release, sizeof libfabric.release, "%u.%u", FI_MAJOR(found),
+             FI_MINOR(found));
+    if (found < OLDEST_VERSION) {
+        snprintf(failure, sizeof failure, "libfabric.so.1 is version %s", libfabric.release);
+        return;
+    }
+    libfabric.api_version = found < WANTED_VERSION ? found : WANTED_VERSION;
+    start_without_cache();
+}
+
+kvf_status libfabric_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    if (failure[0])
+        return KVF_FAIL(KVF_ERR_NOT_FOUND,
+                        "%s. Install libfabric 1.17 or later (Amazon's EFA installer, or the "
+                        "package libfabric1), or put its folder in LD_LIBRARY_PATH",
+                        failure);
+    return KVF_OK;
+}

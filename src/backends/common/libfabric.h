@@ -1,0 +1,30 @@
+/* Loads the host's libfabric on demand, for the LIBFABRIC backend and for SPRAY's wire. The rest of
+ * its interface is inline functions, which call through the objects that these return. */
+#ifndef KVF_BACKENDS_COMMON_LIBFABRIC_H
+#define KVF_BACKENDS_COMMON_LIBFABRIC_H
+
+#include <kvferry/backend.h>
+
+#include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+
+struct libfabric_api {
+    uint32_t api_version; /* for getinfo */
+    char release[16];     /* as in "1.17" */
+    __typeof__(fi_getinfo) *getinfo;
+    __typeof__(fi_dupinfo) *dupinfo; /* of NULL, it allocates hints */
+    __typeof__(fi_freeinfo) *freeinfo;
+    __typeof__(fi_fabric) *fabric;
+    __typeof__(fi_strerror) *strerror;
+};
+
+/* Valid once libfabric_load() has succeeded. */
+extern struct libfabric_api libfabric;
+
+/* Fails with KVF_ERR_NOT_FOUND, and the cure, where the host has no usable libfabric. */
+kvf_status libfabric_load(void);
+
+#endif
