@@ -335,6 +335,9 @@ struct kvf_watch {
  * before the descriptor is closed. */
 KVF_API kvf_status kvf_port_watch(kvf_port *port, struct kvf_watch *watch, uint32_t epoll_events);
 KVF_API void kvf_port_request_tick(kvf_port *port);
+/* For port_arm, where no descriptor announces work. Ends this sleep after a sixteenth of the time
+ * for which the worker has been idle: 1 ms at most, or 10 ms if the port has no connection. */
+KVF_API void kvf_port_limit_sleep(kvf_port *port);
 /* For port_progress. Calls the handlers of ready watches, and returns whether any did work. */
 KVF_API bool kvf_port_poll(kvf_port *port);
 /* The peer of the frame that has just arrived needs this very CPU to send the next. So once the

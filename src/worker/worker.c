@@ -19,6 +19,10 @@
 #define FIRST_STANDBY_NS (40 * MICROSECOND)
 #define MAX_STANDBY_NS (2 * MILLISECOND)
 #define MAX_UNPOLLED_NS (500 * MICROSECOND)
+/* Between looks at a port that cannot wake the worker. */
+#define MIN_POLL_NS (20 * MICROSECOND)
+#define MAX_POLL_NS MILLISECOND
+#define MAX_UNCONNECTED_POLL_NS (10 * MILLISECOND)
 
 static _Thread_local uint64_t last_poll_ns;
 
@@ -101,7 +105,18 @@ static bool step(struct worker *worker, uint64_t now_ns)
         worker->polled_ns = worker->now_ns;
         timer_queue_run(&worker->timers, worker->now_ns);
     }
-    return run_tasks(worker) || worked;
+    worked |= run_tasks(worker);
+    if (worked)
+        worker->worked_ns = now_ns;
+    return worked;
+}
+
+void kvf_port_limit_sleep(kvf_port *port)
+{
+    struct worker *worker = port->worker;
+    uint64_t share_ns = max_u64((worker->now_ns - worker->worked_ns) / 16, MIN_POLL_NS);
+    uint64_t most_ns = port->conn_count ? MAX_POLL_NS : MAX_UNCONNECTED_POLL_NS;
+    worker->sleep_ns = min_u64(worker->sleep_ns, min_u64(share_ns, most_ns));
 }
 
 static bool timerfd_expired(struct kvf_watch *watch, uint32_t events)
@@ -116,6 +131,7 @@ static bool timerfd_expired(struct kvf_watch *watch, uint32_t events)
 static bool arm(struct worker *worker)
 {
     worker->polled_ns = 0;
+    worker->sleep_ns = worker->must_poll ? GPU_POLL_NS : NEVER;
     /* Pairs with worker_submit(): we see its submission, or it sees that we sleep. */
     atomic_store(&worker->asleep, true);
     bool idle = !atomic_load(&worker->submissions) && !atomic_load(&worker->stopping);
@@ -125,8 +141,9 @@ static bool arm(struct worker *worker)
         atomic_store(&worker->asleep, false);
         return false;
     }
-    uint64_t due_ns = min_u64(timer_queue_next_ns(&worker->timers),
-                              worker->must_poll ? worker->now_ns + GPU_POLL_NS : NEVER);
+    uint64_t due_ns =
+        min_u64(timer_queue_next_ns(&worker->timers),
+                worker->sleep_ns == NEVER ? NEVER : worker->now_ns + worker->sleep_ns);
     if (due_ns >= worker->timerfd_ns)
         return true;
     struct itimerspec once = {.it_value =

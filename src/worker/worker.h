@@ -73,6 +73,8 @@ struct worker {
     _Alignas(CACHE_LINE) pthread_mutex_t lock;
     pthread_t thread;
     uint64_t now_ns, polled_ns;
+    uint64_t worked_ns;     /* when the latest round that did any work began */
+    uint64_t sleep_ns;      /* the longest that the ports allow, while they are being armed */
     bool must_poll;         /* for a GPU or another worker, which no descriptor announces */
     bool holds_up_peer;     /* which runs on this CPU; until the thread has slept */
     bool is_behind;         /* the latest round that a post took found work */
