@@ -25,6 +25,7 @@ library_sources = files(
   'sys/allocation.c',
   'sys/rseq.c',
   'sys/pages.c',
+  'sys/pci.c',
   'sys/poller.c',
   'sys/port_range.c',
   'sys/secret.c',
@@ -188,7 +189,7 @@ subdir('backends/ucx')
 plugins = []
 if ucx_dep.found()
   plugins += shared_library(
-    'kvferry_ucx', ucx_sources, 'base/codec.c', 'base/text.c', 'sys/identity.c',
+    'kvferry_ucx', ucx_sources, 'base/codec.c', 'base/text.c', 'sys/identity.c', 'sys/pci.c',
     c_args: [
       '-DKVFERRY_ENABLE_RCACHE=@0@'.format(get_option('enable_rcache').to_int()),
       '-Dasm=__asm__',  # UCX's headers use the GNU keyword

@@ -65,7 +65,8 @@ struct kvf_memory {
     kvf_mem_type type;
     bool read_only;
     struct kvf_desc desc;
-    const void *owner; /* the library's */
+    const void *owner;      /* the library's */
+    const char *pci_bus_id; /* of its GPU, as in 0000:1b:00.0; NULL for host memory */
 };
 
 /* Call it only within memory_register. Exports device memory as a dma-buf, in which the memory

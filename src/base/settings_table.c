@@ -62,6 +62,7 @@ static const struct kvf_option_spec environment_only[] = {
     {"KVFERRY_PLUGIN_DIR", "", "text", "Directories to search for plugins first"},
     {"KVFERRY_PROMETHEUS_INTERFACES", "", "text", "Where metrics are served besides loopback"},
     {"KVFERRY_REPLACE_NIXL", "no", "boolean", "Make Python's `import nixl` load kvferry"},
+    {"KVFERRY_SYSFS", "/sys", "text", "Where the PCIe tree is read"},
     {"KVFERRY_UCX", "", "text", "Which UCX to load"},
     {"NIXL_CONFIG_FILE", "", "text", "The configuration file"},
     {"NIXL_DEBUG_LOGGING", "", "text", "Report errors in writing the Python log"},

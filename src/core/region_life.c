@@ -36,7 +36,8 @@ void agent_release_region(kvf_agent *agent, struct region *region)
 static kvf_status register_with_backends(kvf_agent *agent, struct region *region,
                                          struct kvf_desc desc, uint32_t backends)
 {
-    const struct kvf_memory memory = {region->start.type, region->read_only, desc, region->device};
+    const struct kvf_memory memory = {region->start.type, region->read_only, desc, region->device,
+                                      region->device ? region->device->pci_bus_id : NULL};
     struct device_scope scope;
     kvf_status status = device_enter(region->device, &scope);
     for (unsigned i = 0; !status && i < region->handle_count; i++) {

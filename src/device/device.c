@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "sys/clock.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #define MAX_DEVICES 1024
@@ -208,4 +209,10 @@ kvf_status device_set_flush_rdma(struct device_set *set)
                 status = device->context.ops->flush_rdma();
     }
     return status;
+}
+
+void device_set_pci_bus_id(struct device *device, int domain, int bus, int slot)
+{
+    snprintf(device->pci_bus_id, sizeof device->pci_bus_id, "%04x:%02x:%02x.0", (unsigned)domain,
+             (unsigned)bus, (unsigned)slot);
 }

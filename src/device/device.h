@@ -40,6 +40,7 @@ struct device {
     void *streams[QUEUES];
     unsigned sm_count;
     bool needs_rdma_flush;
+    char pci_bus_id[32];
 
     /* NULL, or buffers that a NIC reaches: in device memory, and pinned. See memory/pool.h. */
     _Atomic(struct buffer_pool *) pools[2];
@@ -51,6 +52,8 @@ struct device {
     struct list spare_batches;
     unsigned batch_count;
 };
+
+void device_set_pci_bus_id(struct device *device, int domain, int bus, int slot);
 
 /* An agent's devices. Any thread may use them. */
 struct device_set {

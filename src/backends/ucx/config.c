@@ -1,6 +1,7 @@
 /* UCX's settings. From the strongest: device_list, the user's UCX_* variables, engine_config, and
  * our defaults. */
 #include "backends/ucx/ucx.h"
+#include "sys/pci.h"
 
 #include <stdio.h>
 

@@ -181,22 +181,12 @@ kvf_status ucx_list_devices(char **text_out)
     return writer_take_text(&query.lines, text_out);
 }
 
-static bool any_path_matches(const char *pattern)
-{
-    glob_t paths = {0};
-    bool found = glob(pattern, 0, NULL, &paths) == 0;
-    globfree(&paths);
-    return found;
-}
-
 bool host_has_rdma_device(void)
 {
-    return any_path_matches(RDMA_NICS "/*");
-}
-
-bool host_has_efa(void)
-{
-    return any_path_matches("/sys/bus/pci/drivers/efa/*:*");
+    glob_t nics = {0};
+    bool found = glob(RDMA_NICS "/*", 0, NULL, &nics) == 0;
+    globfree(&nics);
+    return found;
 }
 
 void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why)

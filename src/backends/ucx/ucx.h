@@ -165,7 +165,6 @@ bool ucx_reaches(void *state, struct kvf_bytes address, bool is_fallback);
 kvf_status ucx_list_devices(char **text_out);
 bool ucx_nic_takes_gpu_memory(const char *nic); /* by dma-buf or peer memory */
 bool host_has_rdma_device(void);
-bool host_has_efa(void);
 bool ucx_is_at_least(unsigned minor);
 const char *ucx_describe_library(void); /* "1.22.0 (/path/libucp.so.0)"; static */
 void ucx_warn_of_tcp(struct ucx_backend *backend, const char *why); /* once, if there is RDMA */

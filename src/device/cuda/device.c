@@ -42,6 +42,8 @@ static kvf_status cuda_open(struct device *device)
         status = create_streams_and_kernel(gpu);
 
     device->sm_count = (unsigned)attribute_of(gpu, DEVICE_SM_COUNT);
+    device_set_pci_bus_id(device, attribute_of(gpu, DEVICE_PCI_DOMAIN),
+                          attribute_of(gpu, DEVICE_PCI_BUS), attribute_of(gpu, DEVICE_PCI_SLOT));
     /* If the host cannot flush, as without GPUDirect, CUDA orders writes before later launches. */
     device->needs_rdma_flush = attribute_of(gpu, DEVICE_RDMA_ORDERING) < RDMA_ORDERED_FOR_OWNER &&
                                (attribute_of(gpu, DEVICE_RDMA_FLUSH_OPTIONS) & RDMA_FLUSH_BY_HOST);

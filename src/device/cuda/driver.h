@@ -55,6 +55,9 @@ struct cuda_copy_attributes {
     X(MEMORY_HOST, CU_MEMORYTYPE_HOST, 1)                                                          \
     X(MEMORY_DEVICE, CU_MEMORYTYPE_DEVICE, 2)                                                      \
     X(DEVICE_SM_COUNT, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                               \
+    X(DEVICE_PCI_BUS, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, 33)                                          \
+    X(DEVICE_PCI_SLOT, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, 34)                                      \
+    X(DEVICE_PCI_DOMAIN, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, 50)                                    \
     X(DEVICE_RDMA_FLUSH_OPTIONS, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS, 117)    \
     X(DEVICE_RDMA_ORDERING, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)              \
     X(RDMA_FLUSH_BY_HOST, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, 1)                          \

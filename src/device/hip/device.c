@@ -31,6 +31,7 @@ static kvf_status hip_open(struct device *device)
     if (status)
         return status;
     device->sm_count = (unsigned)properties.compute_units;
+    device_set_pci_bus_id(device, properties.pci_domain, properties.pci_bus, properties.pci_slot);
     IN_CONTEXT (device->context, &status) {
         status = load_kernel((struct hip_device *)device, properties.target);
         for (size_t i = 0; !status && i < QUEUES; i++) {

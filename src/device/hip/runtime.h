@@ -37,7 +37,9 @@ struct hip_access {
 struct hip_properties {
     _Alignas(size_t) char before_compute_units[388];
     int compute_units;
-    char before_target[768];
+    char before_pci_bus[192];
+    int pci_bus, pci_slot, pci_domain;
+    char before_target[564];
     char target[256]; /* as "gfx942:sramecc+:xnack-" */
     char after_target[56];
 };

@@ -28,6 +28,9 @@ SAME_FIELD(hip_access, flags, hipMemAccessDesc, flags);
 
 SAME_SIZE(hip_properties, hipDeviceProp_tR0600);
 SAME_FIELD(hip_properties, compute_units, hipDeviceProp_tR0600, multiProcessorCount);
+SAME_FIELD(hip_properties, pci_bus, hipDeviceProp_tR0600, pciBusID);
+SAME_FIELD(hip_properties, pci_slot, hipDeviceProp_tR0600, pciDeviceID);
+SAME_FIELD(hip_properties, pci_domain, hipDeviceProp_tR0600, pciDomainID);
 SAME_FIELD(hip_properties, target, hipDeviceProp_tR0600, gcnArchName);
 
 /* With the layouts known to match, AMD's structs take the place of ours in the parameter lists. */

@@ -101,7 +101,7 @@ hip_result hipDeviceSynchronize(void)
 
 hip_result hipGetDevicePropertiesR0600(struct hip_properties *properties, int device)
 {
-    *properties = (struct hip_properties){0};
+    *properties = (struct hip_properties){.pci_bus = device + 1};
     snprintf(properties->target, sizeof properties->target, "%s", targets[device & 1]);
     return HIP(cuDeviceGetAttribute(&properties->compute_units, DEVICE_SM_COUNT, device));
 }

@@ -195,7 +195,7 @@ static kvf_status export_dmabuf(struct kvf_desc desc, int *fd_out, uint64_t *off
     struct device_set set = DEVICE_SET(device_kinds);
     struct device *device = NULL;
     device_identify(&set, desc, &device); /* host memory has none */
-    struct kvf_memory memory = {device ? KVF_MEM_VRAM : KVF_MEM_DRAM, false, desc, device};
+    struct kvf_memory memory = {device ? KVF_MEM_VRAM : KVF_MEM_DRAM, false, desc, device, NULL};
     kvf_status status = kvf_memory_export_dmabuf(&memory, fd_out, offset_out);
     device_set_close(&set);
     return status;

@@ -12,9 +12,6 @@ struct cuda_uuid {
 
 /* X(ours, cuda.h's, value) */
 #define UCX_CONSTANTS(X)                                                                           \
-    X(DEVICE_PCI_BUS, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, 33)                                          \
-    X(DEVICE_PCI_SLOT, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, 34)                                      \
-    X(DEVICE_PCI_DOMAIN, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, 50)                                    \
     X(DEVICE_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                              \
     X(DEVICE_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                              \
     X(DEVICE_HAS_DMA_BUF, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 124)                              \
