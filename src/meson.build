@@ -211,15 +211,19 @@ if ucx_dep.found()
     install_rpath: '$ORIGIN',
   )
 endif
+subdir('backends/libfabric')
 subdir('backends/file')
 subdir('backends/obj')
-storage_plugins = {
+other_plugins = {
   'posix': [[file_sources, 'backends/file/posix.c'], uring_dep, []],
   'gds': [[file_sources, gds_sources], uring_dep, '-DGDS_MT=0'],
   'gds_mt': [[file_sources, gds_sources], uring_dep, '-DGDS_MT=1'],
 }
 if has_obj
-  storage_plugins += {'obj': [obj_sources, [obj_deps, aws_profiles], []]}
+  other_plugins += {'obj': [obj_sources, [obj_deps, aws_profiles], []]}
+endif
+if has_libfabric
+  other_plugins += {'libfabric': [libfabric_sources, [], []]}
 endif
 if has_aws
   plugins += executable(
@@ -231,7 +235,7 @@ if has_aws
     install_rpath: aws_rpath,
   )
 endif
-foreach name, parts : storage_plugins
+foreach name, parts : other_plugins
   plugins += shared_library(
     'kvferry_plugin_' + name, parts[0],
     c_args: parts[2],

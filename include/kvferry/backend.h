@@ -87,6 +87,7 @@ struct kvf_channel_traits {
     uint64_t direct_stoppable;
     /* 1, on both sides, if the window may grow with the bandwidth-delay product, to 1024 frames. */
     uint64_t window_grows;
+    uint64_t direct_gets_only; /* 1 if the hardware cannot put, so that a WRITE goes by frames */
 };
 
 struct kvf_link_info {
@@ -287,6 +288,10 @@ struct kvf_backend_ops {
     const char *(*tcp_interfaces)(void *backend);
     /* Optional. NULL, or the ports for that TCP, as in "5000-5100". */
     const char *(*tcp_port_range)(void *backend);
+
+    /* Optional. Whether this host has hardware that it drives better than UCX does. A request then
+     * takes it first. Called once. */
+    bool (*is_preferred)(void);
 };
 
 /* The one symbol that a plugin exports. It may fail: kvf_set_error(), then NULL. */

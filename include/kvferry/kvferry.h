@@ -137,6 +137,7 @@ struct kvf_backend_info {
     const char *summary;
     const char *version;
     const char *unavailable; /* NULL, or why the backend cannot be used */
+    uint64_t is_preferred;   /* 1 if it is a default on this host, and goes before UCX */
 };
 
 struct kvf_option_info {

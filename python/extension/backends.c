@@ -16,8 +16,9 @@ PyObject *backend_describe(PyObject *Py_UNUSED(module), PyObject *args)
     if (status != KVF_OK) {
         return PyErr_Format(PyExc_RuntimeError, "cannot list the backends: %s", kvf_last_error());
     }
-    return Py_BuildValue("ssszI", info.name, info.summary ? info.summary : "",
-                         info.version ? info.version : "", info.unavailable, info.mem_types);
+    return Py_BuildValue("ssszIN", info.name, info.summary ? info.summary : "",
+                         info.version ? info.version : "", info.unavailable, info.mem_types,
+                         PyBool_FromLong(info.is_preferred != 0));
 }
 
 PyObject *backend_option(PyObject *Py_UNUSED(module), PyObject *args)

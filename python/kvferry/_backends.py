@@ -46,7 +46,7 @@ def backends() -> list[Backend]:
     """Every backend that kvferry knows, those that cannot be used here included."""
     return [
         Backend(name, summary, version, unavailable, options_of(name))
-        for name, summary, version, unavailable, _ in until_none(_core.backend_describe)
+        for name, summary, version, unavailable, *_ in until_none(_core.backend_describe)
     ]
 
 

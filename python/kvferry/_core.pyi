@@ -42,8 +42,8 @@ ERR_CLOSED: Final[int]
 ERR_NAME_TAKEN: Final[int]
 
 def allocate(nbytes: int, /) -> Any: ...
-def backend_describe(index: int, /) -> tuple[str, str, str, str | None, int] | None:
-    """Name, summary, version, why it is unavailable, and the mask of memory types."""
+def backend_describe(index: int, /) -> tuple[str, str, str, str | None, int, bool] | None:
+    """Name, summary, version, why it is unavailable, the mask of memory types, and if it is preferred."""
 
 def backend_option(backend: str, index: int, /) -> tuple[str, str, str, str] | None:
     """Name, default, what it accepts, and help."""

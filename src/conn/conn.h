@@ -39,7 +39,7 @@ struct handshake {
 /* What the transport's puts and gets can do, from its traits. */
 struct rma_traits {
     uint64_t threshold; /* UINT64_MAX where there are none */
-    bool gpu_only, is_stoppable;
+    bool gpu_only, is_stoppable, gets_only;
 };
 
 /* A data frame, or the notification of a WRITE, that the target has yet to answer. */

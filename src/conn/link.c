@@ -96,8 +96,9 @@ void kvf_link_ready(kvf_link *link, const struct kvf_channel_traits *theirs)
     bool has_rma = traits.direct_threshold && transport->direct_post && transport->direct_flush;
     conn->payload_bytes =
         (uint32_t)min_u64(max_u64(traits.payload_bytes, KVF_MIN_PAYLOAD), KVF_MAX_PAYLOAD);
-    conn->rma = (struct rma_traits){has_rma ? traits.direct_threshold : UINT64_MAX,
-                                    traits.direct_gpu_only, traits.direct_stoppable != 0};
+    conn->rma =
+        (struct rma_traits){has_rma ? traits.direct_threshold : UINT64_MAX, traits.direct_gpu_only,
+                            traits.direct_stoppable != 0, traits.direct_gets_only != 0};
     conn_set_state(conn, CONN_HANDSHAKE);
     if (conn->inbound)
         return;

@@ -22,10 +22,20 @@ void request_move(struct request *request, struct conn *conn)
     conn_activate(conn);
 }
 
+static enum fit rma_fit(struct request *request, const struct conn *conn)
+{
+    if (!conn_has_rma(conn))
+        return FIT_DECLINED;
+    if (request->op == KVF_READ || !conn->rma.gets_only)
+        return FIT_TAKES;
+    request_add_reason(request, "no RDMA", "the NICs can get, but not put");
+    return FIT_DECLINED;
+}
+
 enum fit request_choose_rma_conn(struct request *request, struct proto_choice *choice)
 {
     if (conn_route(choice->conn) != KVF_ROUTE_SHARED_MEMORY)
-        return conn_has_rma(choice->conn) ? FIT_TAKES : FIT_DECLINED;
+        return rma_fit(request, choice->conn);
     /* On one host a NIC beats shared memory only for GPU memory, which it keeps off the host. */
     if (!request_uses_gpu(request) || (request->traits & REQUEST_NO_RKEY))
         return FIT_DECLINED;
@@ -36,7 +46,7 @@ enum fit request_choose_rma_conn(struct request *request, struct proto_choice *c
             choice->conn = request->endpoint->conns[ROLE_RMA];
             if (!conn_is_established(choice->conn))
                 return FIT_WAIT;
-            return conn_has_rma(choice->conn) ? FIT_TAKES : FIT_DECLINED;
+            return rma_fit(request, choice->conn);
         }
         snprintf(refusal, sizeof request->conn->out.rma_refusal, "%.79s", kvf_last_error());
     }

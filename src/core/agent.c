@@ -93,6 +93,11 @@ static kvf_status configure(kvf_agent *agent, const struct kvf_agent_opts *opts)
 
 static kvf_status add_default_backends(kvf_agent *agent)
 {
+    const struct backend_type *libfabric;
+    if (catalog_find("LIBFABRIC", &libfabric) == KVF_OK && libfabric->is_preferred &&
+        kvf_agent_add_backend(agent, "LIBFABRIC", NULL, 0) != KVF_OK)
+        kvf_log(KVF_LOG_WARN, "using no LIBFABRIC: %s", kvf_last_error());
+
     const struct backend_type *ucx;
     kvf_status status = catalog_find("UCX", &ucx);
     if (status) {

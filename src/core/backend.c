@@ -347,6 +347,10 @@ kvf_status agent_choose_backends(const kvf_agent *agent, const char *names,
         return KVF_OK;
 
     for (unsigned index = 0; index < count; index++) {
+        if (agent->backends[index]->type->is_preferred)
+            choose(choice, index);
+    }
+    for (unsigned index = 0; index < count; index++) {
         if (strcmp(agent->backends[index]->type->ops.name, "UCX") == 0)
             choose(choice, index);
     }

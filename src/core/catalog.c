@@ -154,7 +154,10 @@ static kvf_status load(struct entry *entry)
     type->mem_types = type->ops.mem_types | (stages ? 1U << KVF_MEM_VRAM : 0);
     entry->version = kvf_version();
     status = type->ops.probe ? type->ops.probe(&entry->version) : KVF_OK;
-    return status ? status : check_operations(type);
+    if (!status)
+        status = check_operations(type);
+    type->is_preferred = !status && type->ops.is_preferred && type->ops.is_preferred();
+    return status;
 }
 
 static const struct entry *loaded(struct entry *entry)
@@ -204,6 +207,7 @@ kvf_status kvf_backend_describe(size_t index, struct kvf_backend_info *info)
         .summary = entry->type.ops.summary ? entry->type.ops.summary : "",
         .version = entry->version ? entry->version : "",
         .unavailable = entry->unavailable[0] ? entry->unavailable : NULL,
+        .is_preferred = entry->type.is_preferred,
     };
     return sized_write(info, &ours, sizeof ours);
 }

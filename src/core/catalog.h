@@ -12,6 +12,7 @@ struct backend_type {
     struct kvf_carrier_ops transport;
     struct kvf_storage_ops storage;
     uint32_t mem_types; /* its own, and those that staging adds */
+    bool is_preferred;
     struct option_tables options;
 };
 

@@ -19,7 +19,7 @@ from kvferry.nixl._enums import DEFAULT_COMM_PORT, MEM_TYPES, OPERATIONS, nixl_m
 from kvferry.nixl._errors import require
 from kvferry.nixl._inputs import list_or_none, mem_type_named, to_list
 from kvferry.nixl._lowlevel import Notifications, Text, as_bytes
-from kvferry.nixl._plugins import BACKEND_ALIASES, why_unavailable
+from kvferry.nixl._plugins import BACKEND_ALIASES, preferred, why_unavailable
 from kvferry.nixl._serialization import deserialize, serialize
 from kvferry.nixl._telemetry import nixlXferTelemetry
 from kvferry.nixl.logging import logger
@@ -79,9 +79,11 @@ class nixl_agent:
                 self.create_backend(name)
 
     def _create_configured_backends(self, wanted: list[str], num_threads: int) -> None:
-        if wanted == list(DEFAULT_BACKENDS) and "UCX" not in self.plugin_list:
-            logger.warning("using the TCP backend, because UCX %s", why_unavailable("UCX"))
-            wanted, self._substitutes = ["TCP"], {"UCX": "TCP"}
+        if wanted == list(DEFAULT_BACKENDS):
+            if "UCX" not in self.plugin_list:
+                logger.warning("using the TCP backend, because UCX %s", why_unavailable("UCX"))
+                wanted, self._substitutes = ["TCP"], {"UCX": "TCP"}
+            wanted = preferred() + wanted
         for name in wanted:
             if name not in self.plugin_list:
                 logger.warning("skipping the backend %s, which %s", name, why_unavailable(name))

@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "sys/dynlib.h"
+#include "sys/imports.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -16,20 +17,40 @@ struct libfabric_api libfabric;
 
 static char failure[256];
 
-/* libfabric reads its variables once, as it starts. With its registration cache, a key outlives
- * fi_close(). The variable is put back, so that child processes keep their own default. */
-static void start_without_cache(void)
+/* libfabric reads its variables once, as it starts. Ours are unset again, so that child processes
+ * keep their own defaults. */
+static void start(void)
 {
-    static const char variable[] = "FI_MR_CACHE_MAX_COUNT";
-    bool is_chosen = getenv(variable) != NULL;
-    if (!is_chosen)
-        setenv(variable, "0", 1);
+    static const char *const defaults[][2] = {
+        {"FI_MR_CACHE_MAX_COUNT", "0"}, /* with the cache, a key outlives fi_close() */
+        {"FI_UNIVERSE_SIZE", "256"},    /* rxm sizes its queues for this many peers, busy at once */
+    };
+    bool is_ours[COUNT_OF(defaults)];
+    for (size_t i = 0; i < COUNT_OF(defaults); i++)
+        is_ours[i] = !getenv(defaults[i][0]) && setenv(defaults[i][0], defaults[i][1], 0) == 0;
     struct fi_info *providers = NULL;
-    if (libfabric.getinfo(libfabric.api_version, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers) ==
-        0)
+    kvf_rdma_open_begin();
+    if (!libfabric.getinfo(libfabric.api_version, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers))
         libfabric.freeinfo(providers);
-    if (!is_chosen)
-        unsetenv(variable);
+    kvf_rdma_open_end();
+    for (size_t i = 0; i < COUNT_OF(defaults); i++) {
+        if (is_ours[i])
+            unsetenv(defaults[i][0]);
+    }
+}
+
+static int accept_uninherited(int listener, struct sockaddr *address, socklen_t *length)
+{
+    return kvf_accept(listener, address, length, 0);
+}
+
+/* A child that kept the providers' sockets would hide this process's death from its peers. */
+static void keep_sockets_from_children(void)
+{
+    const void *library;
+    memcpy((void *)&library, (const void *)&libfabric.getinfo, sizeof library);
+    redirect_import(library, "socket", (void (*)(void))kvf_socket);
+    redirect_import(library, "accept", (void (*)(void))accept_uninherited);
 }
 
 static void load(void)
@@ -64,7 +85,8 @@ static void load(void)
         return;
     }
     libfabric.api_version = found < WANTED_VERSION ? found : WANTED_VERSION;
-    start_without_cache();
+    keep_sockets_from_children();
+    start();
 }
 
 kvf_status libfabric_load(void)

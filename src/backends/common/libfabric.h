@@ -10,6 +10,23 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_ext.h>
+
+#if FI_VERSION_LT(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), FI_VERSION(1, 18))
+/* What later releases added, so that a build against 1.17 can use them. */
+#define FI_OPT_CUDA_API_PERMITTED (FI_OPT_XPU_TRIGGER + 1)
+#define FI_OPT_EFA_EMULATED_READ (FI_OPT_EFA_RNR_RETRY + 1)
+#define FI_OPT_EFA_EMULATED_WRITE (FI_OPT_EFA_RNR_RETRY + 2)
+#endif
+#ifndef FI_MR_DMABUF
+#define FI_MR_DMABUF (1ULL << 40)
+struct fi_mr_dmabuf {
+    int fd;
+    uint64_t offset;
+    size_t len;
+    void *base_addr;
+};
+#endif
 
 struct libfabric_api {
     uint32_t api_version; /* for getinfo */

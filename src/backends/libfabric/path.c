@@ -1,0 +1,218 @@
+/* Whether a path works: PINGs, errors and silence. */
+#include "backends/libfabric/backend.h"
+#include "base/backoff.h"
+
+/* Ticks in which another path answered and this one did not. A new one must first connect. */
+#define MISSED_TICKS 10
+#define MISSED_TICKS_IF_NEW 40
+#define MAX_ERRORS 2 /* in a row; a provider that lost its connection makes another */
+#define RECONNECT_TIMEOUT_NS SECOND
+#define UNREACHABLE_NS (30 * SECOND)
+
+struct path *path_find(const struct channel *channel, unsigned local_nic, unsigned remote_nic)
+{
+    LIST_FOR_EACH (node, &channel->paths) {
+        struct path *path = PATH_OF(node);
+        if (path->rail->index == local_nic && path->remote_nic == remote_nic)
+            return path;
+    }
+    return NULL;
+}
+
+static bool was_unreachable(const struct path *path)
+{
+    const struct port *port = path->channel->port;
+    for (size_t i = 0; i < COUNT_OF(port->unreachable); i++) {
+        const struct unreachable *entry = &port->unreachable[i];
+        if (entry->peer == path->channel->peer_token && entry->local == path->rail->index &&
+            entry->remote == path->remote_nic && now_of(port) < entry->until_ns)
+            return true;
+    }
+    return false;
+}
+
+struct path *path_new(struct channel *channel, struct rail *rail, unsigned remote_nic)
+{
+    struct path *path = malloc(sizeof *path);
+    if (!path)
+        return NULL;
+    *path = (struct path){.channel = channel, .rail = rail, .remote_nic = (uint8_t)remote_nic};
+    path->state = was_unreachable(path) ? PATH_DOWN : PATH_NEW;
+    list_append(&channel->paths, &path->node);
+    return path;
+}
+
+void path_set_name(struct path *path, struct kvf_bytes name)
+{
+    if (path->name.length || !rail_fits_name(path->rail, name))
+        return;
+    memcpy(path->name.bytes, name.data, name.length);
+    path->name.length = name.length;
+}
+
+struct path *path_for_frames(const struct channel *channel)
+{
+    struct path *best = NULL;
+    LIST_FOR_EACH (node, &channel->paths) {
+        struct path *path = PATH_OF(node);
+        if (path->takes_frames && path->state == PATH_UP &&
+            (!best || path->operations < best->operations))
+            best = path;
+    }
+    return best;
+}
+
+bool path_send_control(struct path *by, const struct path *about, struct header header)
+{
+    struct operation *operation = by ? operation_begin(by) : NULL;
+    if (!operation)
+        return false;
+    const struct channel *channel = by->channel;
+    const struct rail *rail = about->rail;
+    size_t length = HEADER_BYTES;
+    if (header.kind == MESSAGE_PING || header.kind == MESSAGE_PONG) {
+        header.flags |= channel->port->backend->rma | (rail->takes_frames ? FLAG_FRAMES : 0);
+        store_u64(operation->control + length, channel->peer_token);
+        store_u64(operation->control + length + 8, channel->port->token);
+        store_u64(operation->control + length + 16, channel->port->network);
+        memcpy(operation->control + length + PING_BYTES, rail->name.bytes, rail->name.length);
+        length += PING_BYTES + rail->name.length;
+    }
+    header_store(about, header, operation->control);
+    if (!operation_posted(operation, fi_send(by->rail->sender.ep, operation->control, length,
+                                             descriptor_of(by->rail->operations_region),
+                                             by->address, &operation->context)))
+        return false;
+    frames_ack_sent(by->channel);
+    return true;
+}
+
+/* A PING by another path asks the peer for the name of this one's endpoint. */
+static bool send_ping(struct path *path)
+{
+    const struct channel *channel = path->channel;
+    struct header header = {.kind = MESSAGE_PING, .flags = channel->is_ready ? 0 : FLAG_OPEN};
+    if (path->name.length)
+        return path_send_control(path, path, header);
+    header.flags |= FLAG_INDIRECT;
+    return path_send_control(path_for_frames(channel), path, header);
+}
+
+bool path_flush(struct path *path)
+{
+    if (path->owes_pong)
+        path->owes_pong = !path_send_control(
+            path, path, (struct header){.kind = MESSAGE_PONG, .flags = path->pong_flags});
+    if (path->owes_ping)
+        path->owes_ping = !send_ping(path);
+    /* The next tick tries again on a path that is down, which is no reason to go on polling. */
+    return path->state == PATH_DOWN || !(path->owes_pong || path->owes_ping);
+}
+
+void path_ping(struct path *path)
+{
+    path->owes_ping = true;
+    path->next_ping_ns =
+        now_of(path->channel->port) + backoff_ns(TICK_NS / 2, SECOND, path->unanswered_pings++);
+    channel_wake(path->channel);
+}
+
+static void report(const struct path *path, kvf_log_level level, const char *news)
+{
+    struct kvf_link_info info = {.size = sizeof info};
+    if (path->channel->link && kvf_link_describe(path->channel->link, &info) == KVF_OK)
+        kvf_log(level, "LIBFABRIC's path from %s to NIC %u of '%s' %s", path->rail->nic->name,
+                path->remote_nic, info.peer_name, news);
+}
+
+void path_take_pong(struct path *path, const struct header *header)
+{
+    path->channel->got_pong = true;
+    if (header->flags & FLAG_INDIRECT) {
+        /* EFA puts and gets only after the peer's endpoint has heard from ours, and answered. */
+        if (path->name.length && path->state != PATH_UP)
+            path_ping(path);
+        return;
+    }
+    if (path->state == PATH_DOWN)
+        report(path, KVF_LOG_INFO, "works again");
+    if (path->state != PATH_UP)
+        channel_wake(path->channel);
+    path->state = PATH_UP;
+    path->next_ping_ns = 0;
+    path->unanswered_pings = path->missed_ticks = path->errors = 0;
+}
+
+static void take_down(struct path *path)
+{
+    path->state = PATH_DOWN;
+    frames_retransmit(path->channel, path);
+    channel_wake(path->channel);
+}
+
+static void end_if_no_path_is_left(struct channel *channel, const char *reason)
+{
+    LIST_FOR_EACH (node, &channel->paths) {
+        if (PATH_OF(node)->takes_frames && PATH_OF(node)->errors < MAX_ERRORS)
+            return;
+    }
+    channel_end(channel, KVF_ERR_DISCONNECTED, "no path leads to the peer: %s", reason);
+}
+
+void path_give_up(struct path *path, const char *reason)
+{
+    path->errors = MAX_ERRORS;
+    take_down(path);
+    end_if_no_path_is_left(path->channel, reason);
+}
+
+void path_fail(struct path *path, int error)
+{
+    /* On verbs an error leaves the queue pair broken, and rxm would go on using it. */
+    path->rail->must_reset |= provider_is(path->channel->port->backend, "verbs");
+    /* All that was under way fails together, and counts once. */
+    if (path->state == PATH_DOWN && (path->operations || path->owes_ping))
+        return;
+    path->errors++;
+    take_down(path);
+    if (path->errors < MAX_ERRORS)
+        path->owes_ping = true;
+    end_if_no_path_is_left(path->channel, libfabric.strerror(error));
+}
+
+static void time_out(struct path *path)
+{
+    struct port *port = path->channel->port;
+    port->unreachable[port->unreachable_turn++ % COUNT_OF(port->unreachable)] =
+        (struct unreachable){path->channel->peer_token, now_of(port) + UNREACHABLE_NS,
+                             path->rail->index, path->remote_nic};
+    /* Hosts often have NICs on networks that do not meet. */
+    report(path, path->state == PATH_UP || !path->takes_frames ? KVF_LOG_WARN : KVF_LOG_INFO,
+           "does not answer, so the others carry its share");
+    /* Its puts must not land after their retransmission, and a later request's. */
+    path->rail->must_reset |= path->rma_operations > 0;
+    take_down(path);
+}
+
+/* Providers with connections report one that was refused only by taking nothing. */
+static bool cannot_reconnect(const struct path *path, uint64_t now_ns)
+{
+    uint32_t protocol = path->rail->nic->info->ep_attr->protocol;
+    return (protocol == FI_PROTO_RXM || provider_is(path->channel->port->backend, "tcp")) &&
+           path->has_sent && path->generation == path->rail->generation && path->refused_ns &&
+           now_ns - path->refused_ns >= RECONNECT_TIMEOUT_NS;
+}
+
+void path_tick(struct path *path, uint64_t now_ns)
+{
+    unsigned limit = path->state == PATH_NEW ? MISSED_TICKS_IF_NEW : MISSED_TICKS;
+    path->missed_ticks += path->unanswered_pings && path->channel->got_pong;
+    if (path->state != PATH_DOWN && path->missed_ticks >= limit)
+        time_out(path);
+    if (cannot_reconnect(path, now_ns))
+        path_give_up(path, "its connection was lost, and it accepts no other");
+    if (path->unanswered_pings > 1)
+        rail_suspect_receives(path->rail);
+    if (now_ns >= path->next_ping_ns)
+        path_ping(path);
+}
