@@ -169,6 +169,7 @@ struct operation {
     struct path *path; /* NULL once its channel is gone */
     struct buffer *frame;
     struct kvf_direct_batch *batch;
+    uint64_t posted_ns;
     uint32_t sequence; /* of the frame */
     uint8_t control[CONTROL_BYTES];
 };

@@ -9,6 +9,7 @@
 /* Sends in flight. A NIC holds a buffer for an RTT, and a socket only until it has room. */
 #define HARDWARE_SENDS 32
 #define KERNEL_SENDS 4
+#define SILENT_PINGS 5 /* about half a second */
 
 struct early_frame {
     struct list node;
@@ -32,9 +33,11 @@ void *frame_begin(void *state, size_t capacity, bool ordered)
     struct channel *channel = state;
     struct port *port = channel->port;
     unsigned most_sends = port->backend->has_hardware ? HARDWARE_SENDS : KERNEL_SENDS;
+    /* shm completes sends in order, so a frozen peer holds up those that others acknowledged. */
+    unsigned sends = (unsigned)min_u64(channel->sends, in_window(channel));
     if (!channel->has_ended &&
         (channel->unsent || in_window(channel) == WINDOW_FRAMES ||
-         channel->window_bytes >= WINDOW_BYTES || channel->sends >= most_sends))
+         channel->window_bytes >= WINDOW_BYTES || sends >= most_sends))
         return NULL;
     if (channel->filling)
         buffer_drop(port, channel->filling);
@@ -72,7 +75,9 @@ static bool post(struct channel *channel, uint32_t sequence)
         channel_end(channel, KVF_ERR_BACKEND, "%s", kvf_last_error());
         return false;
     }
-    struct operation *operation = path ? operation_begin(path) : NULL;
+    /* A peer that is not reading would keep operations that other peers need. */
+    bool is_open = path && path->unanswered_pings < SILENT_PINGS;
+    struct operation *operation = is_open ? operation_begin(path) : NULL;
     if (!operation)
         return false;
     /* An earlier send may still be reading the header. */

@@ -6,6 +6,7 @@
 #define COMPLETION_BATCH 16
 /* Addresses are never removed, since EFA would not greet a live peer again. */
 #define SPARE_PEERS 128
+#define STUCK_NS SECOND /* for an operation, while others wait for its place */
 #define MAX_RETRY_NS (20 * MILLISECOND)
 
 struct peer {
@@ -202,6 +203,10 @@ static kvf_status resolve(struct path *path)
 struct operation *operation_begin(struct path *path)
 {
     struct rail *rail = path->rail;
+    if (list_is_empty(&rail->unused)) {
+        const struct operation *oldest = CONTAINER_OF(rail->active.next, struct operation, node);
+        rail->must_reset |= now_of(rail->port) - oldest->posted_ns >= STUCK_NS;
+    }
     if (list_is_empty(&rail->unused) || rail->must_reset || now_of(rail->port) < path->retry_ns)
         return NULL;
     if (path->generation != rail->generation && resolve(path)) {
@@ -212,6 +217,7 @@ struct operation *operation_begin(struct path *path)
     struct operation *operation = CONTAINER_OF(list_pop(&rail->unused), struct operation, node);
     list_append(&rail->active, &operation->node);
     rail->active_count++;
+    operation->posted_ns = now_of(rail->port);
     operation->path = path;
     operation->frame = NULL;
     operation->batch = NULL;
