@@ -99,6 +99,7 @@ static kvf_status read_wire(const kvf_options *options, struct spray_settings *s
 static kvf_status read_devices(const kvf_options *options, struct spray_settings *settings)
 {
     const char *filter = variable_for(options, "devices", "UCCL_P2P_RDMA_DEV");
+    settings->devices_are_forced = filter != NULL;
     if (!filter)
         filter = variable_for(options, "devices", "UCCL_IB_HCA");
     int length = snprintf(settings->devices, sizeof settings->devices, "%s%s", filter ? "" : "=",

@@ -11,7 +11,8 @@ struct spray_settings {
     const struct spray_controller *controller;
     const struct spray_wire *wire; /* NULL: auto */
     unsigned paths, mtu, workers;
-    char devices[256]; /* names, each with an optional ":port", in the syntax of UCCL_IB_HCA */
+    char devices[512]; /* names, each with an optional ":port", in the syntax of UCCL_IB_HCA */
+    bool devices_are_forced; /* they are UCCL_P2P_RDMA_DEV's instead: whole names, and indices */
     uint32_t chunk_bytes;
     uint64_t direct_threshold;
     uint8_t gid_index, traffic_class, service_level;

@@ -1,8 +1,6 @@
 /* Finds the RDMA NICs, their GIDs, and whether they have UC. */
 #include "backends/spray/wire/verbs/verbs.h"
 
-#include "base/text.h"
-
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -102,31 +100,12 @@ static unsigned count_ports(struct ibv_device *device)
     return about.phys_port_cnt;
 }
 
-/* The filter is a list of names, each with an optional ":port", as UCCL and NCCL take it. The names
- * are prefixes unless the list starts with "=", and a leading "^" negates it. Empty passes all. */
-static bool name_passes(const char *filter, const char *name, unsigned port)
-{
-    bool excludes = *filter == '^';
-    filter += excludes;
-    bool exact = *filter == '=';
-    filter += exact;
-    bool any = false;
-    for (struct word word; next_word(&filter, ',', &word); any = true) {
-        const char *colon = memchr(word.text, ':', (size_t)word.length);
-        size_t length = colon ? (size_t)(colon - word.text) : (size_t)word.length;
-        if (strncmp(name, word.text, length) == 0 && (!exact || !name[length]) &&
-            (!colon || strtoul(colon + 1, NULL, 10) == port))
-            return !excludes;
-    }
-    return excludes || !any;
-}
-
 static void add_ports(struct nics *nics, const struct spray_settings *settings,
                       struct ibv_device *device)
 {
     for (unsigned port = 1, count = count_ports(device); port <= count; port++) {
         struct nic nic = {.port = (uint8_t)port};
-        if (!name_passes(settings->devices, device->name, port))
+        if (!settings->devices_are_forced && !port_passes(settings->devices, device->name, port))
             continue;
         if (nics->count == MAX_NICS) {
             kvf_log(KVF_LOG_WARN, "SPRAY uses %d NICs and leaves out %s; choose with `devices`",
@@ -142,22 +121,6 @@ static void add_ports(struct nics *nics, const struct spray_settings *settings,
             close_nic(&nic);
         }
     }
-}
-
-static int by_name(const void *a, const void *b)
-{
-    return strverscmp((*(struct ibv_device *const *)a)->name,
-                      (*(struct ibv_device *const *)b)->name);
-}
-
-/* The devices are sorted, so that two hosts of one kind pair their NICs rail by rail. */
-static struct ibv_device **list_devices(void)
-{
-    int count = 0;
-    struct ibv_device **devices = ibv.get_device_list(&count);
-    if (devices)
-        qsort((void *)devices, (size_t)count, sizeof(struct ibv_device *), by_name);
-    return devices;
 }
 
 static kvf_status check_locked_memory(const struct spray_settings *settings, unsigned nics)
@@ -183,12 +146,14 @@ kvf_status nics_open(struct spray_backend *backend, const char **name)
     backend->wire_state = nics;
     nics->min_mtu = IBV_MTU_4096;
     pthread_mutex_init(&nics->lock, NULL);
-    struct ibv_device **devices = list_devices();
-    kvf_set_error("libibverbs finds no NIC that option devices ('%s') names", settings->devices);
-    for (size_t i = 0; devices && devices[i]; i++)
-        add_ports(nics, settings, devices[i]);
-    if (devices)
-        ibv.free_device_list(devices);
+    struct device_list list;
+    if (devices_list(settings->devices_are_forced ? settings->devices : NULL, &list) == KVF_OK) {
+        kvf_set_error("libibverbs finds no NIC that option devices ('%s') names",
+                      settings->devices);
+        for (size_t i = 0; list.devices[i]; i++)
+            add_ports(nics, settings, list.devices[i]);
+        devices_free(&list);
+    }
     if (!nics->count || check_locked_memory(settings, nics->count)) {
         nics_close(backend);
         return KVF_ERR_BACKEND;
@@ -211,17 +176,6 @@ void nics_close(struct spray_backend *backend)
     pthread_mutex_destroy(&nics->lock);
     free(nics->registrations.entries);
     free(nics);
-}
-
-void nics_list(struct writer *lines)
-{
-    struct ibv_device **devices = verbs_load() == KVF_OK ? list_devices() : NULL;
-    for (size_t i = 0; devices && devices[i]; i++) {
-        write_raw(lines, devices[i]->name, strlen(devices[i]->name));
-        write_raw(lines, " RDMA\n", strlen(" RDMA\n"));
-    }
-    if (devices)
-        ibv.free_device_list(devices);
 }
 
 /* No completion reports these events. Those of a single QP lead to its replacement anyway. */

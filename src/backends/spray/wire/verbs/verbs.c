@@ -158,7 +158,7 @@ static const struct wire_rma_ops rma = {
 
 const struct spray_wire_ops verbs_wire = {
     .hardware = "RDMA NIC",
-    .list_devices = nics_list,
+    .list_devices = devices_write_names,
     .open = nics_open,
     .close = nics_close,
     .port_open = queues_open,

@@ -66,6 +66,22 @@ extern struct verbs_library ibv;
 kvf_status verbs_load(void);
 bool verbs_may_lock(size_t bytes);
 
+/* ---- devices.c ---- */
+
+struct device_list {
+    struct ibv_device **devices; /* ends with NULL */
+    struct ibv_device **original;
+    bool is_forced; /* UCCL_P2P_RDMA_DEV has chosen them */
+};
+
+/* `forced` is NULL, or the text of UCCL_P2P_RDMA_DEV. */
+kvf_status devices_list(const char *forced, struct device_list *list);
+void devices_free(struct device_list *list);
+void devices_write_names(struct writer *lines);
+/* The filter is a list of names, each with an optional ":port", as in UCCL_IB_HCA. The names are
+ * prefixes unless the list starts with "=", and a leading "^" negates it. Empty passes all. */
+bool port_passes(const char *filter, const char *name, unsigned port);
+
 /* ---- nics.c and memory.c: one set for each backend ---- */
 
 struct nic_address {
@@ -114,7 +130,6 @@ static inline struct nics *nics_of(const struct spray_port *port)
     return port->backend->wire_state;
 }
 
-void nics_list(struct writer *lines);
 kvf_status nics_open(struct spray_backend *backend, const char **name);
 void nics_close(struct spray_backend *backend);
 void nics_report_events(struct spray_port *port);
