@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#define SERVICE_LEVELS 16
+
 const struct kvf_option_spec spray_options[] = {
     {"cc", "swift", CONTROLLER_NAMES,
      "Congestion control of the connections that this agent opens"},
@@ -19,8 +21,10 @@ const struct kvf_option_spec spray_options[] = {
     {"mtu", "65535", KVF_TUNING "1280 to 65535", "The largest IP packet to try"},
     {"devices", "", "text", "RDMA NICs, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
     {"gid_index", "255", "0 to 255", "The NICs' GID to use; 255 prefers RoCE v2 on IPv4"},
-    {"traffic_class", "0", "0 to 255", "DSCP and ECN bits, on UDP and RoCE"},
-    {"service_level", "0", "0 to 15", "On queue pairs"},
+    {"traffic_class", "104", "0 to 255", "DSCP and ECN bits on RoCE"},
+    {"service_level", "3", "0 to 15", "The priority on RoCE"},
+    {"ib_service_level", "0", "0 to 15", "The service level on InfiniBand"},
+    {"udp_traffic_class", "0", "0 to 255", "DSCP and ECN bits on UDP"},
     {"chunk_kib", "64", KVF_TUNING "4 to 1024", "The size of one RDMA write"},
     {"direct_threshold", "16384", KVF_TUNING "1 to 4294967295",
      "Blocks from this size go by RDMA write"},
@@ -38,11 +42,18 @@ static const char *variable_for(const kvf_options *options, const char *option,
 }
 
 /* Where two variables stand for one option, the later row wins. */
-static const char *const number_variables[][2] = {
-    {"paths", "UCCL_PORT_ENTROPY"},           {"chunk_kib", "UCCL_CHUNK_SIZE_KB"},
-    {"gid_index", "UCCL_P2P_RDMA_GID_INDEX"}, {"traffic_class", "UCCL_ROCE_TRAFFIC_CLASS"},
-    {"traffic_class", "UCCL_P2P_RDMA_TC"},    {"service_level", "UCCL_IB_SERVICE_LEVEL"},
-    {"service_level", "UCCL_P2P_RDMA_SL"},
+static const struct {
+    const char *option, *name;
+    const char *accepts; /* NULL: what the option does */
+} number_variables[] = {
+    {"paths", "UCCL_PORT_ENTROPY", NULL},
+    {"chunk_kib", "UCCL_CHUNK_SIZE_KB", NULL},
+    {"gid_index", "UCCL_P2P_RDMA_GID_INDEX", NULL},
+    {"traffic_class", "UCCL_ROCE_TRAFFIC_CLASS", NULL},
+    {"traffic_class", "UCCL_P2P_RDMA_TC", NULL},
+    {"service_level", "UCCL_ROCE_SERVICE_LEVEL", "0 to 255"}, /* UCCL's own default is 135 */
+    {"service_level", "UCCL_P2P_RDMA_SL", NULL},
+    {"ib_service_level", "UCCL_IB_SERVICE_LEVEL", NULL},
 };
 
 static uint64_t number(const kvf_options *options, const char *option, kvf_status *status)
@@ -52,14 +63,16 @@ static uint64_t number(const kvf_options *options, const char *option, kvf_statu
         spec++;
     uint64_t value = kvf_option_number(options, option);
     for (size_t i = 0; i < COUNT_OF(number_variables); i++) {
-        const char *variable = number_variables[i][1];
+        const char *variable = number_variables[i].name;
+        const char *accepts =
+            number_variables[i].accepts ? number_variables[i].accepts : option_accepts(spec);
         const char *text = variable_for(options, option, variable);
-        if (!text || strcmp(number_variables[i][0], option) != 0 ||
+        if (!text || strcmp(number_variables[i].option, option) != 0 ||
             (options_are_clamped(options) && option_clamp(spec, variable, text, &value)))
             continue;
-        if (!parse_value(option_accepts(spec), text, &(struct word){0}, &value))
-            *status = KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; SPRAY takes %s", variable, text,
-                               option_accepts(spec));
+        if (!parse_value(accepts, text, &(struct word){0}, &value))
+            *status =
+                KVF_FAIL(KVF_ERR_BACKEND, "%s is '%s'; SPRAY takes %s", variable, text, accepts);
     }
     return value;
 }
@@ -132,8 +145,10 @@ kvf_status settings_read(const kvf_options *options, struct spray_settings *sett
     settings->paths = (unsigned)number(options, "paths", &status);
     settings->chunk_bytes = (uint32_t)(number(options, "chunk_kib", &status) * KIB);
     settings->gid_index = (uint8_t)number(options, "gid_index", &status);
-    settings->traffic_class = (uint8_t)number(options, "traffic_class", &status);
-    settings->service_level = (uint8_t)number(options, "service_level", &status);
+    settings->traffic_class = (uint8_t)kvf_option_number(options, "udp_traffic_class");
+    settings->roce.traffic_class = (uint8_t)number(options, "traffic_class", &status);
+    settings->roce.service_level = number(options, "service_level", &status) % SERVICE_LEVELS;
+    settings->infiniband.service_level = (uint8_t)number(options, "ib_service_level", &status);
     const char *cc = variable_for(options, "cc", "UCCL_P2P_RDMA_CC");
     settings->controller = spray_controller_named(cc ? cc : kvf_option_text(options, "cc"));
     if (!settings->controller)

@@ -7,6 +7,10 @@
 
 #define ANY_GID 255
 
+struct qos {
+    uint8_t traffic_class, service_level;
+};
+
 struct spray_settings {
     const struct spray_controller *controller;
     const struct spray_wire *wire; /* NULL: auto */
@@ -15,7 +19,9 @@ struct spray_settings {
     bool devices_are_forced; /* they are UCCL_P2P_RDMA_DEV's instead: whole names, and indices */
     uint32_t chunk_bytes;
     uint64_t direct_threshold;
-    uint8_t gid_index, traffic_class, service_level;
+    uint8_t gid_index;
+    uint8_t traffic_class; /* of UDP */
+    struct qos roce, infiniband;
     bool forbids_cuda_ipc;
 };
 

@@ -80,9 +80,9 @@ static kvf_status open_nic(struct nic *nic, struct ibv_device *device, unsigned 
     if (!supports_qp_type(nic, IBV_QPT_RC))
         return KVF_FAIL(KVF_ERR_BACKEND, "%s has no RC queue pairs with shared receiving",
                         nic->name);
+    nic->is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET;
     /* A virtual function of an InfiniBand NIC shares its LID, and so needs a GRH. */
-    nic->needs_grh =
-        port.link_layer == IBV_LINK_LAYER_ETHERNET || (port.flags & IBV_QPF_GRH_REQUIRED);
+    nic->needs_grh = nic->is_roce || (port.flags & IBV_QPF_GRH_REQUIRED);
     nic->address.lid = port.lid;
     nic->address.mtu = (uint8_t)port.active_mtu;
     return choose_gid(nic, gid_index, port.gid_tbl_len);

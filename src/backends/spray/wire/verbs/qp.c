@@ -75,6 +75,7 @@ kvf_status qp_connect(struct path_qp *qp, uint32_t peer_qpn)
     const struct nic *nic = qp->queues->nic;
     const struct nic_address *peer =
         &verbs_of(channel)->peer_nics[qp->path % verbs_of(channel)->peer_nic_count];
+    const struct qos qos = nic->is_roce ? settings->roce : settings->infiniband;
     bool reliable = verbs_of(channel)->qp_type == IBV_QPT_RC;
     if (!qp->handle || !peer_qpn)
         return KVF_FAIL(KVF_ERR_BACKEND, "one side has no queue pair for %s", nic->name);
@@ -86,9 +87,9 @@ kvf_status qp_connect(struct path_qp *qp, uint32_t peer_qpn)
                                     .ah_attr = {.grh = {.dgid = peer->gid,
                                                         .sgid_index = nic->gid_index,
                                                         .hop_limit = HOP_LIMIT,
-                                                        .traffic_class = settings->traffic_class},
+                                                        .traffic_class = qos.traffic_class},
                                                 .dlid = peer->lid,
-                                                .sl = settings->service_level,
+                                                .sl = qos.service_level,
                                                 .is_global = needs_grh(nic, peer),
                                                 .port_num = nic->port}};
     struct ibv_qp_attr sending = {IN_STATE(IBV_QPS_RTS), .sq_psn = first_psn(qp, channel->id),

@@ -101,7 +101,7 @@ struct nic {
     struct ibv_context *context;
     struct ibv_pd *pd;
     uint8_t port, gid_index;
-    bool needs_grh;
+    bool is_roce, needs_grh;
     struct nic_address address;
 };
 
