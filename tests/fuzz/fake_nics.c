@@ -239,9 +239,11 @@ static struct ibv_pd *make_domain(struct ibv_context *context)
     return domain;
 }
 
-static struct ibv_mr *make_region(struct ibv_pd *domain, void *address, size_t length, int access)
+static struct ibv_mr *make_region(struct ibv_pd *domain, void *address, size_t length,
+                                  uint64_t iova, unsigned access)
 {
     (void)domain, (void)access;
+    require(iova == (uintptr_t)address);
     struct memory_region *region = make(sizeof *region);
     uint32_t key = (uint32_t)mix_u64(++serial);
     region->public = (struct ibv_mr){.addr = address, .length = length, .lkey = key, .rkey = key};
@@ -338,7 +340,7 @@ kvf_status __wrap_verbs_load(void)
                                  .get_async_event = take_no_event,
                                  .alloc_pd = make_domain,
                                  .dealloc_pd = free_domain,
-                                 .reg_mr = make_region,
+                                 .reg_mr_iova2 = make_region,
                                  .dereg_mr = free_region,
                                  .create_comp_channel = make_channel,
                                  .destroy_comp_channel = free_channel,

@@ -25,6 +25,7 @@ const struct kvf_option_spec spray_options[] = {
     {"service_level", "3", "0 to 15", "The priority on RoCE"},
     {"ib_service_level", "0", "0 to 15", "The service level on InfiniBand"},
     {"udp_traffic_class", "0", "0 to 255", "DSCP and ECN bits on UDP"},
+    {"relaxed_ordering", "true", "boolean", "Let the NICs' PCIe writes overtake each other"},
     {"chunk_kib", "64", KVF_TUNING "4 to 1024", "The size of one RDMA write"},
     {"direct_threshold", "16384", KVF_TUNING "1 to 4294967295",
      "Blocks from this size go by RDMA write"},
@@ -54,6 +55,7 @@ static const struct {
     {"service_level", "UCCL_ROCE_SERVICE_LEVEL", "0 to 255"}, /* UCCL's own default is 135 */
     {"service_level", "UCCL_P2P_RDMA_SL", NULL},
     {"ib_service_level", "UCCL_IB_SERVICE_LEVEL", NULL},
+    {"relaxed_ordering", "UCCL_IB_PCI_RELAXED_ORDERING", "0 to 2"}, /* 2: where possible */
 };
 
 static uint64_t number(const kvf_options *options, const char *option, kvf_status *status)
@@ -149,6 +151,7 @@ kvf_status settings_read(const kvf_options *options, struct spray_settings *sett
     settings->roce.traffic_class = (uint8_t)number(options, "traffic_class", &status);
     settings->roce.service_level = number(options, "service_level", &status) % SERVICE_LEVELS;
     settings->infiniband.service_level = (uint8_t)number(options, "ib_service_level", &status);
+    settings->relaxed_ordering = number(options, "relaxed_ordering", &status) != 0;
     const char *cc = variable_for(options, "cc", "UCCL_P2P_RDMA_CC");
     settings->controller = spray_controller_named(cc ? cc : kvf_option_text(options, "cc"));
     if (!settings->controller)

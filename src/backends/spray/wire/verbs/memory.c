@@ -7,16 +7,22 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+/* This call drops the request for relaxed ordering where the kernel does not know it. */
+struct ibv_mr *nic_register(const struct nic *nic, void *address, size_t length, unsigned access)
+{
+    return ibv.reg_mr_iova2(nic->pd, address, length, (uintptr_t)address, access | nic->ordering);
+}
+
 /* Registering by dma-buf needs no nvidia-peermem module. */
 static struct ibv_mr *register_by_dmabuf(const struct nic *nic, const struct kvf_memory *memory,
-                                         int access)
+                                         unsigned access)
 {
     uint64_t offset;
     int fd;
     if (!ibv.reg_dmabuf_mr || kvf_memory_export_dmabuf(memory, &fd, &offset) != KVF_OK)
         return NULL;
-    struct ibv_mr *mr =
-        ibv.reg_dmabuf_mr(nic->pd, offset, memory->desc.length, memory->desc.address, fd, access);
+    struct ibv_mr *mr = ibv.reg_dmabuf_mr(nic->pd, offset, memory->desc.length,
+                                          memory->desc.address, fd, (int)(access | nic->ordering));
     close(fd);
     return mr;
 }
@@ -24,12 +30,12 @@ static struct ibv_mr *register_by_dmabuf(const struct nic *nic, const struct kvf
 static kvf_status register_with(const struct nic *nic, const struct kvf_memory *memory,
                                 struct ibv_mr **mr_out)
 {
-    int access = memory->read_only ? 0 : IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+    unsigned access = memory->read_only ? 0 : IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
     bool on_gpu = memory->type == KVF_MEM_VRAM;
     *mr_out = on_gpu ? register_by_dmabuf(nic, memory, access) : NULL;
     if (!*mr_out)
-        *mr_out = ibv.reg_mr(nic->pd, (void *)(uintptr_t)memory->desc.address, memory->desc.length,
-                             access);
+        *mr_out =
+            nic_register(nic, (void *)(uintptr_t)memory->desc.address, memory->desc.length, access);
     if (!*mr_out)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "%s cannot register it (%s)", nic->name,
                           on_gpu ? "it needs dma-buf, or the module nvidia-peermem"

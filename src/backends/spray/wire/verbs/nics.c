@@ -104,7 +104,8 @@ static void add_ports(struct nics *nics, const struct spray_settings *settings,
                       struct ibv_device *device)
 {
     for (unsigned port = 1, count = count_ports(device); port <= count; port++) {
-        struct nic nic = {.port = (uint8_t)port};
+        struct nic nic = {.port = (uint8_t)port,
+                          .ordering = settings->relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0};
         if (!settings->devices_are_forced && !port_passes(settings->devices, device->name, port))
             continue;
         if (nics->count == MAX_NICS) {

@@ -135,7 +135,7 @@ static bool create_queues(struct nic_queues *queues)
         return false;
     queues->buffers = buffers;
     madvise(buffers, VERBS_BUFFER_BYTES, MADV_DONTFORK);
-    queues->mr = ibv.reg_mr(nic->pd, buffers, VERBS_BUFFER_BYTES, IBV_ACCESS_LOCAL_WRITE);
+    queues->mr = nic_register(nic, buffers, VERBS_BUFFER_BYTES, IBV_ACCESS_LOCAL_WRITE);
     for (uint64_t i = 0; queues->mr && i < VERBS_SLOTS; i++) {
         errno = post_receive(queues, VERBS_SLOTS + i);
         if (errno)

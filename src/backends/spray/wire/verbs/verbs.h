@@ -38,7 +38,7 @@ extern const struct spray_wire_ops verbs_wire;
     X(query_device)                                                                                \
     X(alloc_pd)                                                                                    \
     X(dealloc_pd)                                                                                  \
-    X(reg_mr)                                                                                      \
+    X(reg_mr_iova2)                                                                                \
     X(dereg_mr)                                                                                    \
     X(create_comp_channel)                                                                         \
     X(destroy_comp_channel)                                                                        \
@@ -102,6 +102,9 @@ struct nic {
     struct ibv_pd *pd;
     uint8_t port, gid_index;
     bool is_roce, needs_grh;
+    /* For every registration: IBV_ACCESS_RELAXED_ORDERING or 0. It is safe, since only a completion
+     * is ever taken as proof that data has landed, and that overtakes no earlier write. */
+    unsigned ordering;
     struct nic_address address;
 };
 
@@ -135,6 +138,7 @@ void nics_close(struct spray_backend *backend);
 void nics_report_events(struct spray_port *port);
 kvf_status nics_register(struct spray_backend *backend, const struct kvf_memory *memory,
                          void **handle_out, struct kvf_bytes *key_out);
+struct ibv_mr *nic_register(const struct nic *nic, void *address, size_t length, unsigned access);
 void nics_deregister(struct spray_backend *backend, void *handle);
 struct registration *registration_hold(struct nics *nics, uint64_t id); /* NULL: deregistered */
 void registration_drop(struct registration *registration);
