@@ -131,6 +131,34 @@ uint64_t pci_nearest(const struct pci_location *from, const struct pci_location 
     return nearest;
 }
 
+/* The PCI class of a 3D controller, of a display controller of another kind, or of an accelerator.
+ * A VGA controller is more often the management card's. */
+static bool is_gpu(const char *folder)
+{
+    char class[16];
+    read_text_file(class, sizeof class, "%s/class", folder);
+    unsigned long code = strtoul(class, NULL, 16) >> 8;
+    return code == 0x0302 || code == 0x0380 || code == 0x1200;
+}
+
+uint64_t pci_beside_gpus(const struct pci_location *candidates, size_t count)
+{
+    char pattern[PATH_MAX];
+    snprintf(pattern, sizeof pattern, "%s/bus/pci/devices/*", sysfs());
+    glob_t devices = {0};
+    uint64_t beside = 0;
+    bool listed = glob(pattern, 0, NULL, &devices) == 0;
+    for (size_t i = 0; listed && i < devices.gl_pathc; i++) {
+        if (!is_gpu(devices.gl_pathv[i]))
+            continue;
+        const struct pci_location gpu = pci_locate(strrchr(devices.gl_pathv[i], '/') + 1);
+        for (size_t j = 0; j < count && j < PCI_MAX_CANDIDATES; j++)
+            beside |= (uint64_t)(pci_distance(&gpu, &candidates[j]) <= PCI_SWITCHES) << j;
+    }
+    globfree(&devices);
+    return beside;
+}
+
 bool host_has_efa(void)
 {
     char pattern[PATH_MAX];

@@ -37,6 +37,9 @@ enum pci_distance pci_distance(const struct pci_location *a, const struct pci_lo
 uint64_t pci_nearest(const struct pci_location *from, const struct pci_location *candidates,
                      size_t count);
 
+/* Bit N is set if candidate N shares a PCIe switch with any of the host's GPUs. */
+uint64_t pci_beside_gpus(const struct pci_location *candidates, size_t count);
+
 bool host_has_efa(void);
 
 #endif

@@ -8,6 +8,7 @@ support = static_library(
   'stored.c',
   'target.c',
   'pair.c',
+  'pci_hosts.c',
   'neighbours.c',
   include_directories: test_includes,
   dependencies: [test_deps, application_dep],

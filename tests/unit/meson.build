@@ -7,6 +7,7 @@ programs = {
   'cpus': ['sys/cpus.c', 'base/text.c'],
   'inbox': ['conn/inbox.c', 'sys/poller.c', 'sys/thread.c', 'sys/cpus.c', 'base/text.c', 'base/error.c'],
   'metadata': ['base/codec.c'],
+  'pci': ['sys/pci.c'],
   'placement': ['worker/placement.c'],
   'pool': ['memory/pool.c'],
   'prepared': [],

@@ -27,6 +27,14 @@ static void nic_copy(void *to, const void *from, size_t length)
 
 static bool gives_key(const struct kvf_memory *memory)
 {
+    int gpu = 0;
+    char bus_id[32];
+    if (memory->type == KVF_MEM_VRAM && !app.context_device(&gpu)) {
+        int bus = 0;
+        require(!app.device_attribute(&bus, DEVICE_PCI_BUS, gpu));
+        snprintf(bus_id, sizeof bus_id, ":%02x:00.0", (unsigned)bus);
+        expect_text(memory->pci_bus_id, bus_id);
+    }
     if (memory->desc.length == POOL_BYTES)
         require(!app.context_current(&current_at_registration));
     return memory->desc.address != unreachable;

@@ -317,6 +317,7 @@ static void our_own_gpu_memory_has_a_dma_buf_from_its_start(void **state)
     start_hip();
     struct device_set set = DEVICE_SET(NULL);
     struct device *device = identify(&set, allocate(OURS));
+    assert_string_equal(device->pci_bus_id, "0000:01:00.0");
     uint64_t address = 0;
     expect_ok(device_alloc(device, BYTES, &address));
     require(!app.fill(address + 100, THEIRS, 1) && !app.context_synchronize());
