@@ -99,7 +99,12 @@ struct steering {
     uint8_t answered[2]; /* the last two that brought an ACK, and so work both ways */
 };
 
-unsigned path_choose(struct spray_conn *conn);
+static inline bool path_is_among(const uint64_t *paths, unsigned index)
+{
+    return !paths || (paths[index / 64] >> index % 64 & 1);
+}
+
+unsigned path_choose(struct spray_conn *conn, const uint64_t *preferred);
 /* Returns the path for the PTO probe that follows `unanswered` others. */
 unsigned path_for_probe(struct spray_conn *conn, unsigned unanswered);
 void path_answered(struct spray_conn *conn, unsigned index);
@@ -163,7 +168,7 @@ struct sent_packet {
 struct sender {
     struct list short_messages, long_messages, writes; /* requests with unsent bytes */
     struct list awaiting_fence;                        /* acknowledged RDMA writes */
-    bool write_goes_next;
+    bool write_went_last;
     struct message *draft, *messages[MAX_OPEN_MESSAGES];
     uint64_t next_message, open_requests;
     uint32_t next_order;
@@ -191,7 +196,7 @@ struct sender {
 bool sender_next_burst(struct spray_conn *conn, uint64_t now_ns, struct spray_burst *burst);
 
 /* Returns NULL when no request has unsent bytes. */
-struct spray_send_request *request_next(struct sender *sender);
+struct spray_send_request *request_next(const struct sender *sender);
 void request_on_ack(struct spray_conn *conn, struct spray_send_request *request, uint32_t bytes);
 void requests_complete_writes(struct spray_conn *conn);
 void requests_close(struct spray_conn *conn);

@@ -16,11 +16,12 @@ static uint64_t random_number(struct spray_conn *conn)
 }
 
 /* Returns the first path from `start` on whose state is no worse than `worst`, or else `start`. */
-static unsigned find(const struct spray_conn *conn, unsigned start, enum path_state worst)
+static unsigned find(const struct spray_conn *conn, unsigned start, enum path_state worst,
+                     const uint64_t *among)
 {
     for (unsigned i = 0; i < conn->config.paths; i++) {
         unsigned index = (start + i) % conn->config.paths;
-        if (conn->paths[index].state <= worst)
+        if (conn->paths[index].state <= worst && path_is_among(among, index))
             return index;
     }
     return start;
@@ -29,15 +30,17 @@ static unsigned find(const struct spray_conn *conn, unsigned start, enum path_st
 unsigned spray_path_rotate(struct spray_conn *conn)
 {
     struct steering *steering = &conn->steering;
-    steering->last = find(conn, (steering->last + 1) % conn->config.paths, PATH_PROBING);
+    steering->last = find(conn, (steering->last + 1) % conn->config.paths, PATH_PROBING, NULL);
     return steering->last;
 }
 
-static unsigned explore(struct spray_conn *conn)
+static unsigned explore(struct spray_conn *conn, const uint64_t *among)
 {
     struct path *paths = conn->paths;
-    unsigned one = find(conn, (unsigned)(random_number(conn) % conn->config.paths), PATH_GOOD);
-    unsigned other = find(conn, (unsigned)(random_number(conn) % conn->config.paths), PATH_GOOD);
+    unsigned one =
+        find(conn, (unsigned)(random_number(conn) % conn->config.paths), PATH_GOOD, among);
+    unsigned other =
+        find(conn, (unsigned)(random_number(conn) % conn->config.paths), PATH_GOOD, among);
     if (paths[one].state != PATH_GOOD)
         return spray_path_rotate(conn);
     bool other_wins = paths[other].queue_ns < paths[one].queue_ns;
@@ -46,15 +49,18 @@ static unsigned explore(struct spray_conn *conn)
     return other_wins ? other : one;
 }
 
-unsigned path_choose(struct spray_conn *conn)
+unsigned path_choose(struct spray_conn *conn, const uint64_t *preferred)
 {
     struct steering *steering = &conn->steering;
+    unsigned first = preferred ? find(conn, 0, PATH_GOOD, preferred) : 0;
+    if (conn->paths[first].state != PATH_GOOD || !path_is_among(preferred, first))
+        preferred = NULL;
     while (steering->recycled_out < steering->recycled_in) {
         unsigned index = steering->recycled[steering->recycled_out++ % MAX_RECYCLED_PATHS];
-        if (conn->paths[index].state == PATH_GOOD)
+        if (conn->paths[index].state == PATH_GOOD && path_is_among(preferred, index))
             return index;
     }
-    return explore(conn);
+    return explore(conn, preferred);
 }
 
 /* A path that is dead only on the way back loses no data, and so stays PATH_GOOD. The first probes

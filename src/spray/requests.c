@@ -60,19 +60,20 @@ void spray_message_send(struct spray_conn *conn, size_t length, bool ordered, ui
 
 void spray_write(struct spray_conn *conn, struct spray_send_request *request)
 {
-    *request = (struct spray_send_request){
-        .lengths = request->lengths, .block_count = request->block_count, .is_write = true};
+    *request = (struct spray_send_request){.lengths = request->lengths,
+                                           .block_count = request->block_count,
+                                           .preferred_paths = request->preferred_paths,
+                                           .is_write = true};
     enqueue(&conn->sender, &conn->sender.writes, request);
 }
 
-struct spray_send_request *request_next(struct sender *sender)
+struct spray_send_request *request_next(const struct sender *sender)
 {
-    struct list *frames =
+    const struct list *frames =
         list_is_empty(&sender->short_messages) ? &sender->long_messages : &sender->short_messages;
-    sender->write_goes_next = !sender->write_goes_next;
     bool is_write_turn =
-        list_is_empty(frames) || (sender->write_goes_next && !list_is_empty(&sender->writes));
-    struct list *queue = is_write_turn ? &sender->writes : frames;
+        list_is_empty(frames) || (!sender->write_went_last && !list_is_empty(&sender->writes));
+    const struct list *queue = is_write_turn ? &sender->writes : frames;
     return list_is_empty(queue) ? NULL : CONTAINER_OF(queue->next, struct spray_send_request, node);
 }
 

@@ -149,6 +149,7 @@ static struct sent_packet cut_new(struct spray_conn *conn, struct spray_send_req
     request->next_block += piece.length == left;
     if (request->next_block == request->block_count)
         list_remove(&request->node);
+    conn->sender.write_went_last = request->is_write;
     if (!request->is_write)
         conn->sender.unsent_frame_bytes -= piece.length;
     return piece;
@@ -235,6 +236,16 @@ static void restart_after_idle(struct spray_conn *conn, uint64_t now_ns)
     sender->paced_bytes = 0;
 }
 
+/* Those of the packet that add_data() would add. */
+static const uint64_t *preferred_paths(const struct sender *sender)
+{
+    const struct spray_send_request *request =
+        list_is_empty(&sender->lost)
+            ? request_next(sender)
+            : CONTAINER_OF(sender->lost.next, struct sent_packet, node)->request;
+    return request->preferred_paths;
+}
+
 static bool send_data(struct spray_conn *conn, uint64_t now_ns, struct spray_burst *burst)
 {
     struct sender *sender = &conn->sender;
@@ -246,12 +257,13 @@ static bool send_data(struct spray_conn *conn, uint64_t now_ns, struct spray_bur
             sender->cwnd_limited_until = sender->next_number;
         return false;
     }
-    burst->path = path_choose(conn);
+    burst->path = path_choose(conn, preferred_paths(sender));
     uint32_t max_packets =
         (uint32_t)min_u64(sender_burst_bytes(conn) / payload_of(conn->pmtud.pmtu),
                           SPRAY_BURST_BYTES / conn->pmtud.pmtu);
     while (add_data(conn, burst, now_ns) &&
-           burst->count < min_u64(max_packets, SPRAY_BURST_PACKETS) && may_send(conn)) {
+           burst->count < min_u64(max_packets, SPRAY_BURST_PACKETS) && may_send(conn) &&
+           path_is_among(preferred_paths(sender), burst->path)) {
     }
     return true;
 }
@@ -317,7 +329,7 @@ static bool send_ping(struct spray_conn *conn, uint64_t now_ns, struct spray_bur
         padded_size = pmtud_next_probe(conn, now_ns);
         if (!padded_size && !must_report_demand(conn, now_ns))
             return false;
-        burst->path = path_choose(conn);
+        burst->path = path_choose(conn, NULL);
     }
     add_ping(conn, burst, padded_size, now_ns);
     return true;

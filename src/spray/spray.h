@@ -26,6 +26,8 @@ struct spray_conn;
 struct spray_send_request {
     const size_t *lengths; /* of the blocks: each above zero and below 4 GiB */
     uint32_t block_count;
+    /* NULL, or a bit for each path. The others are taken only while none of these is usable. */
+    const uint64_t *preferred_paths;
 
     /* The engine's. */
     struct list node;

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define DEPTH (4 * VERBS_SLOTS)
+#define LIDS_APART 4
 
 struct completions {
     struct ibv_cq public;
@@ -27,7 +28,7 @@ struct receives {
 struct queue_pair {
     struct ibv_qp public;
     struct list node;
-    unsigned peer_nic;
+    uint16_t lid, peer_lid;
     uint32_t peer;
 };
 
@@ -41,11 +42,28 @@ static uint32_t serial;
 static struct fake_nic_plan plan;
 static struct ibv_device devices[MAX_FAKE_NICS];
 static size_t writes, failed_connections;
+static uint32_t refusing;
+struct fake_nic_use fake_nic_use;
 
-/* A NIC's LID is one more than this. */
 static unsigned nic_of(const struct ibv_context *context)
 {
     return (unsigned)(context->device - devices);
+}
+
+static uint16_t first_lid(const struct ibv_context *context)
+{
+    return (uint16_t)((nic_of(context) + 1) * LIDS_APART);
+}
+
+static unsigned nic_at(uint16_t lid)
+{
+    return lid / LIDS_APART - 1U;
+}
+
+static bool are_joined(const struct ibv_context *context, uint16_t lid)
+{
+    return nic_at(lid) < plan.count && lid % LIDS_APART < 1 << plan.lmc &&
+           !(plan.unreachable & (1U << nic_at(lid) | 1U << nic_of(context)));
 }
 
 static struct ibv_qp *find_pair(unsigned nic, uint32_t number)
@@ -99,12 +117,14 @@ static int post_receive(struct ibv_srq *queue, struct ibv_recv_wr *request,
 }
 
 /* NULL unless the key covers that range. */
-static const struct ibv_mr *region_of(uint32_t key, uint64_t address, uint32_t length)
+static const struct ibv_mr *region_of(const struct ibv_qp *pair, uint32_t key, uint64_t address,
+                                      uint32_t length)
 {
     LIST_FOR_EACH (node, &regions) {
         const struct ibv_mr *region = &CONTAINER_OF(node, struct memory_region, node)->public;
         uint64_t offset = address - (uintptr_t)region->addr;
-        if (region->lkey == key && offset <= region->length && length <= region->length - offset)
+        if (region->context == pair->context && region->lkey == key && offset <= region->length &&
+            length <= region->length - offset)
             return region;
     }
     return NULL;
@@ -129,11 +149,15 @@ static enum ibv_wc_status deliver(const struct ibv_send_wr *request, struct ibv_
         free(heard.data);
     } else {
         uint64_t address = request->wr.rdma.remote_addr;
-        const struct ibv_mr *region = region_of(request->wr.rdma.rkey, address, data.length);
+        const struct ibv_mr *region = region_of(to, request->wr.rdma.rkey, address, data.length);
         /* A key's holder may write anywhere in its region, but the conversation guards byte 0. */
         if (!region || address == (uintptr_t)region->addr)
             return IBV_WC_REM_ACCESS_ERR;
         memmove((void *)address, data.data, data.length);
+        const struct queue_pair *receiver = CONTAINER_OF(to, struct queue_pair, public);
+        fake_nic_use.senders |= 1U << nic_at(receiver->peer_lid);
+        fake_nic_use.receivers |= 1U << nic_of(to->context);
+        fake_nic_use.lids[nic_of(to->context)] |= 1U << receiver->lid % LIDS_APART;
         writes++;
         completion.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
         completion.byte_len = (uint32_t)data.length;
@@ -148,11 +172,14 @@ static int post_send(struct ibv_qp *from, struct ibv_send_wr *request, struct ib
 {
     (void)bad;
     const struct ibv_sge *part = request->sg_list;
-    require(region_of(part->lkey, part->addr, part->length));
+    require(region_of(from, part->lkey, part->addr, part->length));
     bool is_lost = request->opcode != IBV_WR_SEND && plan.writes_to_lose;
     plan.writes_to_lose -= is_lost;
     const struct queue_pair *sender = CONTAINER_OF(from, struct queue_pair, public);
-    struct ibv_qp *to = find_pair(sender->peer_nic, sender->peer);
+    struct ibv_qp *to = find_pair(nic_at(sender->peer_lid), sender->peer);
+    /* A connected QP takes packets only from the LID that it was given. */
+    is_lost |= !are_joined(from->context, sender->peer_lid) ||
+               (to && CONTAINER_OF(to, struct queue_pair, public)->peer_lid != sender->lid);
     enum ibv_wc_status status = IBV_WC_RETRY_EXC_ERR;
     if (!is_lost && to && to->state == IBV_QPS_RTS && from->state == IBV_QPS_RTS)
         status = deliver(request, to);
@@ -169,6 +196,8 @@ static struct ibv_device **list_devices(int *count_out)
         devices[i] =
             (struct ibv_device){.node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB};
         snprintf(devices[i].name, sizeof devices[i].name, "memory%u", i);
+        if (plan.names)
+            snprintf(devices[i].name, sizeof devices[i].name, "%s", plan.names[i]);
         list[i] = &devices[i];
     }
     list[plan.count] = NULL;
@@ -214,7 +243,10 @@ static int query_nic_port(struct ibv_context *context, uint8_t port, struct ibv_
                                     .max_mtu = IBV_MTU_2048,
                                     .active_mtu = IBV_MTU_2048,
                                     .gid_tbl_len = 1,
-                                    .lid = (uint16_t)(nic_of(context) + 1)};
+                                    .lid = first_lid(context),
+                                    .lmc = plan.lmc,
+                                    .link_layer = plan.is_roce ? IBV_LINK_LAYER_ETHERNET
+                                                               : IBV_LINK_LAYER_INFINIBAND};
     return 0;
 }
 
@@ -242,11 +274,17 @@ static struct ibv_pd *make_domain(struct ibv_context *context)
 static struct ibv_mr *make_region(struct ibv_pd *domain, void *address, size_t length,
                                   uint64_t iova, unsigned access)
 {
-    (void)domain, (void)access;
+    if (refusing >> nic_of(domain->context) & 1) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    ++*(access & IBV_ACCESS_RELAXED_ORDERING ? &fake_nic_use.relaxed_regions
+                                             : &fake_nic_use.strict_regions);
     require(iova == (uintptr_t)address);
     struct memory_region *region = make(sizeof *region);
     uint32_t key = (uint32_t)mix_u64(++serial);
-    region->public = (struct ibv_mr){.addr = address, .length = length, .lkey = key, .rkey = key};
+    region->public = (struct ibv_mr){
+        .context = domain->context, .addr = address, .length = length, .lkey = key, .rkey = key};
     list_append(&regions, &region->node);
     return &region->public;
 }
@@ -255,6 +293,7 @@ static struct ibv_comp_channel *make_channel(struct ibv_context *context)
 {
     struct ibv_comp_channel *channel = make(sizeof *channel);
     *channel = (struct ibv_comp_channel){.context = context, .fd = eventfd(0, EFD_CLOEXEC)};
+    fake_nic_use.with_queues |= 1U << nic_of(context);
     return channel;
 }
 
@@ -296,14 +335,15 @@ static int modify_pair(struct ibv_qp *pair, struct ibv_qp_attr *wanted, int mask
     if (wanted->path_mtu < IBV_MTU_256 || wanted->path_mtu > IBV_MTU_4096)
         return EINVAL;
     if (mask & IBV_QP_DEST_QPN) {
-        unsigned peer_nic = wanted->ah_attr.dlid - 1U;
-        if (peer_nic >= plan.count ||
-            plan.unreachable & (1U << peer_nic | 1U << nic_of(pair->context))) {
+        if (!are_joined(pair->context, wanted->ah_attr.dlid)) {
             failed_connections++;
             return ETIMEDOUT;
         }
-        CONTAINER_OF(pair, struct queue_pair, public)->peer_nic = peer_nic;
-        CONTAINER_OF(pair, struct queue_pair, public)->peer = wanted->dest_qp_num;
+        struct queue_pair *own = CONTAINER_OF(pair, struct queue_pair, public);
+        own->lid = first_lid(pair->context) + wanted->ah_attr.src_path_bits;
+        own->peer_lid = wanted->ah_attr.dlid;
+        own->peer = wanted->dest_qp_num;
+        fake_nic_use.last_route = wanted->ah_attr;
     }
     pair->state = wanted->qp_state;
     return 0;
@@ -366,7 +406,19 @@ void fake_nics_reset(struct fake_nic_plan wanted)
     list_init(&regions);
     serial = 0;
     writes = failed_connections = 0;
+    refusing = 0;
+    fake_nic_use = (struct fake_nic_use){0};
     plan = wanted;
+}
+
+void fake_nics_cut(uint32_t nics)
+{
+    plan.unreachable |= nics;
+}
+
+void fake_nics_refuse_memory(uint32_t nics)
+{
+    refusing = nics;
 }
 
 size_t fake_nics_count_writes(void)

@@ -13,6 +13,7 @@ spray_sources = files(
   'wire/udp.c',
   'wire/udp_io.c',
   'wire/udp_sockets.c',
+  'wire/verbs/affinity.c',
   'wire/verbs/devices.c',
   'wire/verbs/library.c',
   'wire/verbs/memory.c',

@@ -20,6 +20,7 @@ const struct kvf_option_spec spray_options[] = {
     {"ip_version", "any", "any|4|6", "Which kind of address to use"},
     {"mtu", "65535", KVF_TUNING "1280 to 65535", "The largest IP packet to try"},
     {"devices", "", "text", "RDMA NICs, as mlx5_0 or mlx5_0:1, with commas; empty for all"},
+    {"pcie_affinity", "true", "boolean", "Of those NICs, use the nearest to the memory"},
     {"gid_index", "255", "0 to 255", "The NICs' GID to use; 255 prefers RoCE v2 on IPv4"},
     {"traffic_class", "104", "0 to 255", "DSCP and ECN bits on RoCE"},
     {"service_level", "3", "0 to 15", "The priority on RoCE"},
@@ -152,6 +153,7 @@ kvf_status settings_read(const kvf_options *options, struct spray_settings *sett
     settings->roce.service_level = number(options, "service_level", &status) % SERVICE_LEVELS;
     settings->infiniband.service_level = (uint8_t)number(options, "ib_service_level", &status);
     settings->relaxed_ordering = number(options, "relaxed_ordering", &status) != 0;
+    settings->pcie_affinity = kvf_option_number(options, "pcie_affinity") != 0;
     const char *cc = variable_for(options, "cc", "UCCL_P2P_RDMA_CC");
     settings->controller = spray_controller_named(cc ? cc : kvf_option_text(options, "cc"));
     if (!settings->controller)

@@ -22,7 +22,7 @@ struct spray_settings {
     uint8_t gid_index;
     uint8_t traffic_class; /* of UDP */
     struct qos roce, infiniband;
-    bool relaxed_ordering, forbids_cuda_ipc;
+    bool pcie_affinity, relaxed_ordering, forbids_cuda_ipc;
 };
 
 extern const struct kvf_option_spec spray_options[];

@@ -5,7 +5,7 @@
 #include "backends/spray/wire.h"
 #include "base/backoff.h"
 
-#define SPRAY_VERSION 2
+#define SPRAY_VERSION 3
 #define MAX_REASON_BYTES 200 /* in a CLOSE */
 #define KEEPALIVE_BYTES 16
 #define FIRST_RETRY_NS (2 * MILLISECOND)

@@ -119,6 +119,8 @@ def test_uccl_variables_stand_in_for_options_that_were_not_given(monkeypatch):
         ("UCCL_PORT_ENTROPY", "0"),
         ("UCCL_CHUNK_SIZE_KB", "big"),
         ("UCCL_RCMODE", "2"),
+        ("UCCL_P2P_RDMA_SL", "16"),
+        ("UCCL_IB_PCI_RELAXED_ORDERING", "3"),
         ("UCCL_SOCKET_IFNAME", "nowhere"),
         ("KVFERRY_SPRAY_CC", "reno"),
         ("KVFERRY_SPRAY_PATHS", "257"),

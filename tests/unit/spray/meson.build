@@ -14,15 +14,18 @@ foreach name : ['engine', 'control']
 endforeach
 
 # With the library's own objects, so that the linker can replace its NICs and its clock.
-nics = executable(
-  'test_spray_nics', 'test_spray_nics.c', '../../fuzz/fake_nics.c', '../../fuzz/tamper.c',
-  objects: kvferry.extract_all_objects(recursive: true),
-  include_directories: test_includes,
-  dependencies: [system_deps, spray_headers, dependency('cmocka')],
-  link_with: support,
-  link_args: '-Wl,--wrap=clock_gettime,--wrap=udp_send,--wrap=verbs_load,--wrap=verbs_may_lock',
-)
-test('spray_nics', nics, suite: 'spray', timeout: 600)
+foreach name, wrapped : {'nics': '--wrap=udp_send', 'hosts': '--wrap=nics_register,--wrap=pci_locate_memory'}
+  program = executable(
+    'test_spray_' + name, 'test_spray_@0@.c'.format(name), 'nic_agents.c',
+    '../../fuzz/fake_nics.c', '../../fuzz/tamper.c',
+    objects: kvferry.extract_all_objects(recursive: true),
+    include_directories: test_includes,
+    dependencies: [system_deps, spray_headers, dependency('cmocka')],
+    link_with: support,
+    link_args: '-Wl,--wrap=clock_gettime,--wrap=verbs_load,--wrap=verbs_may_lock,' + wrapped,
+  )
+  test('spray_' + name, program, suite: 'spray', timeout: 600)
+endforeach
 
 # A copy of the table of wires with one more row. The archive's own table yields to it.
 wire_table = custom_target(

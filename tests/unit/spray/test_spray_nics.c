@@ -1,36 +1,15 @@
-/* Queue pairs on simulated NICs. The agents have no threads and time is virtual, so each test
- * decides what crosses what. */
-#include "../../fuzz/fake_nics.h"
+/* Queue pairs on simulated NICs, whose connections break. */
 #include "backends/spray/wire/udp.h"
-#include "support/testing.h"
-#include "sys/clock.h"
+#include "nic_agents.h"
 
 #define PATHS 8
-#define BLOCK 512 /* so that a window holds more writes than a worker handles in one turn */
-#define POOL (128 * KIB)
-#define STALL_MS 10000
 
-static uint64_t now_ns = SECOND, step_ns;
-static kvf_agent *initiator, *target;
-/* The NICs refuse a write to a region's first byte. */
-static uint8_t regions[2][1 + POOL];
-static uint8_t *const ours = regions[0] + 1, *const theirs = regions[1] + 1;
+static struct pool ours, theirs;
 static bool listeners_route_is_dead;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-use-internal-linkage):
  * the linker chooses these names. */
-int __real_clock_gettime(clockid_t clock, struct timespec *time);
-int __wrap_clock_gettime(clockid_t clock, struct timespec *time);
 __typeof__(udp_send) __real_udp_send, __wrap_udp_send;
-
-int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
-{
-    if (clock != CLOCK_MONOTONIC)
-        return __real_clock_gettime(clock, time);
-    now_ns += step_ns;
-    *time = to_timespec(now_ns);
-    return 0;
-}
 
 void __wrap_udp_send(struct spray_port *port, const struct rail *rail, bool from_listener,
                      struct prefix prefix, struct kvf_bytes body)
@@ -40,66 +19,30 @@ void __wrap_udp_send(struct spray_port *port, const struct rail *rail, bool from
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-use-internal-linkage) */
 
-static kvf_agent *open_agent(const char *name, const char *wire, const char *nics, uint8_t *pool)
+static kvf_agent *open_side(const char *name, const char *wire, const char *nics, struct pool *pool)
 {
-    const struct kvf_agent_opts opts = {.flags = KVF_AGENT_NO_THREADS,
-                                        .stall_timeout_ms = STALL_MS};
-    kvf_agent *agent = make_agent(name, &opts, "SPRAY",
-                                  PARAMS({"wire", wire}, {"devices", nics}, {"paths", "8"},
-                                         {"direct_threshold", "512"}, {"ip_version", "4"}));
-    register_block(agent, pool - 1, 1 + POOL);
+    kvf_agent *agent = open_agent(name, PARAMS({"wire", wire}, {"devices", nics}, {"paths", "8"}));
+    register_pool(agent, pool);
     return agent;
 }
 
 /* The initiator has NIC 0, and the target NICs 1 and 2. */
 static void open_agents(const char *wire, unsigned unreachable)
 {
-    step_ns = 10;
     fake_nics_reset((struct fake_nic_plan){.count = 3, .unreachable = unreachable});
-    initiator = open_agent("initiator", wire, "memory0", ours);
-    target = open_agent("target", wire, "memory1,memory2", theirs);
+    initiator = open_side("initiator", wire, "memory0", &ours);
+    target = open_side("target", wire, "memory1,memory2", &theirs);
     introduce(target, initiator);
-}
-
-static int close_agents(void **state)
-{
-    (void)state;
-    step_ns = SECOND; /* closing would wait for the other side, which is not running */
-    kvf_agent_destroy(initiator);
-    kvf_agent_destroy(target);
-    initiator = target = NULL;
-    return 0;
 }
 
 static kvf_xfer *start(kvf_op op)
 {
-    kvf_xfer *xfer = make_split_xfer(initiator, op, block_at(ours, POOL), "target",
-                                     block_at(theirs, POOL), BLOCK);
-    post_xfer(xfer);
-    return xfer;
-}
-
-/* Time passes ever faster, so that retries and the stall timeout have their turn. */
-static kvf_status finish(kvf_xfer *xfer, bool target_runs)
-{
-    uint64_t began_ns = now_ns;
-    kvf_status status;
-    while ((status = kvf_xfer_test(xfer)) == KVF_IN_PROGRESS) {
-        assert_true(now_ns - began_ns < 3 * STALL_MS * MILLISECOND);
-        now_ns += MICROSECOND + (now_ns - began_ns) / 64;
-        if (target_runs)
-            kvf_agent_progress(target);
-        kvf_agent_progress(initiator);
-    }
-    expect_ok(kvf_xfer_destroy(xfer));
-    return status;
+    return start_between(op, &ours, &theirs);
 }
 
 static void expect_move(kvf_op op)
 {
-    fill_random(op == KVF_WRITE ? ours : theirs, POOL, now_ns);
-    expect_ok(finish(start(op), true));
-    assert_true(memcmp(ours, theirs, POOL) == 0);
+    expect_move_between(op, &ours, &theirs);
 }
 
 static void a_read_that_crosses_a_revocation_ends_at_once(void **state)
@@ -157,7 +100,6 @@ static void a_broken_connection_is_known_to_be_shut_despite_a_dead_route(void **
 
 int main(void)
 {
-    setenv("KVFERRY_SAME_HOST", "0", 1);
     const struct CMUnitTest tests[] = {
         ON_EACH_WIRE(a_read_that_crosses_a_revocation_ends_at_once),
         ON_EACH_WIRE(old_completions_are_not_credited_to_pairs_with_the_same_numbers),

@@ -64,7 +64,7 @@ static kvf_status register_with_all(struct nics *nics, const struct kvf_memory *
         if (status)
             return status;
         registration->lkeys[i] = registration->mrs[i]->lkey;
-        store_u32(registration->key + 8 + 4 * i, registration->mrs[i]->rkey);
+        store_u32(registration->key + 8 + NIC_KEY_BYTES * i, registration->mrs[i]->rkey);
     }
     uint64_t random;
     kvf_status status = random_id(&random);
@@ -83,10 +83,11 @@ kvf_status nics_register(struct spray_backend *backend, const struct kvf_memory 
     struct registration *registration = calloc(1, sizeof *registration);
     if (!registration)
         return FAIL_NO_MEMORY("a registration");
+    affinity_add_memory(nics, memory, registration);
     kvf_status status = register_with_all(nics, memory, registration);
     if (!status) {
         *handle_out = registration;
-        *key_out = (struct kvf_bytes){registration->key, 8 + 4 * nics->count};
+        *key_out = (struct kvf_bytes){registration->key, 8 + NIC_KEY_BYTES * nics->count};
         return KVF_OK;
     }
     revoke_keys(registration);

@@ -84,6 +84,7 @@ static kvf_status open_nic(struct nic *nic, struct ibv_device *device, unsigned 
     /* A virtual function of an InfiniBand NIC shares its LID, and so needs a GRH. */
     nic->needs_grh = nic->is_roce || (port.flags & IBV_QPF_GRH_REQUIRED);
     nic->address.lid = port.lid;
+    nic->address.lmc = nic->is_roce ? 0 : port.lmc;
     nic->address.mtu = (uint8_t)port.active_mtu;
     return choose_gid(nic, gid_index, port.gid_tbl_len);
 }
@@ -112,11 +113,8 @@ static void add_ports(struct nics *nics, const struct spray_settings *settings,
             kvf_log(KVF_LOG_WARN, "SPRAY uses %d NICs and leaves out %s; choose with `devices`",
                     MAX_NICS, device->name);
         } else if (open_nic(&nic, device, settings->gid_index) == KVF_OK) {
-            size_t used = strlen(nics->names);
-            snprintf(nics->names + used, sizeof nics->names - used, "%s%.20s", used ? "+" : "",
-                     nic.name);
+            nics->locations[nics->count] = pci_locate_nic(nic.name);
             nics->entries[nics->count++] = nic;
-            nics->min_mtu = (uint8_t)min_u64(nics->min_mtu, nic.address.mtu);
         } else {
             kvf_log(KVF_LOG_INFO, "SPRAY leaves out a NIC: %s", kvf_last_error());
             close_nic(&nic);
@@ -126,7 +124,7 @@ static void add_ports(struct nics *nics, const struct spray_settings *settings,
 
 static kvf_status check_locked_memory(const struct spray_settings *settings, unsigned nics)
 {
-    size_t bytes = VERBS_BUFFER_BYTES * settings->workers * nics;
+    size_t bytes = VERBS_BUFFER_BYTES * settings->workers * min_u64(nics, MAX_CHANNEL_NICS);
     if (verbs_may_lock(bytes))
         return KVF_OK;
     return KVF_FAIL(KVF_ERR_BACKEND, "its queues need %zu MiB of locked memory; raise `ulimit -l`",
@@ -145,7 +143,6 @@ kvf_status nics_open(struct spray_backend *backend, const char **name)
     if (!nics)
         return FAIL_NO_MEMORY("the RDMA NICs");
     backend->wire_state = nics;
-    nics->min_mtu = IBV_MTU_4096;
     pthread_mutex_init(&nics->lock, NULL);
     struct device_list list;
     if (devices_list(settings->devices_are_forced ? settings->devices : NULL, &list) == KVF_OK) {
@@ -153,12 +150,14 @@ kvf_status nics_open(struct spray_backend *backend, const char **name)
                       settings->devices);
         for (size_t i = 0; list.devices[i]; i++)
             add_ports(nics, settings, list.devices[i]);
+        nics->uses_affinity = settings->pcie_affinity && !list.is_forced;
         devices_free(&list);
     }
     if (!nics->count || check_locked_memory(settings, nics->count)) {
         nics_close(backend);
         return KVF_ERR_BACKEND;
     }
+    nics->beside_gpus = (uint32_t)pci_beside_gpus(nics->locations, nics->count);
     for (unsigned i = 0; i < nics->count && strcmp(*name, "uc") == 0; i++) {
         if (!supports_qp_type(&nics->entries[i], IBV_QPT_UC)) {
             kvf_log(KVF_LOG_WARN, "SPRAY uses RC, since %s has no UC", nics->entries[i].name);

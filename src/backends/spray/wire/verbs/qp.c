@@ -35,6 +35,9 @@ static kvf_status modify(struct path_qp *qp, struct ibv_qp_attr attributes, int 
 kvf_status qp_create(struct path_qp *qp)
 {
     struct nic_queues *queues = qp->queues;
+    kvf_status status = queues_set_up(queues);
+    if (status)
+        return status;
     struct ibv_qp_init_attr wanted = {.send_cq = queues->cq,
                                       .recv_cq = queues->cq,
                                       .srq = queues->srq,
@@ -45,11 +48,10 @@ kvf_status qp_create(struct path_qp *qp)
         return FAIL_ERRNO(KVF_ERR_BACKEND, "cannot create a queue pair on %s", queues->nic->name);
     qp->next_in_bucket = *bucket_of(queues, qp->handle->qp_num);
     *bucket_of(queues, qp->handle->qp_num) = qp;
-    kvf_status status =
-        modify(qp,
-               (struct ibv_qp_attr){IN_STATE(IBV_QPS_INIT), .port_num = queues->nic->port,
-                                    .qp_access_flags = IBV_ACCESS_REMOTE_WRITE},
-               IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    status = modify(qp,
+                    (struct ibv_qp_attr){IN_STATE(IBV_QPS_INIT), .port_num = queues->nic->port,
+                                         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE},
+                    IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (status)
         qp_destroy(qp, false);
     return status;
@@ -68,13 +70,17 @@ static bool needs_grh(const struct nic *nic, const struct nic_address *peer)
            peer->gid.global.subnet_prefix != nic->address.gid.global.subnet_prefix;
 }
 
+static uint8_t path_bits(const struct path_qp *qp, const struct nic_address *port)
+{
+    return qp->path_bits & ((1U << port->lmc) - 1);
+}
+
 kvf_status qp_connect(struct path_qp *qp, uint32_t peer_qpn)
 {
     const struct spray_channel *channel = qp->channel;
     const struct spray_settings *settings = &channel->port->backend->settings;
     const struct nic *nic = qp->queues->nic;
-    const struct nic_address *peer =
-        &verbs_of(channel)->peer_nics[qp->path % verbs_of(channel)->peer_nic_count];
+    const struct nic_address *peer = &verbs_of(channel)->theirs.addresses[qp->peer_nic];
     const struct qos qos = nic->is_roce ? settings->roce : settings->infiniband;
     bool reliable = verbs_of(channel)->qp_type == IBV_QPT_RC;
     if (!qp->handle || !peer_qpn)
@@ -88,7 +94,8 @@ kvf_status qp_connect(struct path_qp *qp, uint32_t peer_qpn)
                                                         .sgid_index = nic->gid_index,
                                                         .hop_limit = HOP_LIMIT,
                                                         .traffic_class = qos.traffic_class},
-                                                .dlid = peer->lid,
+                                                .dlid = peer->lid + path_bits(qp, peer),
+                                                .src_path_bits = path_bits(qp, &nic->address),
                                                 .sl = qos.service_level,
                                                 .is_global = needs_grh(nic, peer),
                                                 .port_num = nic->port}};

@@ -12,9 +12,7 @@
 
 static struct nic_outage *outage_of(const struct path_qp *qp)
 {
-    struct verbs_channel *verbs = verbs_of(qp->channel);
-    unsigned ours = qp->path % nics_of(qp->channel->port)->count;
-    return &verbs->outages[ours][qp->path % verbs->peer_nic_count];
+    return &verbs_of(qp->channel)->outages[qp->nic][qp->peer_nic];
 }
 
 /* Connecting to a neighbour that is gone can block for a second, so each pair of NICs backs off. */

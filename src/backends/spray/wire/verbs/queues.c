@@ -67,6 +67,8 @@ static void on_receive(struct nic_queues *queues, const struct ibv_wc *wc, uint6
 
 static bool handle_completions(struct nic_queues *queues)
 {
+    if (!queues->is_ready)
+        return false;
     queues_collect(queues);
     if (queues->polled_out == queues->polled_in)
         return false;
@@ -98,6 +100,8 @@ bool queues_arm(struct spray_port *port)
     bool idle = true;
     struct nic_queues *queues = port->wire_state;
     for (unsigned i = 0; i < nics_of(port)->count; i++, queues++) {
+        if (!queues->is_ready)
+            continue;
         ibv_req_notify_cq(queues->cq, 0);
         queues_collect(queues);
         idle = idle && queues->polled_out == queues->polled_in;
@@ -158,34 +162,57 @@ static kvf_status open_queues(struct nic_queues *queues)
     return kvf_port_watch(queues->port->host, &queues->watch, EPOLLIN);
 }
 
+static void close_queues(struct nic_queues *queues)
+{
+    kvf_port_watch(queues->port->host, &queues->watch, 0);
+    if (queues->srq)
+        ibv.destroy_srq(queues->srq);
+    if (queues->cq)
+        ibv.destroy_cq(queues->cq);
+    if (queues->comp_channel)
+        ibv.destroy_comp_channel(queues->comp_channel);
+    if (queues->mr)
+        ibv.dereg_mr(queues->mr);
+    if (queues->buffers)
+        munmap(queues->buffers, VERBS_BUFFER_BYTES);
+    queues->srq = NULL;
+    queues->cq = NULL;
+    queues->comp_channel = NULL;
+    queues->mr = NULL;
+    queues->buffers = NULL;
+    queues->free_count = 0;
+}
+
+kvf_status queues_set_up(struct nic_queues *queues)
+{
+    kvf_status status = queues->is_ready ? KVF_OK : open_queues(queues);
+    queues->is_ready = !status;
+    if (!status)
+        return KVF_OK;
+    close_queues(queues);
+    if (!queues->warned_of_failure)
+        kvf_log(KVF_LOG_WARN, "%s", kvf_last_error());
+    queues->warned_of_failure = true;
+    return status;
+}
+
 kvf_status queues_open(struct spray_port *port)
 {
     const struct nics *nics = nics_of(port);
     struct nic_queues *queues = port->wire_state = calloc(nics->count, sizeof *queues);
-    kvf_status status = queues ? KVF_OK : FAIL_NO_MEMORY("a port");
-    for (unsigned i = 0; !status && i < nics->count; i++) {
+    if (!queues)
+        return FAIL_NO_MEMORY("a port");
+    for (unsigned i = 0; i < nics->count; i++) {
         queues[i].port = port;
         queues[i].nic = &nics->entries[i];
-        status = open_queues(&queues[i]);
     }
-    return status;
+    return KVF_OK;
 }
 
 void queues_close(struct spray_port *port)
 {
     struct nic_queues *queues = port->wire_state;
-    for (unsigned i = 0; i < nics_of(port)->count; i++, queues++) {
-        kvf_port_watch(port->host, &queues->watch, 0);
-        if (queues->srq)
-            ibv.destroy_srq(queues->srq);
-        if (queues->cq)
-            ibv.destroy_cq(queues->cq);
-        if (queues->comp_channel)
-            ibv.destroy_comp_channel(queues->comp_channel);
-        if (queues->mr)
-            ibv.dereg_mr(queues->mr);
-        if (queues->buffers)
-            munmap(queues->buffers, VERBS_BUFFER_BYTES);
-    }
-    free(port->wire_state);
+    for (unsigned i = 0; i < nics_of(port)->count; i++)
+        close_queues(&queues[i]);
+    free(queues);
 }

@@ -7,7 +7,7 @@
 
 #define MAX_PEER_READS 64
 #define MAX_CHECKED_KEYS 32
-#define MAX_READ_REQUEST_BYTES (21 + 4 * MAX_NICS + 24 * KVF_MAX_DIRECT_BLOCKS)
+#define MAX_READ_REQUEST_BYTES (21 + NIC_KEY_BYTES * MAX_NICS + 24 * KVF_MAX_DIRECT_BLOCKS)
 
 enum {
     MESSAGE_READ_REQUEST = 1,
@@ -81,6 +81,15 @@ void rma_on_write_done(void *channel, struct spray_send_request *request)
     rma_try_complete(channel, op);
 }
 
+static void aim(const struct spray_channel *channel, struct rma_op *op, const uint8_t *nic_keys)
+{
+    const struct nic_set *theirs = &verbs_of(channel)->theirs;
+    for (size_t i = 0; i < theirs->count; i++)
+        op->rkeys[i] = key_rkey(nic_keys, theirs->indices[i]);
+    affinity_choose_paths(channel, op->local, nic_keys, op->nearest_paths);
+    op->request.preferred_paths = op->nearest_paths;
+}
+
 void rma_post(struct spray_channel *channel, struct kvf_direct_batch *batch)
 {
     struct verbs_channel *verbs = verbs_of(channel);
@@ -88,7 +97,8 @@ void rma_post(struct spray_channel *channel, struct kvf_direct_batch *batch)
     if (channel->state != CHANNEL_OPEN)
         status = KVF_FAIL(KVF_ERR_DISCONNECTED, "the connection has ended");
     else if (batch->count &&
-             (!batch->local_handle || batch->remote_key.length != 8 + 4 * verbs->peer_nic_count))
+             (!batch->local_handle ||
+              batch->remote_key.length != 8 + NIC_KEY_BYTES * verbs->theirs.host_count))
         status = KVF_FAIL(KVF_ERR_MISMATCH, "the memory has no key for the NICs in use");
     struct rma_op *op =
         status ? NULL : op_new(verbs, batch->op == KVF_WRITE ? RMA_WRITING : RMA_READ_UNSENT);
@@ -104,8 +114,7 @@ void rma_post(struct spray_channel *channel, struct kvf_direct_batch *batch)
     const uint8_t *key = batch->remote_key.data;
     op->local = batch->local_handle;
     op->remote_id = load_u64(key);
-    for (size_t i = 0; i < verbs->peer_nic_count; i++)
-        op->rkeys[i] = load_u32(key + 8 + 4 * i);
+    aim(channel, op, key + 8);
     op->request.block_count = batch->count;
     for (size_t i = 0; i < batch->count; i++) {
         op->local_addresses[i] = (uintptr_t)batch->local[i];
@@ -124,7 +133,7 @@ static bool send_read_request(struct spray_channel *channel, const struct rma_op
     uint8_t *message = spray_message_begin(channel->engine, MAX_READ_REQUEST_BYTES);
     if (!message)
         return false;
-    size_t key_bytes = 4 * (size_t)nics_of(channel->port)->count;
+    size_t key_bytes = NIC_KEY_BYTES * (size_t)nics_of(channel->port)->count;
     message[0] = MESSAGE_READ_REQUEST;
     store_u64(message + 1, op->id);
     store_u64(message + 9, op->remote_id);
@@ -213,10 +222,10 @@ static bool on_read_request(struct spray_channel *channel, uint64_t id, struct r
         rma_fail_deregistered(channel);
         return true;
     }
-    for (size_t i = 0; i < verbs->peer_nic_count; i++)
-        op->rkeys[i] = read_u32(body);
-    if (!read_blocks(body, op))
+    const uint8_t *nic_keys = read_raw(body, NIC_KEY_BYTES * (size_t)verbs->theirs.host_count);
+    if (!nic_keys || !read_blocks(body, op))
         return false;
+    aim(channel, op, nic_keys);
     spray_write(channel->engine, &op->request);
     return true;
 }

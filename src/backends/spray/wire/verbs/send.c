@@ -6,9 +6,12 @@
 bool send_has_room(const struct spray_channel *channel)
 {
     const struct nic_queues *queues = channel->port->wire_state;
+    const struct nic_set *set = &verbs_of(channel)->ours;
     bool any_nic_has_room = false;
-    for (unsigned i = 0; i < nics_of(channel->port)->count; i++)
-        any_nic_has_room |= queues[i].free_count >= SPRAY_BURST_PACKETS;
+    /* A standby's room would only have the packets for the other NIC dropped. */
+    unsigned count = set->has_standby && queues[set->indices[0]].is_ready ? 1 : set->count;
+    for (unsigned i = 0; i < count; i++)
+        any_nic_has_room |= queues[set->indices[i]].free_count >= SPRAY_BURST_PACKETS;
     return any_nic_has_room &&
            verbs_of(channel)->posted_sends + SPRAY_BURST_PACKETS <= SENDS_PER_CHANNEL;
 }
@@ -100,13 +103,13 @@ static void post_write(struct path_qp *qp, const struct spray_packet *packet)
         return;
     slot->op = op;
     op->posted_sends++;
-    struct ibv_send_wr wr = {.opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
-                             .imm_data = htonl((uint32_t)packet->number),
-                             .wr.rdma = {op->remote_addresses[packet->block] + packet->offset,
-                                         op->rkeys[qp->path % verbs_of(channel)->peer_nic_count]}};
+    struct ibv_send_wr wr = {
+        .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+        .imm_data = htonl((uint32_t)packet->number),
+        .wr.rdma = {op->remote_addresses[packet->block] + packet->offset, op->rkeys[qp->peer_nic]}};
     post(slot, &wr,
          (struct ibv_sge){op->local_addresses[packet->block] + packet->offset, packet->length,
-                          op->local->lkeys[qp->path % nics_of(channel->port)->count]});
+                          op->local->lkeys[verbs_of(channel)->ours.indices[qp->nic]]});
 }
 
 void send_burst(struct spray_channel *channel, const struct spray_burst *burst)

@@ -1,19 +1,60 @@
-/* The verbs wire, on UC or RC. A path is a QP, and path i joins NIC i of each side, modulo their
- * counts. Packets travel as SENDs, and large blocks as RDMA writes whose immediate data is the
- * packet number. */
+/* The verbs wire, on UC or RC. A path is a QP, and each side deals its paths out to the NICs that
+ * it has chosen for the channel. Packets travel as SENDs, and large blocks as RDMA writes whose
+ * immediate data is the packet number. */
 #include "backends/spray/wire/verbs/verbs.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
+#define MAX_LMC 7
+#define MAX_NAMED_NICS 4
+
+static void write_nics(const struct nic_set *set, struct writer *offer)
+{
+    const uint8_t counts[] = {(uint8_t)set->host_count, (uint8_t)set->count, set->has_standby};
+    write_raw(offer, counts, sizeof counts);
+    for (unsigned i = 0; i < set->count; i++) {
+        const struct nic_address *nic = &set->addresses[i];
+        const uint8_t rest[] = {(uint8_t)nic->lid, (uint8_t)(nic->lid >> 8), nic->lmc, nic->mtu,
+                                set->indices[i]};
+        write_raw(offer, &nic->gid, sizeof nic->gid);
+        write_raw(offer, rest, sizeof rest);
+    }
+}
+
+static bool read_nics(struct reader *offer, struct nic_set *set)
+{
+    const uint8_t *counts = read_raw(offer, 3);
+    if (!counts || counts[0] > MAX_NICS || !counts[1] || counts[1] > MAX_CHANNEL_NICS ||
+        (counts[2] && counts[1] != 2))
+        return false;
+    *set = (struct nic_set){.host_count = counts[0], .count = counts[1], .has_standby = counts[2]};
+    for (unsigned i = 0; i < set->count; i++) {
+        struct nic_address *nic = &set->addresses[i];
+        const uint8_t *gid = read_raw(offer, sizeof nic->gid);
+        const uint8_t *rest = read_raw(offer, 5);
+        if (!gid || !rest || rest[2] > MAX_LMC || rest[4] >= set->host_count)
+            return false;
+        memcpy(&nic->gid, gid, sizeof nic->gid);
+        nic->lid = (uint16_t)(rest[0] | rest[1] << 8);
+        nic->lmc = rest[2];
+        nic->mtu = rest[3];
+        set->indices[i] = rest[4];
+    }
+    return true;
+}
+
+static uint32_t least_mtu_bytes(const struct nic_set *set)
+{
+    uint64_t mtu = IBV_MTU_4096;
+    for (unsigned i = 0; i < set->count; i++)
+        mtu = min_u64(mtu, set->addresses[i].mtu);
+    return mtu_bytes(mtu);
+}
+
 static void write_offer(const struct spray_channel *channel, struct writer *offer)
 {
-    const struct nics *nics = nics_of(channel->port);
-    write_u32(offer, nics->count);
-    for (const struct nic *nic = nics->entries; nic < nics->entries + nics->count; nic++) {
-        write_raw(offer, &nic->address.gid, sizeof nic->address.gid);
-        write_u32(offer, nic->address.lid | (uint32_t)nic->address.mtu << 16);
-    }
+    write_nics(&verbs_of(channel)->ours, offer);
     write_u32(offer, channel->paths);
     for (unsigned path = 0; path < channel->paths; path++) {
         uint8_t qpn[4];
@@ -32,13 +73,16 @@ static kvf_status open_channel(struct spray_channel *channel, struct writer *our
     for (size_t i = 0; i < RMA_STAGES; i++)
         list_init(&verbs->ops[i]);
     verbs->qp_type = strcmp(channel->wire->name, "uc") == 0 ? IBV_QPT_UC : IBV_QPT_RC;
+    affinity_choose_nics(nics_of(channel->port), &verbs->ours);
     channel->wire_state = verbs;
     kvf_status status = KVF_ERR_BACKEND;
     for (unsigned path = 0; path < channel->paths; path++) {
         struct path_qp *qp = &verbs->qps[verbs->qp_count++];
+        unsigned nic = nic_of_path(&verbs->ours, path);
         *qp = (struct path_qp){.channel = channel,
-                               .queues = &queues[path % nics_of(channel->port)->count],
-                               .path = path};
+                               .queues = &queues[verbs->ours.indices[nic]],
+                               .path = path,
+                               .nic = (uint8_t)nic};
         list_init(&qp->sends);
         if (qp_create(qp) == KVF_OK)
             status = KVF_OK;
@@ -47,33 +91,29 @@ static kvf_status open_channel(struct spray_channel *channel, struct writer *our
     return status;
 }
 
-static bool read_nics(struct verbs_channel *verbs, struct reader *offer)
+/* InfiniBand routes by LID, so the paths between two ports take their LIDs in turn. Both sides
+ * count alike, from a start that differs between channels. */
+static void pair_paths(struct spray_channel *channel)
 {
-    uint32_t count = read_u32(offer);
-    for (; verbs->peer_nic_count < min_u64(count, MAX_NICS); verbs->peer_nic_count++) {
-        struct nic_address *nic = &verbs->peer_nics[verbs->peer_nic_count];
-        const uint8_t *gid = read_raw(offer, sizeof nic->gid);
-        uint32_t rest = read_u32(offer);
-        if (offer->failed)
-            return false;
-        memcpy(&nic->gid, gid, sizeof nic->gid);
-        nic->lid = (uint16_t)rest;
-        nic->mtu = (uint8_t)(rest >> 16);
+    struct verbs_channel *verbs = verbs_of(channel);
+    uint8_t turns[MAX_CHANNEL_NICS][MAX_CHANNEL_NICS];
+    memset(turns, (uint8_t)mix_u64(channel->id + channel->peer_id), sizeof turns);
+    for (struct path_qp *qp = verbs->qps; qp < verbs->qps + channel->paths; qp++) {
+        qp->peer_nic = (uint8_t)nic_of_path(&verbs->theirs, qp->path);
+        qp->path_bits = turns[qp->nic][qp->peer_nic]++;
     }
-    return count && count <= MAX_NICS;
 }
 
 static kvf_status connect_channel(struct spray_channel *channel, struct reader *theirs)
 {
     struct verbs_channel *verbs = verbs_of(channel);
-    bool sound = read_nics(verbs, theirs) && read_u32(theirs) >= channel->paths;
+    bool sound = read_nics(theirs, &verbs->theirs) && read_u32(theirs) >= channel->paths;
     const uint8_t *qpns = read_raw(theirs, 3 * (size_t)channel->paths);
     if (!sound || !qpns)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the description of the peer's queue pairs is malformed");
-    uint64_t mtu = nics_of(channel->port)->min_mtu;
-    for (unsigned i = 0; i < verbs->peer_nic_count; i++)
-        mtu = min_u64(mtu, verbs->peer_nics[i].mtu);
-    spray_set_max_pmtu(channel->engine, mtu_bytes(mtu));
+    spray_set_max_pmtu(channel->engine, (uint32_t)min_u64(least_mtu_bytes(&verbs->ours),
+                                                          least_mtu_bytes(&verbs->theirs)));
+    pair_paths(channel);
     while (verbs->qp_count > channel->paths)
         qp_destroy(&verbs->qps[--verbs->qp_count], false);
 
@@ -107,17 +147,31 @@ static void fence(void *owner, unsigned path)
 
 static void configure(const struct spray_channel *channel, struct spray_config *config)
 {
+    const struct verbs_channel *verbs = verbs_of(channel);
     config->base_pmtu = config->max_pmtu = VERBS_BASE_PMTU; /* until we know the peer's MTU */
     config->write_chunk = channel->port->backend->settings.chunk_bytes;
-    config->receive_buffer = VERBS_SLOTS / 2 * mtu_bytes(nics_of(channel->port)->min_mtu);
+    config->receive_buffer =
+        VERBS_SLOTS / 2 * (verbs ? least_mtu_bytes(&verbs->ours) : VERBS_BASE_PMTU);
     config->events.write_done = rma_on_write_done;
     config->events.fence = fence;
 }
 
 static void describe(const struct spray_channel *channel, char *text, size_t size)
 {
-    snprintf(text, size, "%s on %.60s", verbs_of(channel)->qp_type == IBV_QPT_UC ? "UC" : "RC",
-             nics_of(channel->port)->names);
+    const struct verbs_channel *verbs = verbs_of(channel);
+    const struct nic_set *set = &verbs->ours;
+    const struct nic *nics = nics_of(channel->port)->entries;
+    const char *before = verbs->qp_type == IBV_QPT_UC ? "UC on " : "RC on ";
+    if (set->count > MAX_NAMED_NICS) {
+        snprintf(text, size, "%s%u NICs from %s to %s", before, set->count,
+                 nics[set->indices[0]].name, nics[set->indices[set->count - 1]].name);
+        return;
+    }
+    for (size_t i = 0, used = 0; i < set->count && used < size; i++) {
+        used +=
+            (size_t)snprintf(text + used, size - used, "%s%s", before, nics[set->indices[i]].name);
+        before = set->has_standby ? " with standby " : "+";
+    }
 }
 
 static bool prepare(struct spray_channel *channel)

@@ -3,10 +3,14 @@
 #define KVF_BACKENDS_SPRAY_WIRE_VERBS_H
 
 #include "backends/spray/wire.h"
+#include "sys/pci.h"
 
 #include <infiniband/verbs.h>
 
-#define MAX_NICS 8
+#define MAX_NICS 32
+#define MAX_CHANNEL_NICS 16 /* so that the offer fits one packet */
+#define STANDBY_PERIOD 17   /* a prime, so that it takes paths from all of a peer's NICs alike */
+#define NIC_KEY_BYTES 5
 #define SENDS_PER_CHANNEL 256 /* so that a few stuck peers cannot take all of a NIC's slots */
 #define QP_BUCKETS 1024
 /* A SEND is one packet on the link. A longer one would hold an SRQ buffer while under way, and for
@@ -87,6 +91,7 @@ bool port_passes(const char *filter, const char *name, unsigned port);
 struct nic_address {
     union ibv_gid gid;
     uint16_t lid;
+    uint8_t lmc; /* the port has 2^lmc LIDs, from `lid` on */
     uint8_t mtu; /* enum ibv_mtu */
 };
 
@@ -110,23 +115,37 @@ struct nic {
 
 struct nics {
     unsigned count;
-    uint8_t min_mtu; /* enum ibv_mtu */
     struct nic entries[MAX_NICS];
-    char names[64];
-    bool warned_of_staging;
-    pthread_mutex_t lock; /* guards the registrations, which workers read */
+    struct pci_location locations[MAX_NICS];
+    uint32_t beside_gpus; /* a mask */
+    bool uses_affinity, warned_of_staging;
+    atomic_bool warned_of_distance;
+    pthread_mutex_t lock; /* guards the rest, which workers read */
     struct id_table registrations;
+    uint32_t near_gpus_in_use; /* a mask, for all GPUs that have had memory registered */
 };
 
-/* Its key in the metadata is u64 id, and then u32 rkey for each NIC. */
+/* Its key in the metadata is u64 id, and then for each NIC u32 rkey and u8 enum pci_distance. */
 struct registration {
     uint64_t id, start, end;
+    uint32_t gpu_nics; /* a mask of those nearest its GPU; 0 for host memory */
     struct ibv_mr *mrs[MAX_NICS];
     uint32_t lkeys[MAX_NICS];
-    uint8_t key[8 + 4 * MAX_NICS];
+    uint8_t key[8 + NIC_KEY_BYTES * MAX_NICS];
     atomic_bool revoked;
     atomic_uint references;
 };
+
+/* `nic_keys` is a key without its id. */
+static inline uint32_t key_rkey(const uint8_t *nic_keys, size_t nic)
+{
+    return load_u32(nic_keys + NIC_KEY_BYTES * nic);
+}
+
+static inline unsigned key_distance(const uint8_t *nic_keys, size_t nic)
+{
+    return nic_keys[NIC_KEY_BYTES * nic + 4];
+}
 
 static inline struct nics *nics_of(const struct spray_port *port)
 {
@@ -143,6 +162,30 @@ void nics_deregister(struct spray_backend *backend, void *handle);
 struct registration *registration_hold(struct nics *nics, uint64_t id); /* NULL: deregistered */
 void registration_drop(struct registration *registration);
 
+/* ---- affinity.c ---- */
+
+/* The NICs that one side of a channel uses. */
+struct nic_set {
+    unsigned host_count; /* how many NICs its keys cover */
+    unsigned count;
+    bool has_standby;                  /* there are two, and the second gets only a few paths */
+    uint8_t indices[MAX_CHANNEL_NICS]; /* among the host's */
+    struct nic_address addresses[MAX_CHANNEL_NICS];
+};
+
+static inline unsigned nic_of_path(const struct nic_set *set, unsigned path)
+{
+    return set->has_standby ? path % STANDBY_PERIOD == 1 : path % set->count;
+}
+
+/* Sets the distances in the key. Later channels take the NICs nearest the memory's GPU. */
+void affinity_add_memory(struct nics *nics, const struct kvf_memory *memory,
+                         struct registration *registration);
+void affinity_choose_nics(struct nics *nics, struct nic_set *set);
+/* Finds the paths whose NICs are nearest the memory at both ends. */
+void affinity_choose_paths(const struct spray_channel *channel, const struct registration *local,
+                           const uint8_t *remote_nic_keys, uint64_t paths[SPRAY_MAX_PATHS / 64]);
+
 /* ---- queues.c and send.c: one set for each worker ---- */
 
 struct send_slot {
@@ -153,10 +196,11 @@ struct send_slot {
     uint32_t uses; /* tells a completion from one of an earlier use */
 };
 
-/* A port's wire_state is an array of these, one for each NIC. */
+/* A port's wire_state is an array of these, one for each NIC. Each is set up for its first QP. */
 struct nic_queues {
     struct spray_port *port;
     const struct nic *nic;
+    bool is_ready, warned_of_failure;
     struct kvf_watch watch;
     struct ibv_comp_channel *comp_channel;
     struct ibv_cq *cq;
@@ -173,6 +217,7 @@ struct nic_queues {
 };
 
 kvf_status queues_open(struct spray_port *port);
+kvf_status queues_set_up(struct nic_queues *queues);
 void queues_close(struct spray_port *port);
 bool queues_poll(struct spray_port *port, uint64_t now_ns);
 bool queues_arm(struct spray_port *port);
@@ -200,6 +245,8 @@ struct path_qp {
     struct path_qp *next_in_bucket;
     struct list sends;
     unsigned path;
+    uint8_t nic, peer_nic; /* places in the two nic_sets */
+    uint8_t path_bits;     /* added to both LIDs, as far as their LMCs allow */
     enum qp_state state;
     uint32_t generation;
 };
@@ -217,7 +264,8 @@ struct rma_op {
     uint64_t id;                    /* of a READ */
     struct registration *local;
     uint64_t remote_id;
-    uint32_t rkeys[MAX_NICS];
+    uint32_t rkeys[MAX_CHANNEL_NICS]; /* by place in the peer's nic_set */
+    uint64_t nearest_paths[SPRAY_MAX_PATHS / 64];
     unsigned posted_sends;
     bool is_acked, is_old;
     uint64_t local_addresses[KVF_MAX_DIRECT_BLOCKS], remote_addresses[KVF_MAX_DIRECT_BLOCKS];
@@ -236,11 +284,10 @@ enum rma_stage {
 
 struct verbs_channel {
     enum ibv_qp_type qp_type;
-    unsigned peer_nic_count;
-    struct nic_address peer_nics[MAX_NICS];
+    struct nic_set ours, theirs;
     unsigned posted_sends, unconnected_qps;
     bool has_failed_qps;
-    struct nic_outage outages[MAX_NICS][MAX_NICS]; /* by our NIC and the peer's */
+    struct nic_outage outages[MAX_CHANNEL_NICS][MAX_CHANNEL_NICS]; /* by our NIC and the peer's */
 
     struct list ops[RMA_STAGES];
     unsigned peer_read_count;
