@@ -75,6 +75,12 @@ if ucx_dep.found()
     kwargs: test_program,
   )
   test('ucx_options', ucx_options, suite: 'ucx_options', depends: plugins, timeout: 600)
+  test(
+    'ucx_polling',
+    executable('test_ucx_polling', 'test_ucx_polling.c', export_dynamic: true, kwargs: test_program),
+    depends: plugins,
+    timeout: 600,
+  )
 endif
 
 test('fake_clock', executable('test_fake_clock', 'test_fake_clock.c', kwargs: fake_clock_program),

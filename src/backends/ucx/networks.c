@@ -1,6 +1,7 @@
 /* Chooses between UCX and the library's TCP for each peer. UCX's TCP ports serve its emulated put
  * and get to anyone, so they open only where the user asks for them. */
 #include "backends/ucx/ucx.h"
+#include "sys/pci.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -170,6 +171,8 @@ void ucx_find_networks(struct ucx_backend *backend)
                 "over bridges and labelled addresses; kvferry's TCP is used instead");
     backend->needs_worker = has_tcp || has_nics(caps) ||
                             (backend->wants_ucx_tcp && !backend->same_host_disabled_reason);
+    /* On EFA neither SRD nor UD has events, and ucp_worker_arm() passes over them in silence. */
+    backend->must_poll = caps->domains[TRANSPORT_SRD] || (has_nics(caps) && host_has_efa());
     backend->networks = (has_nics(caps) ? NETWORK_NICS : 0) |
                         (has_tcp && backend->wants_ucx_tcp && !is_stranded ? NETWORK_TCP : 0);
 }

@@ -47,6 +47,8 @@ static bool port_arm(void *state)
         kvf_port_request_tick(port->host);
     if (port_progress(port))
         return false;
+    if (port->backend->must_poll)
+        kvf_port_limit_sleep(port->host);
     bool is_armed = ucp_worker_arm(port->worker) == UCS_OK;
     if (is_armed && kvf_port_watch(port->host, &port->events, EPOLLIN) != KVF_OK)
         kvf_port_request_tick(port->host);

@@ -16,7 +16,7 @@ unsigned transports_named(const char *name)
         {"rc_verbs", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_RC},
         {"rc_mlx5", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_RC},
         {"dc_mlx5", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_RC},
-        {"srd", 1U << TRANSPORT_RDMA},
+        {"srd", 1U << TRANSPORT_RDMA | 1U << TRANSPORT_SRD},
         {"cuda_copy", 1U << TRANSPORT_CUDA_COPY},
         {"gdr_copy", 1U << TRANSPORT_GDR_COPY},
         {"rocm_copy", 1U << TRANSPORT_ROCM_COPY},

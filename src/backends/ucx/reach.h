@@ -12,7 +12,8 @@
 enum transport {
     TRANSPORT_TCP,
     TRANSPORT_RC,
-    TRANSPORT_RDMA, /* RC among them */
+    TRANSPORT_SRD,
+    TRANSPORT_RDMA, /* RC and SRD among them */
     TRANSPORT_CUDA_COPY,
     TRANSPORT_GDR_COPY,
     TRANSPORT_ROCM_COPY,

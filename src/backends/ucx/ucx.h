@@ -33,6 +33,7 @@ struct ucx_backend {
     bool allows_tcp, wants_ucx_tcp; /* by the list of transports, and by own_tcp=no */
     bool needs_more_than_loopback;  /* of UCX's TCP */
     bool needs_worker;              /* without a network, UCX has nothing to do */
+    bool must_poll;                 /* some transport of its cannot wake a worker */
     uint32_t networks;
     const char *devices_setting;
     char *devices, *tcp_port_range; /* the user's; empty for any */
