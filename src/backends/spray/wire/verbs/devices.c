@@ -26,30 +26,24 @@ static struct ibv_device *find_device(struct ibv_device **all, size_t count, str
     return NULL;
 }
 
-/* Keeps the devices that UCCL_P2P_RDMA_DEV names, in its order. Returns false if there is none. */
-static bool keep_forced(struct ibv_device **all, size_t count, const char *list)
+/* Adds the devices that UCCL_P2P_RDMA_DEV names, in its order. */
+static void add_forced(struct device_list *list, size_t known, const char *forced)
 {
-    struct ibv_device *kept[MAX_NICS + 1];
-    size_t kept_count = 0;
-    for (struct word word; kept_count < COUNT_OF(kept) && next_word(&list, ',', &word);) {
-        struct ibv_device *device = find_device(all, count, word);
+    for (struct word word; list->count < known && next_word(&forced, ',', &word);) {
+        struct ibv_device *device = find_device(list->original, known, word);
         size_t at = 0;
-        while (at < kept_count && kept[at] != device)
+        while (at < list->count && list->devices[at] != device)
             at++;
         if (!device)
             kvf_log(KVF_LOG_WARN,
                     "UCCL_P2P_RDMA_DEV has '%.*s', which is no RDMA device's name or index",
                     word.length, word.text);
-        else if (at == kept_count)
-            kept[kept_count++] = device;
+        else if (at == list->count)
+            list->devices[list->count++] = device;
     }
-    if (!kept_count) {
+    list->is_forced = list->count;
+    if (!list->is_forced)
         kvf_log(KVF_LOG_WARN, "UCCL_P2P_RDMA_DEV names no device, so SPRAY chooses among all");
-        return false;
-    }
-    for (size_t i = 0; i < count; i++)
-        all[i] = i < kept_count ? kept[i] : NULL;
-    return true;
 }
 
 kvf_status devices_list(const char *forced, struct device_list *list)
@@ -62,12 +56,14 @@ kvf_status devices_list(const char *forced, struct device_list *list)
         devices_free(list);
         return FAIL_NO_MEMORY("the RDMA NICs");
     }
-    for (size_t i = 0; i < known; i++)
-        list->devices[i] = list->original[i];
-    list->is_forced = forced && keep_forced(list->devices, known, forced);
+    if (forced)
+        add_forced(list, known, forced);
+    if (list->is_forced)
+        return KVF_OK;
+    for (; list->count < known; list->count++)
+        list->devices[list->count] = list->original[list->count];
     /* So that two hosts of one kind pair their NICs rail by rail. */
-    if (!list->is_forced)
-        qsort((void *)list->devices, known, sizeof(struct ibv_device *), by_name);
+    qsort((void *)list->devices, known, sizeof(struct ibv_device *), by_name);
     return KVF_OK;
 }
 
@@ -83,8 +79,8 @@ void devices_write_names(struct writer *lines)
     struct device_list list;
     if (verbs_load() != KVF_OK || devices_list(NULL, &list) != KVF_OK)
         return;
-    for (struct ibv_device **device = list.devices; *device; device++) {
-        write_raw(lines, (*device)->name, strlen((*device)->name));
+    for (size_t i = 0; i < list.count; i++) {
+        write_raw(lines, list.devices[i]->name, strlen(list.devices[i]->name));
         write_raw(lines, " RDMA\n", strlen(" RDMA\n"));
     }
     devices_free(&list);

@@ -148,7 +148,7 @@ kvf_status nics_open(struct spray_backend *backend, const char **name)
     if (devices_list(settings->devices_are_forced ? settings->devices : NULL, &list) == KVF_OK) {
         kvf_set_error("libibverbs finds no NIC that option devices ('%s') names",
                       settings->devices);
-        for (size_t i = 0; list.devices[i]; i++)
+        for (size_t i = 0; i < list.count; i++)
             add_ports(nics, settings, list.devices[i]);
         nics->uses_affinity = settings->pcie_affinity && !list.is_forced;
         devices_free(&list);

@@ -73,9 +73,10 @@ bool verbs_may_lock(size_t bytes);
 /* ---- devices.c ---- */
 
 struct device_list {
-    struct ibv_device **devices; /* ends with NULL */
-    struct ibv_device **original;
-    bool is_forced; /* UCCL_P2P_RDMA_DEV has chosen them */
+    size_t count;
+    struct ibv_device **devices;
+    struct ibv_device **original; /* libibverbs's */
+    bool is_forced;               /* UCCL_P2P_RDMA_DEV has chosen them */
 };
 
 /* `forced` is NULL, or the text of UCCL_P2P_RDMA_DEV. */
