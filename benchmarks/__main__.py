@@ -10,7 +10,7 @@ from benchmarks.runner import machine, report, results
 from benchmarks.runner.process import ROOT, BenchError
 from benchmarks.runner.suite import Options, Suite, positive
 
-SUITES = ("speed", "spray", "storage", "scale", "fabric", "gpu")
+SUITES = ("speed", "spray", "libfabric", "storage", "scale", "fabric", "gpu")
 
 
 def parse_arguments() -> tuple[Suite, Options]:

@@ -12,3 +12,8 @@ executable(
 )
 executable('storage_limits', 'storage/limits.c', dependencies: dependency('threads'))
 executable('delay_line', 'fabric/delay_line.c')
+executable(
+  'libfabric_limits', 'speed/limits.c', 'libfabric/limit_methods.c',
+  include_directories: internal_includes,
+  dependencies: [dependency('threads'), cc.find_library('fabric')],
+)

@@ -4,7 +4,7 @@ MOONCAKE := build/mooncake
 BENCH := $(BIN)/python -m benchmarks
 # Only a complete run redraws the manual's plots.
 BENCH_RUN = $(or $(BENCH_OPTIONS),--plot docs/images)
-BENCH_SUITES := bench-speed bench-spray-loopback bench-storage bench-scale bench-fabric
+BENCH_SUITES := bench-speed bench-spray-loopback bench-libfabric bench-storage bench-scale bench-fabric
 
 .PHONY: bench $(BENCH_SUITES)
 
@@ -20,6 +20,12 @@ bench-speed: $(VENV)/.plots $(PEER)/.installed $(MOONCAKE)/.installed build/rele
 
 bench-spray-loopback:
 	$(BENCH) spray $(BENCH_OPTIONS)
+
+bench-libfabric: $(NEW_LIBFABRIC)/.installed build/release/.configured
+	$(MESON) compile -C build/release libfabric_limits
+	$(BENCH) libfabric $(BENCH_OPTIONS)
+	LD_LIBRARY_PATH="$(CURDIR)/$(NEW_LIBFABRIC)/lib" $(BENCH) libfabric \
+		--results build/bench/libfabric-2.json $(BENCH_OPTIONS)
 
 bench-storage: $(PEER)/.installed build/release/.configured
 	$(MESON) compile -C build/release storage_limits

@@ -31,5 +31,6 @@ ROUTES = {
     "ucx-tcp": Route("UCX", "relay", _NETWORK),
     "ucx": Route("UCX", "relay", _NETWORK | {"KVFERRY_UCX_OWN_TCP": "0"}),
     "spray": Route("SPRAY", "relay", _NETWORK | {"KVFERRY_SPRAY_WIRE": "udp"}),
+    "libfabric": Route("LIBFABRIC", "relay", _NETWORK | {"KVFERRY_LIBFABRIC_PROVIDER": "tcp"}),
     "posix": Route("POSIX", "storage", {}),
 }

@@ -35,7 +35,7 @@ def _start(engine: SpeedEngine, options: Options) -> Program | Worker:
     launch = Launch(engine.environment, isolation(), suspendable=True)
     pool_bytes = POOL_BYTES // options.shrink
     if engine.library == "baseline":
-        return Program(options.programs / "limits", engine.backend, pool_bytes, launch=launch)
+        return Program(options.programs / engine.program, engine.backend, pool_bytes, launch=launch)
     python = options.python(engine)
     return Worker(engine.label, Initiator, engine, pool_bytes, python=python, launch=launch)
 

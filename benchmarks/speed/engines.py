@@ -14,6 +14,8 @@ class SpeedEngine(Engine):
     max_blocks: int = 65536
     allocates: bool = False
     """Its pools come from `kvferry.allocate()`."""
+    program: str = "limits"
+    """That has a baseline's loop."""
 
 
 def kvferry_on(label: str, route: str) -> SpeedEngine:

@@ -131,7 +131,7 @@ static void answer(const char *limit, const char *question, char *pools[2])
         printf("%s\"GB/s %s\": %g", separator, method->name, gigabytes_per_second(method, pools));
         separator = ", ";
     }
-    require(*separator, "measure that limit: there are copy, read and socket");
+    require(*separator, "measure a limit of that name");
 }
 
 int main(int argc, char **argv)
