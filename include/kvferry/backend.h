@@ -242,6 +242,10 @@ struct kvf_carrier_ops {
     /* Optional. Called on both sides, some 20 times a second while the channel is in use, and for
      * the reports of requests that are not brief. */
     void (*channel_stats)(void *channel, struct kvf_channel_stats *stats);
+
+    /* Optional, where software serves the peers' puts or gets. Called on each port before
+     * memory_deregister, with its handle: stop those that are under way. */
+    void (*port_revoke)(void *state, void *handle);
 };
 
 struct kvf_backend_ops {

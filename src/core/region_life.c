@@ -13,6 +13,18 @@ static bool backend_registers(const struct backend *backend, const struct region
     return ops->memory_register && (ops->mem_types & (1U << region->start.type));
 }
 
+static void deregister(const struct backend *backend, void *handle)
+{
+    for (unsigned i = 0; backend->type->transport.port_revoke && i < backend->worker_count; i++) {
+        const kvf_port *port = &backend->workers[i].ports[PORT_NETWORK];
+        worker_lock(&backend->workers[i]);
+        if (port->state)
+            port->transport.port_revoke(port->state, handle);
+        worker_unlock(&backend->workers[i]);
+    }
+    backend->type->ops.memory_deregister(backend->state, handle);
+}
+
 void agent_release_region(kvf_agent *agent, struct region *region)
 {
     struct device_scope scope;
@@ -24,7 +36,7 @@ void agent_release_region(kvf_agent *agent, struct region *region)
         if (is_storage_type(region->start.type))
             storage_file_close(backend->storage, region->handles[i].handle);
         else if (backend_registers(backend, region))
-            backend->type->ops.memory_deregister(backend->state, region->handles[i].handle);
+            deregister(backend, region->handles[i].handle);
     }
     device_leave(&scope);
     if (!atomic_load(&agent->closed)) /* closing goes in no order, and nobody will ask */

@@ -25,6 +25,7 @@
 #define MAX_FRAME_RAILS 4  /* those in a port's address; only they carry frames */
 #define MAX_REGION_RAILS 8 /* that one region is registered on */
 #define MAX_NAME_BYTES 128 /* of an endpoint */
+#define MAX_LEASES 8
 #define WINDOW_FRAMES 64
 #define TICK_NS (50 * MILLISECOND)
 
@@ -59,11 +60,11 @@ struct backend {
 
     unsigned rma;      /* enum rma_ability */
     bool has_hardware; /* that moves the data, as opposed to the kernel or the CPU */
+    bool needs_leases; /* see lease.c */
     uint32_t payload_bytes, queue_depth;
     uint64_t direct_threshold, striping_threshold, max_dram_gbit;
     uint16_t first_port, last_port; /* 0: the kernel picks */
-    atomic_uint_least64_t last_key;
-    atomic_uint turn; /* spreads regions and ports over equally near NICs */
+    atomic_uint turn;               /* spreads regions and ports over equally near NICs */
     bool warned_of_staging;
 };
 
@@ -87,6 +88,7 @@ struct registration {
     size_t count;
     uint8_t nics[MAX_REGION_RAILS];
     struct fid_mr *regions[MAX_REGION_RAILS];
+    uint64_t first_key; /* by which it is leased */
     struct writer key;
 };
 
@@ -99,13 +101,13 @@ struct remote_key {
 
 kvf_status memory_register(void *state, const struct kvf_memory *memory, void **handle_out,
                            struct kvf_bytes *key_out);
+void registration_close(struct registration *registration);
 void memory_deregister(void *state, void *handle);
 bool remote_key_parse(struct kvf_bytes bytes, struct remote_key *key);
 /* For the backend's own buffers. Leaves *region_out NULL where the provider needs no registration.
  */
-kvf_status register_for_messages(struct backend *backend, const struct nic *nic,
-                                 struct fid_domain *domain, struct iovec memory,
-                                 struct fid_mr **region_out);
+kvf_status register_for_messages(const struct nic *nic, struct fid_domain *domain,
+                                 struct iovec memory, struct fid_mr **region_out);
 /* Whether fi_close() leaves a key valid. */
 bool keys_are_cached(struct backend *backend);
 
@@ -118,7 +120,8 @@ static inline void *descriptor_of(struct fid_mr *region)
 
 #define PROTOCOL_VERSION 1
 #define HEADER_BYTES 24
-#define PING_BYTES 24 /* before the name */
+#define LEASES_BYTES (4 + 8 * MAX_LEASES)
+#define PING_BYTES (24 + LEASES_BYTES) /* before the name */
 #define CONTROL_BYTES (HEADER_BYTES + PING_BYTES + MAX_NAME_BYTES)
 
 enum message_kind {
@@ -200,6 +203,7 @@ struct rail {
     size_t posted_count;
     uint64_t received_ns;
     bool has_spare_receive;
+    uint64_t reopen_ns; /* while the receiver is closed */
 
     struct endpoint sender;
     uint32_t generation; /* of the sender, from 1 */
@@ -234,6 +238,7 @@ struct port {
     struct list backlog; /* channels with something that could not be posted */
     bool was_woken;      /* some channel has joined the backlog since it was last tried */
     bool is_closing;
+    bool has_lost_leases; /* of channels that are gone */
     size_t channel_count, closed_count;
     struct channel *buckets[1024];
     /* Outlives a channel, so that the next does not wait for the same paths. */
@@ -252,6 +257,8 @@ kvf_status endpoint_open(struct backend *backend, struct fi_info *info, struct f
 /* Within the backend's range of ports, where the provider has any. */
 kvf_status endpoint_listen(struct backend *backend, const struct nic *nic,
                            struct fid_domain *domain, struct endpoint *endpoint);
+kvf_status endpoint_listen_at(struct backend *backend, const struct nic *nic,
+                              struct fid_domain *domain, uint16_t port, struct endpoint *endpoint);
 void endpoint_close(struct endpoint *endpoint);
 
 /* buffer.c. These return NULL on failure, and kvf_last_error() says why. */
@@ -265,6 +272,8 @@ void buffers_trim(struct port *port);
 
 /* rail.c */
 struct rail *rail_get(struct port *port, unsigned nic, bool takes_frames);
+/* Drops its connections, and listens again at the same address. */
+void rail_reset_receiver(struct rail *rail);
 void rail_stop(struct rail *rail);
 void rail_free(struct rail *rail);
 bool rail_progress(struct rail *rail);
@@ -319,6 +328,12 @@ struct sent_frame {
     const struct path *path; /* that it last took */
 };
 
+struct lease {
+    uint64_t key; /* 0: none */
+    uint32_t serial;
+    unsigned users;
+};
+
 struct channel {
     struct list node, backlog_node;
     struct channel *next_in_bucket;
@@ -355,7 +370,16 @@ struct channel {
     struct list batches;
     unsigned turn;
     bool puts_failed;
+
+    /* lease.c */
+    struct lease leases[MAX_LEASES];
+    uint32_t lease_serial, confirmed_serial;
 };
+
+static inline bool is_target(const struct channel *channel)
+{
+    return channel->id & 1;
+}
 
 #define PATH_OF(entry) CONTAINER_OF(entry, struct path, node)
 
@@ -388,6 +412,8 @@ bool path_flush(struct path *path);
 void path_take_pong(struct path *path, const struct header *header);
 /* `error` is libfabric's, and positive. */
 void path_fail(struct path *path, int error);
+/* Whether the peer may have done no more than reset its receiver. */
+bool path_is_reconnecting(const struct path *path);
 void path_give_up(struct path *path, const char *reason);
 void path_tick(struct path *path, uint64_t now_ns);
 
@@ -411,5 +437,14 @@ void rma_post(void *state, struct kvf_direct_batch *batch);
 /* Returns false if any is left. */
 bool rma_flush(struct channel *channel);
 void rma_done(struct operation *operation, int error);
+
+/* lease.c. NULL while the channel has its most. */
+struct lease *lease_take(struct channel *channel, uint64_t key);
+bool lease_is_confirmed(const struct channel *channel, const struct lease *lease);
+void lease_drop(struct channel *channel, struct lease *lease);
+void leases_store(const struct channel *channel, uint8_t *to);
+void leases_receive(struct channel *channel, const uint8_t *from);
+void leases_close(struct channel *channel);
+void leases_revoke(void *state, void *handle);
 
 #endif

@@ -35,7 +35,7 @@ kvf_status buffer_register(struct buffer *buffer, struct rail *rail)
 {
     struct fid_mr **region = &buffer->regions[rail->slot];
     return *region ? KVF_OK
-                   : register_for_messages(rail->port->backend, rail->nic, rail->domain->domain,
+                   : register_for_messages(rail->nic, rail->domain->domain,
                                            (struct iovec){buffer->data, buffer->capacity}, region);
 }
 

@@ -14,6 +14,7 @@
 
 struct ping {
     uint64_t receiver_token, sender_token, sender_network;
+    const uint8_t *leases;
     struct kvf_bytes name;
 };
 
@@ -59,6 +60,7 @@ void channel_free(struct channel *channel)
     struct port *port = channel->port;
     rma_flush(channel);
     frames_free(channel);
+    leases_close(channel);
     for (struct list *node; (node = list_pop(&channel->paths));) {
         rail_forget_path(PATH_OF(node));
         free(PATH_OF(node));
@@ -194,7 +196,7 @@ uint64_t channel_tick(struct channel *channel, uint64_t now_ns)
         channel->peer_knows_of_close = true;
         channel_end(channel, KVF_ERR_DISCONNECTED, "the peer's process is gone");
     }
-    if ((channel->id & 1) && now_ns - channel->heard_ns >= SILENCE_TIMEOUT_NS)
+    if (is_target(channel) && now_ns - channel->heard_ns >= SILENCE_TIMEOUT_NS)
         channel_end(channel, KVF_ERR_DISCONNECTED, "the peer has been silent for ten minutes");
     channel->stuck_ticks += channel->got_pong && channel->acked != channel->next_sequence;
     if (channel->stuck_ticks >= STUCK_TICKS) {
@@ -339,7 +341,7 @@ static struct path *path_of_ping(struct channel *channel, const struct header *h
 {
     struct port *port = channel->port;
     struct path *path = path_find(channel, header->to_nic, header->from_nic);
-    if (path || !(channel->id & 1) || header->to_nic >= port->backend->nic_count ||
+    if (path || !is_target(channel) || header->to_nic >= port->backend->nic_count ||
         channel->accepted_paths == MAX_PATHS)
         return path;
     struct rail *rail = rail_get(port, header->to_nic, false);
@@ -362,7 +364,7 @@ static void take_ping(struct channel *channel, const struct header *header, cons
     if (!path)
         return;
     /* A target's first frame need not wait for a PING of its own. */
-    if (path->state == PATH_NEW && (channel->id & 1) && !(header->flags & FLAG_INDIRECT))
+    if (path->state == PATH_NEW && is_target(channel) && !(header->flags & FLAG_INDIRECT))
         path->state = PATH_UP;
     path->owes_pong = true;
     path->pong_flags = header->flags & FLAG_INDIRECT;
@@ -438,6 +440,7 @@ void channel_receive(struct rail *rail, const char *message, size_t length)
         ping.receiver_token = read_u64(&body);
         ping.sender_token = read_u64(&body);
         ping.sender_network = read_u64(&body);
+        ping.leases = read_raw(&body, LEASES_BYTES);
         ping.name = (struct kvf_bytes){body.data, body.left};
     }
     if (body.failed)
@@ -453,6 +456,8 @@ void channel_receive(struct rail *rail, const char *message, size_t length)
 
     channel->heard_ns = now_of(rail->port);
     frames_take_ack(channel, header.ack);
+    if (ping.leases)
+        leases_receive(channel, ping.leases);
     if (header.kind == MESSAGE_FRAME && channel->is_ready) {
         frames_receive(channel, &header, (struct kvf_bytes){body.data, body.left});
     } else if (header.kind == MESSAGE_PING) {

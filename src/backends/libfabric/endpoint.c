@@ -35,8 +35,8 @@ static int open_parts(struct backend *backend, struct fi_info *info, struct fid_
     return result ? result : fi_enable(endpoint->ep);
 }
 
-static int try_open(struct backend *backend, struct fi_info *info, struct fid_domain *domain,
-                    struct endpoint *endpoint)
+kvf_status endpoint_open(struct backend *backend, struct fi_info *info, struct fid_domain *domain,
+                         struct endpoint *endpoint)
 {
     *endpoint = (struct endpoint){.watch.fd = -1};
     kvf_rdma_open_begin();
@@ -44,16 +44,21 @@ static int try_open(struct backend *backend, struct fi_info *info, struct fid_do
     kvf_rdma_open_end();
     if (result)
         endpoint_close(endpoint);
-    return result;
-}
-
-kvf_status endpoint_open(struct backend *backend, struct fi_info *info, struct fid_domain *domain,
-                         struct endpoint *endpoint)
-{
-    int result = try_open(backend, info, domain, endpoint);
     return result ? FAIL_FABRIC(result, "open an endpoint on %s%s", info->domain_attr->name,
                                 backend->has_hardware ? " (check `ulimit -l`)" : "")
                   : KVF_OK;
+}
+
+kvf_status endpoint_listen_at(struct backend *backend, const struct nic *nic,
+                              struct fid_domain *domain, uint16_t port, struct endpoint *endpoint)
+{
+    struct fi_info *info = libfabric.dupinfo(nic->info);
+    if (!info)
+        return FAIL_NO_MEMORY("an endpoint");
+    address_set_port(info->src_addr, port);
+    kvf_status status = endpoint_open(backend, info, domain, endpoint);
+    libfabric.freeinfo(info);
+    return status;
 }
 
 kvf_status endpoint_listen(struct backend *backend, const struct nic *nic,
@@ -61,22 +66,13 @@ kvf_status endpoint_listen(struct backend *backend, const struct nic *nic,
 {
     if (!backend->first_port || backend->has_hardware || !ip_address_of(nic->info))
         return endpoint_open(backend, nic->info, domain, endpoint);
-    struct fi_info *info = libfabric.dupinfo(nic->info);
-    if (!info)
-        return FAIL_NO_MEMORY("an endpoint");
-    int result = -FI_EADDRINUSE;
-    for (unsigned number = backend->first_port; result && number <= backend->last_port; number++) {
-        address_set_port(info->src_addr, (uint16_t)number);
-        result = try_open(backend, info, domain, endpoint);
+    for (unsigned port = backend->first_port; port <= backend->last_port; port++) {
+        if (endpoint_listen_at(backend, nic, domain, (uint16_t)port, endpoint) == KVF_OK)
+            return KVF_OK;
     }
-    libfabric.freeinfo(info);
-    if (result)
-        return KVF_FAIL(KVF_ERR_LIMIT,
-                        "LIBFABRIC finds no free port on %s in KVFERRY_PORT_RANGE, %u-%u (%s); "
-                        "each worker takes one",
-                        nic->name, backend->first_port, backend->last_port,
-                        libfabric.strerror(-result));
-    return KVF_OK;
+    return KVF_FAIL(KVF_ERR_LIMIT,
+                    "no port of KVFERRY_PORT_RANGE, %u-%u, is free, and each worker takes one: %s",
+                    backend->first_port, backend->last_port, kvf_last_error());
 }
 
 void endpoint_close(struct endpoint *endpoint)

@@ -35,9 +35,8 @@ void *frame_begin(void *state, size_t capacity, bool ordered)
     unsigned most_sends = port->backend->has_hardware ? HARDWARE_SENDS : KERNEL_SENDS;
     /* shm completes sends in order, so a frozen peer holds up those that others acknowledged. */
     unsigned sends = (unsigned)min_u64(channel->sends, in_window(channel));
-    if (!channel->has_ended &&
-        (channel->unsent || in_window(channel) == WINDOW_FRAMES ||
-         channel->window_bytes >= WINDOW_BYTES || sends >= most_sends))
+    if (!channel->has_ended && (channel->unsent || in_window(channel) == WINDOW_FRAMES ||
+                                channel->window_bytes >= WINDOW_BYTES || sends >= most_sends))
         return NULL;
     if (channel->filling)
         buffer_drop(port, channel->filling);

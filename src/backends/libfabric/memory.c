@@ -1,5 +1,6 @@
 /* Registration on the NICs nearest the memory, and keys. */
 #include "backends/libfabric/backend.h"
+#include "sys/identity.h"
 
 #include <unistd.h>
 
@@ -11,12 +12,14 @@ union region_attr {
     char room[256];
 };
 
-static int register_on(struct backend *backend, struct fid_domain *domain, struct fi_mr_attr attr,
-                       uint64_t flags, struct fid_mr **region_out)
+static int register_on(struct fid_domain *domain, struct fi_mr_attr attr, uint64_t flags,
+                       struct fid_mr **region_out)
 {
     union region_attr padded = {.room = {0}};
     attr.iov_count = 1;
-    attr.requested_key = atomic_fetch_add(&backend->last_key, 1); /* without FI_MR_PROV_KEY */
+    /* Without FI_MR_PROV_KEY. It is all that keeps strangers out. */
+    if (random_id(&attr.requested_key))
+        return -FI_EIO;
     memcpy(padded.room, &attr, sizeof attr);
     int result = fi_mr_regattr(domain, &padded.attr, flags, region_out);
     if (result)
@@ -24,14 +27,13 @@ static int register_on(struct backend *backend, struct fid_domain *domain, struc
     return result;
 }
 
-kvf_status register_for_messages(struct backend *backend, const struct nic *nic,
-                                 struct fid_domain *domain, struct iovec memory,
-                                 struct fid_mr **region_out)
+kvf_status register_for_messages(const struct nic *nic, struct fid_domain *domain,
+                                 struct iovec memory, struct fid_mr **region_out)
 {
     if (!(nic->info->domain_attr->mr_mode & FI_MR_LOCAL))
         return KVF_OK;
     const struct fi_mr_attr attr = {.mr_iov = &memory, .access = FI_SEND | FI_RECV};
-    int result = register_on(backend, domain, attr, 0, region_out);
+    int result = register_on(domain, attr, 0, region_out);
     return result ? FAIL_FABRIC(result, "register a buffer on %s (check `ulimit -l`)", nic->name)
                   : KVF_OK;
 }
@@ -40,10 +42,11 @@ kvf_status register_for_messages(struct backend *backend, const struct nic *nic,
 bool keys_are_cached(struct backend *backend)
 {
     struct fid_mr *regions[2];
-    const struct iovec memory = {backend, sizeof *backend};
-    const struct fi_mr_attr attr = {.mr_iov = &memory, .access = FI_WRITE};
+    uint64_t word = 0;
+    const struct iovec memory = {&word, sizeof word};
+    const struct fi_mr_attr attr = {.mr_iov = &memory, .access = FI_REMOTE_READ};
     for (size_t i = 0; i < COUNT_OF(regions); i++)
-        register_on(backend, backend->nics->shared.domain, attr, 0, &regions[i]);
+        register_on(backend->nics->shared.domain, attr, 0, &regions[i]);
     bool are_same = regions[0] && regions[1] && fi_mr_key(regions[0]) == fi_mr_key(regions[1]);
     for (size_t i = 0; i < COUNT_OF(regions); i++) {
         if (regions[i])
@@ -52,7 +55,7 @@ bool keys_are_cached(struct backend *backend)
     return are_same;
 }
 
-static void close_regions(struct registration *registration)
+void registration_close(struct registration *registration)
 {
     for (size_t i = 0; i < registration->count; i++) {
         int result = registration->regions[i] ? fi_close(&registration->regions[i]->fid) : 0;
@@ -67,7 +70,7 @@ void memory_deregister(void *state, void *handle)
 {
     (void)state;
     struct registration *registration = handle;
-    close_regions(registration);
+    registration_close(registration);
     writer_reset(&registration->key);
     free(registration);
 }
@@ -78,10 +81,9 @@ static kvf_status register_on_all(struct backend *backend, struct registration *
 {
     for (size_t i = 0; i < registration->count; i++) {
         const struct nic *nic = &backend->nics[registration->nics[i]];
-        int result =
-            register_on(backend, nic->shared.domain, attr, flags, &registration->regions[i]);
+        int result = register_on(nic->shared.domain, attr, flags, &registration->regions[i]);
         if (result) {
-            close_regions(registration);
+            registration_close(registration);
             return FAIL_FABRIC(result, "register it on %s (check %s)", nic->name,
                                attr.iface == FI_HMEM_SYSTEM ? "`ulimit -l`"
                                                             : "for dma-buf or efa_nv_peermem");
@@ -138,6 +140,7 @@ static void write_key(const struct backend *backend, struct registration *regist
                       uint64_t address)
 {
     bool is_virtual = backend->nics->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
+    registration->first_key = fi_mr_key(registration->regions[0]);
     write_u64(&registration->key, is_virtual ? 0 : address);
     for (size_t i = 0; i < registration->count; i++) {
         write_u32(&registration->key, registration->nics[i]);
@@ -166,9 +169,9 @@ static kvf_status register_for_rma(struct backend *backend, const struct kvf_mem
     registration->count =
         nics_nearest(backend, &location, most_nics(backend, memory->type), registration->nics);
     const struct iovec range = {(void *)(uintptr_t)memory->desc.address, memory->desc.length};
-    const struct fi_mr_attr attr = {.mr_iov = &range,
-                                    .access = FI_WRITE | FI_REMOTE_READ |
-                                              (memory->read_only ? 0 : FI_READ | FI_REMOTE_WRITE)};
+    uint64_t writes = FI_READ | (backend->rma & RMA_PUTS ? FI_REMOTE_WRITE : 0);
+    const struct fi_mr_attr attr = {
+        .mr_iov = &range, .access = FI_WRITE | FI_REMOTE_READ | (memory->read_only ? 0 : writes)};
     kvf_status status = memory->type == KVF_MEM_VRAM
                             ? register_gpu_memory(backend, registration, memory, attr)
                             : register_on_all(backend, registration, attr, 0);
@@ -194,7 +197,8 @@ kvf_status memory_register(void *state, const struct kvf_memory *memory, void **
     struct registration *registration = calloc(1, sizeof *registration);
     if (!registration)
         return FAIL_NO_MEMORY("a registration");
-    kvf_status status = backend->rma ? register_for_rma(backend, memory, registration) : KVF_OK;
+    bool is_reached = backend->rma && (backend->has_hardware || memory->type == KVF_MEM_DRAM);
+    kvf_status status = is_reached ? register_for_rma(backend, memory, registration) : KVF_OK;
     if (status) {
         memory_deregister(backend, registration);
         return status;

@@ -3,6 +3,8 @@
 
 #include <stdio.h>
 
+/* A get on a socket takes system calls of its own, so it pays only for blocks this much larger. */
+#define SOCKET_FACTOR 16
 #define KERNEL_PAYLOAD_BYTES KVF_MAX_PAYLOAD
 /* A frame of this size is below 64 KiB, up to which EFA and rxm send without a rendezvous. */
 #define HARDWARE_PAYLOAD_BYTES (60 * KIB)
@@ -54,7 +56,8 @@ static struct fi_info *query_best(const char *provider, size_t queue_depth)
     const uint64_t caps[] = {FI_RMA | FI_HMEM, FI_RMA, 0};
     bool may_have_rma = is_provider(provider, "efa") || is_provider(provider, "verbs");
     struct fi_info *found = NULL;
-    for (size_t i = may_have_rma ? 0 : COUNT_OF(caps) - 1; !found && i < COUNT_OF(caps); i++)
+    size_t first = is_provider(provider, "tcp") ? 1 : may_have_rma ? 0 : 2;
+    for (size_t i = first; !found && i < COUNT_OF(caps); i++)
         found = query(provider, caps[i], queue_depth);
     return found;
 }
@@ -200,14 +203,15 @@ static kvf_status ask_efa_for_rma(struct backend *backend)
     return status;
 }
 
-/* Only a NIC stops a put or get that is under way when its key is closed. Software providers check
- * the key as it begins, or never, and would go on using memory that was deregistered. */
+/* Only a NIC stops a put or get that is under way when its key is closed. On tcp, leases make up
+ * for that with gets, but a failed put could still land from the target's socket. */
 static kvf_status find_rma(struct backend *backend)
 {
     const struct fi_info *info = backend->nics->info;
     /* In these modes a key belongs to one endpoint, or takes more than 64 bits. */
-    if (!backend->has_hardware || !(info->caps & FI_RMA) || !backend->direct_threshold ||
-        (info->domain_attr->mr_mode & (FI_MR_ENDPOINT | FI_MR_RAW)))
+    backend->needs_leases = provider_is(backend, "tcp");
+    if (!(backend->has_hardware || backend->needs_leases) || !(info->caps & FI_RMA) ||
+        !backend->direct_threshold || (info->domain_attr->mr_mode & (FI_MR_ENDPOINT | FI_MR_RAW)))
         return KVF_OK;
     kvf_status status = KVF_OK;
     for (size_t i = 0; !status && i < backend->nic_count; i++)
@@ -215,7 +219,10 @@ static kvf_status find_rma(struct backend *backend)
     if (!status && provider_is(backend, "efa"))
         status = ask_efa_for_rma(backend);
     else
-        backend->rma = RMA_GETS | RMA_PUTS;
+        backend->rma = RMA_GETS | (backend->has_hardware ? RMA_PUTS : 0);
+    if (backend->needs_leases)
+        backend->direct_threshold =
+            min_u64(backend->direct_threshold, INT64_MAX / SOCKET_FACTOR) * SOCKET_FACTOR;
     if (status)
         return status;
 

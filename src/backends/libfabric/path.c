@@ -75,6 +75,7 @@ bool path_send_control(struct path *by, const struct path *about, struct header 
         store_u64(operation->control + length, channel->peer_token);
         store_u64(operation->control + length + 8, channel->port->token);
         store_u64(operation->control + length + 16, channel->port->network);
+        leases_store(channel, operation->control + length + 24);
         memcpy(operation->control + length + PING_BYTES, rail->name.bytes, rail->name.length);
         length += PING_BYTES + rail->name.length;
     }
@@ -157,6 +158,11 @@ static void end_if_no_path_is_left(struct channel *channel, const char *reason)
             return;
     }
     channel_end(channel, KVF_ERR_DISCONNECTED, "no path leads to the peer: %s", reason);
+}
+
+bool path_is_reconnecting(const struct path *path)
+{
+    return path->channel->port->backend->needs_leases && path->errors && path->errors < MAX_ERRORS;
 }
 
 void path_give_up(struct path *path, const char *reason)

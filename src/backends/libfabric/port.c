@@ -213,4 +213,5 @@ const struct kvf_carrier_ops libfabric_transport = {
     .direct_flush = rma_post,
     .direct_veto = rma_veto,
     .polls_itself = true,
+    .port_revoke = leases_revoke,
 };

@@ -104,6 +104,31 @@ void rail_suspect_receives(struct rail *rail)
     match_oldest(rail);
 }
 
+static void reopen_receiver(struct rail *rail)
+{
+    union ip_address address;
+    memcpy(&address, rail->name.bytes, sizeof address);
+    kvf_status status = endpoint_listen_at(rail->port->backend, rail->nic, rail->domain->domain,
+                                           address_port(&address), &rail->receiver);
+    status = status ? status : watch(rail, &rail->receiver);
+    if (!status)
+        return;
+    kvf_log(rail->reopen_ns ? KVF_LOG_DEBUG : KVF_LOG_ERROR, "LIBFABRIC cannot listen again: %s",
+            kvf_last_error());
+    endpoint_close(&rail->receiver);
+    rail->reopen_ns = now_of(rail->port) + TICK_NS;
+}
+
+void rail_reset_receiver(struct rail *rail)
+{
+    unwatch_and_close(rail, &rail->receiver);
+    buffers_free(&rail->posted);
+    buffers_free(&rail->matched);
+    rail->posted_count = 0;
+    rail->reopen_ns = 0;
+    reopen_receiver(rail);
+}
+
 /* ---- Sending ---- */
 
 static void release(struct rail *rail, struct operation *operation)
@@ -286,8 +311,12 @@ static bool read_queue(struct rail *rail, struct endpoint *endpoint)
 bool rail_progress(struct rail *rail)
 {
     bool worked = rail->sender.ep && read_queue(rail, &rail->sender);
-    worked |= read_queue(rail, &rail->receiver);
-    replenish(rail);
+    if (!rail->receiver.ep && now_of(rail->port) >= rail->reopen_ns)
+        reopen_receiver(rail);
+    if (rail->receiver.ep) {
+        worked |= read_queue(rail, &rail->receiver);
+        replenish(rail);
+    }
     bool has_many_peers =
         rail->peers.length / sizeof(struct peer) > 2 * rail->port->channel_count + SPARE_PEERS;
     if (!rail->must_reset && !(has_many_peers && !rail->active_count) &&
@@ -299,6 +328,8 @@ bool rail_progress(struct rail *rail)
 
 static bool arm(struct rail *rail, const struct endpoint *endpoint)
 {
+    if (!endpoint->ep)
+        return true;
     struct fid *queue = &endpoint->cq->fid;
     int result = endpoint->watch.fd < 0 ? -FI_ENOSYS : fi_trywait(rail->domain->fabric, &queue, 1);
     if (result && result != -FI_EAGAIN)
@@ -311,8 +342,7 @@ bool rail_arm(struct rail *rail)
     /* Providers retransmit and connect by timers of their own, which no descriptor shows. */
     if (rail->active_count > rail->orphan_count || !rail->posted_count)
         kvf_port_limit_sleep(rail->port->host);
-    return !rail->must_reset && arm(rail, &rail->receiver) &&
-           (!rail->sender.ep || arm(rail, &rail->sender));
+    return !rail->must_reset && arm(rail, &rail->receiver) && arm(rail, &rail->sender);
 }
 
 static kvf_status open_rail(struct rail *rail)
@@ -327,7 +357,7 @@ static kvf_status open_rail(struct rail *rail)
 
     kvf_status status = rail->domain == &rail->own ? domain_open(rail->nic, &rail->own) : KVF_OK;
     if (!status)
-        status = register_for_messages(backend, rail->nic, rail->domain->domain,
+        status = register_for_messages(rail->nic, rail->domain->domain,
                                        (struct iovec){rail->operations, bytes},
                                        &rail->operations_region);
     if (!status)

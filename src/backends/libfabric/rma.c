@@ -14,6 +14,7 @@ struct batch_state {
     uint32_t operations;
     int error; /* libfabric's, of the latest operation that failed */
     uint8_t retransmissions;
+    uint8_t lease; /* from 1 */
     bool has_failed;
 };
 
@@ -61,7 +62,7 @@ static struct stripes find_stripes(struct channel *channel, const struct registr
         size_t ours = i % local->count;
         size_t theirs = i % remote->count;
         struct path *path = path_between(channel, local->nics[ours], remote->nics[theirs]);
-        stripes.may_grow |= path && path->state == PATH_NEW;
+        stripes.may_grow |= path && (path->state == PATH_NEW || path_is_reconnecting(path));
         if (path && path->state == PATH_UP)
             stripes.entries[stripes.count++] =
                 (struct stripe){path, descriptor_of(local->regions[ours]), remote->keys[theirs]};
@@ -142,11 +143,21 @@ static bool post_next(struct channel *channel, const struct stripes *stripes,
     return false;
 }
 
+static bool has_lease(struct channel *channel, struct batch_state *state)
+{
+    const struct lease *lease =
+        state->lease ? &channel->leases[state->lease - 1] : lease_take(channel, state->key.keys[0]);
+    state->lease = lease ? (uint8_t)(lease - channel->leases + 1) : 0;
+    return lease && lease_is_confirmed(channel, lease);
+}
+
 static void post_batch(struct channel *channel, struct kvf_direct_batch *batch)
 {
     struct batch_state *state = state_of(batch);
     struct stripes stripes = find_stripes(channel, batch->local_handle, &state->key);
     state->has_failed = !stripes.count && !stripes.may_grow;
+    if (channel->port->backend->needs_leases && !has_lease(channel, state))
+        return;
     while (stripes.count && state->block < batch->count && post_next(channel, &stripes, batch)) {
     }
 }
@@ -176,6 +187,8 @@ static void settle(struct channel *channel, struct kvf_direct_batch *batch)
     if (state->operations || !(is_complete || state->has_failed) || is_waiting_flush)
         return;
     list_remove(&state->node);
+    if (state->lease)
+        lease_drop(channel, &channel->leases[state->lease - 1]);
     if (!batch->count && channel->puts_failed)
         kvf_direct_done(batch, KVF_FAIL(KVF_ERR_DISCONNECTED, "an earlier put has failed"));
     else
