@@ -26,7 +26,7 @@
 struct inode {
     dev_t device;
     ino_t number; /* zero for a descriptor that was never tracked */
-    bool is_rdma;
+    bool is_rdma, is_marked;
     bool is_programs; /* an RDMA device that was open before we began to open ours */
 };
 
@@ -98,6 +98,16 @@ int open_uninherited(int directory, const char *name, int flags, mode_t mode)
     return track_and_unlock(openat(directory, name, flags | O_CLOEXEC, mode));
 }
 
+/* It is marked, since a BPF object may share its inode with every eventfd. */
+int uninherit(int fd)
+{
+    struct stat file;
+    if (fd >= 0 && !fcntl(fd, F_SETFD, FD_CLOEXEC) && !fcntl(fd, F_SETSIG, OUR_MARK) &&
+        make_room((size_t)fd) && !fstat(fd, &file))
+        inodes[fd] = (struct inode){file.st_dev, file.st_ino, .is_marked = true};
+    return fd;
+}
+
 /* A huge page can be mapped only at a multiple of its size. */
 static void *map_aligned(int fd, size_t bytes)
 {
@@ -138,7 +148,7 @@ static bool is_tracked(int fd)
     struct stat file;
     return inodes[fd].number && fstat(fd, &file) == 0 && file.st_dev == inodes[fd].device &&
            file.st_ino == inodes[fd].number &&
-           (!inodes[fd].is_rdma || fcntl(fd, F_GETSIG) == OUR_MARK);
+           (!inodes[fd].is_marked || fcntl(fd, F_GETSIG) == OUR_MARK);
 }
 
 static bool is_rdma_path(const char *path)
@@ -165,7 +175,8 @@ static void assign_rdma_descriptors(bool to_us)
         if (!to_us)
             inodes[fd] = (struct inode){.is_programs = true};
         else if (!inodes[fd].is_programs && !fstat(fd, &file) && !fcntl(fd, F_SETSIG, OUR_MARK))
-            inodes[fd] = (struct inode){file.st_dev, file.st_ino, .is_rdma = true};
+            inodes[fd] =
+                (struct inode){file.st_dev, file.st_ino, .is_rdma = true, .is_marked = true};
     }
     closedir(descriptors);
 }

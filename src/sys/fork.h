@@ -13,9 +13,14 @@
  * is the parent's, and has none of its threads here. */
 extern unsigned process_forks;
 
-/* Other threads' fork() waits between these two. Open no descriptor meanwhile. */
+/* Other threads' fork() waits between these two. Call no function that tracks a
+ * descriptor meanwhile, but the next. */
 void hold_forks(void);
 void release_forks(void);
+
+/* Between those two: keeps a descriptor that another library has just opened from a child, and from
+ * exec(). Returns it, or passes on a negative one with its errno. */
+int uninherit(int fd);
 
 /* As openat() with O_CLOEXEC, for a file that will be locked. A child does not get it. */
 int open_uninherited(int directory, const char *name, int flags, mode_t mode);
