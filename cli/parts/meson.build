@@ -1,7 +1,8 @@
 # The optional parts: whether each is built, and the Debian packages that it needs.
 parts = {
   'The UCX backend': [ucx_dep.found(), 'UCX 1.19 or newer, or -Ducx_path'],
-  'The SPRAY backend': [spray_headers.length() == 2, 'libxxhash-dev and libibverbs-dev'],
+  'The SPRAY backend': [has_spray, 'libxxhash-dev and libibverbs-dev'],
+  'AF_XDP for SPRAY': [has_xdp, 'libxdp-dev and libbpf-dev'],
   'The LIBFABRIC backend, for EFA': [has_libfabric, 'libfabric-dev'],
   'The OBJ backend, for S3': [has_obj, 'libcurl4-openssl-dev'],
   'AWS credentials other than plain keys': [aws_auth.found(), 'aws-c-auth, under -Daws_path'],

@@ -99,6 +99,10 @@ foreach name, mtu : {'swift': '9000', 'timely': '1500', 'eqds': '9000', 'no_thre
     timeout: 600,
   )
 endforeach
+foreach name, mtu : has_xdp ? {'spray_xdp': '9000', 'spray_xdp_no_threads': '1500'} : {}
+  test(name, find_program('routed.sh'), args: [mtu, conformance, name], suite: ['conformance', 'spray'],
+       timeout: 600)
+endforeach
 test('spray_same_host', conformance, args: 'spray_same_host', suite: ['conformance', 'spray'], timeout: 600)
 test(
   'spray_vram', conformance,

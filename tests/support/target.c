@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -159,6 +160,8 @@ void target_serve_if_asked(int argc, char **argv)
     if (argc != 5 || strcmp(argv[1], SERVE_FLAG) != 0)
         return;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    const char *host = getenv("TARGET_NETNS"); /* from conformance/routed.sh */
+    require(!host || setns(open(host, O_RDONLY | O_CLOEXEC), CLONE_NEWNET) == 0);
     const struct setup *setup = setup_named(argv[2]);
     if (!setup)
         setup = setup_for_backend(argv[2]);

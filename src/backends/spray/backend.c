@@ -32,6 +32,8 @@ static kvf_status choose_wire(struct spray_backend *backend)
     kvf_status status = KVF_OK;
     for (const struct spray_wire *wire = settings->wire ? settings->wire : spray_wires;
          wire != backend->udp; wire = next_wire(wire)) {
+        if (!settings->wire && wire->ops->only_when_named)
+            continue;
         const char *name = wire->name;
         status = wire->ops->open ? wire->ops->open(backend, &name) : KVF_OK;
         if (!status) {

@@ -26,6 +26,8 @@ static const char *read_name(struct reader *reader, char name[NAME_BYTES])
 static const struct spray_wire *common_wire(const struct spray_backend *backend,
                                             const struct spray_wire *theirs)
 {
+    if (backend->wire->ops->speaks_udp)
+        return backend->wire;
     if (!theirs || theirs->ops != backend->wire->ops)
         return backend->udp;
     return theirs > backend->wire ? theirs : backend->wire;
@@ -77,7 +79,7 @@ static void send_connect(struct spray_channel *channel, unsigned candidate)
     write_u64(&body, channel->serial);
     write_u64(&body, oldest_serial_to(port, channel->peer_token));
     write_u32(&body, channel->paths);
-    write_name(&body, channel->wire->name);
+    write_name(&body, wire_to_peers(port->backend, channel->wire)->name);
     write_name(&body, port->backend->settings.controller->name);
     write_raw(&body, channel->offer.data, channel->offer.length);
     /* It goes twice: only the listener hears of ICMP errors, and its one route may be dead. */
@@ -278,7 +280,7 @@ static kvf_status open_accepted(struct spray_channel *channel, const struct conn
 {
     const struct spray_backend *backend = channel->port->backend;
     channel->wire = common_wire(backend, packet->wire);
-    if (!packet->controller || channel->wire != packet->wire)
+    if (!packet->controller || wire_to_peers(backend, channel->wire) != packet->wire)
         return KVF_FAIL(KVF_ERR_MISMATCH, "the target has no such controller or wire");
     if (is_on_forbidden_udp(channel))
         return KVF_FAIL(KVF_ERR_MISMATCH,

@@ -26,13 +26,36 @@ spray_sources = files(
   'wire/verbs/verbs.c',
 )
 
-# Headers alone: xxHash is inlined, and libibverbs is loaded where there is an RDMA NIC.
+# Headers alone: xxHash is inlined, and the other libraries are loaded on demand.
 spray_headers = []
+has_xdp = cc.has_header_symbol('linux/bpf.h', 'BPF_F_XDP_HAS_FRAGS')
+foreach name, version : {'libxdp': '>=1.2', 'libbpf': '>=0.8'}
+  headers = dependency(name, version: version, required: false)
+  has_xdp = has_xdp and headers.found()
+  spray_headers += headers.partial_dependency(compile_args: true, includes: true)
+endforeach
+if has_xdp
+  spray_sources += files(
+    'wire/xdp/attach.c',
+    'wire/xdp/library.c',
+    'wire/xdp/next_hop.c',
+    'wire/xdp/program.c',
+    'wire/xdp/queue.c',
+    'wire/xdp/receive.c',
+    'wire/xdp/send.c',
+    'wire/xdp/xdp.c',
+  )
+else
+  spray_sources += files('wire/xdp/absent.c')
+endif
+
+has_spray = true
 foreach name : ['libxxhash', 'libibverbs']
   headers = dependency(name, required: get_option('tests'))
   if headers.found()
     spray_headers += headers.partial_dependency(compile_args: true, includes: true)
   else
     spray_sources = files('absent.c')
+    has_spray = false
   endif
 endforeach

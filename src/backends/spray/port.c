@@ -59,6 +59,13 @@ static enum kvf_drop_reason dispatch(struct spray_port *port, const struct arriv
     return KVF_DROP_STALE;
 }
 
+static uint64_t read_until(const struct spray_port *port, uint64_t now_ns)
+{
+    const struct spray_wire_ops *wire = port->backend->wire->ops;
+    now_ns = port->backend->udp->ops->read_until(port, now_ns);
+    return port->wire_state && wire->read_until ? wire->read_until(port, now_ns) : now_ns;
+}
+
 /* A deadline counts only up to the time that has been read, since its answer may lie unread. */
 static bool progress_due_channels(struct spray_port *port)
 {
@@ -66,7 +73,7 @@ static bool progress_due_channels(struct spray_port *port)
     for (struct spray_channel *granted; (granted = spray_host_grant(port->engine, now_ns));)
         channel_wake(granted);
     bool worked = false;
-    uint64_t read_until_ns = port->control->read_until(port, now_ns);
+    uint64_t read_until_ns = read_until(port, now_ns);
     LIST_FOR_EACH (node, &port->busy) {
         struct spray_channel *channel = CONTAINER_OF(node, struct spray_channel, busy_node);
         if (channel->due_ns <= read_until_ns)
@@ -124,7 +131,7 @@ bool spray_port_progress(void *state)
         worked |= port->backend->wire->ops->poll(port, now_ns);
     if (!list_is_empty(&port->busy) || spray_host_deadline(port->engine) <= now_ns)
         worked |= progress_due_channels(port);
-    if (port->control->read_until(port, now_ns) >= port->tick_ns)
+    if (read_until(port, now_ns) >= port->tick_ns)
         tick(port, now_ns);
     return worked && is_worth_spinning(port, now_ns);
 }
@@ -161,10 +168,12 @@ static struct kvf_bytes confine_port(void *state)
     struct spray_port *port = state;
     struct address_record record = {.token = port->token, .network = port->backend->network};
     port->control->confine(port, &record);
+    if (port->wire_state && port->backend->wire->ops->port_confine)
+        port->backend->wire->ops->port_confine(port);
     advertised_apply(&port->backend->advertised, &record);
     port->address.length = 0;
     write_u32(&port->address, SPRAY_VERSION);
-    write_name(&port->address, port->backend->wire->name);
+    write_name(&port->address, wire_to_peers(port->backend, port->backend->wire)->name);
     address_record_write(&port->address, &record);
     return (struct kvf_bytes){port->address.data, port->address.length};
 }
@@ -192,12 +201,12 @@ static kvf_status open_parts(struct spray_port *port)
         status = random_id(&port->initiator_id);
     if (!status)
         status = backend->udp->ops->port_open(port);
-    if (!status && backend->wire != backend->udp)
-        status = backend->wire->ops->port_open(port);
     if (status)
         return status;
     confine_port(port);
-    return port->address.failed ? FAIL_NO_MEMORY("a port's address") : KVF_OK;
+    if (port->address.failed)
+        return FAIL_NO_MEMORY("a port's address");
+    return backend->wire == backend->udp ? KVF_OK : backend->wire->ops->port_open(port);
 }
 
 kvf_status spray_port_open(void *backend, kvf_port *host, void **state_out,
@@ -231,10 +240,10 @@ void spray_port_close(void *state)
     struct spray_port *port = state;
     LIST_FOR_EACH (node, &port->channels)
         channel_free(CONTAINER_OF(node, struct spray_channel, node));
-    if (port->udp)
-        port->backend->udp->ops->port_close(port);
     if (port->wire_state)
         port->backend->wire->ops->port_close(port);
+    if (port->udp)
+        port->backend->udp->ops->port_close(port);
     spray_host_close(port->engine);
     kvf_port_watch(port->host, &port->timer, 0);
     close_fd(&port->timer.fd);

@@ -24,6 +24,13 @@ static inline bool channel_may_fall_back(const struct spray_channel *channel)
     return !channel->inbound && channel->wire != backend->udp && !backend->settings.wire;
 }
 
+/* The wire that a peer takes it for. */
+static inline const struct spray_wire *wire_to_peers(const struct spray_backend *backend,
+                                                     const struct spray_wire *wire)
+{
+    return wire->ops->speaks_udp ? backend->udp : wire;
+}
+
 static inline void write_name(struct writer *writer, const char *name)
 {
     write_bytes(writer, (struct kvf_bytes){name, strlen(name)});

@@ -68,8 +68,6 @@ struct wire_control_ops {
     /* Sends by a random path, or from the rail's listener, which alone hears of ICMP errors. */
     void (*send)(struct spray_port *port, const struct rail *rail, bool from_listener,
                  struct prefix prefix, struct kvf_bytes body);
-    /* Returns the time up to which all that has arrived has been read. */
-    uint64_t (*read_until)(const struct spray_port *port, uint64_t now_ns);
     /* As in kvferry/backend.h. */
     int (*listening_socket)(const struct spray_port *port, size_t index);
 };
@@ -78,6 +76,8 @@ struct wire_control_ops {
  * after a failure. */
 struct spray_wire_ops {
     const char *hardware; /* for messages, as in "RDMA NIC" */
+    bool only_when_named; /* by the option `wire`; `auto` passes over it */
+    bool speaks_udp;      /* its packets are the UDP wire's, and peers take it for that */
 
     /* Optional. One device to a line. */
     void (*list_devices)(struct writer *lines);
@@ -88,8 +88,12 @@ struct spray_wire_ops {
 
     kvf_status (*port_open)(struct spray_port *port);
     void (*port_close)(struct spray_port *port);
+    /* Optional. The backend's interfaces have been narrowed, and so have UDP's listeners. */
+    void (*port_confine)(struct spray_port *port);
     /* Reads what has arrived. Returns whether there was any. */
     bool (*poll)(struct spray_port *port, uint64_t now_ns);
+    /* Optional, except on UDP. Returns the time up to which all that has arrived has been read. */
+    uint64_t (*read_until)(const struct spray_port *port, uint64_t now_ns);
     /* Optional. As port_arm in kvferry/backend.h. */
     bool (*arm)(struct spray_port *port);
     /* Optional. Called with the ticks of the port's channels. */

@@ -5,6 +5,7 @@
 #define WIRES(ROW)                                                                                 \
     ROW("uc", verbs_wire)                                                                          \
     ROW("rc", verbs_wire)                                                                          \
+    ROW("xdp", xdp_wire)                                                                           \
     ROW("udp", udp_wire)
 
 #define DECLARE(name, ops) extern const struct spray_wire_ops ops;

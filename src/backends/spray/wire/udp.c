@@ -29,13 +29,13 @@ static int listening_socket(const struct spray_port *port, size_t index)
     return -1;
 }
 
-static const struct wire_control_ops control = {udp_confine, udp_route, udp_send, udp_read_until,
-                                                listening_socket};
+static const struct wire_control_ops control = {udp_confine, udp_route, udp_send, listening_socket};
 
 const struct spray_wire_ops udp_wire = {
     .port_open = udp_open,
     .port_close = udp_close,
     .poll = udp_poll,
+    .read_until = udp_read_until,
     .configure = configure,
     .describe = describe,
     .send = udp_send_burst,

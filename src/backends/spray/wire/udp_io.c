@@ -13,10 +13,8 @@
 
 #define FROM_THE_LISTENER SPRAY_MAX_PATHS /* in place of a path */
 #define HOT_NS (10 * MILLISECOND)
-#define MIN_BACKLOG_NS MILLISECOND
 #define BATCHES_PER_TURN 32
 #define TURNS_BEFORE_AN_ERROR 64
-#define MAX_STAMP_AGE_NS (10 * SECOND) /* an older timestamp means that the clock was set */
 
 struct control {
     _Alignas(size_t) char bytes[CMSG_SPACE(sizeof(struct in6_pktinfo)) +
@@ -35,7 +33,7 @@ static uint32_t checksum_of(const uint8_t *packet, size_t length, const void *re
     return (uint32_t)XXH3_64bits_withSeed(head, head_length, rest_hash);
 }
 
-static void add_checksum(const struct spray_packet *packet)
+void udp_add_checksum(const struct spray_packet *packet)
 {
     const void *rest = packet->length ? packet->payload : packet->header + DATA_HEADER_BYTES;
     store_u32(packet->header + CHECKSUM_AT,
@@ -54,9 +52,7 @@ static void add_control(struct msghdr *message, int level, int type, const void 
 static struct msghdr address_message(const struct rail *rail, struct control *control)
 {
     const union ip_address *source = &rail->local->address;
-    unsigned device =
-        rail->arrived_by ? rail->arrived_by : interface_device(&rail->local->interface);
-    device = rail->is_local ? 0 : device;
+    unsigned device = udp_rail_device(rail);
     *control = (struct control){.bytes = {0}};
     struct msghdr message = {.msg_name = (void *)&rail->remote,
                              .msg_namelen = address_length(&rail->remote),
@@ -100,15 +96,14 @@ static bool send_segmented(int fd, struct msghdr message, struct iovec *parts, s
 void udp_send_burst(struct spray_channel *channel, const struct spray_burst *burst)
 {
     struct udp *udp = channel->port->udp;
-    unsigned rail_index = burst->packets[0].number ? burst->path : channel->heard_rail;
-    const struct rail *rail = &channel->rails[rail_index % channel->rail_count];
+    const struct rail *rail = &channel->rails[udp_rail_of(channel, burst)];
     struct iovec parts[2 * SPRAY_BURST_PACKETS];
     struct mmsghdr messages[SPRAY_BURST_PACKETS];
     struct control control;
     const struct msghdr addressed = address_message(rail, &control);
     for (size_t i = 0; i < burst->count; i++) {
         const struct spray_packet *packet = &burst->packets[i];
-        add_checksum(packet);
+        udp_add_checksum(packet);
         parts[2 * i] = (struct iovec){packet->header, packet->header_length};
         parts[2 * i + 1] = (struct iovec){(void *)packet->payload, packet->length};
         messages[i].msg_hdr = addressed;
@@ -133,8 +128,8 @@ void udp_send(struct spray_port *port, const struct rail *rail, bool from_listen
     size_t length = min_u64(body.length, sizeof packet - PREFIX_BYTES);
     prefix_store(packet, prefix);
     memcpy(packet + PREFIX_BYTES, body.data, length);
-    add_checksum(&(struct spray_packet){.header = packet,
-                                        .header_length = (uint32_t)(PREFIX_BYTES + length)});
+    udp_add_checksum(&(struct spray_packet){.header = packet,
+                                            .header_length = (uint32_t)(PREFIX_BYTES + length)});
 
     struct control control;
     struct msghdr message = address_message(rail, &control);
@@ -147,13 +142,18 @@ void udp_send(struct spray_port *port, const struct rail *rail, bool from_listen
         sendmsg(fd, &message, 0);
 }
 
-static void check_packet(struct spray_port *port, const struct arrival *arrival)
+bool udp_is_intact(const uint8_t *packet, size_t length)
+{
+    return load_u32(packet + CHECKSUM_AT) ==
+           checksum_of(packet, length, packet + DATA_HEADER_BYTES);
+}
+
+void udp_check_packet(struct spray_port *port, const struct arrival *arrival)
 {
     struct prefix prefix;
     if (!prefix_load(arrival->packet, arrival->length, &prefix))
         port_count_drop(port, KVF_DROP_STRAY);
-    else if (load_u32(arrival->packet + CHECKSUM_AT) !=
-             checksum_of(arrival->packet, arrival->length, arrival->packet + DATA_HEADER_BYTES))
+    else if (!udp_is_intact(arrival->packet, arrival->length))
         port_count_drop(port, KVF_DROP_DAMAGED);
     else
         port->events->receive(port, arrival);
@@ -185,7 +185,7 @@ static uint64_t split_datagram(struct mmsghdr *message, struct rail *from, uint6
         } else if (entry->cmsg_level == SOL_SOCKET && entry->cmsg_type == SCM_TIMESTAMPNS) {
             memcpy(&stamp, CMSG_DATA(entry), sizeof stamp);
             uint64_t age = wall_ns - (uint64_t)stamp.tv_sec * SECOND - (uint64_t)stamp.tv_nsec;
-            arrival.at_ns -= age < min_u64(MAX_STAMP_AGE_NS, arrival.at_ns) ? age : 0;
+            arrival.at_ns = udp_arrival_time(now_ns, age);
         } else if (entry->cmsg_level == SOL_IP || entry->cmsg_level == SOL_IPV6) {
             note_interface(from, entry);
         }
@@ -194,7 +194,7 @@ static uint64_t split_datagram(struct mmsghdr *message, struct rail *from, uint6
     arrival.packet = message->msg_hdr.msg_iov->iov_base;
     do {
         arrival.length = min_u64(left, (size_t)segment);
-        check_packet(from->local->port, &arrival);
+        udp_check_packet(from->local->port, &arrival);
         arrival.packet += arrival.length;
         left -= arrival.length;
     } while (left);
@@ -232,7 +232,7 @@ static int receive_batch(struct udp_listener *listener, size_t *bytes)
     for (int i = 0; i < count; i++) {
         *bytes += messages[i].msg_len;
         uint64_t at_ns = split_datagram(&messages[i], &senders[i], now_ns, wall_ns);
-        if (i == UDP_BATCH - 1 && now_ns - at_ns >= MIN_BACKLOG_NS)
+        if (i == UDP_BATCH - 1 && now_ns - at_ns >= UDP_MIN_BACKLOG_NS)
             listener->backlog_since_ns = at_ns;
     }
     listener->hot_until_ns = now_ns + HOT_NS;
@@ -249,6 +249,7 @@ static bool receive_turn(struct udp_listener *listener)
         return count < 0 && errno != EAGAIN;
     for (int i = 1; i < BATCHES_PER_TURN && count == UDP_BATCH && bytes < UDP_BUFFER_BYTES; i++)
         count = receive_batch(listener, &bytes);
+    listener->port->udp->received_bytes += bytes;
     listener->port->events->receive(listener->port, NULL);
     return true;
 }
