@@ -3,6 +3,8 @@
 
 #define CAUSE "this build has none; build again with libxdp-dev and libbpf-dev"
 
+extern const struct spray_wire_ops xdp_wire;
+
 static void list_devices(struct writer *lines)
 {
     static const char line[] = "AF_XDP is unavailable: " CAUSE "\n";

@@ -96,9 +96,12 @@ static kvf_status share(struct xdp_program *program, uint32_t program_id)
                         "it has the XDP program '%s' already, and takes only one; remove that, or "
                         "choose another with the option interfaces",
                         info.name);
-    if (is_known && (program->link_fd = find_link(program_id)) >= 0 &&
-        (program->ports_fd = libxdp.bpf_map_get_fd_by_id(maps[0])) >= 0 &&
-        (program->sockets_fd = libxdp.bpf_map_get_fd_by_id(maps[1])) >= 0)
+    program->link_fd = is_known ? find_link(program_id) : -1;
+    if (program->link_fd >= 0) {
+        program->ports_fd = libxdp.bpf_map_get_fd_by_id(maps[0]);
+        program->sockets_fd = libxdp.bpf_map_get_fd_by_id(maps[1]);
+    }
+    if (program->ports_fd >= 0 && program->sockets_fd >= 0)
         return KVF_OK;
     return FAIL_ERRNO(KVF_ERR_BUSY, "cannot share the XDP program of another agent");
 }

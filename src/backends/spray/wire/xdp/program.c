@@ -17,18 +17,18 @@ struct port_key {
     uint32_t address[4];
 };
 
+/* A call changes the registers below 6. */
 enum {
-    RESULT,
-    ARG1,
-    ARG2,
-    ARG3,
-    UDP,
-    END,
-    CONTEXT, /* this and the next two outlast a call */
-    PACKET,
-    LENGTH,
-    STACK = 10,
-    VALUE = ARG3,
+    RESULT = BPF_REG_0,
+    ARG1 = BPF_REG_1,
+    ARG2 = BPF_REG_2,
+    ARG3 = BPF_REG_3,
+    VALUE = BPF_REG_3,
+    UDP = BPF_REG_4,
+    END = BPF_REG_5,
+    PACKET = BPF_REG_6,
+    LENGTH = BPF_REG_7,
+    STACK = BPF_REG_10,
 };
 
 enum label {
@@ -89,10 +89,9 @@ static size_t resolve_labels(struct bpf_insn *code, size_t count)
 static int load_instructions(int ports_fd, int sockets_fd)
 {
     struct bpf_insn code[] = {
-        COPY(CONTEXT, ARG1),
-        LOAD(BPF_W, PACKET, CONTEXT, offsetof(struct xdp_md, data)),
-        LOAD(BPF_W, END, CONTEXT, offsetof(struct xdp_md, data_end)),
-        LOAD_KEY(queue, BPF_W, CONTEXT, offsetof(struct xdp_md, rx_queue_index)),
+        LOAD(BPF_W, PACKET, ARG1, offsetof(struct xdp_md, data)),
+        LOAD(BPF_W, END, ARG1, offsetof(struct xdp_md, data_end)),
+        LOAD_KEY(queue, BPF_W, ARG1, offsetof(struct xdp_md, rx_queue_index)),
         FIND_UDP(UDP4_AT),
         LOAD(BPF_H, VALUE, PACKET, offsetof(struct ether_header, ether_type)),
         IF(BPF_JEQ, VALUE, htons(ETHERTYPE_IPV6), IPV6),

@@ -2,6 +2,7 @@
 #include "backends/spray/wire/xdp/xdp.h"
 
 #define HOP_LIMIT 64
+#define STUCK_NS (2 * MILLISECOND)
 
 /* The Internet checksum (RFC 1071), before folding. Only a last part may have an odd length. */
 static uint64_t sum_of(const void *data, size_t length)
@@ -108,6 +109,7 @@ static void add_packet(struct xdp_queue *queue, struct kvf_bytes *parts, size_t 
             (struct xdp_desc){frame, (uint32_t)length, left ? XDP_PKT_CONTD : 0};
     }
     xsk_ring_prod__submit(&queue->tx, count);
+    queue->stuck_at_ns = kvf_port_now_ns(queue->port->host) + STUCK_NS;
 }
 
 static uint32_t unsent(struct xdp_queue *queue)
@@ -117,16 +119,23 @@ static uint32_t unsent(struct xdp_queue *queue)
 
 bool xdp_transmit(struct xdp_queue *queue)
 {
-    uint32_t before = UINT32_MAX;
-    for (uint32_t left; (left = unsent(queue)) && xsk_ring_prod__needs_wakeup(&queue->tx);
-         before = left) {
-        if (left == before)
-            return true;
+    uint32_t left = unsent(queue);
+    while (left && xsk_ring_prod__needs_wakeup(&queue->tx)) {
         send(queue->watch.fd, NULL, 0, MSG_DONTWAIT);
         if (queue->is_zero_copy)
             break; /* the driver goes on by itself */
+        if (unsent(queue) == left)
+            return true;
+        left = unsent(queue);
     }
     return false;
+}
+
+bool xdp_has_room(struct xdp_queue *queue)
+{
+    if (queue->spare_count < SPRAY_BURST_PACKETS)
+        reclaim_frames(queue);
+    return queue->spare_count >= SPRAY_BURST_PACKETS;
 }
 
 void xdp_send_burst(struct spray_channel *channel, const struct spray_burst *burst)
@@ -143,12 +152,13 @@ void xdp_send_burst(struct spray_channel *channel, const struct spray_burst *bur
         udp_send_burst(channel, burst); /* which also has the kernel resolve it */
         return;
     }
+    const uint16_t source_port = xdp->source_ports[burst->path % port->udp->path_count];
     reclaim_frames(hop->queue);
     for (const struct spray_packet *one = burst->packets; one < burst->packets + burst->count;
          one++) {
         udp_add_checksum(one);
         uint8_t ip[sizeof(struct ip6_hdr)];
-        const struct udphdr udp = udp_header(rail, xdp->source_ports[burst->path], one);
+        const struct udphdr udp = udp_header(rail, source_port, one);
         struct kvf_bytes parts[] = {
             {&hop->ethernet, sizeof hop->ethernet},
             {ip, write_ip(ip, rail, &udp, port->backend->settings.traffic_class)},
@@ -158,6 +168,5 @@ void xdp_send_burst(struct spray_channel *channel, const struct spray_burst *bur
         };
         add_packet(hop->queue, parts, COUNT_OF(parts));
     }
-    hop->queue->sent_ns = now_ns;
     xdp_transmit(hop->queue);
 }

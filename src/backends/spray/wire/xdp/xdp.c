@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
-#define TRANSMIT_RETRY_NS (2 * MILLISECOND) /* after that, the engine's timers try again */
 #define UNSTEERED_BYTES (64 * MIB)
 
 #define QUEUE_AT(place) CONTAINER_OF(place, struct xdp_queue, node)
@@ -189,8 +188,7 @@ static bool poll_port(struct spray_port *port, uint64_t now_ns)
 static bool arm_port(struct spray_port *port)
 {
     LIST_FOR_EACH (node, queues_of(port)) {
-        if (xdp_transmit(QUEUE_AT(node)) &&
-            clock_ns() < QUEUE_AT(node)->sent_ns + TRANSMIT_RETRY_NS)
+        if (xdp_transmit(QUEUE_AT(node)) && clock_ns() < QUEUE_AT(node)->stuck_at_ns)
             return false;
     }
     return true;
@@ -257,6 +255,16 @@ static void configure(const struct spray_channel *channel, struct spray_config *
     }
 }
 
+static bool prepare(struct spray_channel *channel)
+{
+    const struct next_hop *hops = channel->wire_state;
+    for (const struct next_hop *hop = hops; hop < hops + channel->rail_count; hop++) {
+        if (hop->is_resolved && !xdp_has_room(hop->queue) && clock_ns() < hop->queue->stuck_at_ns)
+            return false;
+    }
+    return true;
+}
+
 static void describe(const struct spray_channel *channel, char *text, size_t size)
 {
     const struct xdp_queue *queue = ((const struct next_hop *)channel->wire_state)->queue;
@@ -290,5 +298,6 @@ const struct spray_wire_ops xdp_wire = {
     .channel_close = close_channel,
     .configure = configure,
     .describe = describe,
+    .prepare = prepare,
     .send = xdp_send_burst,
 };

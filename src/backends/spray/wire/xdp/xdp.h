@@ -59,7 +59,7 @@ struct xdp_queue {
     struct xsk_ring_prod fill, tx;
     struct xsk_ring_cons completion, rx;
 
-    uint64_t sent_ns;
+    uint64_t stuck_at_ns; /* nothing waits for a full NIC beyond this, since it may be dead */
     unsigned spare_count;
     uint64_t spare[TX_FRAMES]; /* a stack, so that the same few stay in the cache */
 
@@ -83,6 +83,8 @@ struct next_hop {
     struct ether_header ethernet;
     uint64_t expires_ns;
 };
+
+extern const struct spray_wire_ops xdp_wire;
 
 /* library.c. libxdp brings libbpf with it. */
 #define LIBXDP_FUNCTIONS(ROW)                                                                      \
@@ -114,8 +116,9 @@ extern struct libxdp {
 kvf_status xdp_load(void);
 
 /* program.c */
-#define PROGRAM_NAME "kvferry_spray1" /* agents share a program of this name, so it has a version  \
-                                       */
+#define PROGRAM_NAME                                                                               \
+    "kvferry_spray1" /* agents share a program of this name, so it has a version                   \
+                      */
 /* Creates the maps and returns the program's descriptor, or -1 with errno set. */
 int xdp_program_load(struct xdp_program *program);
 /* Has the program redirect the open listeners' packets, and no others, to the queue's socket. */
@@ -139,6 +142,7 @@ void xdp_find_next_hop(struct spray_port *port, const struct rail *rail, struct 
 
 /* send.c */
 void xdp_send_burst(struct spray_channel *channel, const struct spray_burst *burst);
+bool xdp_has_room(struct xdp_queue *queue); /* for a burst */
 /* Has the kernel send what waits in the TX ring. Returns whether it must be asked again. */
 bool xdp_transmit(struct xdp_queue *queue);
 
