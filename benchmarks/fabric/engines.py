@@ -1,5 +1,7 @@
 """The libraries and backends that are compared."""
 
+import os
+
 from benchmarks.runner.suite import Engine
 
 
@@ -17,4 +19,9 @@ ENGINES = {
     "swift": _spray("swift"),
     "timely": _spray("timely"),
     "eqds": _spray("eqds"),
+    "xdp": Engine(
+        "SPRAY, swift, AF_XDP", backend="SPRAY", options={"interfaces": "eth0", "wire": "xdp"}
+    ),
 }
+# Others build the fabric in a user namespace, where XDP is not allowed.
+USABLE = [name for name in ENGINES if name != "xdp" or os.geteuid() == 0]

@@ -186,6 +186,11 @@ class Fabric:
             if "counter" in step
         )
 
+    def sent(self, host: str) -> tuple[int, int]:
+        """The bytes and packets that have left eth0. Its queue would miss those of AF_XDP."""
+        (link,) = json.loads(self.run_script(f"ip -n {host} -s -j link show eth0"))
+        return link["stats64"]["tx"]["bytes"], link["stats64"]["tx"]["packets"]
+
     def queues(self) -> dict[tuple[str, str], Queue]:
         """By node and port. A switch's port is named for the node that it leads to."""
         nodes = [*SPINES, *LEAVES, *self.hosts]
@@ -249,6 +254,19 @@ def build_cables(subnets: list[int]) -> Iterator[Fabric]:
             address = f"address add 10.0.{subnet}.{number}/24 dev {port}"
             lines.append(_ip(host, address, f"link set dev {port} mtu {MTU} up"))
             lines.append(_shape(host, port, HOST_MBIT, HOST_QUEUE_BYTES))
+    with _namespaces([NEAR, FAR]) as fabric:
+        fabric.run_script(*lines)
+        yield fabric
+
+
+@contextmanager
+def build_fast_cable(mtu: int, segments: bool) -> Iterator[Fabric]:
+    """NEAR and FAR, joined by an unshaped eth0. Unless it `segments`, GSO batches cross whole."""
+    lines = [*_node(NEAR), *_node(FAR)]
+    lines.append(f"ip -n {NEAR} link add name eth0 type veth peer name eth0 netns {FAR}")
+    for number, host in enumerate((NEAR, FAR), 1):
+        link = f"link set dev eth0 mtu {mtu} {'gso_max_segs 1' if segments else ''} up"
+        lines.append(_ip(host, f"address add 10.0.1.{number}/24 dev eth0", link))
     with _namespaces([NEAR, FAR]) as fabric:
         fabric.run_script(*lines)
         yield fabric

@@ -21,6 +21,7 @@ COLOURS = {
     "swift": "#2f81d6",
     "timely": "#58b5c9",
     "eqds": "#3a9d5d",
+    "xdp": "#6b5fc7",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.fabric import links, sharing, transfers
+from benchmarks.fabric import links, sharing, transfers, wires
 from benchmarks.fabric.cases import CASES
 from benchmarks.fabric.engines import ENGINES
 from benchmarks.fabric.transfers import Cell, cells_of
@@ -20,6 +20,7 @@ from benchmarks.runner.targets import Target
 
 # Timely reacts to the delay's slope alone, and has lower targets.
 TIMELY_SHARE = 0.85
+XDP_PERCENT = dict.fromkeys(["pair", "dead-before", "dead-during"], 85)
 MAX_TAIL = {"swift": 1.3, "eqds": 1.3, "timely": 2}
 MAX_INCAST_DROPPED = 0.01
 MAX_FIRST_TOKEN = 0.9
@@ -85,7 +86,11 @@ def transfer_targets(name: str, samples: Samples) -> Iterator[Target]:
     cells = cells_of(name, samples)
     nixl = {cell.operation: cell for cell in cells if cell.engine == "nixl"}
     for cell in cells:
-        if ENGINES[cell.engine].backend == "SPRAY":
+        if cell.engine == "xdp":
+            if name in XDP_PERCENT:
+                label = f"{cell.operation}, xdp: throughput, of the ceiling"
+                yield Target(label, 100 * cell.share, "%", XDP_PERCENT[name], at_least=True)
+        elif ENGINES[cell.engine].backend == "SPRAY":
             for target in _spray_targets(cell, nixl.get(cell.operation)):
                 yield replace(target, name=f"{cell.operation}, {cell.engine}: {target.name}")
 
@@ -140,6 +145,7 @@ SUITE = Suite(
             )
             for name in CASES
         },
+        "wires": Part(wires.measure, wires.tables),
         "sharing": Part(sharing.measure, sharing.tables, sharing.targets),
         "two-nics": Part(links.measure_nics, links.tables, links.nic_targets),
         "long-path": Part(links.measure_long_path, links.tables, links.long_path_targets),

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.fabric.cases import CASES, Case
 from benchmarks.fabric.cores import cores_awake
-from benchmarks.fabric.engines import ENGINES
+from benchmarks.fabric.engines import ENGINES, USABLE
 from benchmarks.fabric.network import SPINES, Fabric, build_fabric
 from benchmarks.fabric.traffic import Interruption, Traffic, hosts_of, start_traffic
 from benchmarks.runner.process import BenchError, Figures
@@ -36,10 +36,10 @@ def _apply_fault(fabric: Fabric, case: Case) -> Interruption | None:
 def _counters(fabric: Fabric, traffic: Traffic, case: Case) -> Figures:
     """What the senders put on the wire, what any queue dropped, and SPRAY's own counts."""
     queues = fabric.queues()
-    senders = [queues[sender, "eth0"] for sender, _ in case.flows]
+    senders = [fabric.sent(sender) for sender, _ in case.flows]
     counters: Figures = {
-        "wire bytes": sum(queue.bytes for queue in senders),
-        "wire packets": sum(queue.packets for queue in senders),
+        "wire bytes": sum(size for size, _ in senders),
+        "wire packets": sum(packets for _, packets in senders),
         "queue drops": sum(queue.drops for queue in queues.values()),
     }
     for name, series in ("sent bytes", SENT), ("retransmitted bytes", RETRANSMITTED):
@@ -74,7 +74,7 @@ def _run_requests(
 def measure(case_name: str, options: Options, samples: Samples) -> None:
     """Each round has a new fabric and new agents, and so draws its paths afresh."""
     case = CASES[case_name].shrunk(options.shrink)
-    engines = options.chosen(ENGINES, "nixl", "tcp", "swift", "timely", "eqds")
+    engines = options.chosen(ENGINES, *(name for name in USABLE if name != "ucx"))
     flows = list(case.flows)
 
     def take_turn(name: str, operation: str) -> Figures:
