@@ -163,6 +163,23 @@ static void check_shared_subnets(const struct interface *interfaces, size_t coun
     }
 }
 
+static void check_xdp(void)
+{
+    char *devices;
+    if (kvf_backend_devices("SPRAY", &devices) != KVF_OK)
+        return;
+    const char *line = strstr(devices, "AF_XDP is");
+    const char *wire = getenv("KVFERRY_SPRAY_WIRE");
+    bool is_named = wire && list_has("xdp", wire);
+    if (line && strstr(line, "AF_XDP is unavailable") && is_named) {
+        report(FAILURE, "%.*s", (int)strcspn(line, "\n"), line);
+        advise("Mend that, or unset KVFERRY_SPRAY_WIRE");
+    } else if (line) {
+        report(FINE, "%.*s", (int)strcspn(line, "\n"), line);
+    }
+    kvf_free(devices);
+}
+
 void check_network(void)
 {
     struct interface interfaces[MAX_INTERFACES];
@@ -173,6 +190,7 @@ void check_network(void)
         any_works |= interfaces[i].has_carrier;
     }
     check_shared_subnets(interfaces, count);
+    check_xdp();
     if (!any_works) {
         report(WARNING, "only loopback is up, so no other host can be reached");
         advise("Bring an interface up, and give it an address");
