@@ -31,6 +31,11 @@ def why_unavailable():
     return result.stderr.strip() if result.returncode else None
 
 
+def why_no_xdp():
+    is_root = os.geteuid() == 0 and "4294967295" in Path("/proc/self/uid_map").read_text()
+    return "" if is_root else "XDP needs root, outside any user namespace"
+
+
 class Network(contextlib.ExitStack):
     def __init__(self):
         super().__init__()

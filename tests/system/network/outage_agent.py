@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import resource
+import select
 import sys
 import zlib
 
@@ -66,6 +67,16 @@ class Member:
 
     def forget(self):
         self.agent.remove_peer(self.peer)
+
+    def leave_children(self):
+        """One that has only forked, and one that runs a program. Both end with our input."""
+        if os.fork() == 0:
+            hangup = select.poll()
+            hangup.register(sys.stdin, 0)
+            hangup.poll()
+            os._exit(0)
+        waiting = "import select; p = select.poll(); p.register(0, 0); p.poll()"
+        os.posix_spawn(sys.executable, [sys.executable, "-c", waiting], os.environ)
 
     def descriptors(self):
         return len(os.listdir("/proc/self/fd"))

@@ -1,6 +1,7 @@
 """SPRAY across a leaf-spine network with faults. `Traffic.run` checks every byte."""
 
 import pytest
+from network_hosts import why_no_xdp
 
 from benchmarks.fabric.engines import ENGINES
 from benchmarks.fabric.network import SPINES
@@ -39,9 +40,11 @@ def check_dying_spine(fabric, traffic):
 
 
 @pytest.mark.parametrize("operation", ["READ", "WRITE"])
-@pytest.mark.parametrize("controller", ["swift", "timely", "eqds"])
-def test_bytes_arrive_despite_loss_and_a_dying_spine(fabric, controller, operation):
-    engine, flows = ENGINES[controller], [("a1", "b1")]
+@pytest.mark.parametrize("name", ["swift", "timely", "eqds", "xdp"])
+def test_bytes_arrive_despite_loss_and_a_dying_spine(fabric, name, operation):
+    if name == "xdp" and why_no_xdp():
+        pytest.skip(why_no_xdp())
+    engine, flows = ENGINES[name], [("a1", "b1")]
     with start_traffic(fabric, engine, flows, operation, REQUEST_BYTES) as traffic:
         check_loss(fabric, traffic)
         check_dying_spine(fabric, traffic)
