@@ -197,6 +197,7 @@ def test_generic_xdp_splits_the_batches_of_a_udp_sender(initiator, target):
     lay_cable(initiator, target, name="lower")
     target.ip("address flush dev lower")
     target.ip("link add link lower name eth0 up type macvlan")
+    target.ip("link set lower arp off")  # or it would answer for eth0's address too
     target.ip("address add 10.0.1.2/24 dev eth0")
     target.await_carrier("eth0")
     far = member(target, "far", **METRICS)
