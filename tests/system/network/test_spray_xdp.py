@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(bool(why_no_xdp()), reason=why_no_xdp())
 PORT = 20000
 POOL_MIB = 16
 FEW = 400  # control packets; the pool takes at least 1800 packets
+DATA = b"some id!" + bytes(4) + b"\xb7\x01" + bytes(50)
 BY_XDP = "SPRAY over AF_XDP in copy mode to "
 XDP = {"SPRAY": {"wire": "xdp", "interfaces": "eth0"}}
 COMMAND = Path(sys.executable).with_name("kvferry")
@@ -177,8 +178,7 @@ for one, address in zip(sockets, {others}): one.bind(address), one.settimeout({T
 print(flush=True)
 print([len([one.recv(99) for _ in sockets]) for one in sockets[:3]])"""
     listener, _ = network.start(target.inside(sys.executable, "-c", listening), env=ENVIRONMENT)
-    data = bytes(12) + b"\xb7\x01" + bytes(50)
-    sending = f"{opening}[one.sendto({data}, to) for one in sockets for to in {others}]"
+    sending = f"{opening}[one.sendto({DATA}, to) for one in sockets for to in {others}]"
     run(initiator, sys.executable, "-c", sending).check_returncode()
     assert listener.stdout.readline() == "[32, 32, 32]\n"
 
@@ -203,12 +203,15 @@ def test_generic_xdp_splits_the_batches_of_a_udp_sender(initiator, target):
     far = member(target, "far", **METRICS)
     assert "xdpgeneric" in target.ip("link show eth0")
     near = member(initiator, "near", "udp", KVFERRY_SPRAY_INTERFACES="lower")
-    exchange(near, far, 3000)
-    # Drops are counted later, all at once, so this one shows that none came before.
-    stray = f"from socket import *; socket(type=SOCK_DGRAM).sendto(b'x', ('10.0.1.2', {PORT}))"
-    run(initiator, sys.executable, "-c", stray)
-    eventually(lambda: "stray" in dropped(target))
-    assert "damaged" not in dropped(target)
+    exchange(near, far)
+    # One batch of three packets, each with a wrong checksum. 103 is UDP_SEGMENT.
+    sending = f"""from socket import *
+sender = socket(type=SOCK_DGRAM)
+sender.setsockopt(SOL_UDP, 103, {len(DATA)})
+sender.sendto({3 * DATA}, ("10.0.1.2", {PORT}))"""
+    run(initiator, sys.executable, "-c", sending).check_returncode()
+    eventually(lambda: "damaged" in dropped(target))
+    assert dropped(target)["damaged"] == 3
 
 
 def test_it_follows_a_next_hop_that_changes_its_address(initiator, target):
