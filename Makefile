@@ -6,6 +6,7 @@ VENV := build/venv
 PEER := build/nixl
 VERBS_UCX := build/ucx
 AWS := build/aws
+NEW_LIBFABRIC := build/libfabric
 BIN := $(VENV)/bin
 MESON := PATH="$(CURDIR)/$(BIN):$$PATH" meson
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check

@@ -36,7 +36,7 @@ for job in "$@"; do
         need libibverbs-dev pkg-config --exists libibverbs
         need libxxhash-dev pkg-config --exists libxxhash
         need liburing-dev pkg-config --exists liburing
-        need libfabric-dev has_header rdma/fabric.h
+        need libfabric-dev pkg-config --exists libfabric
         need libxdp-dev has_header xdp/xsk.h
         need libbpf-dev has_header bpf/bpf.h
         ;;

@@ -162,6 +162,7 @@ subdir('device/hip')
 subdir('metadata/exchange')
 subdir('storage')
 subdir('spray')
+subdir('backends/common')
 subdir('backends/spray')
 
 version_script = meson.current_source_dir() / 'kvferry.map'
@@ -170,7 +171,7 @@ kvferry = shared_library(
   spray_engine_sources, spray_sources,
   c_args: '-DKVFERRY_VERSION="@0@"'.format(meson.project_version()),
   include_directories: internal_includes,
-  dependencies: [system_deps, spray_headers],
+  dependencies: [system_deps, spray_headers, libfabric_headers],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + version_script,
   link_depends: version_script,
@@ -223,7 +224,7 @@ if has_obj
   other_plugins += {'obj': [obj_sources, [obj_deps, aws_profiles], []]}
 endif
 if has_libfabric
-  other_plugins += {'libfabric': [libfabric_sources, [], []]}
+  other_plugins += {'libfabric': [libfabric_sources, libfabric_headers, []]}
 endif
 if has_aws
   plugins += executable(

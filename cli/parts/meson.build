@@ -3,7 +3,7 @@ parts = {
   'The UCX backend': [ucx_dep.found(), 'UCX 1.19 or newer, or -Ducx_path'],
   'The SPRAY backend': [has_spray, 'libxxhash-dev and libibverbs-dev'],
   'AF_XDP for SPRAY': [has_xdp, 'libxdp-dev and libbpf-dev'],
-  'The LIBFABRIC backend, for EFA': [has_libfabric, 'libfabric-dev'],
+  'EFA, through libfabric': [has_libfabric, 'libfabric-dev'],
   'The OBJ backend, for S3': [has_obj, 'libcurl4-openssl-dev'],
   'AWS credentials other than plain keys': [aws_auth.found(), 'aws-c-auth, under -Daws_path'],
   'etcd': [etcd_module.length() > 0, 'libcurl4-openssl-dev and libjansson-dev'],

@@ -61,6 +61,10 @@ kvf_status interfaces_list(struct writer *lines);
 /* Whether a list with commas, which may be NULL, has the name. Ignores letter case. */
 bool names_include(const char *names, struct word name);
 
+/* The filter is a list of names, each with an optional ":port", as UCCL and NCCL take it. The names
+ * are prefixes unless the list starts with "=", and a leading "^" negates it. Empty passes all. */
+bool port_passes(const char *filter, const char *name, unsigned port);
+
 /* Whether a list in UCX's syntax includes an RDMA NIC of this host. */
 bool names_a_nic(const char *names);
 

@@ -103,6 +103,7 @@ foreach name, mtu : has_xdp ? {'spray_xdp': '9000', 'spray_xdp_no_threads': '150
   test(name, find_program('routed.sh'), args: [mtu, conformance, name], suite: ['conformance', 'spray'],
        timeout: 600)
 endforeach
+test('spray_libfabric', conformance, args: 'spray_libfabric', suite: ['conformance', 'spray'], timeout: 600)
 test('spray_same_host', conformance, args: 'spray_same_host', suite: ['conformance', 'spray'], timeout: 600)
 test(
   'spray_vram', conformance,

@@ -44,6 +44,8 @@ static const struct setup setups[] = {
      .params = {{"wire", "xdp"}, {"interfaces", "eth0"}, {"ip_version", "4"}}},
     {"spray_xdp_no_threads", "SPRAY", RELAY("AF_XDP in copy mode to [fd00:"), KVF_AGENT_NO_THREADS,
      .params = {{"wire", "xdp"}, {"interfaces", "eth0"}, {"ip_version", "6"}}},
+    {"spray_libfabric", "SPRAY", RELAY("SPRAY over libfabric udp on lo"),
+     .params = {{"wire", "libfabric"}, {"provider", "udp"}}},
     {"spray_uc", "SPRAY", PAIRS("UC"), .params = {{"paths", "8"}}},
     {"spray_rc", "SPRAY", PAIRS("RC"), .params = {{"paths", "8"}, {"wire", "rc"}, {"cc", "eqds"}}},
     {"libfabric_tcp", "LIBFABRIC", RELAY("LIBFABRIC over tcp"), .may_use_rma = true,

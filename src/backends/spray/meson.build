@@ -49,6 +49,18 @@ else
   spray_sources += files('wire/xdp/absent.c')
 endif
 
+if has_libfabric
+  spray_sources += libfabric_loader + files(
+    'wire/libfabric/dgram.c',
+    'wire/libfabric/endpoints.c',
+    'wire/libfabric/io.c',
+    'wire/libfabric/nics.c',
+    'wire/libfabric/peers.c',
+  )
+else
+  spray_sources += files('wire/libfabric/absent.c')
+endif
+
 has_spray = true
 foreach name : ['libxxhash', 'libibverbs']
   headers = dependency(name, required: get_option('tests'))

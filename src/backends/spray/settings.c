@@ -13,7 +13,8 @@ const struct kvf_option_spec spray_options[] = {
     {"cc", "swift", CONTROLLER_NAMES,
      "Congestion control of the connections that this agent opens"},
     {"wire", "auto", spray_wire_choices,
-     "UDP or queue pairs; auto takes the best that both hosts have"},
+     "What carries the packets; auto takes queue pairs if both hosts have them, or else UDP"},
+    {"provider", "efa", "text", "libfabric's provider, with wire=libfabric"},
     {"paths", "64", KVF_TUNING "1 to 256",
      "Source ports or queue pairs to each peer, for each worker"},
     {"interfaces", "", "text", "Names or addresses for UDP, with commas, or all"},
@@ -104,10 +105,12 @@ static kvf_status read_wire(const kvf_options *options, struct spray_settings *s
         settings->wire = wire_named("udp");
     else if (strcasecmp(transport, "ib") == 0 || strcasecmp(transport, "rdma") == 0)
         settings->wire = wire_named(rc_mode ? "rc" : "uc");
+    else if (strcasecmp(transport, "efa") == 0)
+        settings->wire = wire_named("libfabric");
     else
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "UCCL_P2P_TRANSPORT is '%s', a wire that SPRAY does not have; it takes ib "
-                        "for queue pairs, and tcp for its UDP wire",
+                        "for queue pairs, efa for libfabric, and tcp for its UDP wire",
                         transport);
     return KVF_OK;
 }
@@ -144,6 +147,7 @@ kvf_status settings_read(const kvf_options *options, struct spray_settings *sett
     *settings =
         (struct spray_settings){.mtu = (unsigned)kvf_option_number(options, "mtu"),
                                 .direct_threshold = kvf_option_number(options, "direct_threshold")};
+    settings->provider = kvf_option_text(options, "provider");
     settings->workers = (unsigned)kvf_option_number(options, "num_workers");
     settings->paths = (unsigned)number(options, "paths", &status);
     settings->chunk_bytes = (uint32_t)(number(options, "chunk_kib", &status) * KIB);

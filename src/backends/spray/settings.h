@@ -14,6 +14,7 @@ struct qos {
 struct spray_settings {
     const struct spray_controller *controller;
     const struct spray_wire *wire; /* NULL: auto */
+    const char *provider;          /* libfabric's */
     unsigned paths, mtu, workers;
     char devices[512]; /* names, each with an optional ":port", in the syntax of UCCL_IB_HCA */
     bool devices_are_forced; /* they are UCCL_P2P_RDMA_DEV's instead: whole names, and indices */

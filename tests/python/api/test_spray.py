@@ -114,7 +114,7 @@ def test_uccl_variables_stand_in_for_options_that_were_not_given(monkeypatch):
 @pytest.mark.parametrize(
     ("variable", "value"),
     [
-        ("UCCL_P2P_TRANSPORT", "efa"),
+        ("UCCL_P2P_TRANSPORT", "cxi"),
         ("UCCL_P2P_RDMA_CC", "cubic"),
         ("UCCL_PORT_ENTROPY", "0"),
         ("UCCL_CHUNK_SIZE_KB", "big"),

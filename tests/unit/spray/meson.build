@@ -41,3 +41,12 @@ wire = executable(
   link_with: library_archive,
 )
 test('spray_wire', wire, suite: 'spray', timeout: 600)
+
+efa = executable(
+  'test_spray_efa', 'test_spray_efa.c', 'fake_efa.c', '../../support/testing.c',
+  objects: kvferry.extract_all_objects(recursive: true),
+  include_directories: test_includes,
+  dependencies: [system_deps, libfabric_headers, dependency('cmocka'), application_dep],
+  link_args: '-Wl,--wrap=libfabric_load,--wrap=udp_send',
+)
+test('spray_efa', efa, suite: 'spray', timeout: 600)

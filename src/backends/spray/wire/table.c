@@ -6,6 +6,7 @@
     ROW("uc", verbs_wire)                                                                          \
     ROW("rc", verbs_wire)                                                                          \
     ROW("xdp", xdp_wire)                                                                           \
+    ROW("libfabric", libfabric_wire)                                                               \
     ROW("udp", udp_wire)
 
 #define DECLARE(name, ops) extern const struct spray_wire_ops ops;

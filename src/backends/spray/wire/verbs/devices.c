@@ -85,20 +85,3 @@ void devices_write_names(struct writer *lines)
     }
     devices_free(&list);
 }
-
-bool port_passes(const char *filter, const char *name, unsigned port)
-{
-    bool excludes = *filter == '^';
-    filter += excludes;
-    bool exact = *filter == '=';
-    filter += exact;
-    bool any = false;
-    for (struct word word; next_word(&filter, ',', &word); any = true) {
-        const char *colon = memchr(word.text, ':', (size_t)word.length);
-        size_t length = colon ? (size_t)(colon - word.text) : (size_t)word.length;
-        if (strncmp(name, word.text, length) == 0 && (!exact || !name[length]) &&
-            (!colon || strtoul(colon + 1, NULL, 10) == port))
-            return !excludes;
-    }
-    return excludes || !any;
-}

@@ -83,9 +83,6 @@ struct device_list {
 kvf_status devices_list(const char *forced, struct device_list *list);
 void devices_free(struct device_list *list);
 void devices_write_names(struct writer *lines);
-/* The filter is a list of names, each with an optional ":port", as in UCCL_IB_HCA. The names are
- * prefixes unless the list starts with "=", and a leading "^" negates it. Empty passes all. */
-bool port_passes(const char *filter, const char *name, unsigned port);
 
 /* ---- nics.c and memory.c: one set for each backend ---- */
 
