@@ -60,6 +60,9 @@ static kvf_status start(const kvf_options *given, struct backend *backend)
                 "LIBFABRIC uses the provider %s, though this host has EFA. Give the container "
                 "the EFA devices, and use the libfabric of Amazon's EFA installer",
                 backend->provider);
+    if (!status && provider_is(backend, "shm"))
+        kvf_log(KVF_LOG_WARN, "libfabric's provider shm hangs if a peer dies or freezes with its "
+                              "lock. Leave it out: peers on one host share memory anyway");
     return status;
 }
 

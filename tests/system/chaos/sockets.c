@@ -38,11 +38,16 @@ static void each_descriptor(void (*act)(int fd, bool how), bool how)
     closedir(folder);
 }
 
+/* A socket pair, with which libfabric wakes its own threads, has no name and leads to no peer. */
 static bool is_connected(int fd)
 {
-    struct sockaddr_storage peer;
+    struct sockaddr_storage name;
+    socklen_t ours = sizeof name;
+    socklen_t theirs = sizeof name;
     return socket_option(fd, SO_TYPE) == SOCK_STREAM &&
-           getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0;
+           getsockname(fd, (struct sockaddr *)&name, &ours) == 0 &&
+           getpeername(fd, (struct sockaddr *)&name, &theirs) == 0 &&
+           max_u64(ours, theirs) > sizeof(sa_family_t);
 }
 
 static void reset(int fd, bool local_ones_too)
