@@ -41,17 +41,24 @@ static void add_backend(const char *name)
     snprintf(plan->backends + used, sizeof plan->backends - used, "%s%s", used ? "," : "", name);
 }
 
+/* Agents take the lowest first. */
+static int rank_of(const struct kvf_backend_info *backend)
+{
+    if (backend->is_preferred)
+        return 0;
+    return strcmp(backend->name, "UCX") == 0 ? 1 : 2;
+}
+
 static void find_backends(const void *unused)
 {
     (void)unused;
     const uint32_t storage = 1U << KVF_MEM_BLOCK | 1U << KVF_MEM_OBJECT | 1U << KVF_MEM_FILE;
-    for (int pass = 0; pass < 2; pass++) {
+    for (int rank = 0; rank <= 2; rank++) {
         struct kvf_backend_info backend;
         for (size_t i = 0; describe_backend(i, &backend); i++) {
-            /* Agents prefer UCX. UCCL is another name for SPRAY. */
-            bool is_due = (strcmp(backend.name, "UCX") == 0) == (pass == 0);
-            if (is_due && !backend.unavailable && !(backend.mem_types & storage) &&
-                strcmp(backend.name, "UCCL") != 0)
+            /* UCCL is another name for SPRAY. */
+            if (rank_of(&backend) == rank && !backend.unavailable &&
+                !(backend.mem_types & storage) && strcmp(backend.name, "UCCL") != 0)
                 add_backend(backend.name);
         }
     }
@@ -73,14 +80,24 @@ static void find_gpu_and_nic(const void *unused)
 {
     (void)unused;
     plan->has_gpu = count_active_nics() && !gpu_start();
+    struct kvf_backend_info backend;
+    for (size_t i = 0; plan->has_gpu && describe_backend(i, &backend); i++) {
+        if (backend.is_preferred)
+            snprintf(plan->rdma_backend, sizeof plan->rdma_backend, "%s", backend.name);
+    }
 }
 
 static void check_gpudirect(double limit_s)
 {
-    if (*plan->backends && !list_has(plan->backends, "UCX"))
+    if (*plan->backends && !list_has(plan->backends, "UCX") &&
+        !list_has(plan->backends, "LIBFABRIC"))
         return;
     silence_telemetry();
+    snprintf(plan->rdma_backend, sizeof plan->rdma_backend, "UCX");
     isolate("starting the CUDA driver", limit_s, find_gpu_and_nic, NULL);
+    if (*plan->backends && !list_has(plan->backends, plan->rdma_backend))
+        snprintf(plan->rdma_backend, sizeof plan->rdma_backend, "%s",
+                 list_has(plan->backends, "UCX") ? "UCX" : "LIBFABRIC");
     if (plan->has_gpu)
         try_gpudirect(plan);
 }

@@ -110,7 +110,8 @@ static void try_route(struct local_test local)
 
 void try_gpudirect(const struct plan *plan)
 {
-    try_route((struct local_test){plan, "GPUDirect RDMA", "UCX", KVF_ROUTE_DIRECT, true});
+    try_route(
+        (struct local_test){plan, "GPUDirect RDMA", plan->rdma_backend, KVF_ROUTE_DIRECT, true});
 }
 
 void try_local_routes(const struct plan *plan)

@@ -159,6 +159,10 @@ static void advise_on_connecting(const char *backend)
         advise("Let UDP through both ways, on all ephemeral ports, and check "
                "KVFERRY_SPRAY_INTERFACES. If NICs cannot reach each other, set "
                "KVFERRY_SPRAY_WIRE=udp");
+    else if (strcmp(backend, "LIBFABRIC") == 0)
+        advise("Use the same libfabric on both hosts. On EFA, put both in one availability zone, "
+               "and in a security group that allows all traffic to and from itself. Otherwise let "
+               "the provider's ports through both ways");
     else if (strcmp(backend, "UCX") == 0)
         advise("Name devices that reach each other in UCX_NET_DEVICES, on both hosts. Without "
                "RDMA, let TCP through to the peer; KVFERRY_PORT_RANGE narrows its ports");

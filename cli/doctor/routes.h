@@ -5,7 +5,8 @@
 #include <stdbool.h>
 
 struct plan {
-    char backends[256]; /* with commas, the default first */
+    char backends[256];    /* with commas, the default first */
+    char rdma_backend[32]; /* the one that is held to GPUDirect RDMA */
     bool has_gpu;
     int timeout_s;
 
@@ -17,7 +18,7 @@ struct plan {
 };
 
 void try_local_routes(const struct plan *plan);
-/* Fails the host unless UCX moves GPU memory through a NIC. */
+/* Fails the host unless that backend moves GPU memory through a NIC. */
 void try_gpudirect(const struct plan *plan);
 void try_other_host(const struct plan *plan);
 

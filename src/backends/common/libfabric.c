@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define LIBRARY "libfabric.so.1"
 #define OLDEST_VERSION FI_VERSION(1, 17)
 /* From 1.18 EFA uses the NIC's own RDMA unasked, and 1.20 has dma-buf. */
 #define WANTED_VERSION FI_VERSION(1, 20)
@@ -70,7 +71,7 @@ static void load(void)
     struct sigaction actions[COUNT_OF(signals)];
     for (size_t i = 0; i < COUNT_OF(signals); i++)
         sigaction(signals[i], NULL, &actions[i]);
-    const char *reason = dynlib_load("libfabric.so.1", RTLD_NOW, symbols, COUNT_OF(symbols));
+    const char *reason = dynlib_load(LIBRARY, RTLD_NOW, symbols, COUNT_OF(symbols));
     for (size_t i = 0; i < COUNT_OF(signals); i++)
         sigaction(signals[i], &actions[i], NULL);
     if (reason) {
@@ -82,7 +83,7 @@ static void load(void)
     snprintf(libfabric.release, sizeof libfabric.release, "%u.%u", FI_MAJOR(found),
              FI_MINOR(found));
     if (found < OLDEST_VERSION) {
-        snprintf(failure, sizeof failure, "libfabric.so.1 is version %s", libfabric.release);
+        snprintf(failure, sizeof failure, LIBRARY " is version %s", libfabric.release);
         return;
     }
     libfabric.api_version = found < WANTED_VERSION ? found : WANTED_VERSION;
@@ -90,14 +91,24 @@ static void load(void)
     start();
 }
 
+static kvf_status refuse(const char *reason)
+{
+    return KVF_FAIL(KVF_ERR_NOT_FOUND,
+                    "%s. Install libfabric 1.17 or later (Amazon's EFA installer, or the "
+                    "package libfabric1), or put its folder in LD_LIBRARY_PATH",
+                    reason);
+}
+
+kvf_status libfabric_find(void)
+{
+    /* The loader searches for the file even so, and has no error to give if it is there. */
+    const char *reason = dynlib_open(LIBRARY, RTLD_LAZY | RTLD_NOLOAD) ? NULL : dlerror();
+    return reason ? refuse(reason) : KVF_OK;
+}
+
 kvf_status libfabric_load(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
-    if (failure[0])
-        return KVF_FAIL(KVF_ERR_NOT_FOUND,
-                        "%s. Install libfabric 1.17 or later (Amazon's EFA installer, or the "
-                        "package libfabric1), or put its folder in LD_LIBRARY_PATH",
-                        failure);
-    return KVF_OK;
+    return failure[0] ? refuse(failure) : KVF_OK;
 }

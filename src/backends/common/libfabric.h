@@ -43,5 +43,7 @@ extern struct libfabric_api libfabric;
 
 /* Fails with KVF_ERR_NOT_FOUND, and the cure, where the host has no usable libfabric. */
 kvf_status libfabric_load(void);
+/* As that, but only looks for the file. Loading can take a third of a second. */
+kvf_status libfabric_find(void);
 
 #endif

@@ -76,7 +76,7 @@ void nics_close(struct backend *backend);
 /* Chooses up to `most` of the nearest, and returns how many. */
 size_t nics_nearest(struct backend *backend, const struct pci_location *from, size_t most,
                     uint8_t *chosen);
-/* NULL unless the provider addresses by IP. */
+/* NULL unless the provider uses sockets. */
 const union ip_address *ip_address_of(const struct fi_info *info);
 bool provider_is(const struct backend *backend, const char *core);
 kvf_status domain_open(const struct nic *nic, struct domain *domain);

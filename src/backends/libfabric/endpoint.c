@@ -64,7 +64,7 @@ kvf_status endpoint_listen_at(struct backend *backend, const struct nic *nic,
 kvf_status endpoint_listen(struct backend *backend, const struct nic *nic,
                            struct fid_domain *domain, struct endpoint *endpoint)
 {
-    if (!backend->first_port || backend->has_hardware || !ip_address_of(nic->info))
+    if (!backend->first_port || !ip_address_of(nic->info))
         return endpoint_open(backend, nic->info, domain, endpoint);
     for (unsigned port = backend->first_port; port <= backend->last_port; port++) {
         if (endpoint_listen_at(backend, nic, domain, (uint16_t)port, endpoint) == KVF_OK)

@@ -83,7 +83,7 @@ static kvf_status fail_for_provider(const char *provider)
 const union ip_address *ip_address_of(const struct fi_info *info)
 {
     bool is_ip = info->addr_format == FI_SOCKADDR_IN || info->addr_format == FI_SOCKADDR_IN6;
-    return is_ip ? info->src_addr : NULL;
+    return is_ip && !is_provider(info->fabric_attr->prov_name, "verbs") ? info->src_addr : NULL;
 }
 
 static const char *name_of(const struct fi_info *info)

@@ -9,7 +9,7 @@
 static const struct kvf_option_spec options[] = {
     {"provider", "", "text", "As fi_info names it; empty for the first of efa, verbs and tcp"},
     {"devices", "", "text", "NICs, with commas; empty for all"},
-    {"interfaces", "", "text", "Names or addresses for providers that use IP, with commas, or all"},
+    {"interfaces", "", "text", "Names or addresses for providers on sockets, with commas, or all"},
     {"direct_threshold", "16384", KVF_TUNING "0 to 9223372036854775807",
      "Where the NIC can, blocks of this size and more go by put or get; 0 for none"},
     {"striping_threshold", "131072", KVF_TUNING "4096 to 9223372036854775807",
@@ -114,6 +114,12 @@ static bool is_preferred(void)
     return !status;
 }
 
+static kvf_status probe(const char **version_out)
+{
+    (void)version_out; /* libfabric's is in the list of devices, for which it is loaded */
+    return libfabric_find();
+}
+
 static const char *chosen_devices(const kvf_options *given)
 {
     return kvf_option_text(given, "devices");
@@ -128,6 +134,7 @@ const struct kvf_backend_ops *kvf_plugin_v1(void)
         .summary = "Amazon's EFA, and libfabric's other providers",
         .options = options,
         .carrier = &libfabric_transport,
+        .probe = probe,
         .devices = list_devices,
         .open = open_backend,
         .close = close_backend,

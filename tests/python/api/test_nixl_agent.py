@@ -301,7 +301,11 @@ def test_default_backend_is_ucx_and_takes_num_threads(route):
 
 
 def test_default_backend_without_ucx_is_tcp(monkeypatch, caplog):
-    listing = [("UCX", "", "", "libucp is missing", 1), ("TCP", "", "", None, 1), None]
+    listing = [
+        ("UCX", "", "", "libucp is missing", 1, False),
+        ("TCP", "", "", None, 1, False),
+        None,
+    ]
     monkeypatch.setattr(_core, "backend_describe", listing.__getitem__)
     assert list(nixl_agent("plain").backends) == ["TCP"]
     assert "libucp is missing" in caplog.text
