@@ -88,6 +88,20 @@ test(
 test('storage_backend_by_name', conformance, args: ['--backend', 'POSIX'], suite: 'conformance',
      depends: plugins, timeout: 600)
 
+# LIBFABRIC on the system's libfabric, and on conda-forge's, which `make` installs.
+new_libfabric = meson.project_source_root() / 'build/libfabric/lib'
+foreach setup : ['libfabric_tcp', 'libfabric_shm', 'libfabric_rxd']
+  test(setup, conformance, args: setup, suite: ['conformance', 'libfabric'], depends: plugins, timeout: 600)
+endforeach
+foreach name, arguments : {
+  'libfabric_2_tcp': ['libfabric_tcp'],
+  'libfabric_2_no_threads': ['libfabric_no_threads'],
+  'libfabric_2_vram': ['libfabric_tcp', '--memory', 'vram-vram'],
+}
+  test(name, conformance, args: arguments, suite: ['conformance', 'libfabric'],
+       env: {'LD_LIBRARY_PATH': [new_libfabric, fake_cuda_dir]}, depends: [plugins, fake_cuda], timeout: 600)
+endforeach
+
 # SPRAY with loss, and each on a loopback of another MTU.
 lossy = find_program('lossy.sh')
 foreach name, mtu : {'swift': '9000', 'timely': '1500', 'eqds': '9000', 'no_threads': '65536'}

@@ -93,9 +93,20 @@ class Host:
     def inside(self, *command):
         return ["nsenter", f"--target={self.pid}", *KINDS, *ENTER_USER, *command]
 
+    def run(self, *command, **variables):
+        result = subprocess.run(
+            self.inside(*command),
+            env=ENVIRONMENT | variables,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_S,
+            check=False,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
     def ip(self, arguments):
-        command = self.inside("ip", *arguments.split())
-        return subprocess.check_output(command, env=ENVIRONMENT, text=True)
+        return self.run("ip", *arguments.split())
 
     def await_carrier(self, interface):
         """The kernel reports it up to a second late, and UCX passes over a link without one."""

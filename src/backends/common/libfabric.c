@@ -25,7 +25,7 @@ static void start(void)
     static const char *const defaults[][2] = {
         {"FI_MR_CACHE_MAX_COUNT", "0"}, /* with the cache, a key outlives fi_close() */
         {"FI_EFA_FORK_SAFE", "1"},      /* or EFA aborts a fork() before Linux 5.13 */
-        {"FI_UNIVERSE_SIZE", "256"},    /* rxm sizes its queues for this many peers, busy at once */
+        {"FI_UNIVERSE_SIZE", "64"}, /* rxm sizes its queues by it; some NICs refuse the default */
     };
     bool is_ours[COUNT_OF(defaults)];
     for (size_t i = 0; i < COUNT_OF(defaults); i++)

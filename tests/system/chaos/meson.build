@@ -30,6 +30,12 @@ foreach line : fs.read('routes.txt').strip().split('\n')
   endif
 endforeach
 
+# Before version 2.5, shm holds its peer's lock for so long that a frozen peer hangs it.
+foreach setup : ['libfabric_tcp', 'libfabric_shm', 'libfabric_rxd']
+  test('chaos_2_' + setup, chaos, args: setup, suite: ['chaos', 'libfabric'],
+       env: {'LD_LIBRARY_PATH': new_libfabric}, depends: plugins, timeout: 600)
+endforeach
+
 # The same test over a library that breaks a promise on purpose, which it must notice.
 wrapped = []
 foreach name : ['notification_send', 'peer_revoke', 'xfer_create', 'xfer_set_notification', 'xfer_test']

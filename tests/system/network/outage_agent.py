@@ -19,7 +19,7 @@ class Member:
     def __init__(self, name, backend):
         self.agent = kvferry.Agent(name, backends=[backend])
         self.pool = np.zeros(POOL_BYTES, np.uint8)
-        self.agent.register(self.pool)
+        self.registration = self.agent.register(self.pool)
 
     def meet(self, metadata, address):
         self.peer = self.agent.add_peer(bytes.fromhex(metadata))
@@ -38,6 +38,12 @@ class Member:
     def fill(self, seed):
         self.pool[:] = np.random.default_rng(seed).integers(256, size=POOL_BYTES, dtype=np.uint8)
         return self.checksum()
+
+    def set_pool(self, value):
+        self.pool[:] = value
+
+    def deregister(self):
+        self.registration.close()
 
     def checksum(self):
         return zlib.crc32(self.pool)

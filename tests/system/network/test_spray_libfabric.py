@@ -1,16 +1,9 @@
 """SPRAY's libfabric wire between hosts, on the `udp` provider of each libfabric at hand."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from libfabric_hosts import APART, NEWEST, command
 from network_agent import POOL_BYTES
-from network_hosts import ENVIRONMENT, TIMEOUT_S
 
-NEWEST = Path(__file__).resolve().parents[3] / "build/libfabric/lib"
-COMMAND = Path(sys.executable).with_name("kvferry")
-APART = {"KVFERRY_SAME_HOST": "0", "KVFERRY_CPUS": "2"}
 BY_VARIABLES = {"UCCL_P2P_TRANSPORT": "efa", "KVFERRY_SPRAY_PROVIDER": "udp"}
 
 
@@ -18,28 +11,9 @@ def spray(**options):
     return {"SPRAY": {"wire": "libfabric", "provider": "udp", "num_workers": "1", **options}}
 
 
-def newest():
-    if not (NEWEST / "libfabric.so.1").exists():
-        pytest.skip(f"there is no libfabric in {NEWEST}")
-    return {"LD_LIBRARY_PATH": str(NEWEST)}
-
-
-def command(host, line, **variables):
-    result = subprocess.run(
-        host.inside(COMMAND, *line.split()),
-        env=ENVIRONMENT | APART | variables,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 def test_each_controller_reaches_another_release(network, initiator, target):
     near, _ = network.connect(initiator, "10.0.1.1/24", target, "10.0.1.2/24")
-    rendezvous = target.serve(spray(), **APART, **newest())
+    rendezvous = target.serve(spray(), **APART, **NEWEST)
     for cc in "swift", "timely", "eqds":
         outcome = initiator.move(rendezvous, spray(cc=cc), **APART)
         assert f"SPRAY over libfabric udp on {near}, 64 paths, {cc}" in outcome["reason"]
@@ -48,7 +22,7 @@ def test_each_controller_reaches_another_release(network, initiator, target):
 def test_ipv6_works_and_does_not_mix_with_ipv4(network, initiator, target):
     near, far = network.connect(initiator, "fd00:1::1/64", target, "fd00:1::2/64")
     rendezvous = target.serve(spray(), **APART)
-    assert "libfabric udp" in initiator.move(rendezvous, spray(), **APART, **newest())["reason"]
+    assert "libfabric udp" in initiator.move(rendezvous, spray(), **APART, **NEWEST)["reason"]
     initiator.ip(f"address add 10.0.1.1/24 dev {near}")
     target.ip(f"address add 10.0.1.2/24 dev {far}")
     with pytest.raises(AssertionError, match=r"MismatchError.*addresses are of different kinds"):
