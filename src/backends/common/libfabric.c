@@ -23,8 +23,9 @@ static char failure[256];
 static void start(void)
 {
     static const char *const defaults[][2] = {
-        {"FI_MR_CACHE_MAX_COUNT", "0"}, /* with the cache, a key outlives fi_close() */
-        {"FI_EFA_FORK_SAFE", "1"},      /* or EFA aborts a fork() before Linux 5.13 */
+        {"FI_MR_CACHE_MAX_COUNT", "0"},    /* with the cache, a key outlives fi_close() */
+        {"FI_EFA_FORK_SAFE", "1"},         /* or EFA aborts a fork() before Linux 5.13 */
+        {"FI_OFI_RXM_MSG_RX_SIZE", "256"}, /* or each endpoint takes 64 MiB */
         {"FI_UNIVERSE_SIZE", "64"}, /* rxm sizes its queues by it; some NICs refuse the default */
     };
     bool is_ours[COUNT_OF(defaults)];

@@ -53,6 +53,10 @@ static kvf_status start(const kvf_options *given, struct backend *backend)
     if (!status)
         status = nics_find(backend, provider, kvf_option_text(given, "devices"),
                            kvf_option_text(given, "interfaces"));
+    /* Without a shared receive queue, rxm crashes when a connection closes with messages unread.
+     * It reads this variable for each endpoint, so it stays set. */
+    if (!status && provider_is(backend, "verbs"))
+        setenv("FI_OFI_RXM_USE_SRX", "1", 0);
     if (!status)
         status = nics_open(backend);
     if (!status && !*provider && host_has_efa() && !provider_is(backend, "efa"))
