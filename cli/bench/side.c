@@ -22,7 +22,8 @@ static bool start_gpu(const struct flags *flags, enum role role)
 
 static const char *device_option(const char *backend, const char *device)
 {
-    if (strcasecmp(backend, "SPRAY") != 0 && strcasecmp(backend, "UCCL") != 0)
+    if (strcasecmp(backend, "SPRAY") != 0 && strcasecmp(backend, "UCCL") != 0 &&
+        strcasecmp(backend, "LIBFABRIC") != 0)
         return strcasecmp(backend, "TCP") == 0 ? "interfaces" : "device_list";
     char first[IF_NAMESIZE + 1];
     snprintf(first, sizeof first, "%.*s", (int)strcspn(device, ","), device);

@@ -83,14 +83,21 @@ class nixl_agent:
             if "UCX" not in self.plugin_list:
                 logger.warning("using the TCP backend, because UCX %s", why_unavailable("UCX"))
                 wanted, self._substitutes = ["TCP"], {"UCX": "TCP"}
-            wanted = preferred() + wanted
+            for name in preferred():
+                try:
+                    self._create_with_threads(name, num_threads)
+                except _bindings.nixlBackendError as error:
+                    logger.warning("using no %s: %s", name, error)
         for name in wanted:
             if name not in self.plugin_list:
                 logger.warning("skipping the backend %s, which %s", name, why_unavailable(name))
                 continue
-            option = "thread_count" if name == "GDS_MT" else "num_threads"
-            has_threads = num_threads > 0 and option in self.plugin_b_options[name]
-            self.create_backend(name, {option: str(num_threads)} if has_threads else {})
+            self._create_with_threads(name, num_threads)
+
+    def _create_with_threads(self, name: str, num_threads: int) -> None:
+        option = "thread_count" if name == "GDS_MT" else "num_threads"
+        has_threads = num_threads > 0 and option in self.plugin_b_options[name]
+        self.create_backend(name, {option: str(num_threads)} if has_threads else {})
 
     def get_plugin_list(self) -> list[str]:
         return self.plugin_list

@@ -66,6 +66,7 @@ def test_a_build_without_libraries_names_each_missing_part_and_its_cure(tmp_path
         "The UCX backend": "UCX 1.19",
         "The SPRAY backend": "libxxhash-dev",
         "AF_XDP for SPRAY": "libxdp-dev",
+        "EFA, through libfabric": "libfabric-dev",
         "The OBJ backend": "libcurl4-openssl-dev",
         "AWS credentials": "aws-c-auth",
         "etcd": "libjansson-dev",
