@@ -102,8 +102,7 @@ def test_peers_that_cannot_meet_say_why(network, initiator, target):
     with pytest.raises(AssertionError, match="peer uses libfabric's provider 'udp;ofi_rxd'"):
         initiator.move(rendezvous, libfabric(), **APART)
     rendezvous = target.serve(libfabric(interfaces="lo"), **APART)
-    with pytest.raises(AssertionError, match="only on its loopback interface"):
-        initiator.move(rendezvous, libfabric(), **APART)
+    assert "only on its loopback" in initiator.move(rendezvous, libfabric(), **APART)["error"]
 
 
 def test_what_cannot_be_had_is_refused_by_name(target, tmp_path):
