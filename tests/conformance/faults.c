@@ -135,7 +135,8 @@ static void a_dead_peer_fails_its_requests_and_can_return_under_its_name(void **
 static void use_stall_timeout(struct pair *pair)
 {
     kvf_agent_destroy(pair->agent);
-    bool emulated = pair->setup->large_route == KVF_ROUTE_DIRECT;
+    bool emulated =
+        pair->setup->large_route == KVF_ROUTE_DIRECT && !strstr(pair->setup->reason, "efa");
     pair->agent = setup_agent(pair->setup, "initiator", emulated ? 10000 : 1500);
     pair_register(pair, HERE, 0, POOL_BYTES);
     target_introduce(&pair->target, pair->agent);

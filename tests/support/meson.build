@@ -24,3 +24,7 @@ fake_clock_program = test_program + {'dependencies': test_deps + [fake_clock_dep
 # Each runs a command beside a real server.
 seaweed_script = files('seaweed.py')
 store_servers_script = files('store_servers.py')
+
+if has_libfabric
+  subdir('fake_efa')
+endif

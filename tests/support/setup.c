@@ -11,6 +11,7 @@
 #define RELAY(reason) KVF_ROUTE_RELAY, KVF_ROUTE_RELAY, reason
 #define STORED(kind, reason) KVF_ROUTE_STORAGE, KVF_ROUTE_STORAGE, reason, .memory[THERE] = kind
 #define PAIRS(kind) KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "SPRAY over " kind
+#define EFA KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "LIBFABRIC over efa"
 #define RDMA KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT, "UCX over rc_verbs"
 
 static const struct setup setups[] = {
@@ -57,6 +58,8 @@ static const struct setup setups[] = {
      .params = {{"provider", "udp;ofi_rxd"}}},
     {"libfabric_verbs", "LIBFABRIC", KVF_ROUTE_RELAY, KVF_ROUTE_DIRECT,
      "LIBFABRIC over verbs;ofi_rxm", .agent_flags = 0},
+    {"libfabric_efa", "LIBFABRIC", EFA, .agent_flags = 0},
+    {"libfabric_efa_gpudirect", "LIBFABRIC", EFA, .gpudirect = true},
     {"posix", "POSIX", STORED(POOL_FILE, "")},
     {"posix_uring", "POSIX", STORED(POOL_FILE, "io_uring"), .params = {{"engine", "uring"}}},
     {"posix_no_threads", "POSIX", STORED(POOL_FILE, "thread pool"),

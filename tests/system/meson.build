@@ -52,3 +52,7 @@ if 'thread' in get_option('b_sanitize')
   endforeach
   test('many_clients', test_listener, args: 'serves_many_at_once', suite: 'races', timeout: 600)
 endif
+
+if has_libfabric
+  subdir('efa')
+endif

@@ -38,6 +38,7 @@
 struct domain {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
+    struct fid_eq *eq; /* on EFA alone */
 };
 
 struct nic {
@@ -80,6 +81,8 @@ size_t nics_nearest(struct backend *backend, const struct pci_location *from, si
 const union ip_address *ip_address_of(const struct fi_info *info);
 bool provider_is(const struct backend *backend, const char *core);
 kvf_status domain_open(const struct nic *nic, struct domain *domain);
+/* Logs the errors that belong to no operation, which would otherwise pile up. */
+void domain_drain(const struct domain *domain);
 void domain_close(struct domain *domain);
 
 /* ---- memory.c ---- */
@@ -174,6 +177,7 @@ struct operation {
     struct kvf_direct_batch *batch;
     uint64_t posted_ns;
     uint32_t sequence; /* of the frame */
+    uint32_t peer;     /* in the rail's `peers` */
     uint8_t control[CONTROL_BYTES];
 };
 
@@ -251,14 +255,15 @@ static inline uint64_t now_of(const struct port *port)
     return port->is_closing ? clock_ns() : kvf_port_now_ns(port->host);
 }
 
-/* endpoint.c */
-kvf_status endpoint_open(struct backend *backend, struct fi_info *info, struct fid_domain *domain,
-                         struct endpoint *endpoint);
+/* endpoint.c. `frames` is the direction in which it carries any: FI_SEND, FI_RECV or 0. */
+kvf_status endpoint_open(struct backend *backend, struct fi_info *info, const struct domain *domain,
+                         uint64_t frames, struct endpoint *endpoint);
 /* Within the backend's range of ports, where the provider has any. */
 kvf_status endpoint_listen(struct backend *backend, const struct nic *nic,
-                           struct fid_domain *domain, struct endpoint *endpoint);
+                           const struct domain *domain, uint64_t frames, struct endpoint *endpoint);
 kvf_status endpoint_listen_at(struct backend *backend, const struct nic *nic,
-                              struct fid_domain *domain, uint16_t port, struct endpoint *endpoint);
+                              const struct domain *domain, uint16_t port,
+                              struct endpoint *endpoint);
 void endpoint_close(struct endpoint *endpoint);
 
 /* buffer.c. These return NULL on failure, and kvf_last_error() says why. */
@@ -310,7 +315,8 @@ struct path {
 
     struct endpoint_name name; /* empty until the peer has told it */
     fi_addr_t address;
-    uint32_t generation; /* of the sender that `address` belongs to */
+    uint32_t peer;       /* in the rail's `peers` */
+    uint32_t generation; /* of the sender that those two belong to */
     bool has_sent;       /* from that sender */
     unsigned operations, rma_operations;
     uint64_t refused_ns, retry_ns; /* since when the provider has taken nothing, and the next try */
@@ -402,6 +408,8 @@ void header_store(const struct path *path, struct header header, void *to);
 /* path.c */
 struct path *path_find(const struct channel *channel, unsigned local_nic, unsigned remote_nic);
 struct path *path_new(struct channel *channel, struct rail *rail, unsigned remote_nic);
+/* Finds or starts one for puts and gets. NULL while our NIC opens no rail, or without memory. */
+struct path *path_get(struct channel *channel, unsigned local_nic, unsigned remote_nic);
 void path_set_name(struct path *path, struct kvf_bytes name);
 /* The least busy one that is up and takes frames, or NULL. */
 struct path *path_for_frames(const struct channel *channel);
@@ -410,10 +418,12 @@ void path_ping(struct path *path);
 /* Sends the PING or PONG that it owes. Returns false if any is left. */
 bool path_flush(struct path *path);
 void path_take_pong(struct path *path, const struct header *header);
+/* A put or get has failed, perhaps only for its key. A PING will tell. */
+void path_suspect(struct path *path);
 /* `error` is libfabric's, and positive. */
 void path_fail(struct path *path, int error);
-/* Whether the peer may have done no more than reset its receiver. */
-bool path_is_reconnecting(const struct path *path);
+/* Whether it is new or has just failed, and the PING that decides is under way. */
+bool path_is_undecided(const struct path *path);
 void path_give_up(struct path *path, const char *reason);
 void path_tick(struct path *path, uint64_t now_ns);
 

@@ -41,7 +41,7 @@ kvf_status register_for_messages(const struct nic *nic, struct fid_domain *domai
 /* A cache answers a second registration with the first. */
 bool keys_are_cached(struct backend *backend)
 {
-    struct fid_mr *regions[2];
+    struct fid_mr *regions[2] = {0};
     uint64_t word = 0;
     const struct iovec memory = {&word, sizeof word};
     const struct fi_mr_attr attr = {.mr_iov = &memory, .access = FI_REMOTE_READ};
@@ -110,6 +110,13 @@ static kvf_status register_by_runtime(struct backend *backend, struct registrati
     return status ? register_on_all(backend, registration, attr, 0) : KVF_OK;
 }
 
+static bool has_long_provider_key(const struct backend *backend,
+                                  const struct registration *registration)
+{
+    return (backend->nics->info->domain_attr->mr_mode & FI_MR_PROV_KEY) &&
+           fi_mr_key(registration->regions[0]) > UINT32_MAX;
+}
+
 static kvf_status register_gpu_memory(struct backend *backend, struct registration *registration,
                                       const struct kvf_memory *memory, struct fi_mr_attr attr)
 {
@@ -121,10 +128,18 @@ static kvf_status register_gpu_memory(struct backend *backend, struct registrati
     /* ROCm's driver has this file. A provider refuses a runtime that it has not started. */
     attr.iface = FI_HMEM_ROCR;
     attr.device.cuda = (int)memory->desc.device;
-    if (access("/dev/kfd", F_OK) == 0 && !register_by_runtime(backend, registration, memory, attr))
-        return KVF_OK;
+    kvf_status status = access("/dev/kfd", F_OK) == 0
+                            ? register_by_runtime(backend, registration, memory, attr)
+                            : KVF_ERR_UNSUPPORTED;
     attr.iface = FI_HMEM_CUDA;
-    return register_by_runtime(backend, registration, memory, attr);
+    status = status ? register_by_runtime(backend, registration, memory, attr) : KVF_OK;
+    /* Where the NIC cannot reach the GPU, EFA makes up a key that is longer than the NIC's, and
+     * would copy in software. */
+    if (status || !provider_is(backend, "efa") || !has_long_provider_key(backend, registration))
+        return status;
+    registration_close(registration);
+    return KVF_FAIL(KVF_ERR_BACKEND, "EFA cannot reach the GPU. It needs dma-buf, which NVIDIA's "
+                                     "open driver has from Linux 5.12, or efa_nv_peermem");
 }
 
 static size_t most_nics(const struct backend *backend, kvf_mem_type type)

@@ -20,7 +20,7 @@ bool provider_is(const struct backend *backend, const char *core)
 }
 
 /* Asks for no ordering, and accepts each registration mode. */
-static struct fi_info *query(const char *provider, uint64_t extra_caps, size_t queue_depth)
+static struct fi_info *query(const char *provider, uint64_t extra_caps)
 {
     struct fi_info *hints = libfabric.dupinfo(NULL);
     if (!hints)
@@ -36,12 +36,10 @@ static struct fi_info *query(const char *provider, uint64_t extra_caps, size_t q
                                   FI_MR_RMA_EVENT;
     hints->fabric_attr->prov_name = *provider ? strdup(provider) : NULL;
     if (is_provider(provider, "efa")) {
-        /* Without FI_LOCAL_COMM it leaves out shm, which checks no key and has no wait object. */
+        /* Without FI_LOCAL_COMM it leaves out shm, which checks no key. */
         hints->caps |= FI_REMOTE_COMM;
         /* The fabric efa-direct sends no more than one packet at a time. */
         hints->fabric_attr->name = strdup("efa");
-        /* These size each endpoint's pools of packets, which by default take over 100 MiB. */
-        hints->tx_attr->size = hints->rx_attr->size = queue_depth;
     }
     struct fi_info *found = NULL;
     kvf_rdma_open_begin();
@@ -51,21 +49,21 @@ static struct fi_info *query(const char *provider, uint64_t extra_caps, size_t q
     return result ? NULL : found;
 }
 
-static struct fi_info *query_best(const char *provider, size_t queue_depth)
+static struct fi_info *query_best(const char *provider)
 {
     const uint64_t caps[] = {FI_RMA | FI_HMEM, FI_RMA, 0};
     bool may_have_rma = is_provider(provider, "efa") || is_provider(provider, "verbs");
     struct fi_info *found = NULL;
     size_t first = is_provider(provider, "tcp") ? 1 : may_have_rma ? 0 : 2;
     for (size_t i = first; !found && i < COUNT_OF(caps); i++)
-        found = query(provider, caps[i], queue_depth);
+        found = query(provider, caps[i]);
     return found;
 }
 
 static kvf_status fail_for_provider(const char *provider)
 {
     char names[ERROR_TEXT_BYTES / 2] = "";
-    struct fi_info *all = query("", 0, 0);
+    struct fi_info *all = query("", 0);
     for (const struct fi_info *info = all; info; info = info->next) {
         const char *name = info->fabric_attr->prov_name;
         size_t used = strlen(names);
@@ -149,8 +147,7 @@ kvf_status nics_find(struct backend *backend, const char *provider, const char *
         return KVF_ERR_BACKEND;
     status = KVF_ERR_NOT_FOUND;
     for (size_t i = 0; status && i < (*provider ? 1 : COUNT_OF(best_first)); i++) {
-        struct fi_info *found =
-            query_best(*provider ? provider : best_first[i], backend->queue_depth);
+        struct fi_info *found = query_best(*provider ? provider : best_first[i]);
         /* The last row is for a FI_PROVIDER that leaves none of the others. */
         if (!found || (backend->infos && !*best_first[i])) {
             libfabric.freeinfo(found);
@@ -170,12 +167,26 @@ kvf_status domain_open(const struct nic *nic, struct domain *domain)
     int result = libfabric.fabric(nic->info->fabric_attr, &domain->fabric, NULL);
     if (!result)
         result = fi_domain(domain->fabric, nic->info, &domain->domain, NULL);
+    /* Without one, EFA aborts the process at an error of its own, such as a handshake's. */
+    if (!result && is_provider(nic->info->fabric_attr->prov_name, "efa"))
+        result = fi_eq_open(domain->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_NONE},
+                            &domain->eq, NULL);
     kvf_rdma_open_end();
     return result ? FAIL_FABRIC(result, "open %s", nic->name) : KVF_OK;
 }
 
+void domain_drain(const struct domain *domain)
+{
+    for (struct fi_eq_err_entry entry = {0}; domain->eq && fi_eq_readerr(domain->eq, &entry, 0) > 0;
+         entry = (struct fi_eq_err_entry){0})
+        kvf_log(KVF_LOG_INFO, "EFA reports its error %d: %s", entry.prov_errno,
+                libfabric.strerror(abs(entry.err)));
+}
+
 void domain_close(struct domain *domain)
 {
+    if (domain->eq)
+        fi_close(&domain->eq->fid);
     if (domain->domain)
         fi_close(&domain->domain->fid);
     if (domain->fabric)
@@ -196,7 +207,7 @@ static kvf_status ask_efa_for_rma(struct backend *backend)
 {
     struct endpoint trial;
     kvf_status status =
-        endpoint_open(backend, backend->nics->info, backend->nics->shared.domain, &trial);
+        endpoint_open(backend, backend->nics->info, &backend->nics->shared, 0, &trial);
     if (!status && is_native(&trial, FI_OPT_EFA_EMULATED_READ))
         backend->rma = RMA_GETS | (is_native(&trial, FI_OPT_EFA_EMULATED_WRITE) ? RMA_PUTS : 0);
     endpoint_close(&trial);

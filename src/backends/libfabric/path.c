@@ -6,8 +6,10 @@
 #define MISSED_TICKS 10
 #define MISSED_TICKS_IF_NEW 40
 #define MAX_ERRORS 2 /* in a row; a provider that lost its connection makes another */
+#define MAX_HELD_SENDS 4
 #define RECONNECT_TIMEOUT_NS SECOND
 #define UNREACHABLE_NS (30 * SECOND)
+#define NO_RAIL MAX_NICS /* in place of the peer's NIC, where ours opens no rail */
 
 struct path *path_find(const struct channel *channel, unsigned local_nic, unsigned remote_nic)
 {
@@ -19,16 +21,26 @@ struct path *path_find(const struct channel *channel, unsigned local_nic, unsign
     return NULL;
 }
 
-static bool was_unreachable(const struct path *path)
+static bool was_unreachable(const struct channel *channel, unsigned local_nic, unsigned remote_nic)
 {
-    const struct port *port = path->channel->port;
+    const struct port *port = channel->port;
     for (size_t i = 0; i < COUNT_OF(port->unreachable); i++) {
         const struct unreachable *entry = &port->unreachable[i];
-        if (entry->peer == path->channel->peer_token && entry->local == path->rail->index &&
-            entry->remote == path->remote_nic && now_of(port) < entry->until_ns)
+        if (entry->peer == channel->peer_token && entry->local == local_nic &&
+            entry->remote == remote_nic && now_of(port) < entry->until_ns)
             return true;
     }
     return false;
+}
+
+static void remember_unreachable(const struct channel *channel, unsigned local_nic,
+                                 unsigned remote_nic)
+{
+    struct port *port = channel->port;
+    if (!was_unreachable(channel, local_nic, remote_nic))
+        port->unreachable[port->unreachable_turn++ % COUNT_OF(port->unreachable)] =
+            (struct unreachable){channel->peer_token, now_of(port) + UNREACHABLE_NS,
+                                 (uint8_t)local_nic, (uint8_t)remote_nic};
 }
 
 struct path *path_new(struct channel *channel, struct rail *rail, unsigned remote_nic)
@@ -37,8 +49,30 @@ struct path *path_new(struct channel *channel, struct rail *rail, unsigned remot
     if (!path)
         return NULL;
     *path = (struct path){.channel = channel, .rail = rail, .remote_nic = (uint8_t)remote_nic};
-    path->state = was_unreachable(path) ? PATH_DOWN : PATH_NEW;
+    path->state = was_unreachable(channel, rail->index, remote_nic) ? PATH_DOWN : PATH_NEW;
     list_append(&channel->paths, &path->node);
+    return path;
+}
+
+struct path *path_get(struct channel *channel, unsigned local_nic, unsigned remote_nic)
+{
+    struct path *path = path_find(channel, local_nic, remote_nic);
+    /* Ticks would not, if each request is over before the next tick. */
+    if (path && path->state != PATH_UP && now_of(channel->port) >= path->next_ping_ns)
+        path_ping(path);
+    if (path || was_unreachable(channel, local_nic, NO_RAIL))
+        return path;
+    struct rail *rail = rail_get(channel->port, local_nic, false);
+    if (!rail) {
+        kvf_log(KVF_LOG_WARN, "%s. The other NICs carry its share", kvf_last_error());
+        remember_unreachable(channel, local_nic, NO_RAIL);
+        return NULL;
+    }
+    path = path_new(channel, rail, remote_nic);
+    if (path)
+        path_ping(path);
+    else
+        channel_end(channel, KVF_ERR_NO_MEMORY, "out of memory for a path");
     return path;
 }
 
@@ -64,7 +98,8 @@ struct path *path_for_frames(const struct channel *channel)
 
 bool path_send_control(struct path *by, const struct path *about, struct header header)
 {
-    struct operation *operation = by ? operation_begin(by) : NULL;
+    /* The target's PING may come before the PONG that names its endpoint. */
+    struct operation *operation = by && by->name.length ? operation_begin(by) : NULL;
     if (!operation)
         return false;
     const struct channel *channel = by->channel;
@@ -93,6 +128,10 @@ static bool send_ping(struct path *path)
 {
     const struct channel *channel = path->channel;
     struct header header = {.kind = MESSAGE_PING, .flags = channel->is_ready ? 0 : FLAG_OPEN};
+    /* A NIC delivers those that it holds if it recovers, and more would fill the rail. */
+    if (path->state == PATH_DOWN && channel->port->backend->has_hardware &&
+        path->operations - path->rma_operations >= MAX_HELD_SENDS)
+        return false;
     if (path->name.length)
         return path_send_control(path, path, header);
     header.flags |= FLAG_INDIRECT;
@@ -160,9 +199,10 @@ static void end_if_no_path_is_left(struct channel *channel, const char *reason)
     channel_end(channel, KVF_ERR_DISCONNECTED, "no path leads to the peer: %s", reason);
 }
 
-bool path_is_reconnecting(const struct path *path)
+bool path_is_undecided(const struct path *path)
 {
-    return path->channel->port->backend->needs_leases && path->errors && path->errors < MAX_ERRORS;
+    return path->state == PATH_NEW ||
+           (path->errors && path->errors < MAX_ERRORS && path->missed_ticks < MISSED_TICKS);
 }
 
 void path_give_up(struct path *path, const char *reason)
@@ -172,31 +212,36 @@ void path_give_up(struct path *path, const char *reason)
     end_if_no_path_is_left(path->channel, reason);
 }
 
-void path_fail(struct path *path, int error)
+void path_suspect(struct path *path)
 {
     /* On verbs an error leaves the queue pair broken, and rxm would go on using it. */
     path->rail->must_reset |= provider_is(path->channel->port->backend, "verbs");
-    /* All that was under way fails together, and counts once. */
-    if (path->state == PATH_DOWN && (path->operations || path->owes_ping))
+    if (path->state == PATH_DOWN)
         return;
-    path->errors++;
+    path->errors = 1;
+    path->owes_ping = true;
     take_down(path);
-    if (path->errors < MAX_ERRORS)
-        path->owes_ping = true;
+}
+
+void path_fail(struct path *path, int error)
+{
+    /* All that was under way fails together, and counts once. */
+    bool counts = path->state == PATH_DOWN && !path->operations && !path->owes_ping;
+    path_suspect(path);
+    if (!counts)
+        return;
+    path->owes_ping = ++path->errors < MAX_ERRORS;
+    if (path->errors == MAX_ERRORS && path->channel->port->backend->has_hardware)
+        remember_unreachable(path->channel, path->rail->index, path->remote_nic);
     end_if_no_path_is_left(path->channel, libfabric.strerror(error));
 }
 
 static void time_out(struct path *path)
 {
-    struct port *port = path->channel->port;
-    port->unreachable[port->unreachable_turn++ % COUNT_OF(port->unreachable)] =
-        (struct unreachable){path->channel->peer_token, now_of(port) + UNREACHABLE_NS,
-                             path->rail->index, path->remote_nic};
+    remember_unreachable(path->channel, path->rail->index, path->remote_nic);
     /* Hosts often have NICs on networks that do not meet. */
     report(path, path->state == PATH_UP || !path->takes_frames ? KVF_LOG_WARN : KVF_LOG_INFO,
            "does not answer, so the others carry its share");
-    /* Its puts must not land after their retransmission, and a later request's. */
-    path->rail->must_reset |= path->rma_operations > 0;
     take_down(path);
 }
 
@@ -212,9 +257,18 @@ static bool cannot_reconnect(const struct path *path, uint64_t now_ns)
 void path_tick(struct path *path, uint64_t now_ns)
 {
     unsigned limit = path->state == PATH_NEW ? MISSED_TICKS_IF_NEW : MISSED_TICKS;
-    path->missed_ticks += path->unanswered_pings && path->channel->got_pong;
+    bool has_missed = path->unanswered_pings && path->channel->got_pong;
+    path->missed_ticks += has_missed;
+    /* Only now is it plain that the errors were not the peer's death. */
+    if (has_missed && path->missed_ticks == limit && path->errors)
+        report(path, KVF_LOG_WARN, "gives errors, so the others carry its share");
     if (path->state != PATH_DOWN && path->missed_ticks >= limit)
         time_out(path);
+    /* Its puts must not land after their retransmission, and a later request's. After an error
+     * too, some may never end. */
+    path->rail->must_reset |= path->rma_operations && path->missed_ticks >= limit;
+    if (path->unanswered_pings)
+        domain_drain(path->rail->domain);
     if (cannot_reconnect(path, now_ns))
         path_give_up(path, "its connection was lost, and it accepts no other");
     if (path->unanswered_pings > 1)

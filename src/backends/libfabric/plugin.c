@@ -4,8 +4,6 @@
 
 #include <stdio.h>
 
-#define DEFAULT_QUEUE_DEPTH 256
-
 static const struct kvf_option_spec options[] = {
     {"provider", "", "text", "As fi_info names it; empty for the first of efa, verbs and tcp"},
     {"devices", "", "text", "NICs, with commas; empty for all"},
@@ -90,7 +88,6 @@ static kvf_status list_devices(char **text_out)
     struct backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("a list of devices");
-    backend->queue_depth = DEFAULT_QUEUE_DEPTH;
     struct writer lines = {0};
     kvf_status status = nics_find(backend, provider ? provider : "", "", "");
     for (size_t i = 0; !status && i < backend->nic_count; i++) {
@@ -109,7 +106,6 @@ static bool is_preferred(void)
     struct backend *backend = host_has_efa() ? calloc(1, sizeof *backend) : NULL;
     if (!backend)
         return false;
-    backend->queue_depth = DEFAULT_QUEUE_DEPTH;
     kvf_status status = nics_find(backend, "efa", "", "");
     if (status)
         kvf_log(KVF_LOG_WARN, "this host has EFA, but LIBFABRIC cannot use it: %s",

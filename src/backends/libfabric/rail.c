@@ -12,6 +12,7 @@
 struct peer {
     struct endpoint_name name;
     fi_addr_t address;
+    bool has_gap; /* a send to it has failed */
 };
 
 static bool wake(struct kvf_watch *watch, uint32_t events)
@@ -108,7 +109,7 @@ static void reopen_receiver(struct rail *rail)
 {
     union ip_address address;
     memcpy(&address, rail->name.bytes, sizeof address);
-    kvf_status status = endpoint_listen_at(rail->port->backend, rail->nic, rail->domain->domain,
+    kvf_status status = endpoint_listen_at(rail->port->backend, rail->nic, rail->domain,
                                            address_port(&address), &rail->receiver);
     status = status ? status : watch(rail, &rail->receiver);
     if (!status)
@@ -138,6 +139,15 @@ static void release(struct rail *rail, struct operation *operation)
     rail->active_count--;
 }
 
+/* EFA delivers in order whatever it is asked, so only a new sender gets past a message that failed.
+ * That waits for a send that succeeds, or a dead peer would cost the others one after another. */
+static void watch_for_gap(struct rail *rail, const struct operation *send, int error)
+{
+    struct peer *peer = (struct peer *)(void *)rail->peers.data + send->peer;
+    rail->must_reset |= peer->has_gap && !error;
+    peer->has_gap |= error && provider_is(rail->port->backend, "efa");
+}
+
 static void complete(struct rail *rail, struct operation *operation, int error)
 {
     struct path *path = operation->path;
@@ -145,6 +155,8 @@ static void complete(struct rail *rail, struct operation *operation, int error)
                              .frame = operation->frame,
                              .batch = operation->batch,
                              .sequence = operation->sequence};
+    if (!done.batch && error != FI_ECANCELED)
+        watch_for_gap(rail, operation, error);
     release(rail, operation);
     if (!path) {
         rail->orphan_count--;
@@ -155,7 +167,7 @@ static void complete(struct rail *rail, struct operation *operation, int error)
         frame_done(&done, error);
     if (done.batch)
         rma_done(&done, error);
-    if (error && error != FI_ECANCELED)
+    if (error && error != FI_ECANCELED && !done.batch)
         path_fail(path, error);
     if (error || !path->channel->link)
         channel_wake(path->channel);
@@ -195,8 +207,8 @@ static kvf_status resolve(struct path *path)
 {
     struct rail *rail = path->rail;
     if (!rail->sender.ep) {
-        kvf_status status = endpoint_open(rail->port->backend, rail->nic->info,
-                                          rail->domain->domain, &rail->sender);
+        kvf_status status = endpoint_open(rail->port->backend, rail->nic->info, rail->domain,
+                                          rail->takes_frames ? FI_SEND : 0, &rail->sender);
         status = status ? status : watch(rail, &rail->sender);
         if (status) {
             endpoint_close(&rail->sender);
@@ -220,6 +232,7 @@ static kvf_status resolve(struct path *path)
         write_raw(&rail->peers, &peer, sizeof peer);
     }
     path->address = peer.address;
+    path->peer = (uint32_t)i;
     path->generation = rail->generation;
     path->has_sent = false;
     return KVF_OK;
@@ -244,6 +257,7 @@ struct operation *operation_begin(struct path *path)
     rail->active_count++;
     operation->posted_ns = now_of(rail->port);
     operation->path = path;
+    operation->peer = path->peer;
     operation->frame = NULL;
     operation->batch = NULL;
     return operation;
@@ -361,7 +375,8 @@ static kvf_status open_rail(struct rail *rail)
                                        (struct iovec){rail->operations, bytes},
                                        &rail->operations_region);
     if (!status)
-        status = endpoint_listen(backend, rail->nic, rail->domain->domain, &rail->receiver);
+        status = endpoint_listen(backend, rail->nic, rail->domain, rail->takes_frames ? FI_RECV : 0,
+                                 &rail->receiver);
     if (!status)
         status = watch(rail, &rail->receiver);
     if (status)

@@ -16,6 +16,7 @@ struct batch_state {
     uint8_t retransmissions;
     uint8_t lease; /* from 1 */
     bool has_failed;
+    bool must_restart; /* once its operations have ended */
 };
 
 _Static_assert(sizeof(struct batch_state) <= sizeof(((struct kvf_direct_batch *)0)->scratch),
@@ -37,21 +38,6 @@ static struct batch_state *state_of(struct kvf_direct_batch *batch)
     return (void *)batch->scratch;
 }
 
-static struct path *path_between(struct channel *channel, unsigned local_nic, unsigned remote_nic)
-{
-    struct path *path = path_find(channel, local_nic, remote_nic);
-    if (path)
-        return path;
-    struct rail *rail = rail_get(channel->port, local_nic, false);
-    path = rail ? path_new(channel, rail, remote_nic) : NULL;
-    if (path)
-        path_ping(path);
-    else
-        channel_end(channel, KVF_ERR_BACKEND, "%s",
-                    rail ? "out of memory for a path" : kvf_last_error());
-    return path;
-}
-
 /* Pairs the Nth NIC of each side, modulo their numbers. */
 static struct stripes find_stripes(struct channel *channel, const struct registration *local,
                                    const struct remote_key *remote)
@@ -61,8 +47,8 @@ static struct stripes find_stripes(struct channel *channel, const struct registr
     for (size_t i = 0; i < pairs && !channel->has_ended; i++) {
         size_t ours = i % local->count;
         size_t theirs = i % remote->count;
-        struct path *path = path_between(channel, local->nics[ours], remote->nics[theirs]);
-        stripes.may_grow |= path && (path->state == PATH_NEW || path_is_reconnecting(path));
+        struct path *path = path_get(channel, local->nics[ours], remote->nics[theirs]);
+        stripes.may_grow |= path && path_is_undecided(path);
         if (path && path->state == PATH_UP)
             stripes.entries[stripes.count++] =
                 (struct stripe){path, descriptor_of(local->regions[ours]), remote->keys[theirs]};
@@ -113,10 +99,12 @@ static bool post_on(const struct stripe *stripe, struct kvf_direct_batch *batch,
     return true;
 }
 
-/* Puts and gets leave a rail room for frames and PINGs. */
-static bool has_room(const struct rail *rail)
+/* Puts and gets leave a rail room for frames and PINGs. Of the rest, a path leaves as much as it
+ * has taken, so that one whose peer is silent does not shut the others out. */
+static bool has_room(const struct path *path)
 {
-    return rail->active_count < rail->port->backend->queue_depth * 3 / 4;
+    const struct rail *rail = path->rail;
+    return rail->active_count + path->rma_operations < rail->port->backend->queue_depth * 3 / 4;
 }
 
 static bool post_next(struct channel *channel, const struct stripes *stripes,
@@ -131,7 +119,7 @@ static bool post_next(struct channel *channel, const struct stripes *stripes,
     }
     for (size_t tries = 0; tries < stripes->count; tries++) {
         const struct stripe *stripe = &stripes->entries[channel->turn++ % stripes->count];
-        if (!has_room(stripe->path->rail) || !post_on(stripe, batch, length))
+        if (!has_room(stripe->path) || !post_on(stripe, batch, length))
             continue;
         state->offset += length;
         if (state->offset == whole) {
@@ -173,7 +161,6 @@ static kvf_status fail(struct channel *channel, struct kvf_direct_batch *batch)
                             : "no path between the NICs nearest the memory works");
     kvf_set_error("RDMA failed (%s): the peer is gone, or has deregistered the memory",
                   libfabric.strerror(state->error));
-    /* A stale key takes every path down, and a new connection starts afresh. */
     channel_end(channel, KVF_ERR_DISCONNECTED, "%s", kvf_last_error());
     return KVF_ERR_DISCONNECTED;
 }
@@ -202,7 +189,8 @@ bool rma_flush(struct channel *channel)
         struct batch_state *state = CONTAINER_OF(node, struct batch_state, node);
         struct kvf_direct_batch *batch = CONTAINER_OF(state, struct kvf_direct_batch, scratch);
         state->has_failed |= channel->has_ended || !channel->link;
-        if (!is_blocked && !state->has_failed && state->block < batch->count) {
+        if (!is_blocked && !state->has_failed && !state->must_restart &&
+            state->block < batch->count) {
             post_batch(channel, batch);
             is_blocked = !state->has_failed && state->block < batch->count;
         }
@@ -230,14 +218,19 @@ void rma_done(struct operation *operation, int error)
     struct batch_state *state = state_of(operation->batch);
     path->rma_operations--;
     state->operations--;
-    if (error && error != FI_ECANCELED)
+    if (error && error != FI_ECANCELED) {
         state->error = error;
+        path_suspect(path);
+    }
+    state->must_restart |= error != 0;
+    if (state->operations)
+        return;
     /* Moving a block twice does no harm, so the whole batch starts again. */
-    if (error && (state->block || state->offset)) {
+    if (state->must_restart) {
+        state->must_restart = false;
         state->block = 0;
         state->offset = 0;
         state->has_failed |= ++state->retransmissions > MAX_RETRANSMISSIONS;
     }
-    if (!state->operations)
-        channel_wake(path->channel);
+    channel_wake(path->channel);
 }

@@ -23,7 +23,7 @@ int gpu_count(void)
 
 cuda_context primary_context(int gpu)
 {
-    static cuda_context contexts[2];
+    static cuda_context contexts[8];
     if (contexts[gpu])
         return contexts[gpu];
     if (gpu < gpu_count()) {
