@@ -18,6 +18,7 @@
 #include "sys/interfaces.h"
 #include "sys/pci.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
 
@@ -67,6 +68,9 @@ struct backend {
     uint16_t first_port, last_port; /* 0: the kernel picks */
     atomic_uint turn;               /* spreads regions and ports over equally near NICs */
     bool warned_of_staging;
+
+    pthread_mutex_t lock; /* guards the tree */
+    void *leasable;       /* a tsearch() tree of the registrations' first keys */
 };
 
 /* nics.c */
@@ -319,6 +323,7 @@ struct path {
     uint32_t generation; /* of the sender that those two belong to */
     bool has_sent;       /* from that sender */
     unsigned operations, rma_operations;
+    uint64_t failed_ns;            /* of the first error since the last PONG */
     uint64_t refused_ns, retry_ns; /* since when the provider has taken nothing, and the next try */
 
     bool owes_ping, owes_pong;
@@ -338,6 +343,7 @@ struct lease {
     uint64_t key; /* 0: none */
     uint32_t serial;
     unsigned users;
+    bool is_refused; /* the memory is deregistered */
 };
 
 struct channel {
@@ -448,7 +454,10 @@ void rma_post(void *state, struct kvf_direct_batch *batch);
 bool rma_flush(struct channel *channel);
 void rma_done(struct operation *operation, int error);
 
-/* lease.c. NULL while the channel has its most. */
+/* lease.c */
+kvf_status leases_allow(struct backend *backend, struct registration *registration);
+void leases_forbid(struct backend *backend, struct registration *registration);
+/* NULL while the channel has its most. */
 struct lease *lease_take(struct channel *channel, uint64_t key);
 bool lease_is_confirmed(const struct channel *channel, const struct lease *lease);
 void lease_drop(struct channel *channel, struct lease *lease);

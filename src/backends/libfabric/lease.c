@@ -3,8 +3,39 @@
  * closes the endpoint that is read from. The other peers then reconnect and retransmit.
  *
  * Each PING lists the initiator's leases under a serial number, which the target's PONG confirms.
- */
+ * It leaves out the keys that are no longer valid, since a get with one breaks the connection. */
 #include "backends/libfabric/backend.h"
+
+#include <search.h>
+
+static int compare_keys(const void *left, const void *right)
+{
+    const uint64_t *a = left, *b = right;
+    return (*a > *b) - (*a < *b);
+}
+
+kvf_status leases_allow(struct backend *backend, struct registration *registration)
+{
+    pthread_mutex_lock(&backend->lock);
+    bool is_added = tsearch(&registration->first_key, &backend->leasable, compare_keys);
+    pthread_mutex_unlock(&backend->lock);
+    return is_added ? KVF_OK : FAIL_NO_MEMORY("a registration");
+}
+
+void leases_forbid(struct backend *backend, struct registration *registration)
+{
+    pthread_mutex_lock(&backend->lock);
+    tdelete(&registration->first_key, &backend->leasable, compare_keys);
+    pthread_mutex_unlock(&backend->lock);
+}
+
+static bool is_leasable(struct backend *backend, uint64_t key)
+{
+    pthread_mutex_lock(&backend->lock);
+    bool is_found = tfind(&key, &backend->leasable, compare_keys);
+    pthread_mutex_unlock(&backend->lock);
+    return is_found;
+}
 
 static struct lease *find(struct channel *channel, uint64_t key)
 {
@@ -34,14 +65,20 @@ struct lease *lease_take(struct channel *channel, uint64_t key)
     lease = lease ? lease : find(channel, 0);
     if (lease && !lease->users++) {
         lease->key = key;
+        lease->is_refused = false;
         lease->serial = announce(channel);
     }
     return lease;
 }
 
+static bool is_before(uint32_t serial, uint32_t other)
+{
+    return (int32_t)(serial - other) < 0;
+}
+
 bool lease_is_confirmed(const struct channel *channel, const struct lease *lease)
 {
-    return (int32_t)(channel->confirmed_serial - lease->serial) >= 0;
+    return !is_before(channel->confirmed_serial, lease->serial);
 }
 
 void lease_drop(struct channel *channel, struct lease *lease)
@@ -55,20 +92,30 @@ void lease_drop(struct channel *channel, struct lease *lease)
 void leases_store(const struct channel *channel, uint8_t *to)
 {
     store_u32(to, channel->lease_serial);
-    for (size_t i = 0; i < MAX_LEASES; i++)
-        store_u64(to + 4 + 8 * i, channel->leases[i].key);
+    for (size_t i = 0; i < MAX_LEASES; i++) {
+        uint64_t key = channel->leases[i].key;
+        bool is_refused = key && is_target(channel) && !is_leasable(channel->port->backend, key);
+        store_u64(to + 4 + 8 * i, is_refused ? 0 : key);
+    }
 }
 
 void leases_receive(struct channel *channel, const uint8_t *from)
 {
     uint32_t serial = load_u32(from);
     uint32_t *latest = is_target(channel) ? &channel->lease_serial : &channel->confirmed_serial;
-    if ((int32_t)(serial - *latest) <= 0)
+    if (is_before(serial, *latest))
         return;
     *latest = serial;
-    for (size_t i = 0; is_target(channel) && i < MAX_LEASES; i++)
-        channel->leases[i].key = load_u64(from + 4 + 8 * i);
-    channel_wake(channel);
+    for (size_t i = 0; i < MAX_LEASES; i++) {
+        struct lease *lease = &channel->leases[i];
+        uint64_t key = load_u64(from + 4 + 8 * i);
+        if (is_target(channel)) {
+            lease->key = key;
+        } else if (lease->users && !is_before(serial, lease->serial)) {
+            lease->is_refused |= key != lease->key;
+            channel_wake(channel);
+        }
+    }
 }
 
 void leases_close(struct channel *channel)
@@ -83,7 +130,9 @@ void leases_revoke(void *state, void *handle)
     struct registration *registration = handle;
     if (!port->backend->needs_leases || !registration->count)
         return;
-    registration_close(registration); /* first, so that no get begins afterwards */
+    /* First, so that no get begins afterwards. */
+    leases_forbid(port->backend, registration);
+    registration_close(registration);
     bool may_be_read = port->has_lost_leases;
     LIST_FOR_EACH (node, &port->channels) {
         struct channel *channel = CONTAINER_OF(node, struct channel, node);

@@ -68,8 +68,8 @@ void registration_close(struct registration *registration)
 
 void memory_deregister(void *state, void *handle)
 {
-    (void)state;
     struct registration *registration = handle;
+    leases_forbid(state, registration);
     registration_close(registration);
     writer_reset(&registration->key);
     free(registration);
@@ -192,7 +192,9 @@ static kvf_status register_for_rma(struct backend *backend, const struct kvf_mem
                             : register_on_all(backend, registration, attr, 0);
     if (!status) {
         write_key(backend, registration, memory->desc.address);
-        return registration->key.failed ? FAIL_NO_MEMORY("a key") : KVF_OK;
+        if (registration->key.failed)
+            return FAIL_NO_MEMORY("a key");
+        return backend->needs_leases ? leases_allow(backend, registration) : KVF_OK;
     }
     /* Providers pin for writing whatever they are asked, which read-only pages refuse. */
     if (memory->type != KVF_MEM_VRAM && !memory->read_only)

@@ -220,7 +220,12 @@ static kvf_status find_rma(struct backend *backend)
 {
     const struct fi_info *info = backend->nics->info;
     /* In these modes a key belongs to one endpoint, or takes more than 64 bits. */
-    backend->needs_leases = provider_is(backend, "tcp");
+    /* Before 1.18, tcp frees a get twice if its connection closes under it. */
+    backend->needs_leases =
+        provider_is(backend, "tcp") && libfabric.api_version >= FI_VERSION(1, 18);
+    if (provider_is(backend, "tcp") && !backend->needs_leases)
+        kvf_log(KVF_LOG_INFO,
+                "LIBFABRIC copies every block. libfabric 1.18 and later read large ones in place");
     if (!(backend->has_hardware || backend->needs_leases) || !(info->caps & FI_RMA) ||
         !backend->direct_threshold || (info->domain_attr->mr_mode & (FI_MR_ENDPOINT | FI_MR_RAW)))
         return KVF_OK;

@@ -219,6 +219,7 @@ void path_suspect(struct path *path)
     if (path->state == PATH_DOWN)
         return;
     path->errors = 1;
+    path->failed_ns = now_of(path->channel->port);
     path->owes_ping = true;
     take_down(path);
 }
@@ -227,6 +228,9 @@ void path_fail(struct path *path, int error)
 {
     /* All that was under way fails together, and counts once. */
     bool counts = path->state == PATH_DOWN && !path->operations && !path->owes_ping;
+    /* A peer that deregisters leased memory may drop one connection after another. */
+    counts &= !path->channel->port->backend->needs_leases ||
+              now_of(path->channel->port) - path->failed_ns >= RECONNECT_TIMEOUT_NS;
     path_suspect(path);
     if (!counts)
         return;
@@ -269,7 +273,7 @@ void path_tick(struct path *path, uint64_t now_ns)
     path->rail->must_reset |= path->rma_operations && path->missed_ticks >= limit;
     if (path->unanswered_pings)
         domain_drain(path->rail->domain);
-    if (cannot_reconnect(path, now_ns))
+    if (!path->channel->is_local && cannot_reconnect(path, now_ns))
         path_give_up(path, "its connection was lost, and it accepts no other");
     if (path->unanswered_pings > 1)
         rail_suspect_receives(path->rail);

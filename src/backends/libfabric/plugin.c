@@ -73,6 +73,7 @@ static kvf_status open_backend(const kvf_options *given, void **backend_out)
     struct backend *backend = calloc(1, sizeof *backend);
     if (!backend)
         return FAIL_NO_MEMORY("LIBFABRIC");
+    backend->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     kvf_status status = start(given, backend);
     if (status)
         close_backend(backend);

@@ -136,7 +136,8 @@ static bool has_lease(struct channel *channel, struct batch_state *state)
     const struct lease *lease =
         state->lease ? &channel->leases[state->lease - 1] : lease_take(channel, state->key.keys[0]);
     state->lease = lease ? (uint8_t)(lease - channel->leases + 1) : 0;
-    return lease && lease_is_confirmed(channel, lease);
+    state->has_failed |= lease && lease->is_refused;
+    return lease && !lease->is_refused && lease_is_confirmed(channel, lease);
 }
 
 static void post_batch(struct channel *channel, struct kvf_direct_batch *batch)
@@ -153,6 +154,8 @@ static void post_batch(struct channel *channel, struct kvf_direct_batch *batch)
 static kvf_status fail(struct channel *channel, struct kvf_direct_batch *batch)
 {
     const struct batch_state *state = state_of(batch);
+    if (state->lease && channel->leases[state->lease - 1].is_refused)
+        return KVF_FAIL(KVF_ERR_NOT_FOUND, "the peer has deregistered the memory");
     channel->puts_failed |= batch->op == KVF_WRITE && (state->error || channel->has_ended);
     if (!state->error)
         return KVF_FAIL(KVF_ERR_DISCONNECTED, "%s",
@@ -174,6 +177,7 @@ static void settle(struct channel *channel, struct kvf_direct_batch *batch)
     if (state->operations || !(is_complete || state->has_failed) || is_waiting_flush)
         return;
     list_remove(&state->node);
+    /* The lease's slot keeps what fail() reads, until it is taken again. */
     if (state->lease)
         lease_drop(channel, &channel->leases[state->lease - 1]);
     if (!batch->count && channel->puts_failed)
@@ -230,7 +234,8 @@ void rma_done(struct operation *operation, int error)
         state->must_restart = false;
         state->block = 0;
         state->offset = 0;
-        state->has_failed |= ++state->retransmissions > MAX_RETRANSMISSIONS;
+        /* With a lease the key is valid, and the peer has only reset its receiver. */
+        state->has_failed |= !state->lease && ++state->retransmissions > MAX_RETRANSMISSIONS;
     }
     channel_wake(path->channel);
 }

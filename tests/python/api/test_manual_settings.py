@@ -19,6 +19,7 @@ OPTION_TABLES = {
     "TCP": [WORKERS, ("backends.md", "TCP")],
     "UCX": [WORKERS, ("backends.md", "UCX")],
     "SPRAY": [WORKERS, ("spray.md", None)],
+    "LIBFABRIC": [WORKERS, ("libfabric.md", "Options")],
     "POSIX": [("storage.md", "POSIX")],
     "GDS": [("storage.md", "GDS and GDS_MT")],
     "GDS_MT": [("storage.md", "GDS and GDS_MT")],

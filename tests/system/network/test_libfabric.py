@@ -10,6 +10,7 @@ from network_agent import POOL_BYTES
 
 on_each_release = pytest.mark.parametrize("release", [{}, NEWEST], ids=["debian", "newest"])
 LARGE = {"POOL_MIB": "64"}
+IMPATIENT = {"KVFERRY_STALL_TIMEOUT_MS": "1000"}
 
 
 def libfabric(**options):
@@ -28,6 +29,17 @@ def lay_cables(network, initiator, target, count):
         network.connect(initiator, f"10.0.{n}.1/24", target, f"10.0.{n}.2/24")
         for n in range(1, count + 1)
     ]
+
+
+def start_slow_read(network, initiator, target, **variables):
+    ((_, far),) = lay_cables(network, initiator, target, 1)
+    target.run(*f"tc qdisc add dev {far} root tbf rate 100mbit burst 64k latency 50ms".split())
+    reader, owner = start(initiator, target, **variables, **LARGE)
+    owner("set_pool", 1)
+    reader("post", "read", "never")
+    while target.sent(far)["bytes"] < 1 << 20:
+        time.sleep(0.01)
+    return reader, owner
 
 
 @on_each_release
@@ -65,15 +77,16 @@ def test_a_death_on_another_host_is_seen_though_children_live(network, initiator
 
 
 @on_each_release
-def test_deregistering_stops_a_get_that_is_under_way(network, initiator, target, release):
+def test_an_owner_that_freezes_under_a_read_fails_it(network, initiator, target, release):
+    """Closing the endpoint under a get that is half done would crash libfabric 1.17."""
+    reader, owner = start_slow_read(network, initiator, target, **release, **IMPATIENT)
+    owner.process.send_signal(signal.SIGSTOP)
+    assert "no progress" in reader("finish")["error"]
+
+
+def test_deregistering_stops_a_get_that_is_under_way(network, initiator, target):
     """The provider checks a key only as a get begins, and a frozen reader leaves one half done."""
-    ((_, far),) = lay_cables(network, initiator, target, 1)
-    target.run(*f"tc qdisc add dev {far} root tbf rate 100mbit burst 64k latency 50ms".split())
-    reader, owner = start(initiator, target, **release, **LARGE)
-    owner("set_pool", 1)
-    reader("post", "read", "never")
-    while target.sent(far)["bytes"] < 1 << 20:
-        time.sleep(0.01)
+    reader, owner = start_slow_read(network, initiator, target, **NEWEST)
     reader.process.send_signal(signal.SIGSTOP)
     owner("deregister")
     owner("set_pool", 2)
@@ -121,6 +134,6 @@ def test_the_command_shows_it(target):
     assert "lo: provider tcp of libfabric 2." in command(target, "info", **NEWEST)
     assert "LIBFABRIC over tcp" in command(target, "doctor --only routes --backend LIBFABRIC")
     line = "bench --backend=LIBFABRIC --check_consistency --num_iter=16 --op_type=READ"
-    output = command(target, f"{line} --start_block_size=65536 --max_block_size=1048576")
+    output = command(target, f"{line} --start_block_size=65536 --max_block_size=1048576", **NEWEST)
     assert "relay" in output
     assert "direct" in output
