@@ -23,9 +23,8 @@ bench-spray-loopback:
 
 bench-libfabric: $(NEW_LIBFABRIC)/.installed build/release/.configured
 	$(MESON) compile -C build/release libfabric_limits
-	$(BENCH) libfabric $(BENCH_OPTIONS)
-	LD_LIBRARY_PATH="$(CURDIR)/$(NEW_LIBFABRIC)/lib" $(BENCH) libfabric \
-		--results build/bench/libfabric-2.json $(BENCH_OPTIONS)
+	LD_LIBRARY_PATH="$(CURDIR)/$(NEW_LIBFABRIC)/lib" $(BENCH) libfabric $(BENCH_OPTIONS); newest=$$?; \
+		$(BENCH) libfabric --results build/bench/libfabric-system.json $(BENCH_OPTIONS) && exit $$newest
 
 bench-storage: $(PEER)/.installed build/release/.configured
 	$(MESON) compile -C build/release storage_limits

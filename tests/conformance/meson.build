@@ -90,8 +90,10 @@ test('storage_backend_by_name', conformance, args: ['--backend', 'POSIX'], suite
 
 # LIBFABRIC on the system's libfabric, and on conda-forge's, which `make` installs.
 new_libfabric = meson.project_source_root() / 'build/libfabric/lib'
+libfabric_leaks = {'LSAN_OPTIONS': 'suppressions=' + (meson.project_source_root() / 'tests/support/libfabric-leaks.txt')}
 foreach setup : ['libfabric_tcp', 'libfabric_shm', 'libfabric_rxd']
-  test(setup, conformance, args: setup, suite: ['conformance', 'libfabric'], depends: plugins, timeout: 600)
+  test(setup, conformance, args: setup, suite: ['conformance', 'libfabric'], env: libfabric_leaks,
+       depends: plugins, timeout: 600)
 endforeach
 foreach name, arguments : {
   'libfabric_2_tcp': ['libfabric_tcp'],
@@ -99,7 +101,8 @@ foreach name, arguments : {
   'libfabric_2_vram': ['libfabric_tcp', '--memory', 'vram-vram'],
 }
   test(name, conformance, args: arguments, suite: ['conformance', 'libfabric'],
-       env: {'LD_LIBRARY_PATH': [new_libfabric, fake_cuda_dir]}, depends: [plugins, fake_cuda], timeout: 600)
+       env: libfabric_leaks + {'LD_LIBRARY_PATH': [new_libfabric, fake_cuda_dir]},
+       depends: [plugins, fake_cuda], timeout: 600)
 endforeach
 
 # SPRAY with loss, and each on a loopback of another MTU.

@@ -35,6 +35,16 @@ static void close_backend(void *state)
     free(state);
 }
 
+/* rxm reads these for each endpoint, so they stay set. Without them it can crash when a connection
+ * closes: on verbs with messages unread, and on 1.17's tcp under the get of a rendezvous. */
+static void configure_rxm(const struct backend *backend)
+{
+    if (strcmp(backend->provider, "verbs;ofi_rxm") == 0)
+        setenv("FI_OFI_RXM_USE_SRX", "1", 0);
+    if (strcmp(backend->provider, "tcp;ofi_rxm") == 0)
+        setenv("FI_OFI_RXM_EAGER_LIMIT", "524288", 0);
+}
+
 static kvf_status start(const kvf_options *given, struct backend *backend)
 {
     const char *provider = kvf_option_text(given, "provider");
@@ -51,10 +61,8 @@ static kvf_status start(const kvf_options *given, struct backend *backend)
     if (!status)
         status = nics_find(backend, provider, kvf_option_text(given, "devices"),
                            kvf_option_text(given, "interfaces"));
-    /* Without a shared receive queue, rxm crashes when a connection closes with messages unread.
-     * It reads this variable for each endpoint, so it stays set. */
-    if (!status && provider_is(backend, "verbs"))
-        setenv("FI_OFI_RXM_USE_SRX", "1", 0);
+    if (!status)
+        configure_rxm(backend);
     if (!status)
         status = nics_open(backend);
     if (!status && !*provider && host_has_efa() && !provider_is(backend, "efa"))

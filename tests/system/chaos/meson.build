@@ -23,7 +23,7 @@ foreach line : fs.read('routes.txt').strip().split('\n')
       'chaos_' + '_'.join(run), chaos,
       args: [run[0], '--memory', run[1]],
       suite: 'chaos',
-      env: {'LD_LIBRARY_PATH': fake_cuda_dir},
+      env: {'LD_LIBRARY_PATH': fake_cuda_dir} + (run[0] == 'libfabric_tcp' ? libfabric_leaks : {}),
       depends: [plugins, fake_cuda],
       timeout: 600,
     )
@@ -33,7 +33,7 @@ endforeach
 # Before version 2.5, shm holds its peer's lock for so long that a frozen peer hangs it.
 foreach setup : ['libfabric_tcp', 'libfabric_shm', 'libfabric_rxd']
   test('chaos_2_' + setup, chaos, args: setup, suite: ['chaos', 'libfabric'],
-       env: {'LD_LIBRARY_PATH': new_libfabric}, depends: plugins, timeout: 600)
+       env: libfabric_leaks + {'LD_LIBRARY_PATH': new_libfabric}, depends: plugins, timeout: 600)
 endforeach
 
 # The same test over a library that breaks a promise on purpose, which it must notice.
