@@ -359,10 +359,10 @@ struct channel {
     uint32_t close_after; /* the peer's CLOSE follows this many frames */
     bool is_refused;      /* its PING was meant for another port, */
     uint8_t refused_nic;  /* and for this NIC of that */
-    struct list paths;
+    bool got_pong;        /* since the last tick */
     unsigned accepted_paths;
+    struct list paths;
     uint64_t heard_ns, closed_ns;
-    bool got_pong; /* since the last tick */
 
     /* frames.c */
     struct buffer *filling;
@@ -373,9 +373,9 @@ struct channel {
     size_t window_bytes;
     unsigned sends, stuck_ticks;
     uint32_t received; /* all frames before this one have arrived */
+    uint32_t told;     /* the peer has been sent this ACK */
     uint64_t arrived;  /* bit N: the frame `received` + N */
     struct list early; /* ordered frames that have overtaken others */
-    uint32_t told;     /* the peer has been sent this ACK */
     size_t untold_bytes;
 
     /* rma.c */
