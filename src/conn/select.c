@@ -28,7 +28,8 @@ static enum fit rma_fit(struct request *request, const struct conn *conn)
         return FIT_DECLINED;
     if (request->op == KVF_READ || !conn->rma.gets_only)
         return FIT_TAKES;
-    request_add_reason(request, "no RDMA", "the transport can get, but not put");
+    if (!(request->traits & REQUEST_NO_RKEY))
+        request_add_reason(request, "no RDMA", "the transport can get, but not put");
     return FIT_DECLINED;
 }
 

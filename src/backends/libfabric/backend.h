@@ -108,7 +108,8 @@ struct remote_key {
 
 kvf_status memory_register(void *state, const struct kvf_memory *memory, void **handle_out,
                            struct kvf_bytes *key_out);
-void registration_close(struct registration *registration);
+void registration_revoke(struct backend *backend, struct registration *registration);
+bool key_is_leasable(struct backend *backend, uint64_t key);
 void memory_deregister(void *state, void *handle);
 bool remote_key_parse(struct kvf_bytes bytes, struct remote_key *key);
 /* For the backend's own buffers. Leaves *region_out NULL where the provider needs no registration.
@@ -228,9 +229,18 @@ struct unreachable {
     uint8_t local, remote;
 };
 
+/* How rails call what lies above them. Errors are libfabric's, and positive. */
+struct rail_events {
+    void (*receive)(struct rail *rail, const char *message, size_t length);
+    void (*complete)(struct operation *operation, int error);
+    void (*fail)(struct path *path, int error);
+    void (*give_up)(struct path *path, const char *reason);
+};
+
 struct port {
     struct backend *backend;
     kvf_port *host;
+    const struct rail_events *events;
     uint64_t token, network;
     int presence_fd;
     struct writer address;
@@ -298,7 +308,9 @@ bool operation_posted(struct operation *operation, ssize_t result);
 
 /* port.c */
 extern const struct kvf_carrier_ops libfabric_transport;
-void port_tick_by(struct port *port, uint64_t due_ns);
+
+/* presence.c */
+kvf_status show_presence(struct port *port);
 bool port_is_gone(const struct port *port, uint64_t token);
 
 /* ---- Channels ---- */
@@ -401,14 +413,17 @@ kvf_status channel_connect(void *state, struct kvf_bytes address, kvf_link *link
 void channel_disconnect(void *state, bool abandon);
 void channel_free(struct channel *channel);
 void channel_receive(struct rail *rail, const char *message, size_t length);
-/* Breaks the link, and drops what has not been posted. */
-void channel_end(struct channel *channel, kvf_status status, const char *format, ...) KVF_PRINTF(3);
-/* Has channel_flush() called soon. */
-void channel_wake(struct channel *channel);
 /* Posts what it can, and may free a channel that has no link. Returns false if more is left. */
 bool channel_flush(struct channel *channel);
 /* Returns when it wants the next. It may free a channel that has no link. */
 uint64_t channel_tick(struct channel *channel, uint64_t now_ns);
+
+/* state.c */
+void port_tick_by(struct port *port, uint64_t due_ns);
+/* Breaks the link, and drops what has not been posted. */
+void channel_end(struct channel *channel, kvf_status status, const char *format, ...) KVF_PRINTF(3);
+/* Has channel_flush() called soon. */
+void channel_wake(struct channel *channel);
 void header_store(const struct path *path, struct header header, void *to);
 
 /* path.c */
@@ -455,8 +470,6 @@ bool rma_flush(struct channel *channel);
 void rma_done(struct operation *operation, int error);
 
 /* lease.c */
-kvf_status leases_allow(struct backend *backend, struct registration *registration);
-void leases_forbid(struct backend *backend, struct registration *registration);
 /* NULL while the channel has its most. */
 struct lease *lease_take(struct channel *channel, uint64_t key);
 bool lease_is_confirmed(const struct channel *channel, const struct lease *lease);

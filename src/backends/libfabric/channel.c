@@ -2,7 +2,6 @@
 #include "backends/libfabric/backend.h"
 #include "sys/identity.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 
 #define KEEPALIVE_NS (5 * SECOND)
@@ -74,27 +73,6 @@ void channel_free(struct channel *channel)
     port->channel_count--;
     port->closed_count -= channel->closed_ns != 0;
     free(channel);
-}
-
-void channel_wake(struct channel *channel)
-{
-    channel->port->was_woken = true;
-    if (!list_is_linked(&channel->backlog_node))
-        list_append(&channel->port->backlog, &channel->backlog_node);
-}
-
-void channel_end(struct channel *channel, kvf_status status, const char *format, ...)
-{
-    char reason[ERROR_TEXT_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof reason, format, arguments);
-    va_end(arguments);
-    if (channel->link)
-        kvf_link_break(channel->link, status, "%s", reason);
-    channel->has_ended = true;
-    frames_drop(channel);
-    channel_wake(channel);
 }
 
 /* ---- Closing ---- */
@@ -323,17 +301,6 @@ kvf_status channel_connect(void *state, struct kvf_bytes address, kvf_link *link
 }
 
 /* ---- Receiving ---- */
-
-void header_store(const struct path *path, struct header header, void *to)
-{
-    uint8_t *bytes = to;
-    store_u64(bytes, path->channel->id ^ 1);
-    store_u32(bytes + 8, header.sequence);
-    store_u32(bytes + 12, path->channel->received);
-    memcpy(bytes + 16, (uint8_t[]){header.kind, header.flags, path->rail->index, path->remote_nic},
-           4);
-    store_u32(bytes + 20, PROTOCOL_VERSION);
-}
 
 /* The path that a PING names. Where the peer has just chosen it, this opens our rail. */
 static struct path *path_of_ping(struct channel *channel, const struct header *header,

@@ -6,37 +6,6 @@
  * It leaves out the keys that are no longer valid, since a get with one breaks the connection. */
 #include "backends/libfabric/backend.h"
 
-#include <search.h>
-
-static int compare_keys(const void *left, const void *right)
-{
-    const uint64_t *a = left, *b = right;
-    return (*a > *b) - (*a < *b);
-}
-
-kvf_status leases_allow(struct backend *backend, struct registration *registration)
-{
-    pthread_mutex_lock(&backend->lock);
-    bool is_added = tsearch(&registration->first_key, &backend->leasable, compare_keys);
-    pthread_mutex_unlock(&backend->lock);
-    return is_added ? KVF_OK : FAIL_NO_MEMORY("a registration");
-}
-
-void leases_forbid(struct backend *backend, struct registration *registration)
-{
-    pthread_mutex_lock(&backend->lock);
-    tdelete(&registration->first_key, &backend->leasable, compare_keys);
-    pthread_mutex_unlock(&backend->lock);
-}
-
-static bool is_leasable(struct backend *backend, uint64_t key)
-{
-    pthread_mutex_lock(&backend->lock);
-    bool is_found = tfind(&key, &backend->leasable, compare_keys);
-    pthread_mutex_unlock(&backend->lock);
-    return is_found;
-}
-
 static struct lease *find(struct channel *channel, uint64_t key)
 {
     for (size_t i = 0; i < MAX_LEASES; i++) {
@@ -94,7 +63,8 @@ void leases_store(const struct channel *channel, uint8_t *to)
     store_u32(to, channel->lease_serial);
     for (size_t i = 0; i < MAX_LEASES; i++) {
         uint64_t key = channel->leases[i].key;
-        bool is_refused = key && is_target(channel) && !is_leasable(channel->port->backend, key);
+        bool is_refused =
+            key && is_target(channel) && !key_is_leasable(channel->port->backend, key);
         store_u64(to + 4 + 8 * i, is_refused ? 0 : key);
     }
 }
@@ -131,8 +101,7 @@ void leases_revoke(void *state, void *handle)
     if (!port->backend->needs_leases || !registration->count)
         return;
     /* First, so that no get begins afterwards. */
-    leases_forbid(port->backend, registration);
-    registration_close(registration);
+    registration_revoke(port->backend, registration);
     bool may_be_read = port->has_lost_leases;
     LIST_FOR_EACH (node, &port->channels) {
         struct channel *channel = CONTAINER_OF(node, struct channel, node);

@@ -2,6 +2,7 @@
 #include "backends/libfabric/backend.h"
 #include "sys/identity.h"
 
+#include <search.h>
 #include <unistd.h>
 
 #define GIGABIT 1000000000
@@ -55,7 +56,36 @@ bool keys_are_cached(struct backend *backend)
     return are_same;
 }
 
-void registration_close(struct registration *registration)
+static int compare_keys(const void *left, const void *right)
+{
+    const uint64_t *a = left, *b = right;
+    return (*a > *b) - (*a < *b);
+}
+
+static kvf_status allow_leases(struct backend *backend, struct registration *registration)
+{
+    pthread_mutex_lock(&backend->lock);
+    bool is_added = tsearch(&registration->first_key, &backend->leasable, compare_keys);
+    pthread_mutex_unlock(&backend->lock);
+    return is_added ? KVF_OK : FAIL_NO_MEMORY("a registration");
+}
+
+static void forbid_leases(struct backend *backend, struct registration *registration)
+{
+    pthread_mutex_lock(&backend->lock);
+    tdelete(&registration->first_key, &backend->leasable, compare_keys);
+    pthread_mutex_unlock(&backend->lock);
+}
+
+bool key_is_leasable(struct backend *backend, uint64_t key)
+{
+    pthread_mutex_lock(&backend->lock);
+    bool is_found = tfind(&key, &backend->leasable, compare_keys);
+    pthread_mutex_unlock(&backend->lock);
+    return is_found;
+}
+
+static void close_regions(struct registration *registration)
 {
     for (size_t i = 0; i < registration->count; i++) {
         int result = registration->regions[i] ? fi_close(&registration->regions[i]->fid) : 0;
@@ -66,11 +96,16 @@ void registration_close(struct registration *registration)
     }
 }
 
+void registration_revoke(struct backend *backend, struct registration *registration)
+{
+    forbid_leases(backend, registration);
+    close_regions(registration);
+}
+
 void memory_deregister(void *state, void *handle)
 {
     struct registration *registration = handle;
-    leases_forbid(state, registration);
-    registration_close(registration);
+    registration_revoke(state, registration);
     writer_reset(&registration->key);
     free(registration);
 }
@@ -83,7 +118,7 @@ static kvf_status register_on_all(struct backend *backend, struct registration *
         const struct nic *nic = &backend->nics[registration->nics[i]];
         int result = register_on(nic->shared.domain, attr, flags, &registration->regions[i]);
         if (result) {
-            registration_close(registration);
+            close_regions(registration);
             return FAIL_FABRIC(result, "register it on %s (check %s)", nic->name,
                                attr.iface == FI_HMEM_SYSTEM ? "`ulimit -l`"
                                                             : "for dma-buf or efa_nv_peermem");
@@ -137,7 +172,7 @@ static kvf_status register_gpu_memory(struct backend *backend, struct registrati
      * would copy in software. */
     if (status || !provider_is(backend, "efa") || !has_long_provider_key(backend, registration))
         return status;
-    registration_close(registration);
+    close_regions(registration);
     return KVF_FAIL(KVF_ERR_BACKEND, "EFA cannot reach the GPU. It needs dma-buf, which NVIDIA's "
                                      "open driver has from Linux 5.12, or efa_nv_peermem");
 }
@@ -194,7 +229,7 @@ static kvf_status register_for_rma(struct backend *backend, const struct kvf_mem
         write_key(backend, registration, memory->desc.address);
         if (registration->key.failed)
             return FAIL_NO_MEMORY("a key");
-        return backend->needs_leases ? leases_allow(backend, registration) : KVF_OK;
+        return backend->needs_leases ? allow_leases(backend, registration) : KVF_OK;
     }
     /* Providers pin for writing whatever they are asked, which read-only pages refuse. */
     if (memory->type != KVF_MEM_VRAM && !memory->read_only)

@@ -51,13 +51,11 @@ static struct fi_info *query(const char *provider, uint64_t extra_caps)
 
 static struct fi_info *query_best(const char *provider)
 {
-    const uint64_t caps[] = {FI_RMA | FI_HMEM, FI_RMA, 0};
-    bool may_have_rma = is_provider(provider, "efa") || is_provider(provider, "verbs");
-    struct fi_info *found = NULL;
-    size_t first = is_provider(provider, "tcp") ? 1 : may_have_rma ? 0 : 2;
-    for (size_t i = first; !found && i < COUNT_OF(caps); i++)
-        found = query(provider, caps[i]);
-    return found;
+    bool is_nic = is_provider(provider, "efa") || is_provider(provider, "verbs");
+    struct fi_info *found = is_nic ? query(provider, FI_RMA | FI_HMEM) : NULL;
+    if (!found && (is_nic || is_provider(provider, "tcp")))
+        found = query(provider, FI_RMA);
+    return found ? found : query(provider, 0);
 }
 
 static kvf_status fail_for_provider(const char *provider)
@@ -219,13 +217,13 @@ static kvf_status ask_efa_for_rma(struct backend *backend)
 static kvf_status find_rma(struct backend *backend)
 {
     const struct fi_info *info = backend->nics->info;
-    /* In these modes a key belongs to one endpoint, or takes more than 64 bits. */
     /* Before 1.18, tcp frees a get twice if its connection closes under it. */
     backend->needs_leases =
         provider_is(backend, "tcp") && libfabric.api_version >= FI_VERSION(1, 18);
     if (provider_is(backend, "tcp") && !backend->needs_leases)
         kvf_log(KVF_LOG_INFO,
                 "LIBFABRIC copies every block. libfabric 1.18 and later read large ones in place");
+    /* In the last two modes a key belongs to one endpoint, or takes more than 64 bits. */
     if (!(backend->has_hardware || backend->needs_leases) || !(info->caps & FI_RMA) ||
         !backend->direct_threshold || (info->domain_attr->mr_mode & (FI_MR_ENDPOINT | FI_MR_RAW)))
         return KVF_OK;

@@ -101,7 +101,7 @@ static kvf_status list_devices(char **text_out)
     kvf_status status = nics_find(backend, provider ? provider : "", "", "");
     for (size_t i = 0; !status && i < backend->nic_count; i++) {
         char line[256];
-        snprintf(line, sizeof line, "%s: provider %s of libfabric %s%s\n", backend->nics[i].name,
+        snprintf(line, sizeof line, "%s (provider %s of libfabric %s%s)\n", backend->nics[i].name,
                  backend->provider, libfabric.release,
                  backend->nics[i].info->caps & FI_HMEM ? ", with GPU memory" : "");
         write_raw(&lines, line, strlen(line));

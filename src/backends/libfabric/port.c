@@ -2,10 +2,7 @@
 #include "backends/libfabric/backend.h"
 #include "sys/identity.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <sys/timerfd.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 /* An endpoint on a NIC takes megabytes, and two such NICs carry more than a worker can copy. */
@@ -13,44 +10,20 @@
 #define CLOSE_TIMEOUT_NS (200 * MILLISECOND)
 #define TRIM_NS (5 * SECOND)
 
-/* shm and rxd never report a dead peer. Within a network namespace, a socket of this name does. */
-static socklen_t presence_address(uint64_t token, struct sockaddr_un *address)
+static void complete(struct operation *done, int error)
 {
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
-                          "kvferry-libfabric-%016" PRIx64, token);
-    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+    struct path *path = done->path;
+    if (done->frame)
+        frame_done(done, error);
+    if (done->batch)
+        rma_done(done, error);
+    if (error && error != FI_ECANCELED && !done->batch)
+        path_fail(path, error);
+    if (error || !path->channel->link)
+        channel_wake(path->channel);
 }
 
-static kvf_status show_presence(struct port *port)
-{
-    struct sockaddr_un address;
-    socklen_t length = presence_address(port->token, &address);
-    port->presence_fd = kvf_socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0);
-    if (port->presence_fd < 0 || bind(port->presence_fd, (struct sockaddr *)&address, length) ||
-        shutdown(port->presence_fd, SHUT_RD))
-        return FAIL_ERRNO(KVF_ERR_BACKEND, "LIBFABRIC cannot open a local socket");
-    return KVF_OK;
-}
-
-bool port_is_gone(const struct port *port, uint64_t token)
-{
-    struct sockaddr_un address;
-    socklen_t length = presence_address(token, &address);
-    /* One that is there gives EPIPE, since it receives nothing. */
-    return sendto(port->presence_fd, "", 0, MSG_NOSIGNAL, (struct sockaddr *)&address, length) <
-               0 &&
-           errno == ECONNREFUSED;
-}
-
-void port_tick_by(struct port *port, uint64_t due_ns)
-{
-    if (due_ns >= port->timer_ns)
-        return;
-    struct itimerspec once = {.it_value = to_timespec(due_ns)};
-    if (timerfd_settime(port->timer.fd, TFD_TIMER_ABSTIME, &once, NULL) == 0)
-        port->timer_ns = due_ns;
-}
+static const struct rail_events rail_events = {channel_receive, complete, path_fail, path_give_up};
 
 static bool port_progress(void *state)
 {
@@ -174,6 +147,7 @@ static kvf_status port_open(void *backend, kvf_port *host, void **state_out,
         return FAIL_NO_MEMORY("a port");
     *port = (struct port){.backend = backend,
                           .host = host,
+                          .events = &rail_events,
                           .presence_fd = -1,
                           .timer = {.handle = tick, .fd = -1},
                           .timer_ns = NEVER};

@@ -89,7 +89,7 @@ static void take_message(struct rail *rail, void *context, size_t length)
     list_remove(&buffer->node);
     rail->received_ns = now_of(rail->port);
     rail->has_spare_receive = false;
-    channel_receive(rail, buffer->data, min_u64(length, buffer->capacity));
+    rail->port->events->receive(rail, buffer->data, min_u64(length, buffer->capacity));
     if (rail->posted_count < wanted_receives(rail))
         post_receive(rail, buffer); /* if that fails, the next round does it */
     else
@@ -163,14 +163,7 @@ static void complete(struct rail *rail, struct operation *operation, int error)
         return;
     }
     path->operations--;
-    if (done.frame)
-        frame_done(&done, error);
-    if (done.batch)
-        rma_done(&done, error);
-    if (error && error != FI_ECANCELED && !done.batch)
-        path_fail(path, error);
-    if (error || !path->channel->link)
-        channel_wake(path->channel);
+    rail->port->events->complete(&done, error);
 }
 
 static void close_sender(struct rail *rail)
@@ -249,7 +242,7 @@ struct operation *operation_begin(struct path *path)
         return NULL;
     if (path->generation != rail->generation && resolve(path)) {
         path->retry_ns = now_of(rail->port) + SECOND;
-        path_give_up(path, kvf_last_error());
+        rail->port->events->give_up(path, kvf_last_error());
         return NULL;
     }
     struct operation *operation = CONTAINER_OF(list_pop(&rail->unused), struct operation, node);
@@ -277,7 +270,7 @@ bool operation_posted(struct operation *operation, ssize_t result)
     release(rail, operation);
     if (result != -FI_EAGAIN) {
         path->retry_ns = now_ns + MAX_RETRY_NS;
-        path_fail(path, (int)-result);
+        rail->port->events->fail(path, (int)-result);
     } else if (!path->operations && rail->active_count < rail->port->backend->queue_depth / 2) {
         /* Its queue is not full, so the provider is connecting. Each try may start that anew. */
         path->refused_ns = path->refused_ns ? path->refused_ns : now_ns;

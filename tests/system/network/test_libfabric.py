@@ -131,7 +131,7 @@ def test_what_cannot_be_had_is_refused_by_name(target, tmp_path):
 
 
 def test_the_command_shows_it(target):
-    assert "lo: provider tcp of libfabric 2." in command(target, "info", **NEWEST)
+    assert "lo (provider tcp of libfabric 2." in command(target, "info", **NEWEST)
     assert "LIBFABRIC over tcp" in command(target, "doctor --only routes --backend LIBFABRIC")
     line = "bench --backend=LIBFABRIC --check_consistency --num_iter=16 --op_type=READ"
     output = command(target, f"{line} --start_block_size=65536 --max_block_size=1048576", **NEWEST)

@@ -12,8 +12,7 @@
 #define PACKET_BYTES_AT (COUNT_AT + 4)
 #define OFFER_AT (PACKET_BYTES_AT + 4 + sizeof "efa" - 1)
 
-static uint8_t ours[POOL], theirs[POOL];
-static kvf_agent *initiator, *target;
+#include "two_agents.h"
 
 /* What happens to packets on UDP. Set these while there are no agents. */
 static struct edit {
@@ -68,31 +67,6 @@ static int close_agents(void **state)
     edit = (struct edit){0};
     loses_wakes = false;
     return 0;
-}
-
-static kvf_xfer *whole_pool(kvf_op op)
-{
-    return make_xfer(initiator, op, block_at(ours, POOL), "target", block_at(theirs, POOL));
-}
-
-static void expect_moves(const char *route_reason)
-{
-    static uint64_t seed;
-    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
-        fill_random(op == KVF_WRITE ? ours : theirs, POOL, ++seed);
-        kvf_xfer *xfer = whole_pool(op);
-        expect_ok(run_xfer(xfer));
-        assert_true(memcmp(ours, theirs, POOL) == 0);
-        expect_text(describe_xfer(xfer).route_reason, route_reason);
-        expect_ok(kvf_xfer_destroy(xfer));
-    }
-}
-
-static void expect_failure(kvf_status status, const char *text)
-{
-    kvf_xfer *xfer = whole_pool(KVF_READ);
-    expect_error(run_xfer(xfer), status, text);
-    expect_ok(kvf_xfer_destroy(xfer));
 }
 
 static kvf_status add_to_new_agent(const struct kvf_param *params, size_t count)

@@ -5,8 +5,7 @@
 
 #define POOL MIB
 
-static uint8_t ours[POOL], theirs[POOL];
-static kvf_agent *initiator, *target;
+#include "two_agents.h"
 
 static void open_agents(const char *initiators_wire, const char *targets_wire,
                         enum unix_wire_fault fault)
@@ -27,31 +26,6 @@ static int close_agents(void **state)
     kvf_agent_destroy(target);
     initiator = target = NULL;
     return 0;
-}
-
-static kvf_xfer *whole_pool(kvf_op op)
-{
-    return make_xfer(initiator, op, block_at(ours, POOL), "target", block_at(theirs, POOL));
-}
-
-static void expect_moves(const char *route_reason)
-{
-    static uint64_t seed;
-    for (kvf_op op = KVF_READ; op <= KVF_WRITE; op++) {
-        fill_random(op == KVF_WRITE ? ours : theirs, POOL, ++seed);
-        kvf_xfer *xfer = whole_pool(op);
-        expect_ok(run_xfer(xfer));
-        assert_true(memcmp(ours, theirs, POOL) == 0);
-        expect_text(describe_xfer(xfer).route_reason, route_reason);
-        expect_ok(kvf_xfer_destroy(xfer));
-    }
-}
-
-static void expect_failure(kvf_status status, const char *text)
-{
-    kvf_xfer *xfer = whole_pool(KVF_READ);
-    expect_error(run_xfer(xfer), status, text);
-    expect_ok(kvf_xfer_destroy(xfer));
 }
 
 static void the_new_wire_carries_the_bytes_by_name_and_as_the_best(void **state)
