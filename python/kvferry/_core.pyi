@@ -43,7 +43,7 @@ ERR_NAME_TAKEN: Final[int]
 
 def allocate(nbytes: int, /) -> Any: ...
 def backend_describe(index: int, /) -> tuple[str, str, str, str | None, int, bool] | None:
-    """Name, summary, version, why it is unavailable, the mask of memory types, and if it is preferred."""
+    """Name, summary, version, why it is unavailable, memory types as a mask, and is_preferred."""
 
 def backend_option(backend: str, index: int, /) -> tuple[str, str, str, str] | None:
     """Name, default, what it accepts, and help."""
