@@ -46,4 +46,11 @@ kvf_status libfabric_load(void);
 /* As that, but only looks for the file. Loading can take a third of a second. */
 kvf_status libfabric_find(void);
 
+/* EFA's domains add a suffix to the device's name. */
+static inline const char *libfabric_nic_name(const struct fi_info *info)
+{
+    const struct fi_device_attr *device = info->nic ? info->nic->device_attr : NULL;
+    return device && device->name ? device->name : info->domain_attr->name;
+}
+
 #endif

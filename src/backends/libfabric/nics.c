@@ -82,12 +82,6 @@ const union ip_address *ip_address_of(const struct fi_info *info)
     return is_ip && !is_provider(info->fabric_attr->prov_name, "verbs") ? info->src_addr : NULL;
 }
 
-static const char *name_of(const struct fi_info *info)
-{
-    bool has_device = info->nic && info->nic->device_attr && info->nic->device_attr->name;
-    return has_device ? info->nic->device_attr->name : info->domain_attr->name;
-}
-
 static bool has_nic(const struct backend *backend, const char *name)
 {
     for (size_t i = 0; i < backend->nic_count; i++) {
@@ -102,7 +96,7 @@ static void add_nics(struct backend *backend, const char *devices, const struct 
                      bool with_loopback)
 {
     for (struct fi_info *info = backend->infos; info; info = info->next) {
-        const char *name = name_of(info);
+        const char *name = libfabric_nic_name(info);
         const union ip_address *address = ip_address_of(info);
         if (backend->nic_count == MAX_NICS || has_nic(backend, name) ||
             strcmp(info->fabric_attr->prov_name, backend->provider) != 0 ||

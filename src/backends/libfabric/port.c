@@ -1,9 +1,9 @@
 /* A worker's rails, its address, and its part in the event loop. */
 #include "backends/libfabric/backend.h"
 #include "sys/identity.h"
+#include "sys/poller.h"
 
 #include <sys/timerfd.h>
-#include <unistd.h>
 
 /* An endpoint on a NIC takes megabytes, and two such NICs carry more than a worker can copy. */
 #define HARDWARE_FRAME_RAILS 2
@@ -47,8 +47,7 @@ static bool tick(struct kvf_watch *watch, uint32_t events)
 {
     (void)events;
     struct port *port = CONTAINER_OF(watch, struct port, timer);
-    uint64_t expirations;
-    if (read(watch->fd, &expirations, sizeof expirations) < 0)
+    if (!event_clear(watch->fd))
         return false;
     port->timer_ns = NEVER;
     uint64_t now_ns = now_of(port);
@@ -95,10 +94,8 @@ static void port_close(void *state)
     for (size_t i = 0; i < port->rail_count; i++)
         rail_free(port->rails[i]);
     kvf_port_watch(port->host, &port->timer, 0);
-    if (port->timer.fd >= 0)
-        close(port->timer.fd);
-    if (port->presence_fd >= 0)
-        close(port->presence_fd);
+    close_fd(&port->timer.fd);
+    close_fd(&port->presence_fd);
     writer_reset(&port->address);
     free(port);
 }

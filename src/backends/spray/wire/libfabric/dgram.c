@@ -149,7 +149,7 @@ static void describe(const struct spray_channel *channel, char *text, size_t siz
     for (unsigned i = 0; i < dgram->nic_count; i++) {
         size_t used = strlen(text);
         snprintf(text + used, size - used, "%c%s", i ? '+' : ' ',
-                 dgram_nic_name(dgram->nics[i].info));
+                 libfabric_nic_name(dgram->nics[i].info));
     }
 }
 

@@ -102,7 +102,6 @@ extern const struct spray_wire_ops libfabric_wire;
 void dgram_list_nics(struct writer *lines);
 kvf_status dgram_find_nics(struct spray_backend *backend, const char **name);
 void dgram_forget_nics(struct spray_backend *backend);
-const char *dgram_nic_name(const struct fi_info *info);
 /* Whether the options `interfaces` and `devices` allow it. */
 bool dgram_nic_is_allowed(const struct spray_backend *backend, const struct fi_info *info);
 /* Fills in the port's NICs, without opening them, and its sizes. */

@@ -43,7 +43,7 @@ static kvf_status open_buffers(const struct dgram_port *dgram, struct dgram_endp
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "SPRAY cannot register its buffers with %s (each worker locks up to %zu "
                         "MiB; see `ulimit -l`): %s",
-                        dgram_nic_name(endpoint->nic->info), DGRAM_ENDPOINTS * bytes / MIB + 1,
+                        libfabric_nic_name(endpoint->nic->info), DGRAM_ENDPOINTS * bytes / MIB + 1,
                         libfabric.strerror(-error));
     return KVF_OK;
 }
@@ -88,7 +88,7 @@ static kvf_status open_endpoint(const struct dgram_port *dgram, struct dgram_end
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "SPRAY cannot open a datagram endpoint on %s (each worker has one for each "
                         "path, up to %d): %s",
-                        dgram_nic_name(nic->info), DGRAM_ENDPOINTS, libfabric.strerror(-error));
+                        libfabric_nic_name(nic->info), DGRAM_ENDPOINTS, libfabric.strerror(-error));
     return status;
 }
 

@@ -10,7 +10,7 @@
 static void warn_once(struct dgram_endpoint *endpoint, const char *action, const char *reason)
 {
     kvf_log(endpoint->has_warned ? KVF_LOG_DEBUG : KVF_LOG_WARN, "SPRAY cannot %s on %s: %s",
-            action, dgram_nic_name(endpoint->nic->info), reason);
+            action, libfabric_nic_name(endpoint->nic->info), reason);
     endpoint->has_warned = true;
 }
 

@@ -37,13 +37,6 @@ static kvf_status find(const char *provider, struct fi_info **found_out)
     return KVF_OK;
 }
 
-/* EFA's domains add a suffix to the device's name. */
-const char *dgram_nic_name(const struct fi_info *info)
-{
-    const struct fi_device_attr *device = info->nic ? info->nic->device_attr : NULL;
-    return device && device->name ? device->name : info->domain_attr->name;
-}
-
 static bool has_provider(const struct fi_info *info, const char *provider)
 {
     return strcmp(info->fabric_attr->prov_name, provider) == 0;
@@ -53,7 +46,7 @@ static bool has_provider(const struct fi_info *info, const char *provider)
 static bool is_repeated(const struct fi_info *list, const struct fi_info *info, bool by_nic)
 {
     while (!has_provider(list, info->fabric_attr->prov_name) ||
-           (by_nic && strcmp(dgram_nic_name(list), dgram_nic_name(info)) != 0))
+           (by_nic && strcmp(libfabric_nic_name(list), libfabric_nic_name(info)) != 0))
         list = list->next;
     return list != info;
 }
@@ -65,7 +58,7 @@ void dgram_list_nics(struct writer *lines)
         return;
     for (const struct fi_info *info = all; info; info = info->next) {
         char line[128];
-        snprintf(line, sizeof line, "%.60s libfabric %.40s\n", dgram_nic_name(info),
+        snprintf(line, sizeof line, "%.60s libfabric %.40s\n", libfabric_nic_name(info),
                  info->fabric_attr->prov_name);
         if (!is_repeated(all, info, true))
             write_raw(lines, line, strlen(line));
@@ -130,7 +123,7 @@ static union ip_address ip_address_of(const struct fi_info *info)
 bool dgram_nic_is_allowed(const struct spray_backend *backend, const struct fi_info *info)
 {
     if (!dgram_is_on_ip(info))
-        return port_passes(backend->settings.devices, dgram_nic_name(info), 1);
+        return port_passes(backend->settings.devices, libfabric_nic_name(info), 1);
     union ip_address address = ip_address_of(info);
     return interfaces_find(&backend->interfaces, &address) != NULL;
 }
@@ -161,7 +154,7 @@ static unsigned find_best(const struct spray_backend *backend,
         }
         bool is_wanted = rank == best && count < MAX_CANDIDATES;
         for (unsigned i = 0; i < count; i++)
-            is_wanted &= strcmp(dgram_nic_name(found[i]), dgram_nic_name(info)) != 0;
+            is_wanted &= strcmp(libfabric_nic_name(found[i]), libfabric_nic_name(info)) != 0;
         if (is_wanted)
             found[count++] = info;
     }
@@ -179,7 +172,7 @@ kvf_status dgram_choose_nics(struct spray_port *port)
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "SPRAY's option %s allows no NIC of libfabric's provider %s, such as %s",
                         dgram_is_on_ip(any) ? "interfaces" : "devices", settings->provider,
-                        dgram_nic_name(any));
+                        libfabric_nic_name(any));
 
     dgram->nic_count = (unsigned)min_u64(count, min_u64(DGRAM_ENDPOINTS, settings->paths));
     /* A host's workers share out its NICs by chance. IP interfaces may not all reach each other. */
