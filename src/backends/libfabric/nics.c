@@ -6,8 +6,9 @@
 /* A get on a socket takes system calls of its own, so it pays only for blocks this much larger. */
 #define SOCKET_FACTOR 16
 #define KERNEL_PAYLOAD_BYTES KVF_MAX_PAYLOAD
-/* A frame of this size is below 64 KiB, up to which EFA and rxm send without a rendezvous. */
-#define HARDWARE_PAYLOAD_BYTES (60 * KIB)
+/* A frame of this size is below 64 KiB, up to which EFA sends without a rendezvous. */
+#define EFA_PAYLOAD_BYTES (60 * KIB)
+#define RXM_BUFFER_BYTES (16 * KIB) /* by default */
 
 static bool is_provider(const char *name, const char *core)
 {
@@ -246,11 +247,30 @@ static kvf_status find_rma(struct backend *backend)
     return KVF_OK;
 }
 
+/* rxm segments a message that is longer than its buffer, and spins for ever or crashes if the
+ * connection closes before the last segment. Only 1.17's tcp receives such a message in place. */
+static bool needs_short_frames(const struct backend *backend)
+{
+    return strstr(backend->provider, ";ofi_rxm") &&
+           (backend->has_hardware || libfabric.api_version >= FI_VERSION(1, 18));
+}
+
+static void choose_payload(struct backend *backend)
+{
+    backend->payload_bytes = backend->has_hardware ? EFA_PAYLOAD_BYTES : KERNEL_PAYLOAD_BYTES;
+    /* Where buffers are registered, rxm gives the size of its own as the inject size. */
+    size_t buffer_bytes =
+        backend->has_hardware ? backend->nics->info->tx_attr->inject_size : RXM_BUFFER_BYTES;
+    while (needs_short_frames(backend) && longest_message(backend) > buffer_bytes &&
+           backend->payload_bytes > KVF_MIN_PAYLOAD)
+        backend->payload_bytes -= KIB;
+}
+
 kvf_status nics_open(struct backend *backend)
 {
     const struct fi_info *info = backend->nics->info;
     backend->has_hardware = provider_is(backend, "efa") || provider_is(backend, "verbs");
-    backend->payload_bytes = backend->has_hardware ? HARDWARE_PAYLOAD_BYTES : KERNEL_PAYLOAD_BYTES;
+    choose_payload(backend);
     backend->queue_depth = (uint32_t)min_u64(backend->queue_depth, info->tx_attr->size);
     if (longest_message(backend) > info->ep_attr->max_msg_size)
         return KVF_FAIL(KVF_ERR_BACKEND, "libfabric's provider %s sends only %zu bytes at a time",
