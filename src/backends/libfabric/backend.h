@@ -6,7 +6,8 @@
  *
  * libfabric has no call that stops one peer's operations. So a rail receives on one endpoint, whose
  * address lasts, and sends from another, which can be closed and opened again. What that cuts off
- * is retransmitted, like the traffic of a NIC that has failed. */
+ * is retransmitted, like the traffic of a NIC that has failed. Puts arrive at a third, which is
+ * closed to stop those of a peer that does not answer. Only a PONG gives its next address. */
 #ifndef KVF_BACKENDS_LIBFABRIC_BACKEND_H
 #define KVF_BACKENDS_LIBFABRIC_BACKEND_H
 
@@ -147,6 +148,7 @@ enum message_flag {
     FLAG_OPEN = 8,
     FLAG_FRAMES = 16,   /* the sender's rail takes frames */
     FLAG_INDIRECT = 32, /* the PING went by another path than the one that it names */
+    FLAG_PUTS = 64,     /* a PING asks for the name of the endpoint for puts, and a PONG has that */
 };
 
 struct header {
@@ -198,6 +200,14 @@ struct endpoint_name {
     uint8_t bytes[MAX_NAME_BYTES + 1]; /* zeros follow, since some providers' names are text */
 };
 
+/* An endpoint of the peer. */
+struct destination {
+    struct endpoint_name name; /* empty until the peer has told it */
+    fi_addr_t address;
+    uint32_t peer;       /* in the rail's `peers` */
+    uint32_t generation; /* of the sender that those two belong to */
+};
+
 struct rail {
     struct port *port;
     const struct nic *nic;
@@ -213,6 +223,9 @@ struct rail {
     uint64_t received_ns;
     bool has_spare_receive;
     uint64_t reopen_ns; /* while the receiver is closed */
+
+    struct endpoint put_target; /* closed until a peer asks for it */
+    struct endpoint_name put_name;
 
     struct endpoint sender;
     uint32_t generation; /* of the sender, from 1 */
@@ -293,6 +306,9 @@ void buffers_trim(struct port *port);
 struct rail *rail_get(struct port *port, unsigned nic, bool takes_frames);
 /* Drops its connections, and listens again at the same address. */
 void rail_reset_receiver(struct rail *rail);
+kvf_status rail_allow_puts(struct rail *rail);
+/* Those of all peers. The others get the next address, and retransmit. */
+void rail_stop_puts(struct rail *rail);
 void rail_stop(struct rail *rail);
 void rail_free(struct rail *rail);
 bool rail_progress(struct rail *rail);
@@ -303,7 +319,7 @@ void rail_suspect_receives(struct rail *rail);
 void rail_forget_path(const struct path *path);
 bool rail_fits_name(const struct rail *rail, struct kvf_bytes name);
 /* NULL while the path takes no more. Otherwise post it, and give operation_posted() the result. */
-struct operation *operation_begin(struct path *path);
+struct operation *operation_begin(struct path *path, struct destination *to);
 bool operation_posted(struct operation *operation, ssize_t result);
 
 /* port.c */
@@ -329,11 +345,10 @@ struct path {
     bool takes_frames;
     enum path_state state;
 
-    struct endpoint_name name; /* empty until the peer has told it */
-    fi_addr_t address;
-    uint32_t peer;       /* in the rail's `peers` */
-    uint32_t generation; /* of the sender that those two belong to */
-    bool has_sent;       /* from that sender */
+    struct destination receiver, put_target;
+    bool has_sent;     /* since an address was last resolved */
+    bool wants_to_put; /* so its PINGs ask where */
+    bool peer_may_put; /* it has been told where */
     unsigned operations, rma_operations;
     uint64_t failed_ns;            /* of the first error since the last PONG */
     uint64_t refused_ns, retry_ns; /* since when the provider has taken nothing, and the next try */
@@ -438,7 +453,9 @@ bool path_send_control(struct path *by, const struct path *about, struct header 
 void path_ping(struct path *path);
 /* Sends the PING or PONG that it owes. Returns false if any is left. */
 bool path_flush(struct path *path);
-void path_take_pong(struct path *path, const struct header *header);
+void path_take_pong(struct path *path, const struct header *header, struct kvf_bytes name);
+/* Until it does, this has a PING ask. */
+bool path_knows_put_target(struct path *path);
 /* A put or get has failed, perhaps only for its key. A PING will tell. */
 void path_suspect(struct path *path);
 /* `error` is libfabric's, and positive. */

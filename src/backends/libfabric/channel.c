@@ -89,6 +89,11 @@ static void start_closing(struct channel *channel)
 void channel_disconnect(void *state, bool abandon)
 {
     struct channel *channel = state;
+    /* Only its CLOSE or its certain death proves that the peer has stopped putting. */
+    LIST_FOR_EACH (node, &channel->paths) {
+        if (PATH_OF(node)->peer_may_put && !channel->peer_knows_of_close)
+            rail_stop_puts(PATH_OF(node)->rail);
+    }
     start_closing(channel);
     if (abandon)
         channel_end(channel, KVF_ERR_STALLED, "it was abandoned");
@@ -325,6 +330,23 @@ static struct path *path_of_ping(struct channel *channel, const struct header *h
     return path;
 }
 
+/* A peer that has not been admitted is told nothing, so it cannot have the endpoint closed. */
+static bool allow_puts(struct path *path)
+{
+    struct channel *channel = path->channel;
+    struct kvf_link_info info = {.size = sizeof info};
+    if (!(channel->port->backend->rma & RMA_PUTS) || kvf_link_describe(channel->link, &info) ||
+        !info.is_established)
+        return false;
+    if (rail_allow_puts(path->rail)) {
+        kvf_log(KVF_LOG_ERROR, "'%s' cannot write to us: %s", info.peer_name, kvf_last_error());
+        channel_end(channel, KVF_ERR_DISCONNECTED, "there is no endpoint for its puts");
+        return false;
+    }
+    path->peer_may_put = true;
+    return true;
+}
+
 static void take_ping(struct channel *channel, const struct header *header, const struct ping *ping)
 {
     struct path *path = path_of_ping(channel, header, ping);
@@ -335,6 +357,8 @@ static void take_ping(struct channel *channel, const struct header *header, cons
         path->state = PATH_UP;
     path->owes_pong = true;
     path->pong_flags = header->flags & FLAG_INDIRECT;
+    if ((header->flags & FLAG_PUTS) && allow_puts(path))
+        path->pong_flags |= FLAG_PUTS;
     channel_wake(channel);
 }
 
@@ -376,8 +400,7 @@ static void take_pong(struct channel *channel, const struct header *header, cons
     struct path *path = path_find(channel, header->to_nic, header->from_nic);
     if (!path)
         return;
-    path_set_name(path, pong->name);
-    path_take_pong(path, header);
+    path_take_pong(path, header, pong->name);
     if (!channel->is_ready && path->state == PATH_UP)
         announce(channel, path->rail, header->flags);
 }

@@ -76,7 +76,7 @@ static bool post(struct channel *channel, uint32_t sequence)
     }
     /* A peer that is not reading would keep operations that other peers need. */
     bool is_open = path && path->unanswered_pings < SILENT_PINGS;
-    struct operation *operation = is_open ? operation_begin(path) : NULL;
+    struct operation *operation = is_open ? operation_begin(path, &path->receiver) : NULL;
     if (!operation)
         return false;
     /* An earlier send may still be reading the header. */
@@ -91,8 +91,8 @@ static bool post(struct channel *channel, uint32_t sequence)
     operation->sequence = sequence;
     if (!operation_posted(operation,
                           fi_send(path->rail->sender.ep, buffer->data, HEADER_BYTES + frame->length,
-                                  descriptor_of(buffer->regions[path->rail->slot]), path->address,
-                                  &operation->context)))
+                                  descriptor_of(buffer->regions[path->rail->slot]),
+                                  path->receiver.address, &operation->context)))
         return false;
     if (is_first)
         frames_ack_sent(channel);

@@ -76,12 +76,37 @@ struct path *path_get(struct channel *channel, unsigned local_nic, unsigned remo
     return path;
 }
 
+static struct destination destination_named(struct kvf_bytes name)
+{
+    struct destination destination = {.name.length = name.length};
+    memcpy(destination.name.bytes, name.data, name.length);
+    return destination;
+}
+
 void path_set_name(struct path *path, struct kvf_bytes name)
 {
-    if (path->name.length || !rail_fits_name(path->rail, name))
+    if (!path->receiver.name.length && rail_fits_name(path->rail, name))
+        path->receiver = destination_named(name);
+}
+
+static void set_put_target(struct path *path, struct kvf_bytes name)
+{
+    const struct endpoint_name *known = &path->put_target.name;
+    if (!rail_fits_name(path->rail, name) ||
+        (known->length && memcmp(known->bytes, name.data, name.length) == 0))
         return;
-    memcpy(path->name.bytes, name.data, name.length);
-    path->name.length = name.length;
+    /* On EFA, puts that await the closed endpoint's handshake would never end. */
+    path->rail->must_reset |= known->length && path->rma_operations;
+    path->put_target = destination_named(name);
+    channel_wake(path->channel);
+}
+
+bool path_knows_put_target(struct path *path)
+{
+    if (!path->wants_to_put)
+        path_ping(path);
+    path->wants_to_put = true;
+    return path->put_target.name.length;
 }
 
 struct path *path_for_frames(const struct channel *channel)
@@ -99,7 +124,8 @@ struct path *path_for_frames(const struct channel *channel)
 bool path_send_control(struct path *by, const struct path *about, struct header header)
 {
     /* The target's PING may come before the PONG that names its endpoint. */
-    struct operation *operation = by && by->name.length ? operation_begin(by) : NULL;
+    struct operation *operation =
+        by && by->receiver.name.length ? operation_begin(by, &by->receiver) : NULL;
     if (!operation)
         return false;
     const struct channel *channel = by->channel;
@@ -111,13 +137,15 @@ bool path_send_control(struct path *by, const struct path *about, struct header 
         store_u64(operation->control + length + 8, channel->port->token);
         store_u64(operation->control + length + 16, channel->port->network);
         leases_store(channel, operation->control + length + 24);
-        memcpy(operation->control + length + PING_BYTES, rail->name.bytes, rail->name.length);
-        length += PING_BYTES + rail->name.length;
+        bool is_for_puts = header.kind == MESSAGE_PONG && (header.flags & FLAG_PUTS);
+        const struct endpoint_name *name = is_for_puts ? &rail->put_name : &rail->name;
+        memcpy(operation->control + length + PING_BYTES, name->bytes, name->length);
+        length += PING_BYTES + name->length;
     }
     header_store(about, header, operation->control);
     if (!operation_posted(operation, fi_send(by->rail->sender.ep, operation->control, length,
                                              descriptor_of(by->rail->operations_region),
-                                             by->address, &operation->context)))
+                                             by->receiver.address, &operation->context)))
         return false;
     frames_ack_sent(by->channel);
     return true;
@@ -132,7 +160,8 @@ static bool send_ping(struct path *path)
     if (path->state == PATH_DOWN && channel->port->backend->has_hardware &&
         path->operations - path->rma_operations >= MAX_HELD_SENDS)
         return false;
-    if (path->name.length)
+    header.flags |= path->wants_to_put ? FLAG_PUTS : 0;
+    if (path->receiver.name.length)
         return path_send_control(path, path, header);
     header.flags |= FLAG_INDIRECT;
     return path_send_control(path_for_frames(channel), path, header);
@@ -165,12 +194,16 @@ static void report(const struct path *path, kvf_log_level level, const char *new
                 path->remote_nic, info.peer_name, news);
 }
 
-void path_take_pong(struct path *path, const struct header *header)
+void path_take_pong(struct path *path, const struct header *header, struct kvf_bytes name)
 {
+    if (header->flags & FLAG_PUTS)
+        set_put_target(path, name);
+    else
+        path_set_name(path, name);
     path->channel->got_pong = true;
     if (header->flags & FLAG_INDIRECT) {
-        /* EFA puts and gets only after the peer's endpoint has heard from ours, and answered. */
-        if (path->name.length && path->state != PATH_UP)
+        /* EFA gets only after the peer's endpoint has heard from ours, and answered. */
+        if (path->receiver.name.length && path->state != PATH_UP)
             path_ping(path);
         return;
     }
@@ -254,8 +287,8 @@ static bool cannot_reconnect(const struct path *path, uint64_t now_ns)
 {
     uint32_t protocol = path->rail->nic->info->ep_attr->protocol;
     return (protocol == FI_PROTO_RXM || provider_is(path->channel->port->backend, "tcp")) &&
-           path->has_sent && path->generation == path->rail->generation && path->refused_ns &&
-           now_ns - path->refused_ns >= RECONNECT_TIMEOUT_NS;
+           path->has_sent && path->receiver.generation == path->rail->generation &&
+           path->refused_ns && now_ns - path->refused_ns >= RECONNECT_TIMEOUT_NS;
 }
 
 void path_tick(struct path *path, uint64_t now_ns)

@@ -1,4 +1,4 @@
-/* A rail's two endpoints: posted receives, operations under way, and their completions. */
+/* A rail's endpoints: posted receives, operations under way, and their completions. */
 #include "backends/libfabric/backend.h"
 
 #define HARDWARE_RECEIVES 32
@@ -33,6 +33,14 @@ static void unwatch_and_close(struct rail *rail, struct endpoint *endpoint)
 {
     kvf_port_watch(rail->port->host, &endpoint->watch, 0);
     endpoint_close(endpoint);
+}
+
+static kvf_status read_name(const struct rail *rail, const struct endpoint *endpoint,
+                            struct endpoint_name *name)
+{
+    *name = (struct endpoint_name){.length = MAX_NAME_BYTES};
+    int result = fi_getname(&endpoint->ep->fid, name->bytes, &name->length);
+    return result ? FAIL_FABRIC(result, "name an endpoint on %s", rail->nic->name) : KVF_OK;
 }
 
 /* ---- Receiving ---- */
@@ -130,6 +138,24 @@ void rail_reset_receiver(struct rail *rail)
     reopen_receiver(rail);
 }
 
+void rail_stop_puts(struct rail *rail)
+{
+    unwatch_and_close(rail, &rail->put_target);
+}
+
+kvf_status rail_allow_puts(struct rail *rail)
+{
+    if (rail->put_target.ep)
+        return KVF_OK;
+    kvf_status status =
+        endpoint_open(rail->port->backend, rail->nic->info, rail->domain, 0, &rail->put_target);
+    status = status ? status : read_name(rail, &rail->put_target, &rail->put_name);
+    status = status ? status : watch(rail, &rail->put_target);
+    if (status)
+        endpoint_close(&rail->put_target);
+    return status;
+}
+
 /* ---- Sending ---- */
 
 static void release(struct rail *rail, struct operation *operation)
@@ -196,7 +222,7 @@ bool rail_fits_name(const struct rail *rail, struct kvf_bytes name)
             memcmp(name.data, rail->name.bytes, sizeof(sa_family_t)) == 0);
 }
 
-static kvf_status resolve(struct path *path)
+static kvf_status resolve(struct path *path, struct destination *to)
 {
     struct rail *rail = path->rail;
     if (!rail->sender.ep) {
@@ -211,9 +237,9 @@ static kvf_status resolve(struct path *path)
     const struct peer *peers = (const void *)rail->peers.data;
     size_t count = rail->peers.length / sizeof *peers;
     size_t i = 0;
-    while (i < count && memcmp(peers[i].name.bytes, path->name.bytes, MAX_NAME_BYTES) != 0)
+    while (i < count && memcmp(peers[i].name.bytes, to->name.bytes, MAX_NAME_BYTES) != 0)
         i++;
-    struct peer peer = i < count ? peers[i] : (struct peer){.name = path->name};
+    struct peer peer = i < count ? peers[i] : (struct peer){.name = to->name};
     if (i == count) {
         if (!writer_reserve(&rail->peers, sizeof peer)) {
             rail->peers.failed = false;
@@ -224,14 +250,14 @@ static kvf_status resolve(struct path *path)
                             rail->nic->name);
         write_raw(&rail->peers, &peer, sizeof peer);
     }
-    path->address = peer.address;
-    path->peer = (uint32_t)i;
-    path->generation = rail->generation;
+    to->address = peer.address;
+    to->peer = (uint32_t)i;
+    to->generation = rail->generation;
     path->has_sent = false;
     return KVF_OK;
 }
 
-struct operation *operation_begin(struct path *path)
+struct operation *operation_begin(struct path *path, struct destination *to)
 {
     struct rail *rail = path->rail;
     if (list_is_empty(&rail->unused)) {
@@ -240,7 +266,7 @@ struct operation *operation_begin(struct path *path)
     }
     if (list_is_empty(&rail->unused) || rail->must_reset || now_of(rail->port) < path->retry_ns)
         return NULL;
-    if (path->generation != rail->generation && resolve(path)) {
+    if (to->generation != rail->generation && resolve(path, to)) {
         path->retry_ns = now_of(rail->port) + SECOND;
         rail->port->events->give_up(path, kvf_last_error());
         return NULL;
@@ -250,7 +276,7 @@ struct operation *operation_begin(struct path *path)
     rail->active_count++;
     operation->posted_ns = now_of(rail->port);
     operation->path = path;
-    operation->peer = path->peer;
+    operation->peer = to->peer;
     operation->frame = NULL;
     operation->batch = NULL;
     return operation;
@@ -324,8 +350,10 @@ bool rail_progress(struct rail *rail)
         worked |= read_queue(rail, &rail->receiver);
         replenish(rail);
     }
+    if (rail->put_target.ep)
+        read_queue(rail, &rail->put_target); /* for the provider's handshakes */
     bool has_many_peers =
-        rail->peers.length / sizeof(struct peer) > 2 * rail->port->channel_count + SPARE_PEERS;
+        rail->peers.length / sizeof(struct peer) > 4 * rail->port->channel_count + SPARE_PEERS;
     if (!rail->must_reset && !(has_many_peers && !rail->active_count) &&
         rail->orphan_count < rail->port->backend->queue_depth / 2)
         return worked;
@@ -349,7 +377,8 @@ bool rail_arm(struct rail *rail)
     /* Providers retransmit and connect by timers of their own, which no descriptor shows. */
     if (rail->active_count > rail->orphan_count || !rail->posted_count)
         kvf_port_limit_sleep(rail->port->host);
-    return !rail->must_reset && arm(rail, &rail->receiver) && arm(rail, &rail->sender);
+    return !rail->must_reset && arm(rail, &rail->receiver) && arm(rail, &rail->sender) &&
+           arm(rail, &rail->put_target);
 }
 
 static kvf_status open_rail(struct rail *rail)
@@ -372,12 +401,9 @@ static kvf_status open_rail(struct rail *rail)
                                  &rail->receiver);
     if (!status)
         status = watch(rail, &rail->receiver);
-    if (status)
-        return status;
-    rail->name.length = MAX_NAME_BYTES;
-    int result = fi_getname(&rail->receiver.ep->fid, rail->name.bytes, &rail->name.length);
-    return result ? FAIL_FABRIC(result, "name an endpoint on %s", rail->nic->name)
-                  : replenish(rail);
+    if (!status)
+        status = read_name(rail, &rail->receiver, &rail->name);
+    return status ? status : replenish(rail);
 }
 
 struct rail *rail_get(struct port *port, unsigned nic, bool takes_frames)
@@ -416,6 +442,7 @@ void rail_stop(struct rail *rail)
 {
     close_sender(rail);
     rail->must_reset = true; /* so that nothing opens it again */
+    rail_stop_puts(rail);
     unwatch_and_close(rail, &rail->receiver);
 }
 

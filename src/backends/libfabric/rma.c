@@ -70,7 +70,10 @@ static bool post_on(const struct stripe *stripe, struct kvf_direct_batch *batch,
 {
     struct batch_state *state = state_of(batch);
     struct path *path = stripe->path;
-    struct operation *operation = path->state == PATH_UP ? operation_begin(path) : NULL;
+    if (path->state != PATH_UP || (batch->op == KVF_WRITE && !path_knows_put_target(path)))
+        return false;
+    struct destination *to = batch->op == KVF_WRITE ? &path->put_target : &path->receiver;
+    struct operation *operation = operation_begin(path, to);
     if (!operation)
         return false;
     operation->batch = batch;
@@ -81,7 +84,7 @@ static bool post_on(const struct stripe *stripe, struct kvf_direct_batch *batch,
     const struct fi_msg_rma message = {.msg_iov = &local,
                                        .desc = &descriptor,
                                        .iov_count = 1,
-                                       .addr = path->address,
+                                       .addr = to->address,
                                        .rma_iov = &remote,
                                        .rma_iov_count = 1,
                                        .context = &operation->context};

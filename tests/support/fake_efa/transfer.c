@@ -205,9 +205,18 @@ static size_t transmit(struct endpoint *endpoint, struct fi_cq_msg_entry *entry)
     return complete(endpoint, &operation, 0, error, entry);
 }
 
+/* A handshake takes no posted receive. */
+static bool can_receive(const struct endpoint *endpoint)
+{
+    uint8_t flags = 0;
+    return endpoint->receive_count ||
+           (recv(endpoint->socket, &flags, 1, MSG_PEEK) == 1 && !(flags & HAS_MESSAGE));
+}
+
 static size_t receive(struct endpoint *endpoint, struct fi_cq_msg_entry *entry)
 {
-    const struct operation oldest = endpoint->receives[0];
+    const struct operation oldest =
+        endpoint->receive_count ? endpoint->receives[0] : (struct operation){0};
     uint8_t flags = 0;
     struct sockaddr_un sender;
     struct iovec parts[] = {{&flags, 1}, oldest.local};
@@ -234,7 +243,7 @@ static ssize_t read_queue(struct fid_cq *fid, void *buffer, size_t capacity)
     for (size_t tries = endpoint->pending_count; tries && count < capacity && !cq->failure.err;
          tries--)
         count += transmit(endpoint, &entries[count]);
-    while (endpoint->receive_count && count < capacity && !cq->failure.err &&
+    while (count < capacity && !cq->failure.err && can_receive(endpoint) &&
            receive(endpoint, &entries[count]))
         count++;
     return count ? (ssize_t)count : cq->failure.err ? -FI_EAVAIL : -FI_EAGAIN;

@@ -244,6 +244,38 @@ static void a_revoked_peers_writes_never_land_and_others_go_on(void **state)
     neighbours_close(&both);
 }
 
+/* Removing it ends its connection, so revoking has nothing to wait for. */
+static void a_revoked_peer_that_was_removed_while_frozen_writes_nothing_more(void **state)
+{
+    (void)state;
+    struct neighbours both = neighbours_open(threadless_agent("a"), plain_agent("b"));
+    struct neighbours other = {plain_agent("c"), both.target, both.ours, both.theirs};
+    register_block(other.initiator, both.ours, NEIGHBOUR_BYTES);
+    introduce(both.target, other.initiator);
+    introduce(both.initiator, both.target);
+    kvf_xfer *frozen = make_pool_xfer(&both, KVF_WRITE);
+    kvf_xfer *bystander = make_pool_xfer(&other, KVF_WRITE);
+    expect_ok(run_xfer(frozen));
+    expect_ok(run_xfer(bystander));
+
+    post_xfer(frozen);
+    (void)kvf_xfer_test(frozen); /* posts its puts */
+    expect_ok(kvf_peer_remove(both.target, "a"));
+    expect_ok(kvf_peer_revoke(both.target, "a", 0));
+    memset(both.theirs, THEIRS, NEIGHBOUR_BYTES);
+    assert_int_not_equal(kvf_xfer_wait(frozen, TEST_TIMEOUT_MS), KVF_IN_PROGRESS);
+    assert_int_equal(run_xfer(frozen), KVF_ERR_DISCONNECTED);
+    expect_nothing_moved(&both);
+
+    expect_ok(run_xfer(bystander));
+    assert_int_equal(describe_xfer(bystander).route, route->large_route);
+    assert_int_equal(count_bytes(both.theirs, NEIGHBOUR_BYTES, OURS), NEIGHBOUR_BYTES);
+    expect_ok(kvf_xfer_destroy(bystander));
+    expect_ok(kvf_xfer_destroy(frozen));
+    kvf_agent_destroy(other.initiator);
+    neighbours_close(&both);
+}
+
 static void revoking_takes_any_name_but_a_bad_one(void **state)
 {
     (void)state;
@@ -275,6 +307,7 @@ int test_recovery(void)
         cmocka_unit_test(agents_may_close_at_once_with_data_unsent_both_ways),
         cmocka_unit_test(a_deadline_ends_its_own_request_and_no_other),
         cmocka_unit_test(a_revoked_peers_writes_never_land_and_others_go_on),
+        cmocka_unit_test(a_revoked_peer_that_was_removed_while_frozen_writes_nothing_more),
         cmocka_unit_test(revoking_takes_any_name_but_a_bad_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
