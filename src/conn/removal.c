@@ -50,6 +50,7 @@ bool conns_abandon_initiator(struct worker *worker, struct conn_query query)
             may_still_write = true;
             continue;
         }
+        may_still_write |= conn_has_batches(conn); /* the connection stays until they end */
         kvf_port *port = conn->port;
         conn_fail(conn, KVF_ERR_STALLED, "it was removed, and does not answer");
         conn->failure.status =

@@ -226,6 +226,7 @@ struct rail {
 
     struct endpoint put_target; /* closed until a peer asks for it */
     struct endpoint_name put_name;
+    uint32_t put_generation; /* from 1 */
 
     struct endpoint sender;
     uint32_t generation; /* of the sender, from 1 */
@@ -348,7 +349,8 @@ struct path {
     struct destination receiver, put_target;
     bool has_sent;     /* since an address was last resolved */
     bool wants_to_put; /* so its PINGs ask where */
-    bool peer_may_put; /* it has been told where */
+    bool was_refused_puts;
+    uint32_t told_put_generation; /* of our endpoint for puts that the peer knows; 0: none */
     unsigned operations, rma_operations;
     uint64_t failed_ns;            /* of the first error since the last PONG */
     uint64_t refused_ns, retry_ns; /* since when the provider has taken nothing, and the next try */

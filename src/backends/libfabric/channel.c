@@ -91,8 +91,10 @@ void channel_disconnect(void *state, bool abandon)
     struct channel *channel = state;
     /* Only its CLOSE or its certain death proves that the peer has stopped putting. */
     LIST_FOR_EACH (node, &channel->paths) {
-        if (PATH_OF(node)->peer_may_put && !channel->peer_knows_of_close)
-            rail_stop_puts(PATH_OF(node)->rail);
+        struct path *path = PATH_OF(node);
+        if (path->told_put_generation == path->rail->put_generation &&
+            !channel->peer_knows_of_close)
+            rail_stop_puts(path->rail);
     }
     start_closing(channel);
     if (abandon)
@@ -331,20 +333,21 @@ static struct path *path_of_ping(struct channel *channel, const struct header *h
 }
 
 /* A peer that has not been admitted is told nothing, so it cannot have the endpoint closed. */
-static bool allow_puts(struct path *path)
+static bool may_put(const struct channel *channel)
 {
-    struct channel *channel = path->channel;
     struct kvf_link_info info = {.size = sizeof info};
-    if (!(channel->port->backend->rma & RMA_PUTS) || kvf_link_describe(channel->link, &info) ||
-        !info.is_established)
-        return false;
-    if (rail_allow_puts(path->rail)) {
-        kvf_log(KVF_LOG_ERROR, "'%s' cannot write to us: %s", info.peer_name, kvf_last_error());
-        channel_end(channel, KVF_ERR_DISCONNECTED, "there is no endpoint for its puts");
-        return false;
-    }
-    path->peer_may_put = true;
-    return true;
+    return (channel->port->backend->rma & RMA_PUTS) &&
+           kvf_link_describe(channel->link, &info) == KVF_OK && info.is_established;
+}
+
+/* Without a PONG the peer leaves the path out, which only one that takes no frames can afford. */
+static void refuse_puts(struct path *path)
+{
+    if (!path->was_refused_puts)
+        kvf_log(KVF_LOG_WARN, "a peer cannot write by one of our NICs: %s", kvf_last_error());
+    path->was_refused_puts = true;
+    if (path->takes_frames)
+        channel_end(path->channel, KVF_ERR_DISCONNECTED, "there is no endpoint for its puts");
 }
 
 static void take_ping(struct channel *channel, const struct header *header, const struct ping *ping)
@@ -355,10 +358,13 @@ static void take_ping(struct channel *channel, const struct header *header, cons
     /* A target's first frame need not wait for a PING of its own. */
     if (path->state == PATH_NEW && is_target(channel) && !(header->flags & FLAG_INDIRECT))
         path->state = PATH_UP;
+    bool allows_puts = (header->flags & FLAG_PUTS) && may_put(channel);
+    if (allows_puts && rail_allow_puts(path->rail)) {
+        refuse_puts(path);
+        return;
+    }
     path->owes_pong = true;
-    path->pong_flags = header->flags & FLAG_INDIRECT;
-    if ((header->flags & FLAG_PUTS) && allow_puts(path))
-        path->pong_flags |= FLAG_PUTS;
+    path->pong_flags = (header->flags & FLAG_INDIRECT) | (allows_puts ? FLAG_PUTS : 0);
     channel_wake(channel);
 }
 

@@ -7,7 +7,7 @@
 #define SOCKET_FACTOR 16
 #define KERNEL_PAYLOAD_BYTES KVF_MAX_PAYLOAD
 /* A frame of this size is below 64 KiB, up to which EFA sends without a rendezvous. */
-#define EFA_PAYLOAD_BYTES (60 * KIB)
+#define HARDWARE_PAYLOAD_BYTES (60 * KIB)
 #define RXM_BUFFER_BYTES (16 * KIB) /* by default */
 
 static bool is_provider(const char *name, const char *core)
@@ -249,28 +249,27 @@ static kvf_status find_rma(struct backend *backend)
 
 /* rxm segments a message that is longer than its buffer, and spins for ever or crashes if the
  * connection closes before the last segment. Only 1.17's tcp receives such a message in place. */
-static bool needs_short_frames(const struct backend *backend)
+static kvf_status fit_frames_to_rxm(struct backend *backend)
 {
-    return strstr(backend->provider, ";ofi_rxm") &&
-           (backend->has_hardware || libfabric.api_version >= FI_VERSION(1, 18));
-}
-
-static void choose_payload(struct backend *backend)
-{
-    backend->payload_bytes = backend->has_hardware ? EFA_PAYLOAD_BYTES : KERNEL_PAYLOAD_BYTES;
-    /* Where buffers are registered, rxm gives the size of its own as the inject size. */
-    size_t buffer_bytes =
-        backend->has_hardware ? backend->nics->info->tx_attr->inject_size : RXM_BUFFER_BYTES;
-    while (needs_short_frames(backend) && longest_message(backend) > buffer_bytes &&
-           backend->payload_bytes > KVF_MIN_PAYLOAD)
+    if (!strstr(backend->provider, ";ofi_rxm") ||
+        (provider_is(backend, "tcp") && libfabric.api_version < FI_VERSION(1, 18)))
+        return KVF_OK;
+    /* No call gives the size, so this reads the variable as libfabric does. */
+    const char *text = getenv("FI_OFI_RXM_BUFFER_SIZE");
+    size_t buffer_bytes = text ? strtoul(text, NULL, 0) : RXM_BUFFER_BYTES;
+    while (longest_message(backend) > buffer_bytes && backend->payload_bytes > KVF_MIN_PAYLOAD)
         backend->payload_bytes -= KIB;
+    if (longest_message(backend) > buffer_bytes)
+        return KVF_FAIL(KVF_ERR_BACKEND, "FI_OFI_RXM_BUFFER_SIZE is '%s', and a frame needs %zu",
+                        text, longest_message(backend));
+    return KVF_OK;
 }
 
 kvf_status nics_open(struct backend *backend)
 {
     const struct fi_info *info = backend->nics->info;
     backend->has_hardware = provider_is(backend, "efa") || provider_is(backend, "verbs");
-    choose_payload(backend);
+    backend->payload_bytes = backend->has_hardware ? HARDWARE_PAYLOAD_BYTES : KERNEL_PAYLOAD_BYTES;
     backend->queue_depth = (uint32_t)min_u64(backend->queue_depth, info->tx_attr->size);
     if (longest_message(backend) > info->ep_attr->max_msg_size)
         return KVF_FAIL(KVF_ERR_BACKEND, "libfabric's provider %s sends only %zu bytes at a time",
@@ -280,7 +279,8 @@ kvf_status nics_open(struct backend *backend)
         return KVF_FAIL(KVF_ERR_BACKEND,
                         "libfabric's provider %s needs each buffer bound to one endpoint",
                         backend->provider);
-    return find_rma(backend);
+    kvf_status status = fit_frames_to_rxm(backend);
+    return status ? status : find_rma(backend);
 }
 
 void nics_close(struct backend *backend)

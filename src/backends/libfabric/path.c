@@ -169,6 +169,11 @@ static bool send_ping(struct path *path)
 
 bool path_flush(struct path *path)
 {
+    /* The endpoint for puts may have been closed, or replaced, since the PING came. */
+    if (!path->rail->put_target.ep)
+        path->pong_flags &= (uint8_t)~FLAG_PUTS;
+    if (path->owes_pong && (path->pong_flags & FLAG_PUTS))
+        path->told_put_generation = path->rail->put_generation;
     if (path->owes_pong)
         path->owes_pong = !path_send_control(
             path, path, (struct header){.kind = MESSAGE_PONG, .flags = path->pong_flags});

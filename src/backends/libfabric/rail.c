@@ -141,6 +141,7 @@ void rail_reset_receiver(struct rail *rail)
 void rail_stop_puts(struct rail *rail)
 {
     unwatch_and_close(rail, &rail->put_target);
+    rail->put_generation++;
 }
 
 kvf_status rail_allow_puts(struct rail *rail)
@@ -424,6 +425,7 @@ struct rail *rail_get(struct port *port, unsigned nic, bool takes_frames)
                           .slot = takes_frames ? (uint8_t)port->rail_count : 0,
                           .takes_frames = takes_frames,
                           .domain = shared->domain ? shared : &rail->own,
+                          .put_generation = 1,
                           .generation = 1};
     list_init(&rail->posted);
     list_init(&rail->matched);

@@ -99,6 +99,18 @@ static void a_nic_that_opens_no_endpoint_is_left_out(void **state)
     expect_move(KVF_WRITE, RMA_BLOCK, KVF_ROUTE_DIRECT, "");
 }
 
+static void a_nic_that_opens_no_endpoint_for_puts_is_left_out(void **state)
+{
+    (void)state;
+    open_sides_apart();
+    use_nics_for(&sides[THEM], KVF_READ, NICS_PER_GPU);
+    forget_counts(&sides[THEM]);
+    near_nic(&sides[THEM], 1)->fault = EFA_UNUSABLE;
+    near_nic(&sides[THEM], 1)->fails_at = UINT64_MAX; /* its open endpoints go on working */
+    expect_move(KVF_WRITE, RMA_BLOCK, KVF_ROUTE_DIRECT, "");
+    assert_int_equal(near_nic(&sides[THEM], 1)->rma_bytes, 0);
+}
+
 static void a_nic_that_fails_under_frames_costs_a_retransmission(void **state)
 {
     (void)state;
@@ -231,6 +243,7 @@ int test_failures(void)
         EFA_TEST(three_nics_of_four_may_fail_together),
         EFA_TEST(puts_that_a_silent_nic_held_never_land),
         EFA_TEST(a_nic_that_opens_no_endpoint_is_left_out),
+        EFA_TEST(a_nic_that_opens_no_endpoint_for_puts_is_left_out),
         EFA_TEST(a_nic_that_fails_under_frames_costs_a_retransmission),
         EFA_TEST(notifications_keep_their_order_across_a_failure),
         EFA_TEST(a_peer_is_reached_again_after_all_sends_have_failed),

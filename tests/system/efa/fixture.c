@@ -135,13 +135,19 @@ struct kvf_xfer_info move_to(struct side *peer, kvf_op op, size_t block)
     return info;
 }
 
-void use_nics(struct side *peer, unsigned count)
+void use_nics_for(struct side *peer, kvf_op op, unsigned count)
 {
     forget_counts(peer);
     for (int moves = 0; count_carriers(peer, 0, GPUS) < count; moves++) {
         assert_true(moves < TEST_TIMEOUT_MS / 10);
-        move_to(peer, KVF_READ, RMA_BLOCK);
+        move_to(peer, op, RMA_BLOCK);
     }
+}
+
+void use_nics(struct side *peer, unsigned count)
+{
+    use_nics_for(peer, KVF_READ, count);
+    use_nics_for(peer, KVF_WRITE, count);
 }
 
 void expect_move(kvf_op op, size_t block, kvf_route route, const char *reason)

@@ -48,7 +48,9 @@ void heal_nics(const struct side *side);
 void expect_number(struct side *peer, uint64_t wanted);
 /* Moves new contents between our buffer and the peer's, with a notification, and checks both. */
 struct kvf_xfer_info move_to(struct side *peer, kvf_op op, size_t block);
-/* Paths join as they answer, so this reads until that many of the peer's NICs have had a part. */
+/* Paths join as they answer, so this repeats until that many of the peer's NICs have had a part. */
+void use_nics_for(struct side *peer, kvf_op op, unsigned count);
+/* In both directions. */
 void use_nics(struct side *peer, unsigned count);
 void expect_move(kvf_op op, size_t block, kvf_route route, const char *reason);
 

@@ -84,6 +84,18 @@ def test_an_owner_that_freezes_under_a_read_fails_it(network, initiator, target,
     assert "no progress" in reader("finish")["error"]
 
 
+def test_an_owner_that_dies_within_a_frame_fails_the_read_on_rxm(network, initiator, target):
+    """rxm, which verbs needs too, hangs or crashes if it holds part of a segmented message."""
+    rxm = {
+        "KVFERRY_LIBFABRIC_PROVIDER": "tcp;ofi_rxm",
+        "KVFERRY_LIBFABRIC_DIRECT_THRESHOLD": "0",
+        "FI_OFI_RXM_SAR_LIMIT": "524288",  # or frames on tcp are too long to be segmented
+    }
+    reader, owner = start_slow_read(network, initiator, target, **NEWEST, **rxm)
+    owner.process.kill()
+    assert "no path leads to the peer" in reader("finish")["error"]
+
+
 def test_deregistering_stops_a_get_that_is_under_way(network, initiator, target):
     """The provider checks a key only as a get begins, and a frozen reader leaves one half done."""
     reader, owner = start_slow_read(network, initiator, target, **NEWEST)
@@ -125,6 +137,8 @@ def test_what_cannot_be_had_is_refused_by_name(target, tmp_path):
     assert "'mlx9'" in target.refusal(libfabric(devices="mlx9"))
     variable = "NIXL_LIBFABRIC_MAX_BW_PER_DRAM_SEG"
     assert variable in target.refusal(libfabric(), **{variable: "fast"})
+    small = {"FI_OFI_RXM_BUFFER_SIZE": "4096", **NEWEST}
+    assert "a frame needs 4504" in target.refusal(libfabric(provider="tcp;ofi_rxm"), **small)
     (tmp_path / "libfabric.so.1").write_text("not a library")
     assert "Install libfabric" in target.refusal(libfabric(), LD_LIBRARY_PATH=str(tmp_path))
     assert "Unavailable" in command(target, "info", LD_LIBRARY_PATH=str(tmp_path))
