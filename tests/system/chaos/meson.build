@@ -31,8 +31,9 @@ foreach line : fs.read('routes.txt').strip().split('\n')
 endforeach
 
 # Before version 2.5, shm holds its peer's lock for so long that a frozen peer hangs it.
-foreach setup : ['libfabric_tcp', 'libfabric_shm', 'libfabric_rxd']
-  test('chaos_2_' + setup, chaos, args: setup, suite: ['chaos', 'libfabric'],
+# rxd overruns its sockets, and waits up to 4 s between retransmissions.
+foreach setup, options : {'libfabric_tcp': [], 'libfabric_shm': [], 'libfabric_rxd': ['--stall-ms', '5000']}
+  test('chaos_2_' + setup, chaos, args: [setup, options], suite: ['chaos', 'libfabric'],
        env: libfabric_leaks + {'LD_LIBRARY_PATH': new_libfabric}, depends: plugins, timeout: 600)
 endforeach
 
