@@ -210,7 +210,8 @@ static bool can_receive(const struct endpoint *endpoint)
 {
     uint8_t flags = 0;
     return endpoint->receive_count ||
-           (recv(endpoint->socket, &flags, 1, MSG_PEEK) == 1 && !(flags & HAS_MESSAGE));
+           (recvfrom(endpoint->socket, &flags, 1, MSG_PEEK, NULL, NULL) == 1 &&
+            !(flags & HAS_MESSAGE));
 }
 
 static size_t receive(struct endpoint *endpoint, struct fi_cq_msg_entry *entry)
