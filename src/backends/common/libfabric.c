@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "sys/dynlib.h"
 #include "sys/imports.h"
+#include "sys/interfaces.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -112,4 +113,15 @@ kvf_status libfabric_load(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     return failure[0] ? refuse(failure) : KVF_OK;
+}
+
+void libfabric_name_providers(const struct fi_info *list, char *text, size_t size)
+{
+    *text = '\0';
+    for (const struct fi_info *info = list; info; info = info->next) {
+        const char *name = info->fabric_attr->prov_name;
+        size_t used = strlen(text);
+        if (!names_include(text, (struct word){name, (int)strlen(name)}))
+            snprintf(text + used, size - used, "%s%s", used ? ", " : "", name);
+    }
 }

@@ -46,6 +46,9 @@ kvf_status libfabric_load(void);
 /* As that, but only looks for the file. Loading can take a third of a second. */
 kvf_status libfabric_find(void);
 
+/* Writes the providers in the list, each once, with commas. */
+void libfabric_name_providers(const struct fi_info *list, char *text, size_t size);
+
 /* EFA's domains add a suffix to the device's name. */
 static inline const char *libfabric_nic_name(const struct fi_info *info)
 {

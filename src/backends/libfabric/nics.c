@@ -1,8 +1,6 @@
 /* Choosing the provider and its NICs, and finding out what they can do. */
 #include "backends/libfabric/backend.h"
 
-#include <stdio.h>
-
 /* A get on a socket takes system calls of its own, so it pays only for blocks this much larger. */
 #define SOCKET_FACTOR 16
 #define KERNEL_PAYLOAD_BYTES KVF_MAX_PAYLOAD
@@ -61,14 +59,9 @@ static struct fi_info *query_best(const char *provider)
 
 static kvf_status fail_for_provider(const char *provider)
 {
-    char names[ERROR_TEXT_BYTES / 2] = "";
+    char names[ERROR_TEXT_BYTES / 2];
     struct fi_info *all = query("", 0);
-    for (const struct fi_info *info = all; info; info = info->next) {
-        const char *name = info->fabric_attr->prov_name;
-        size_t used = strlen(names);
-        if (!names_include(names, (struct word){name, (int)strlen(name)}))
-            snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", name);
-    }
+    libfabric_name_providers(all, names, sizeof names);
     libfabric.freeinfo(all);
     return KVF_FAIL(KVF_ERR_BACKEND,
                     "libfabric %s has no provider '%s' with reliable datagrams on this host; it "

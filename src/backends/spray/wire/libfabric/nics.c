@@ -37,16 +37,11 @@ static kvf_status find(const char *provider, struct fi_info **found_out)
     return KVF_OK;
 }
 
-static bool has_provider(const struct fi_info *info, const char *provider)
-{
-    return strcmp(info->fabric_attr->prov_name, provider) == 0;
-}
-
 /* A NIC comes once for each of its addresses. */
-static bool is_repeated(const struct fi_info *list, const struct fi_info *info, bool by_nic)
+static bool is_repeated(const struct fi_info *list, const struct fi_info *info)
 {
-    while (!has_provider(list, info->fabric_attr->prov_name) ||
-           (by_nic && strcmp(libfabric_nic_name(list), libfabric_nic_name(info)) != 0))
+    while (strcmp(list->fabric_attr->prov_name, info->fabric_attr->prov_name) != 0 ||
+           strcmp(libfabric_nic_name(list), libfabric_nic_name(info)) != 0)
         list = list->next;
     return list != info;
 }
@@ -60,7 +55,7 @@ void dgram_list_nics(struct writer *lines)
         char line[128];
         snprintf(line, sizeof line, "%.60s libfabric %.40s\n", libfabric_nic_name(info),
                  info->fabric_attr->prov_name);
-        if (!is_repeated(all, info, true))
+        if (!is_repeated(all, info))
             write_raw(lines, line, strlen(line));
     }
     libfabric.freeinfo(all);
@@ -71,12 +66,7 @@ static kvf_status refuse_provider(const char *provider)
     char others[128] = "";
     struct fi_info *all;
     if (find(NULL, &all) == KVF_OK) {
-        for (const struct fi_info *info = all; info; info = info->next) {
-            size_t used = strlen(others);
-            if (!is_repeated(all, info, false))
-                snprintf(others + used, sizeof others - used, "%s%s", used ? ", " : "",
-                         info->fabric_attr->prov_name);
-        }
+        libfabric_name_providers(all, others, sizeof others);
         libfabric.freeinfo(all);
     }
     return KVF_FAIL(KVF_ERR_NOT_FOUND,

@@ -116,9 +116,8 @@ extern struct libxdp {
 kvf_status xdp_load(void);
 
 /* program.c */
-#define PROGRAM_NAME                                                                               \
-    "kvferry_spray1" /* agents share a program of this name, so it has a version                   \
-                      */
+/* Agents share a program of this name, so it has a version. */
+#define PROGRAM_NAME "kvferry_spray1"
 /* Creates the maps and returns the program's descriptor, or -1 with errno set. */
 int xdp_program_load(struct xdp_program *program);
 /* Has the program redirect the open listeners' packets, and no others, to the queue's socket. */
