@@ -93,15 +93,20 @@ class Host:
     def inside(self, *command):
         return ["nsenter", f"--target={self.pid}", *KINDS, *ENTER_USER, *command]
 
-    def run(self, *command, **variables):
-        result = subprocess.run(
+    def attempt(self, *command, **variables):
+        """Runs a command to its end, which may be a failure."""
+        return subprocess.run(
             self.inside(*command),
             env=ENVIRONMENT | variables,
+            input="",
             capture_output=True,
             text=True,
             timeout=TIMEOUT_S,
             check=False,
         )
+
+    def run(self, *command, **variables):
+        result = self.attempt(*command, **variables)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -135,15 +140,7 @@ class Host:
 
     def refusal(self, backends, **variables):
         """What a target that cannot start prints."""
-        result = subprocess.run(
-            self.inside(sys.executable, AGENT, json.dumps(backends)),
-            env=ENVIRONMENT | variables,
-            input="",
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_S,
-            check=False,
-        )
+        result = self.attempt(sys.executable, AGENT, json.dumps(backends), **variables)
         assert result.returncode == 1, (backends, variables)
         return result.stderr.splitlines()[-1]
 
@@ -154,13 +151,6 @@ class Host:
 
     def move(self, rendezvous, backends, **variables):
         """Writes to the target and reads it back. Returns the route or the error, and the log."""
-        result = subprocess.run(
-            self.inside(sys.executable, AGENT, json.dumps(backends), rendezvous),
-            env=ENVIRONMENT | variables,
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_S,
-            check=False,
-        )
+        result = self.attempt(sys.executable, AGENT, json.dumps(backends), rendezvous, **variables)
         assert result.returncode == 0, result.stdout + result.stderr
         return json.loads(result.stdout.splitlines()[-1]) | {"log": result.stderr}

@@ -7,22 +7,6 @@
 #define KEY_BYTES (8 + 8 * 12) /* of host memory, on eight NICs */
 #define CHECKSUM_BYTES 8
 
-struct blob {
-    size_t length;
-    char bytes[4 * KIB];
-};
-
-static kvf_status export_blob(kvf_agent *agent, void *argument)
-{
-    struct blob *blob = argument;
-    void *bytes = NULL;
-    expect_ok(kvf_metadata_export(agent, NULL, &bytes, &blob->length));
-    require(blob->length <= sizeof blob->bytes);
-    memcpy(blob->bytes, bytes, blob->length);
-    kvf_free(bytes);
-    return KVF_OK;
-}
-
 /* Returns whether it worked. */
 static bool try_read(size_t length, size_t block, int64_t deadline_ms)
 {
@@ -36,12 +20,12 @@ static bool try_read(size_t length, size_t block, int64_t deadline_ms)
 }
 
 /* Damages each byte of that part of the metadata in turn. Returns how many READs failed. */
-static unsigned damage(const struct blob *sound, size_t start, size_t length)
+static unsigned damage(const struct metadata *sound, size_t start, size_t length)
 {
     kvf_agent *agent = sides[US].process.agent;
     unsigned failures = 0;
     for (size_t at = start; at < start + length; at++) {
-        struct blob blob = *sound;
+        struct metadata blob = *sound;
         size_t checked = blob.length - CHECKSUM_BYTES;
         blob.bytes[at] = (char)(blob.bytes[at] ^ 1 << at % 8);
         store_u64(blob.bytes + checked, checksum(blob.bytes, checked));
@@ -57,11 +41,9 @@ static unsigned damage(const struct blob *sound, size_t start, size_t length)
 static void damaged_addresses_and_keys_harm_nothing(void **state)
 {
     (void)state;
-    struct blob blob;
+    struct metadata blob;
     open_sides(PAGEABLE, "", "");
-    struct process *them = &sides[THEM].process;
-    expect_done(them, process_call(them, export_blob, &blob, sizeof blob));
-
+    process_export(&sides[THEM].process, &blob);
     /* An address has its length before it, and begins with a version and the provider. */
     const char *provider = memmem(blob.bytes, blob.length, "\3\0\0\0efa", 7);
     require(provider);

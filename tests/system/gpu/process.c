@@ -128,11 +128,6 @@ void check_process(const struct process *process, kvf_status got, kvf_status wan
     check_text(process->error, naming, file, line);
 }
 
-struct metadata {
-    size_t length;
-    char bytes[4 * KIB];
-};
-
 static kvf_status export_metadata(kvf_agent *agent, void *argument)
 {
     struct metadata *metadata = argument;
@@ -150,10 +145,16 @@ static kvf_status add_peer(kvf_agent *agent, void *argument)
     return kvf_peer_add(agent, metadata->bytes, metadata->length, NULL);
 }
 
+void process_export(struct process *process, struct metadata *metadata)
+{
+    *metadata = (struct metadata){0};
+    expect_done(process, process_call(process, export_metadata, metadata, sizeof *metadata));
+}
+
 void process_introduce(struct process *newcomer, struct process *to)
 {
-    struct metadata metadata = {0};
-    expect_done(newcomer, process_call(newcomer, export_metadata, &metadata, sizeof metadata));
+    struct metadata metadata;
+    process_export(newcomer, &metadata);
     expect_done(to, process_call(to, add_peer, &metadata, sizeof metadata));
 }
 

@@ -49,6 +49,13 @@ void check_process(const struct process *process, kvf_status got, kvf_status wan
                    const char *naming, const char *file, int line);
 
 void process_introduce(struct process *newcomer, struct process *to);
+
+struct metadata {
+    size_t length;
+    char bytes[4 * KIB];
+};
+
+void process_export(struct process *process, struct metadata *metadata);
 void process_close_agent(struct process *process);
 bool process_is_notified(struct process *process, int64_t timeout_ms);
 

@@ -96,13 +96,5 @@ def test_a_peer_that_no_address_reaches_names_the_options(initiator, target):
 
 def test_stray_damaged_and_old_packets_are_dropped_and_counted(target):
     program = Path(__file__).with_name("spray_replay.py")
-    result = subprocess.run(
-        target.inside(sys.executable, program),
-        env=ENVIRONMENT | APART,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.split() == ["stray", "damaged", "duplicate", "stale"]
+    output = target.run(sys.executable, program, **APART)
+    assert output.split() == ["stray", "damaged", "duplicate", "stale"]

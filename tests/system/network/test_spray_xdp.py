@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -26,18 +25,6 @@ METRICS = {
     "NIXL_TELEMETRY_PROMETHEUS_LOCAL": "y",
     "NIXL_TELEMETRY_PROMETHEUS_PORT": "9090",
 }
-
-
-def run(host, *command, **variables):
-    return subprocess.run(
-        host.inside(*command),
-        env=ENVIRONMENT | variables,
-        input="",
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-        check=False,
-    )
 
 
 def lay_cable(near, far, subnet="10.0.1.{}/24", mtu=1500, queues=1, name="eth0"):
@@ -89,7 +76,7 @@ def program_on(host, interface="eth0"):
 def dropped(host):
     """SPRAY's counts, by reason."""
     fetch = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:9090/metrics').read())"
-    text = run(host, sys.executable, "-c", fetch, no_proxy="*").stdout
+    text = host.attempt(sys.executable, "-c", fetch, no_proxy="*").stdout
     found = re.findall(r'spray_dropped_packets_total{[^}]*reason="(\w+)"[^}]*} (\d+)', text)
     return {reason: int(count) for reason, count in found if int(count)}
 
@@ -179,7 +166,7 @@ print(flush=True)
 print([len([one.recv(99) for _ in sockets]) for one in sockets[:3]])"""
     listener, _ = network.start(target.inside(sys.executable, "-c", listening), env=ENVIRONMENT)
     sending = f"{opening}[one.sendto({DATA}, to) for one in sockets for to in {others}]"
-    run(initiator, sys.executable, "-c", sending).check_returncode()
+    initiator.attempt(sys.executable, "-c", sending).check_returncode()
     assert listener.stdout.readline() == "[32, 32, 32]\n"
 
 
@@ -188,7 +175,7 @@ def test_a_stranger_s_frames_are_dropped(initiator, target, subnet):
     lay_cable(initiator, target, subnet, mtu=9000)
     far = member(target, "far", **METRICS)
     stranger, address = Path(__file__).with_name("stranger.py"), subnet.format(2).split("/")[0]
-    run(initiator, sys.executable, stranger, "eth0", address, str(PORT)).check_returncode()
+    initiator.attempt(sys.executable, stranger, "eth0", address, str(PORT)).check_returncode()
     assert BY_XDP in exchange(member(initiator, "near"), far)
     eventually(lambda: {"stray", "damaged"} <= set(dropped(target)))
 
@@ -209,7 +196,7 @@ def test_generic_xdp_splits_the_batches_of_a_udp_sender(initiator, target):
 sender = socket(type=SOCK_DGRAM)
 sender.setsockopt(SOL_UDP, 103, {len(DATA)})
 sender.sendto({3 * DATA}, ("10.0.1.2", {PORT}))"""
-    run(initiator, sys.executable, "-c", sending).check_returncode()
+    initiator.attempt(sys.executable, "-c", sending).check_returncode()
     eventually(lambda: "damaged" in dropped(target))
     assert dropped(target)["damaged"] == 3
 
@@ -236,7 +223,7 @@ def test_only_chosen_interfaces_and_drivers_with_xdp_get_the_program(initiator, 
 
 def test_each_refusal_names_its_cause(initiator, target):
     def refusal(*wrapper, backends=XDP):
-        result = run(target, *wrapper, sys.executable, AGENT, json.dumps(backends))
+        result = target.attempt(*wrapper, sys.executable, AGENT, json.dumps(backends))
         assert result.returncode == 1, wrapper
         return result.stderr.splitlines()[-1]
 
@@ -280,8 +267,8 @@ def test_the_command_tells_whether_the_wire_is_available(target, tmp_path):
         "libxdp.so.1.*install libxdp1", target.refusal({"SPRAY": {"wire": "xdp"}}, **broken)
     )
     for arguments in ["info"], ["doctor", "--only=network"]:
-        assert "AF_XDP is available" in run(target, COMMAND, *arguments).stdout
-        text = run(target, COMMAND, *arguments, **broken).stdout
+        assert "AF_XDP is available" in target.attempt(COMMAND, *arguments).stdout
+        text = target.attempt(COMMAND, *arguments, **broken).stdout
         assert re.search("AF_XDP is unavailable.*install libxdp1", text)
-    named = run(target, COMMAND, "doctor", "--only=network", KVFERRY_SPRAY_WIRE="xdp", **broken)
+    named = target.attempt(COMMAND, "doctor", "--only=network", KVFERRY_SPRAY_WIRE="xdp", **broken)
     assert re.search("FAIL +AF_XDP is unavailable", named.stdout)

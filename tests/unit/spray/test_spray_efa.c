@@ -46,21 +46,9 @@ void __wrap_udp_send(struct spray_port *port, const struct rail *rail, bool from
 #define ON_EFA(...) PARAMS({"wire", "libfabric"}, {"num_workers", "1"}, __VA_ARGS__)
 #define DEFAULTS ON_EFA({"cc", "swift"})
 
-static void open_agents(const struct kvf_param *initiators, const struct kvf_param *targets)
+static int clean_up(void **state)
 {
-    initiator = make_agent("initiator", NULL, "SPRAY", initiators);
-    target = make_agent("target", NULL, "SPRAY", targets);
-    register_block(initiator, ours, POOL);
-    register_block(target, theirs, POOL);
-    introduce(target, initiator);
-}
-
-static int close_agents(void **state)
-{
-    (void)state;
-    kvf_agent_destroy(initiator);
-    kvf_agent_destroy(target);
-    initiator = target = NULL;
+    close_agents(state);
     assert_int_equal(fake_efa.open_objects, 0);
     assert_int_equal(fake_efa.addresses, 0);
     fake_efa_reset(1);
@@ -83,7 +71,7 @@ static void each_controller_moves_the_bytes_in_packets_of_the_mtu(void **state)
         do
             expect_moves(controllers[i]);
         while (fake_efa.longest_packet < FAKE_EFA_MTU);
-        close_agents(state);
+        clean_up(state);
     }
 }
 
@@ -96,7 +84,7 @@ static void the_smaller_mtu_and_the_fewer_paths_count(void **state)
         expect_moves("3 paths");
         assert_in_range(fake_efa.longest_packet, DGRAM_BASE_PMTU, 2000);
         assert_in_range(fake_efa.endpoint_pairs, 1, 3);
-        close_agents(state);
+        clean_up(state);
     }
 }
 
@@ -132,7 +120,7 @@ static void devices_chooses_the_nics(void **state)
     fake_efa_reset(32);
     open_agents(ON_EFA({"devices", "rdmap30,rdmap3"}), DEFAULTS);
     expect_moves("SPRAY over libfabric efa on rdmap3+rdmap30, 64 paths");
-    close_agents(state);
+    clean_up(state);
     expect_error(add_to_new_agent(ON_EFA({"devices", "mlx5_0"}), 3), KVF_ERR_BACKEND,
                  "option devices allows no NIC of libfabric's provider efa, such as rdmap0");
 }
@@ -154,7 +142,7 @@ static void only_a_name_loads_libfabric(void **state)
     open_agents(PARAMS({"wire", "auto"}), PARAMS({"wire", "auto"}));
     expect_moves("SPRAY over UDP");
     assert_int_equal(fake_efa.loads, 0);
-    close_agents(state);
+    clean_up(state);
     setenv("UCCL_P2P_TRANSPORT", "efa", 1);
     open_agents(PARAMS({"num_workers", "1"}), DEFAULTS);
     unsetenv("UCCL_P2P_TRANSPORT");
@@ -168,7 +156,7 @@ static void a_broken_nic_leaves_the_others(void **state)
         fake_efa.first_nics_fault = fault;
         open_agents(DEFAULTS, DEFAULTS);
         expect_moves("rdmap0+rdmap1+rdmap2+rdmap3");
-        close_agents(state);
+        clean_up(state);
     }
 }
 
@@ -177,7 +165,7 @@ static void nics_that_reach_nothing_are_an_error_that_says_why(void **state)
     fake_efa.first_nics_fault = FAKE_NIC_HAS_NO_ADDRESS;
     open_agents(DEFAULTS, DEFAULTS);
     expect_failure(KVF_ERR_DISCONNECTED, "accepts none of the other side's addresses");
-    close_agents(state);
+    clean_up(state);
 
     fake_efa.first_nics_fault = FAKE_NIC_FAILS_SENDS;
     setenv("KVFERRY_STALL_TIMEOUT_MS", "1000", 1);
@@ -244,7 +232,7 @@ static void a_malformed_offer_is_refused(void **state)
         edit = edits[i];
         open_agents(DEFAULTS, DEFAULTS);
         expect_failure(KVF_ERR_MISMATCH, edit.error);
-        close_agents(state);
+        clean_up(state);
     }
 }
 
@@ -286,11 +274,11 @@ static void each_step_of_opening_may_fail(void **state)
             return;
         }
         expect_error(status, KVF_ERR_BACKEND, " rdmap");
-        close_agents(state);
+        clean_up(state);
     }
 }
 
-#define TEST(name) cmocka_unit_test_teardown(name, close_agents)
+#define TEST(name) cmocka_unit_test_teardown(name, clean_up)
 
 int main(void)
 {

@@ -7,32 +7,19 @@
 
 #include "two_agents.h"
 
-static void open_agents(const char *initiators_wire, const char *targets_wire,
-                        enum unix_wire_fault fault)
+static void open_on_wires(const char *initiators_wire, const char *targets_wire,
+                          enum unix_wire_fault fault)
 {
     unix_wire_fault = fault;
     unix_wire_received_bytes = 0;
-    initiator = make_agent("initiator", NULL, "SPRAY", PARAMS({"wire", initiators_wire}));
-    target = make_agent("target", NULL, "SPRAY", PARAMS({"wire", targets_wire}));
-    register_block(initiator, ours, POOL);
-    register_block(target, theirs, POOL);
-    introduce(target, initiator);
-}
-
-static int close_agents(void **state)
-{
-    (void)state;
-    kvf_agent_destroy(initiator);
-    kvf_agent_destroy(target);
-    initiator = target = NULL;
-    return 0;
+    open_agents(PARAMS({"wire", initiators_wire}), PARAMS({"wire", targets_wire}));
 }
 
 static void the_new_wire_carries_the_bytes_by_name_and_as_the_best(void **state)
 {
     const char *const wires[] = {"unix", "auto"};
     for (size_t i = 0; i < COUNT_OF(wires); i++) {
-        open_agents(wires[i], wires[i], UNIX_WIRE_WORKS);
+        open_on_wires(wires[i], wires[i], UNIX_WIRE_WORKS);
         expect_moves("SPRAY over a Unix socket");
         assert_true(unix_wire_received_bytes > 2 * POOL);
         close_agents(state);
@@ -42,17 +29,17 @@ static void the_new_wire_carries_the_bytes_by_name_and_as_the_best(void **state)
 static void a_peer_without_the_wire_is_reached_by_udp(void **state)
 {
     (void)state;
-    open_agents("auto", "udp", UNIX_WIRE_WORKS);
+    open_on_wires("auto", "udp", UNIX_WIRE_WORKS);
     expect_moves("which has no Unix socket");
     assert_int_equal(unix_wire_received_bytes, 0);
 }
 
 static void a_side_that_names_the_wire_refuses_udp(void **state)
 {
-    open_agents("unix", "udp", UNIX_WIRE_WORKS);
+    open_on_wires("unix", "udp", UNIX_WIRE_WORKS);
     expect_failure(KVF_ERR_MISMATCH, "the peer uses no Unix socket");
     close_agents(state);
-    open_agents("udp", "unix", UNIX_WIRE_WORKS);
+    open_on_wires("udp", "unix", UNIX_WIRE_WORKS);
     expect_failure(KVF_ERR_MISMATCH, "the initiator has no Unix socket");
 }
 
@@ -60,7 +47,7 @@ static void auto_falls_back_to_udp_wherever_the_wire_fails(void **state)
 {
     for (enum unix_wire_fault fault = UNIX_WIRE_DROPS_ALL; fault <= UNIX_WIRE_TARGET_CANNOT_CONNECT;
          fault++) {
-        open_agents("auto", "auto", fault);
+        open_on_wires("auto", "auto", fault);
         expect_moves("which the Unix sockets cannot reach");
         assert_int_equal(unix_wire_received_bytes, 0);
         close_agents(state);
@@ -70,7 +57,7 @@ static void auto_falls_back_to_udp_wherever_the_wire_fails(void **state)
 static void a_named_wire_that_fails_is_an_error(void **state)
 {
     (void)state;
-    open_agents("unix", "auto", UNIX_WIRE_INITIATOR_CANNOT_CONNECT);
+    open_on_wires("unix", "auto", UNIX_WIRE_INITIATOR_CANNOT_CONNECT);
     expect_failure(KVF_ERR_BACKEND, "the test forbids it");
 }
 

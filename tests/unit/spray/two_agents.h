@@ -7,6 +7,24 @@
 static uint8_t ours[POOL], theirs[POOL];
 static kvf_agent *initiator, *target;
 
+static inline void open_agents(const struct kvf_param *initiators, const struct kvf_param *targets)
+{
+    initiator = make_agent("initiator", NULL, "SPRAY", initiators);
+    target = make_agent("target", NULL, "SPRAY", targets);
+    register_block(initiator, ours, POOL);
+    register_block(target, theirs, POOL);
+    introduce(target, initiator);
+}
+
+static inline int close_agents(void **state)
+{
+    (void)state;
+    kvf_agent_destroy(initiator);
+    kvf_agent_destroy(target);
+    initiator = target = NULL;
+    return 0;
+}
+
 static inline kvf_xfer *whole_pool(kvf_op op)
 {
     return make_xfer(initiator, op, block_at(ours, POOL), "target", block_at(theirs, POOL));
