@@ -21,10 +21,9 @@ static void read_part(struct request *request, bool is_live, struct report *repo
     if (request->link.rtt_ns)
         report->link = request->link;
     if (worker && request->is_running) {
-        uint64_t now_ns = clock_ns();
         if (request->conn)
-            request_read_link(request, now_ns, &report->stats, &report->link);
-        stats_enter(&report->stats, report->stats.phase, now_ns);
+            request_read_link(request, worker->now_ns, &report->stats, &report->link);
+        stats_enter(&report->stats, report->stats.phase, worker->now_ns);
     }
     if (worker)
         worker_unlock(worker);

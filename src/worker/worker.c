@@ -231,6 +231,7 @@ void worker_lock(struct worker *worker)
     atomic_fetch_add(&worker->lock_waiters, 1);
     pthread_mutex_lock(&worker->lock);
     atomic_fetch_sub(&worker->lock_waiters, 1);
+    worker->now_ns = clock_ns(); /* the thread may have slept since its last round */
     worker_take_submissions(worker);
 }
 
@@ -318,7 +319,7 @@ void worker_step_and_arm(struct worker *worker)
 {
     worker_lock(worker);
     event_clear(worker->wake_fd);
-    if (!atomic_load(&worker->closed) && (step(worker, clock_ns()) || !arm(worker)))
+    if (!atomic_load(&worker->closed) && (step(worker, worker->now_ns) || !arm(worker)))
         event_raise(worker->wake_fd);
     pthread_mutex_unlock(&worker->lock);
 }

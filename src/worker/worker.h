@@ -107,7 +107,8 @@ kvf_status worker_start_thread(struct worker *worker);
 void worker_close(struct worker *worker, void (*end_tasks)(struct worker *));
 void worker_destroy(struct worker *worker);
 
-/* Locking takes all earlier submissions. Unlocking wakes the thread to see to what changed. */
+/* Locking brings `now_ns` up to date and takes all earlier submissions. Unlocking wakes the thread
+ * to see to what changed. */
 void worker_lock(struct worker *worker);
 void worker_unlock(struct worker *worker);
 

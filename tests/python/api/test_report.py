@@ -140,9 +140,13 @@ def test_a_peer_that_never_answers_the_handshake(start):
     with kvferry.Agent("initiator", backends=["TCP"]) as agent, agent.register(pool):
         peer = agent.add_peer(bytes.fromhex(metadata))
         request = agent.read(pool, peer, kvferry.Blocks([(address, 4096, 0)]))
-        await_true(lambda: checked(request).connecting_ns > 0.9 * checked(request).elapsed_ns > 1e7)
+        await_true(lambda: checked(request).connecting_ns > 0.9 * checked(request).elapsed_ns > 3e8)
+        before = checked(request)
+        time.sleep(0.02)  # the worker sleeps too, since only a report would wake it
         request.cancel()
-        assert (checked(request).bottleneck_kind, checked(request).bytes_done) == ("connecting", 0)
+        after = checked(request)
+        assert after.connecting_ns >= before.connecting_ns + 2e7
+        assert (after.bottleneck_kind, after.bytes_done) == ("connecting", 0)
 
 
 def test_storage_counts_as_the_peer(tmp_path):
