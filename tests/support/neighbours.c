@@ -17,6 +17,13 @@ struct neighbours neighbours_open(kvf_agent *initiator, kvf_agent *target)
     return both;
 }
 
+struct neighbours neighbours_join(const struct neighbours *both, kvf_agent *initiator)
+{
+    register_block(initiator, both->ours, NEIGHBOUR_BYTES);
+    introduce(both->target, initiator);
+    return (struct neighbours){initiator, both->target, both->ours, both->theirs};
+}
+
 void neighbours_close(struct neighbours *both)
 {
     kvf_agent_destroy(both->initiator);

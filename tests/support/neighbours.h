@@ -15,6 +15,9 @@ struct neighbours {
 struct neighbours neighbours_open(kvf_agent *initiator, kvf_agent *target);
 void neighbours_close(struct neighbours *both);
 
+/* Another initiator, with the same target and pools. The caller destroys that agent. */
+struct neighbours neighbours_join(const struct neighbours *both, kvf_agent *initiator);
+
 /* Checks a WRITE and a READ of the whole pool, and leaves the pools as they were at first. */
 struct kvf_xfer_info neighbours_move(struct neighbours *both, const char *backends);
 

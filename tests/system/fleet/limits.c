@@ -43,9 +43,7 @@ static void identical_notifications_are_kept_as_a_count(void **state)
     (void)state;
     const size_t count = 2560; /* twenty times the inbox */
     struct neighbours both = open_with_small_inbox();
-    struct neighbours other = {plain_agent("c"), both.target, both.ours, both.theirs};
-    register_block(other.initiator, both.ours, NEIGHBOUR_BYTES);
-    introduce(both.target, other.initiator);
+    struct neighbours other = neighbours_join(&both, plain_agent("c"));
     struct kvf_desc byte[] = {block_at(both.ours, 1), block_at(both.theirs, 1)};
     kvf_xfer *xfers[] = {
         make_xfer(both.initiator, KVF_READ, byte[0], "b", byte[1]),
@@ -115,9 +113,7 @@ static void one_senders_flood_shuts_out_no_other(void **state)
     (void)state;
     struct neighbours both = open_with_small_inbox();
     flood(both.initiator, "b");
-    struct neighbours other = {plain_agent("c"), both.target, both.ours, both.theirs};
-    register_block(other.initiator, both.ours, NEIGHBOUR_BYTES);
-    introduce(both.target, other.initiator);
+    struct neighbours other = neighbours_join(&both, plain_agent("c"));
     expect_ok(move_and_notify(&other, KVF_READ));
     kvf_agent_destroy(other.initiator);
     neighbours_close(&both);

@@ -204,9 +204,7 @@ static void a_revoked_peers_writes_never_land_and_others_go_on(void **state)
 {
     (void)state;
     struct neighbours both = neighbours_open(threadless_agent("a"), threadless_agent("b"));
-    struct neighbours other = {plain_agent("c"), both.target, both.ours, both.theirs};
-    register_block(other.initiator, both.ours, NEIGHBOUR_BYTES);
-    introduce(both.target, other.initiator);
+    struct neighbours other = neighbours_join(&both, plain_agent("c"));
     kvf_xfer *xfer = make_pool_xfer(&both, KVF_WRITE);
     post_xfer(xfer);
     expect_ok(serve_until_ended(both.target, xfer));
@@ -249,9 +247,7 @@ static void a_revoked_peer_that_was_removed_while_frozen_writes_nothing_more(voi
 {
     (void)state;
     struct neighbours both = neighbours_open(threadless_agent("a"), plain_agent("b"));
-    struct neighbours other = {plain_agent("c"), both.target, both.ours, both.theirs};
-    register_block(other.initiator, both.ours, NEIGHBOUR_BYTES);
-    introduce(both.target, other.initiator);
+    struct neighbours other = neighbours_join(&both, plain_agent("c"));
     introduce(both.initiator, both.target);
     kvf_xfer *frozen = make_pool_xfer(&both, KVF_WRITE);
     kvf_xfer *bystander = make_pool_xfer(&other, KVF_WRITE);

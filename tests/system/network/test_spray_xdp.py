@@ -166,7 +166,7 @@ print(flush=True)
 print([len([one.recv(99) for _ in sockets]) for one in sockets[:3]])"""
     listener, _ = network.start(target.inside(sys.executable, "-c", listening), env=ENVIRONMENT)
     sending = f"{opening}[one.sendto({DATA}, to) for one in sockets for to in {others}]"
-    initiator.attempt(sys.executable, "-c", sending).check_returncode()
+    initiator.run(sys.executable, "-c", sending)
     assert listener.stdout.readline() == "[32, 32, 32]\n"
 
 
@@ -175,7 +175,7 @@ def test_a_stranger_s_frames_are_dropped(initiator, target, subnet):
     lay_cable(initiator, target, subnet, mtu=9000)
     far = member(target, "far", **METRICS)
     stranger, address = Path(__file__).with_name("stranger.py"), subnet.format(2).split("/")[0]
-    initiator.attempt(sys.executable, stranger, "eth0", address, str(PORT)).check_returncode()
+    initiator.run(sys.executable, stranger, "eth0", address, str(PORT))
     assert BY_XDP in exchange(member(initiator, "near"), far)
     eventually(lambda: {"stray", "damaged"} <= set(dropped(target)))
 
@@ -196,7 +196,7 @@ def test_generic_xdp_splits_the_batches_of_a_udp_sender(initiator, target):
 sender = socket(type=SOCK_DGRAM)
 sender.setsockopt(SOL_UDP, 103, {len(DATA)})
 sender.sendto({3 * DATA}, ("10.0.1.2", {PORT}))"""
-    initiator.attempt(sys.executable, "-c", sending).check_returncode()
+    initiator.run(sys.executable, "-c", sending)
     eventually(lambda: "damaged" in dropped(target))
     assert dropped(target)["damaged"] == 3
 
