@@ -1,6 +1,11 @@
 /* An endpoint, with an address vector and a completion queue of its own. */
 #include "backends/libfabric/backend.h"
 
+#include "sys/identity.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
 #define EFA_PACKETS_PER_FRAME 8
 
 static int open_queue(const struct backend *backend, struct fid_domain *domain,
@@ -35,6 +40,18 @@ static int open_sized(const struct backend *backend, struct fi_info info, struct
     return fi_endpoint(domain, &info, ep_out, NULL);
 }
 
+/* By default shm names its file after the process id, and fails on one that a dead process with
+ * the same id has left. */
+static int name_randomly(struct fid_ep *ep)
+{
+    uint64_t id;
+    if (random_id(&id))
+        return -FI_EIO;
+    char name[MAX_NAME_BYTES];
+    snprintf(name, sizeof name, "fi_shm://kvferry-%016" PRIx64, id);
+    return fi_setname(&ep->fid, name, strlen(name) + 1);
+}
+
 static int open_parts(struct backend *backend, struct fi_info *info, const struct domain *domain,
                       uint64_t frames, struct endpoint *endpoint)
 {
@@ -46,6 +63,8 @@ static int open_parts(struct backend *backend, struct fi_info *info, const struc
         result = provider_is(backend, "efa")
                      ? open_sized(backend, *info, domain->domain, frames, &endpoint->ep)
                      : fi_endpoint(domain->domain, info, &endpoint->ep, NULL);
+    if (!result && provider_is(backend, "shm"))
+        result = name_randomly(endpoint->ep);
     /* A copy by CUDA inside the provider could wait for the application's kernels. The call fails
      * where the provider would make none. */
     if (!result && (info->caps & FI_HMEM))

@@ -1,6 +1,7 @@
 """The LIBFABRIC backend between hosts, on the `tcp` provider of each libfabric at hand."""
 
 import signal
+import sys
 import time
 
 import pytest
@@ -142,6 +143,19 @@ def test_what_cannot_be_had_is_refused_by_name(target, tmp_path):
     (tmp_path / "libfabric.so.1").write_text("not a library")
     assert "Install libfabric" in target.refusal(libfabric(), LD_LIBRARY_PATH=str(tmp_path))
     assert "Unavailable" in command(target, "info", LD_LIBRARY_PATH=str(tmp_path))
+
+
+@on_each_release
+def test_shm_starts_beside_the_files_of_a_dead_process_with_our_id(target, release):
+    """As in a restarted container. An exec keeps the id, and closes no endpoint."""
+    twice = f"""import os, sys, kvferry
+agent = kvferry.Agent("a", backends={libfabric(provider="shm")})
+print(len(os.listdir("/dev/shm")), flush=True)
+if len(sys.argv) == 1:
+    os.execv(sys.executable, [*sys.orig_argv, "again"])"""
+    own_shm = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"
+    first, second = map(int, target.run(*own_shm, sys.executable, "-c", twice, **release).split())
+    assert second == 2 * first > 0
 
 
 def test_the_command_shows_it(target):
